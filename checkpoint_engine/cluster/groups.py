@@ -1,0 +1,162 @@
+"""The server's own process groups: built on demand, kept, and abandoned after a failure."""
+
+import secrets
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from checkpoint_engine import wire
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.cluster.referee import INQUEST_S
+from checkpoint_engine.cluster.rendezvous import Member
+from checkpoint_engine.devices.interface import Device, Stream
+from checkpoint_engine.devices.lane import Lane
+from checkpoint_engine.errors import Failure, Fault
+from checkpoint_engine.lru import Recent
+
+_ABORT_S = 0.5
+
+
+def serve_store(address: str) -> dist.TCPStore:
+    """A store at a free port of one address. Dropping it frees its keys and ends all waits on them."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=4096)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+class Group:
+    """Collectives among some ranks. Peers are given by their ranks in the job."""
+
+    def __init__(self, device: Device, ranks: tuple[int, ...]) -> None:
+        self.id = ""
+        self.store: dist.TCPStore | None = None  # On the first member.
+        self._position = {rank: position for position, rank in enumerate(ranks)}
+        self._backend = device.new_backend()
+        self._aborted = False
+
+    def connect(self, me: Member, host: str, port: int, timeout: timedelta) -> None:
+        store = dist.TCPStore(host, port, timeout=timeout)
+        self._backend.connect(store, self._position[me.rank], len(self._position), me.address, timeout)
+        if self._aborted:
+            self._backend.abort()
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        self._backend.broadcast(data, self._position[root])
+
+    def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
+        position = self._position
+        self._backend.exchange([(d, position[r]) for d, r in sends], [(d, position[r]) for d, r in receives])
+
+    def abort(self) -> None:
+        def end() -> None:
+            self._backend.abort()
+            self.store = None
+
+        self._aborted = True
+        thread = threading.Thread(target=end, name="checkpoint-engine-abort", daemon=True)
+        try:
+            thread.start()  # An abort can itself get stuck in the driver.
+        except RuntimeError:  # No thread starts while the interpreter exits, and none need.
+            return
+        thread.join(_ABORT_S)
+
+
+class _Held(wire.Message):
+    group: str | None
+
+
+class _Venue(wire.Message):
+    group: str
+    port: int
+
+
+class _Sizes(wire.Message):
+    nbytes: int
+
+
+@contextmanager
+def on_network(call: Call) -> Iterator[None]:
+    """A collective fails on every rank when one rank does, so its error is only a symptom."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise Fault(Failure.caught(error, call.rank, "rank", call.step, "network")) from error
+
+
+class Groups:
+    def __init__(self, device: Device, members: list[Member], rank: int) -> None:
+        self.lane = Lane(device, "network")
+        self.everyone = tuple(range(len(members)))
+        self._device = device
+        self._members = members
+        self._rank = rank
+        self._groups: Recent[tuple[int, ...], Group] = Recent(4, Group.abort)
+
+    def get(self, call: Call, ranks: tuple[int, ...]) -> Group | None:
+        """Called by all ranks. None on those outside the group."""
+        held = self._groups.held.get(ranks)
+        replies = call.exchange(_Held(group=held.id if held else None))
+        ids = {replies[rank].group for rank in ranks}
+        connected = len(ids) == 1 and None not in ids
+        if not connected:
+            self._groups.drop(ranks)
+        group = self._groups.get(ranks, lambda: Group(self._device, ranks)) if self._rank in ranks else None
+        if not connected:
+            self._connect(call, group, self._members[ranks[0]])
+        return group
+
+    def _connect(self, call: Call, group: Group | None, host: Member) -> None:
+        venue = _Venue(group="", port=0)
+        if group is not None and self._rank == host.rank:
+            group.store = serve_store(host.address)
+            venue = _Venue(group=secrets.token_hex(8), port=group.store.port)
+        venue = call.exchange(venue)[host.rank]
+        if group is not None:
+            timeout = timedelta(seconds=call.timeout_s + 2 * INQUEST_S)
+            me = self._members[self._rank]
+            self.run(call, lambda stream: group.connect(me, host.address, venue.port, timeout))
+            group.id = venue.group
+
+    def all_gather(self, call: Call, blob: bytes) -> list[bytes]:
+        """A broadcast from each rank, since padding all to the largest could take far more memory."""
+        if len(self._members) == 1:
+            return [blob]
+        ends = list(accumulate((reply.nbytes for reply in call.exchange(_Sizes(nbytes=len(blob)))), initial=0))
+        spans = [slice(low, high) for low, high in pairwise(ends)]
+        if not ends[-1]:
+            return [b""] * len(spans)
+        group = self.get(call, self.everyone)
+        assert group is not None
+        gathered = bytearray(ends[-1])
+        gathered[spans[self._rank]] = blob
+        on_host = torch.frombuffer(gathered, dtype=torch.uint8)
+
+        def carry(stream: Stream) -> None:
+            data = on_host.to(self._device.torch_device)
+            for rank, span in enumerate(spans):
+                if span.stop > span.start:
+                    group.broadcast(data[span], rank)
+            stream.finish()
+            on_host.copy_(data)
+
+        self.run(call, carry)
+        return [bytes(memoryview(gathered)[span]) for span in spans]
+
+    def run(self, call: Call, job: Callable[[Stream], None]) -> None:
+        with on_network(call):
+            call.result(self.lane.submit(job))
+
+    def abandon(self) -> "list[Future[Any]]":
+        """End all collectives. Returns any job that is stuck all the same."""
+        self._groups.clear()
+        return self.lane.stop(_ABORT_S)

@@ -1,0 +1,74 @@
+"""The control channel's messages. Ranks number their collective calls, and the rounds within each, alike."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from checkpoint_engine.errors import Failure, WorkerState
+from checkpoint_engine.wire import Message
+
+
+class Offer(Message):
+    """A rank's word in a round. A decisive one closes the round without waiting for the rest."""
+
+    type: Literal["offer"] = "offer"
+    call: int
+    round: int
+    topic: str
+    body: str
+    decisive: bool = False
+
+
+class Beat(Message):
+    """From a rank that has been in a call for a tick."""
+
+    type: Literal["beat"] = "beat"
+    call: int
+    progressed: bool
+    dead: list[int]  # Ranks whose processes it has seen end.
+
+
+class Status(Message):
+    """A rank has given up a call, because of `failure` or because it was told to."""
+
+    type: Literal["status"] = "status"
+    call: int
+    step: str
+    failure: Failure | None
+    worker: WorkerState | None
+
+
+class Result(Message):
+    type: Literal["result"] = "result"
+    call: int
+    round: int
+    bodies: list[str | None]
+
+
+class Pulse(Message):
+    """`progress` grows while any rank gets anywhere."""
+
+    type: Literal["pulse"] = "pulse"
+    progress: int
+
+
+class Abort(Message):
+    """Give up the call and send a `Status`."""
+
+    type: Literal["abort"] = "abort"
+    call: int
+    stalled: bool
+
+
+class Verdict(Message):
+    type: Literal["verdict"] = "verdict"
+    call: int
+    failures: tuple[Failure, ...]
+    workers: dict[int, WorkerState]
+    fatal: bool  # A rank is lost, so no later call can work.
+
+
+ToReferee = Offer | Beat | Status
+ToRank = Result | Pulse | Abort | Verdict
+TO_REFEREE: TypeAdapter[ToReferee] = TypeAdapter(Annotated[ToReferee, Field(discriminator="type")])
+TO_RANK: TypeAdapter[ToRank] = TypeAdapter(Annotated[ToRank, Field(discriminator="type")])

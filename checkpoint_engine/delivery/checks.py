@@ -1,0 +1,61 @@
+"""For `verify=True`: the digests that a worker must find in what it is given."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from checkpoint_engine import wire
+from checkpoint_engine.devices.digests import digests
+from checkpoint_engine.errors import ProtocolError, VerificationError, name_some
+from checkpoint_engine.layout.boxes import Boxes, row_major
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.demand import Demand
+from checkpoint_engine.layout.plan import Plan
+from checkpoint_engine.layout.table import Table
+from checkpoint_engine.wire import Ints
+
+
+def encode_checks(demand: Demand, plan: Plan, fragment_digests: Ints) -> bytes:
+    """A check for each fragment: its row in the table, its region within that row's tensor, and its digest."""
+    row_of_item = np.full(len(demand.items.tensor), -1)
+    row_of_item[plan.items] = np.arange(len(plan.items))
+    row = row_of_item[demand.item]
+    mine = np.flatnonzero(row >= 0)
+    mine = mine[np.argsort(row[mine], kind="stable")]
+    return wire.pack(
+        wire.Message(),
+        row=row[mine],
+        start=demand.fragments.start[mine] - demand.items.start[demand.item[mine]],
+        size=demand.fragments.size[mine],
+        digest=fragment_digests[mine],
+    )
+
+
+class Checks:
+    def __init__(self, blob: bytes, catalogue: Catalogue, table: Table) -> None:
+        _, columns = wire.unpack(blob, wire.Message, row=1, start=2, size=2, digest=1)
+        row, start, size = columns["row"], columns["start"], columns["size"]
+        if (
+            ((row < 0) | (row >= len(table.tensor))).any()
+            or (np.diff(row) < 0).any()
+            or not catalogue.holds(table.tensor[row], start, size)
+            or ((size < 1) | (start + size > table.size[row])).any()
+            or (np.bincount(row, size.prod(1), len(table.tensor)) != table.size.prod(1)).any()
+        ):
+            raise ProtocolError("malformed checks")
+        tensor = table.tensor[row]
+        stride = row_major(table.size[row], catalogue.itemsize[tensor])
+        whole = Boxes(tensor, row, table.memory[row], table.offset[row], 0 * start, table.size[row], stride)
+        self._boxes = whole.clip(start, size)
+        self._digests = columns["digest"]
+        self._bounds = np.searchsorted(row, table.bounds)
+        self._names = catalogue.names
+
+    def verify(self, bucket: int, memory: Callable[[int], Tensor]) -> None:
+        rows = slice(self._bounds[bucket], self._bounds[bucket + 1])
+        boxes = self._boxes.take(rows)
+        wrong = np.unique(boxes.tensor[digests(boxes, memory, lambda nbytes: None) != self._digests[rows]])
+        if len(wrong):
+            names = name_some([repr(self._names[tensor]) for tensor in wrong])
+            raise VerificationError(f"the bytes of {names} differ from their owner's, and were not loaded")

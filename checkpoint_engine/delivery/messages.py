@@ -1,0 +1,114 @@
+"""What a rank and its worker say. Each message is a JSON frame, and perhaps frames of arrays after it.
+
+    worker                          rank
+    Hello                    ->                 both prove that they know the secret
+                             <-     Welcome
+                             <-     Contents    [catalogue, selected tensors]
+    Wanted [want]            ->
+                             <-     Open        [table, checks]
+    Need                     ->                 only for memory that it has not mapped yet
+    Ack                      ->
+                             <-     Bucket      several may be outstanding
+    Ack                      ->
+                             <-     Release
+    Ack                      ->
+                             <-     Finish      run the post-hook
+    Ack                      ->
+                             <-     Done
+
+At any time the rank may send Ping or Abort, and the worker Failed. A frame that the worker has cached is empty.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, TypeAdapter
+
+from checkpoint_engine.devices.interface import Handle
+from checkpoint_engine.errors import Failure, WorkerState
+from checkpoint_engine.process import Process
+from checkpoint_engine.wire import Message
+
+MAX_DESCRIPTORS = 200  # In one datagram; Linux takes 253.
+
+
+class Credentials(Message):
+    """What every release can read of a Hello or a Welcome."""
+
+    protocol: int
+    nonce: str
+    proof: str
+
+
+class Hello(Credentials):
+    type: Literal["hello"] = "hello"
+    process: Process
+    cached: list[str]
+
+
+class Wanted(Message):
+    type: Literal["wanted"] = "wanted"
+
+
+class Need(Message):
+    """Send the descriptors of these memories to the worker's inbox."""
+
+    type: Literal["need"] = "need"
+    memories: list[int] = Field(max_length=MAX_DESCRIPTORS)
+    inbox: str = Field(pattern="^[0-9a-f]{8}$")
+
+
+class Ack(Message):
+    type: Literal["ack"] = "ack"
+    seconds: float = 0
+    version: str | None = None  # After the post-hook: what the worker now holds.
+
+
+class Failed(Message):
+    """The worker has stopped, and has closed the ring."""
+
+    type: Literal["failed"] = "failed"
+    failure: Failure
+
+
+class Welcome(Credentials):
+    type: Literal["welcome"] = "welcome"
+    rank: int
+    device_id: str
+    process: Process
+
+
+class Contents(Message):
+    type: Literal["contents"] = "contents"
+    version: str
+    catalogue: str
+    partial: bool
+
+
+class Open(Message):
+    type: Literal["open"] = "open"
+    table: str
+    memories: dict[int, Handle]
+    verify: bool
+
+
+class Bucket(Message):
+    type: Literal["bucket"] = "bucket"
+    index: NonNegativeInt
+
+
+class Signal(Message):
+    type: Literal["ping", "release", "finish", "done", "refused"]
+
+
+class Abort(Message):
+    type: Literal["abort"] = "abort"
+    failures: tuple[Failure, ...] = Field(min_length=1)
+    workers: dict[int, WorkerState]
+
+
+FromWorker = Wanted | Need | Ack | Failed
+FromRank = Contents | Open | Bucket | Signal | Abort
+FROM_WORKER: TypeAdapter[FromWorker] = TypeAdapter(Annotated[FromWorker, Field(discriminator="type")])
+FROM_RANK: TypeAdapter[FromRank] = TypeAdapter(Annotated[FromRank, Field(discriminator="type")])
+PING, RELEASE, FINISH = Signal(type="ping"), Signal(type="release"), Signal(type="finish")
+DONE, REFUSED = Signal(type="done"), Signal(type="refused")

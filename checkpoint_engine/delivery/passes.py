@@ -1,0 +1,223 @@
+"""One pass of an update: every target's worker gets the checkpoint once."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from checkpoint_engine import wire
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.delivery import messages
+from checkpoint_engine.delivery.channel import Channel
+from checkpoint_engine.delivery.checks import encode_checks
+from checkpoint_engine.delivery.messages import Ack, Contents, Open, Wanted
+from checkpoint_engine.delivery.outfit import Outfit
+from checkpoint_engine.delivery.report import WorkerReport
+from checkpoint_engine.delivery.sender import Network, Sender
+from checkpoint_engine.devices import host
+from checkpoint_engine.devices.digests import digests
+from checkpoint_engine.devices.interface import Buffer
+from checkpoint_engine.errors import ProtocolError, ResourceError, WorkerState
+from checkpoint_engine.gather import Manifest, gather_digests
+from checkpoint_engine.layout import ring as sizing
+from checkpoint_engine.layout.copies import RING
+from checkpoint_engine.layout.demand import Demand, Want, demand
+from checkpoint_engine.layout.plan import Plan, plan
+from checkpoint_engine.wire import Ints
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What all ranks have agreed to deliver, and how."""
+
+    manifest: Manifest
+    own_segment: Callable[[int], Tensor]
+    only: Ints | None
+    verify: bool
+    direct: bool
+
+
+class Outcome(wire.Message):
+    worker: WorkerReport | None
+    network_bytes: int
+    ring_bytes: int
+    stages: dict[str, float]
+
+
+class _Budget(wire.Message):
+    bucket_bytes: int
+
+
+class Pass:
+    def __init__(
+        self, call: Call, outfit: Outfit, terms: Terms, targets: tuple[int, ...], channel: Channel | None
+    ) -> None:
+        """`channel` is given on the targets, with a worker on the line."""
+        self.targets = targets
+        self.complete = False
+        self._call = call
+        self._outfit = outfit
+        self._terms = terms
+        self._channel = channel
+        self._sender: Sender | None = None
+        self._go_round: int | None = None
+        self._stages: dict[str, float] = {}
+
+    def run(self, connect_s: float) -> list[Outcome]:
+        call, channel = self._call, self._channel
+        self._stages["connect"] = connect_s
+        with self._stage("open"):
+            key, wanted = self._agree_on_demand()
+            steps = self._plan(key, wanted)
+            checks = encode_checks(wanted, steps, self._digests(key, wanted)) if self._terms.verify else b""
+            network = self._network()
+            ring = self._outfit.rings.acquire(steps.ring_bytes)
+            segment = self._segments(steps)
+            if channel:
+                self._open(channel, steps, ring, checks)
+            self._go_round = call.rounds_closed
+            call.barrier()  # No weight has changed yet, and none does unless every worker is ready.
+
+        memory = ring.memory if ring else host.NO_BYTES
+        sender = self._sender = Sender(call, steps, channel, segment, memory, self._outfit.copier, network)
+        sender.run()
+        self._stages.update(vars(sender.busy))
+
+        with self._stage("release"):
+            if channel:
+                channel.send(messages.RELEASE)
+                channel.expect(Ack, "it did not close the ring")
+            self._outfit.rings.release()
+            call.barrier()  # Post-hooks may wait for each other, so none starts unless all will.
+        worker = None
+        with self._stage("post-hook"):
+            if channel:
+                channel.send(messages.FINISH)
+                version = channel.expect(Ack, "its post_hook did not return")[0].version or ""
+                self.complete = True
+                device_id, buckets = call.control.members[call.rank].device_id, len(steps.table.bounds) - 1
+                worker = WorkerReport(
+                    call.rank,
+                    device_id,
+                    version,
+                    self._terms.verify,
+                    buckets,
+                    steps.delivered_bytes,
+                    sender.busy.load,
+                )
+        return call.exchange(
+            Outcome(
+                worker=worker,
+                network_bytes=steps.network_bytes,
+                ring_bytes=steps.ring_bytes,
+                stages=self._stages,
+            )
+        )
+
+    @property
+    def own_state(self) -> WorkerState:
+        if self.complete:
+            return "complete"
+        started = self._sender is not None and (self._sender.offered_any or self._call.step == "post-hook")
+        return "partly written" if started else "untouched"
+
+    @property
+    def may_have_started(self) -> bool:
+        """Whether the workers of ranks that cannot be asked may have been written to."""
+        return self._go_round is not None and self._call.rounds_offered > self._go_round
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        self._call.step, start = name, time.perf_counter()
+        yield
+        self._stages[name.replace("-", "_")] = time.perf_counter() - start
+
+    def _agree_on_demand(self) -> tuple[str, Demand]:
+        manifest, only, channel = self._terms.manifest, self._terms.only, self._channel
+        layout, selected, want = manifest.layout, b"" if only is None else only.tobytes(), b""
+        if channel and channel.worker:
+            catalogue = b"" if layout.key in channel.worker.hello.cached else layout.catalogue.encoded
+            contents = Contents(version=manifest.version, catalogue=layout.key, partial=only is not None)
+            channel.send(contents, catalogue, selected)
+            want = b"".join(channel.expect(Wanted, "it did not say what it wants")[1])
+
+        def make(key: str, blobs: list[bytes]) -> tuple[str, Demand]:
+            alike: dict[bytes, list[int]] = {}
+            for rank in self.targets:
+                alike.setdefault(blobs[rank], []).append(rank)
+            wants = {tuple(ranks): Want.decode(blob, layout.catalogue) for blob, ranks in alike.items()}
+            return key, demand(layout, wants, only)
+
+        salt = wire.digest(layout.key, repr((self.targets, only is None)), selected)
+        return self._outfit.cluster.combine(self._call, want, salt, self._outfit.demands, make)
+
+    def _plan(self, key: str, wanted: Demand) -> Plan:
+        call, outfit, settings, direct = self._call, self._outfit, self._call.settings, self._terms.direct
+        fraction = outfit.mem_fraction or settings.mem_fraction
+        ideal = sizing.bucket_bytes(wanted.total_bytes, sizing.UNLIMITED, settings.bucket_bytes)
+        ideal_ring = sizing.STAGES * max(ideal, wanted.largest_bytes)
+        room = int(fraction * outfit.rings.free_bytes(int(ideal_ring / fraction)))
+        bucket = sizing.bucket_bytes(wanted.total_bytes, room, settings.bucket_bytes)
+        if not direct:
+            bucket = min(reply.bucket_bytes for reply in call.exchange(_Budget(bucket_bytes=bucket)))
+        terms = (call.rank, direct, bucket, sizing.ring_budget_bytes(wanted.largest_bytes, bucket, room))
+        steps = outfit.plans.get((key, *terms), lambda: plan(wanted, *terms))
+        if steps.ring_bytes > room:
+            name = wanted.layout.catalogue.names[wanted.items.tensor[np.argmax(wanted.item_bytes)]]
+            raise ResourceError(
+                f"tensor {name!r} needs a ring of {steps.ring_bytes:,} bytes, but only {room:,} may be used on "
+                f"{outfit.device.torch_device} (PS_MEM_FRACTION={fraction:g} of what is free)"
+            )
+        return steps
+
+    def _digests(self, key: str, wanted: Demand) -> Ints:
+        call, fragments, memory = self._call, wanted.fragments, self._terms.own_segment
+        own = self._outfit.digests.get(
+            (key, repr(self._terms.manifest.registrations[call.rank])),
+            lambda: digests(fragments.take(fragments.owner == call.rank), memory, call.progress),
+        )
+        return gather_digests(self._outfit.cluster, call, fragments, memory, own)
+
+    def _network(self) -> Network:
+        groups = self._outfit.cluster.groups
+        if self._terms.direct or len(groups.everyone) == 1:
+            return Network(groups.lane)
+        everyone = groups.get(self._call, groups.everyone)
+        if len(self.targets) in (1, len(groups.everyone)):
+            return Network(groups.lane, everyone, everyone)
+        return Network(groups.lane, everyone, groups.get(self._call, self.targets))
+
+    def _segments(self, steps: Plan) -> Callable[[int], Tensor]:
+        """Where this rank copies in from. On the direct route that includes other ranks' segments."""
+        refs, own = self._terms.manifest.segments, self._terms.own_segment
+        foreign = {number: refs[number].handle for number in steps.segments if refs[number].owner != self._call.rank}
+        mapped = self._outfit.mappings.open(foreign, lambda numbers: [self._open_segment(n) for n in numbers])
+        memories = {number: mapped[number] if number in mapped else own(number) for number in steps.segments}
+        return memories.__getitem__
+
+    def _open_segment(self, number: int) -> int:
+        ref = self._terms.manifest.segments[number]
+        return os.open(f"/proc/{self._call.control.members[ref.owner].process.pid}/fd/{ref.fd}", os.O_RDONLY)
+
+    def _open(self, channel: Channel, steps: Plan, ring: Buffer | None, checks: bytes) -> None:
+        assert channel.worker is not None
+        table, refs = steps.table, self._terms.manifest.segments
+        handles = {number: ring.handle if ring and number == RING else refs[number].handle for number in table.memories}
+
+        def open_memory(number: int) -> int:
+            if number == RING and isinstance(ring, host.SharedMemory):
+                return os.dup(ring.fd)
+            if number == RING or number not in handles:
+                raise ProtocolError("the worker asked for memory that it was not offered")
+            return self._open_segment(number)
+
+        channel.open_memory = open_memory
+        key = f"{self._terms.manifest.layout.key}/{table.key}"
+        encoded = b"" if key in channel.worker.hello.cached else table.encoded
+        channel.send(Open(table=key, memories=handles, verify=self._terms.verify), encoded, checks)
+        channel.expect(Ack, "it did not open the memory")
+        channel.open_memory = None

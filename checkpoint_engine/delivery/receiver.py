@@ -1,0 +1,144 @@
+"""The worker's side of one pass."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import zmq
+
+from checkpoint_engine import devices
+from checkpoint_engine.delivery import messages
+from checkpoint_engine.delivery.address import Address
+from checkpoint_engine.delivery.checks import Checks
+from checkpoint_engine.delivery.line import Ended, Line
+from checkpoint_engine.delivery.mappings import Mappings
+from checkpoint_engine.delivery.messages import Abort, Ack, Bucket, Contents, Failed, Open, Wanted
+from checkpoint_engine.delivery.views import Views, Weights
+from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.demand import Want
+from checkpoint_engine.layout.table import Table
+from checkpoint_engine.lru import Recent
+from checkpoint_engine.process import Process
+from checkpoint_engine.wire import Ints
+
+WORKERS_FAILED = "Some workers failed to update weights"
+
+
+class Loader(NamedTuple):
+    choose: Callable[[Catalogue, Ints | None], Want | None]  # Given all tensors and, with only=, those selected.
+    run: Callable[[Weights], object]
+    post_hook: Callable[[], object] | None
+
+
+@dataclass
+class _Memo:
+    """What a worker keeps of one server between updates."""
+
+    rank: Process | None = None
+    catalogues: Recent[str, Catalogue] = field(default_factory=Recent)
+    views: Recent[str, Views] = field(default_factory=Recent)
+    mappings: Mappings = field(default_factory=Mappings)
+
+
+_memos: Recent[str, _Memo] = Recent(8)
+_memos_lock = threading.Lock()
+
+
+@contextmanager
+def _memo(server: str) -> Iterator[_Memo]:
+    """Held by one call at a time, since a loader's writes show in its mappings. A failure discards it."""
+    with _memos_lock:
+        for other, kept in list(_memos.held.items()):
+            if kept.rank is not None and kept.rank.dead:
+                _memos.drop(other)
+        memo = _memos.held.pop(server, _Memo())
+    yield memo
+    with _memos_lock:
+        _memos.get(server, lambda: memo)
+
+
+def receive(
+    context: "zmq.Context[zmq.Socket[bytes]] | None", handle: str, device_index: int | None, loader: Loader
+) -> str:
+    """Returns the version that the worker now holds."""
+    address = Address.parse(handle)
+    with _memo(address.server) as memo, closing(Line(context or zmq.Context.instance(), address)) as line:
+        memo.rank = line.greet([*memo.catalogues.held, *memo.views.held]).process
+        own_error = None
+        try:
+            try:
+                return _receive(line, memo, device_index, loader)
+            except Ended:
+                raise
+            except BaseException as error:
+                line.send(Failed(failure=Failure.caught(error, line.rank.rank, "worker", line.step)))
+                if not isinstance(error, Exception):
+                    line.linger()
+                    raise
+                own_error = error
+                line.await_verdict()
+        except Ended as ended:
+            abort = ended.abort
+        raise _error(abort, own_error)
+
+
+def _receive(line: Line, memo: _Memo, device_index: int | None, loader: Loader) -> str:
+    line.step = "open"
+    device = devices.for_worker(line.rank.device_id, device_index)
+    contents, (blob, selected) = line.expect(Contents)
+    catalogue = memo.catalogues.get(contents.catalogue, lambda: Catalogue.decode(blob))
+    want = loader.choose(catalogue, np.frombuffer(selected, np.int64) if contents.partial else None)
+    line.send(Wanted(), b"" if want is None else want.encode())
+
+    opening, (blob, digests) = line.expect(Open)
+    views = memo.views.get(opening.table, lambda: Views(catalogue, Table.decode(blob, catalogue)))
+    checks = Checks(digests, catalogue, views.table) if opening.verify else None
+    with ExitStack() as opened:
+        memories = memo.mappings.open({n: h for n, h in opening.memories.items() if not h.on_gpu}, line.descriptors)
+        for number, handle in opening.memories.items():
+            if handle.on_gpu:
+                memories[number] = opened.enter_context(closing(device.open(handle))).memory
+        weights_of = views.over(memories, device.torch_device)
+        line.send(Ack())
+
+        buckets = len(views.table.bounds) - 1
+        for index in range(buckets):
+            if line.expect(Bucket)[0].index != index:
+                raise ProtocolError("the rank sent a bucket out of order")
+            line.step, start = f"bucket {index + 1} of {buckets}", time.perf_counter()
+            if checks is not None:
+                checks.verify(index, memories.__getitem__)
+            line.state = "partly written"
+            loader.run(weights_of(index))
+            device.callers_stream().finish()  # The slot is overwritten as soon as it is acknowledged.
+            line.send(Ack(seconds=time.perf_counter() - start))
+
+        line.step = "release"
+        line.expect_signal(messages.RELEASE)
+        del weights_of, memories
+    line.send(Ack())
+
+    line.expect_signal(messages.FINISH)
+    line.step, line.state = "post-hook", "partly written"
+    if loader.post_hook is not None:
+        loader.post_hook()
+        device.callers_stream().finish()
+    line.state = "complete"
+    line.send(Ack(version=contents.version))
+    line.expect_signal(messages.DONE)
+    return contents.version
+
+
+def _error(abort: Abort, own_error: Exception | None) -> CheckpointEngineError:
+    error = explain("The update failed", abort.failures, abort.workers)
+    error.__cause__ = own_error
+    if abort.failures[0].party != "worker":
+        return error
+    summary = type(error)(WORKERS_FAILED)
+    summary.failures, summary.workers, summary.__cause__ = error.failures, error.workers, error
+    return summary

@@ -1,0 +1,53 @@
+"""What an update did. Every rank gets the same figures, but for `seconds`, which is its own."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class WorkerReport:
+    rank: int
+    device_id: str
+    version: str  # As the worker tells it.
+    verified: bool
+    buckets: int
+    delivered_bytes: int
+    load_seconds: float
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    version: str
+    route: str
+    seconds: float
+    total_bytes: int  # Of the checkpoint.
+    delivered_bytes: int = 0  # To all workers together.
+    network_bytes: int = 0  # Received by all ranks together.
+    ring_bytes: int = 0  # Of the largest ring.
+    pause_seconds: float | None = None  # How long `publish` kept engines from serving.
+    stages: dict[str, float] = field(default_factory=dict)  # Seconds, on the slowest rank. Some overlap.
+    workers: tuple[WorkerReport, ...] = ()  # A worker that called twice has two rows.
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.name} (version {self.version}): {_size(self.total_bytes)} in {self.seconds:.3f} s, {self.route}",
+            f"  delivered {_size(self.delivered_bytes)}, network {_size(self.network_bytes)}, "
+            f"ring {_size(self.ring_bytes)}",
+            *(f"  {stage:<10} {seconds:8.3f} s" for stage, seconds in self.stages.items()),
+        ]
+        if self.pause_seconds is not None:
+            lines.append(f"  {'paused':<10} {self.pause_seconds:8.3f} s")
+        width = max((len(worker.device_id) for worker in self.workers), default=0) + 1
+        if self.workers:
+            lines.append(f"  rank  {'device':<{width}} version   buckets  delivered     load  verified")
+        lines += [
+            f"  {w.rank:>4}  {w.device_id:<{width}} {w.version[:8]:<8} {w.buckets:>8} {_size(w.delivered_bytes):>10}"
+            f" {w.load_seconds:6.3f} s  {'yes' if w.verified else 'no'}"
+            for w in self.workers
+        ]
+        return "\n".join(lines)
+
+
+def _size(nbytes: int) -> str:
+    power = min((len(str(nbytes)) - 1) // 3, 4)
+    return f"{nbytes / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

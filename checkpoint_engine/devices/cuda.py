@@ -1,0 +1,228 @@
+"""CUDA: memory, IPC handles and pinning through CuPy; streams and NCCL through torch.
+
+The ring is a raw `cudaMalloc`, shared by its bare 64-byte handle. Torch's own sharing would tie both sides to
+one torch release, fail with expandable segments, leak when a worker is killed, and need pickle.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Handle, Stream
+from checkpoint_engine.errors import ProtocolError, ResourceError, UsageError
+
+logger = logging.getLogger(__name__)
+
+_IPC_GRANULE_BYTES = 2 << 20  # A handle exposes whole granules, so a ring must not share one.
+_LAZY_PEER_ACCESS = 1
+_REGISTER_PORTABLE = 1
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+_allocated_here: dict[str, Tensor] = {}  # A process cannot open its own handle.
+_environment_lock = threading.Lock()
+
+
+def gpu_id(index: int) -> str:
+    return "GPU-" + str(torch.cuda.get_device_properties(index).uuid).removeprefix("GPU-")
+
+
+def find_gpu(wanted_id: str, index: int | None) -> int:
+    """This process's index of a GPU. A wrong one need not fail in CUDA, so a given index is checked."""
+    visible = [gpu_id(number) for number in range(torch.cuda.device_count())]
+    if wanted_id not in visible:
+        raise UsageError(f"the rank at this address uses {wanted_id}, but this worker sees only {visible}")
+    if index is not None and index != visible.index(wanted_id):
+        raise UsageError(f"the rank at this address uses {wanted_id}, which is not this worker's device {index}")
+    return visible.index(wanted_id)
+
+
+def cupy_package() -> str:
+    return f"cupy-cuda{(torch.version.cuda or '13').split('.')[0]}x"
+
+
+class CudaDevice(Device):
+    backend_name = "nccl"
+    keeps_ring = False  # The engine wants that memory back.
+    pins = True
+
+    def __init__(self, index: int) -> None:
+        if not 0 <= index < torch.cuda.device_count():
+            raise ResourceError(f"there is no cuda:{index}: torch sees {torch.cuda.device_count()} GPUs")
+        try:
+            import cupy
+        except ImportError as error:
+            raise ResourceError(
+                f"checkpoint-engine needs CuPy to use a GPU ({error}). Run: pip install {cupy_package()}"
+            ) from error
+        self._cupy = cupy
+        self._index = index
+        self.torch_device = torch.device("cuda", index)
+
+    @contextmanager
+    def _runtime(self, doing: str) -> Iterator[Any]:
+        runtime = self._cupy.cuda.runtime
+        with torch.cuda.device(self._index):
+            try:
+                runtime.setDevice(self._index)
+                yield runtime
+            except runtime.CUDARuntimeError as error:
+                raise ResourceError(f"cannot {doing} on {self.torch_device}: {error}") from error
+
+    def device_id(self, rank: int) -> str:
+        return gpu_id(self._index)
+
+    def free_bytes(self, wanted_bytes: int) -> int:
+        if torch.cuda.mem_get_info(self._index)[0] < wanted_bytes:
+            torch.cuda.empty_cache()  # A raw allocation cannot use what torch has cached.
+        return torch.cuda.mem_get_info(self._index)[0]
+
+    def allocate(self, nbytes: int) -> Buffer:
+        nbytes = -(-nbytes // _IPC_GRANULE_BYTES) * _IPC_GRANULE_BYTES
+        with self._runtime(f"allocate and export {nbytes:,} bytes") as runtime:
+            pointer = runtime.malloc(nbytes)
+            try:
+                handle = Handle(key=runtime.ipcGetMemHandle(pointer).hex(), nbytes=nbytes, on_gpu=True)
+                memory = _allocated_here[handle.key] = self._wrap(pointer, nbytes)
+            except BaseException:
+                runtime.free(pointer)
+                raise
+        return _GpuBuffer(handle, memory, partial(self._free, handle, pointer))
+
+    def _free(self, handle: Handle, pointer: int) -> None:
+        del _allocated_here[handle.key]
+        with self._runtime("free the ring") as runtime:
+            runtime.free(pointer)
+
+    def open(self, handle: Handle) -> Buffer:
+        if (own := _allocated_here.get(handle.key)) is not None:
+            return _GpuBuffer(handle, own, partial(torch.cuda.synchronize, self._index))
+        if len(raw := bytes.fromhex(handle.key)) != 64:
+            raise ProtocolError("malformed CUDA IPC handle")
+        with self._runtime("open the ring (containers must share their IPC and PID namespaces)") as runtime:
+            pointer = runtime.ipcOpenMemHandle(raw, _LAZY_PEER_ACCESS)
+            try:
+                memory = self._wrap(pointer, handle.nbytes)
+            except BaseException:
+                runtime.ipcCloseMemHandle(pointer)
+                raise
+        return _GpuBuffer(handle, memory, partial(self._close, pointer))
+
+    def _close(self, pointer: int) -> None:
+        torch.cuda.synchronize(self._index)  # A loader that failed may have left reads queued.
+        with self._runtime("close the ring") as runtime:
+            runtime.ipcCloseMemHandle(pointer)
+
+    def _wrap(self, pointer: int, nbytes: int) -> Tensor:
+        cupy = self._cupy
+        unowned = cupy.cuda.UnownedMemory(pointer, nbytes, None, self._index)
+        array = cupy.ndarray((nbytes,), dtype="uint8", memptr=cupy.cuda.MemoryPointer(unowned, 0))
+        with torch.inference_mode(False):
+            memory = torch.from_dlpack(array)
+        if memory.data_ptr() != pointer:
+            raise ResourceError("torch copied the ring instead of sharing it")
+        return memory
+
+    def pin(self, memory: Tensor) -> Callable[[], None]:
+        try:
+            with self._runtime(f"pin {len(memory):,} bytes") as runtime:
+                runtime.hostRegister(memory.data_ptr(), len(memory), _REGISTER_PORTABLE)
+        except ResourceError as error:
+            logger.warning("%s. Updates stay right, but copy to the GPU several times slower.", error)
+            return lambda: None
+
+        def unpin() -> None:
+            with self._runtime("unpin memory") as runtime:
+                runtime.hostUnregister(memory.data_ptr())
+
+        return unpin
+
+    def new_stream(self) -> Stream:
+        return _CudaStream(torch.cuda.Stream(self._index), self._index)
+
+    def callers_stream(self) -> Stream:
+        return _CudaStream(torch.cuda.current_stream(self._index), self._index)
+
+    def new_backend(self) -> Backend:
+        return _Nccl(self.torch_device)
+
+
+class _GpuBuffer:
+    def __init__(self, handle: Handle, memory: Tensor, close: Callable[[], None]) -> None:
+        self.handle = handle
+        self.memory = memory
+        self.close = close
+
+
+class _CudaStream(Stream):
+    def __init__(self, stream: torch.cuda.Stream, index: int) -> None:
+        self._stream = stream
+        self._index = index
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        # A new thread starts on device 0, and going back there would create a context on it.
+        torch.cuda.set_device(self._index)
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def current(self) -> AbstractContextManager[object]:
+        return self._current()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def finish(self) -> None:
+        self._stream.synchronize()
+
+
+class _Nccl(Backend):
+    _group: Any = None
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def connect(self, store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> None:
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = NEVER
+        options.config.blocking = 0  # Only a non-blocking communicator can be aborted at any moment.
+        with _environment_lock:
+            # Torch reads this as it builds a group. By default an NCCL error would end the trainer's process.
+            before = os.environ.get(_ERROR_HANDLING)
+            os.environ[_ERROR_HANDLING] = "0"
+            try:
+                group = self._group = nccl(store, rank, size, options)
+            finally:
+                if before is None:
+                    del os.environ[_ERROR_HANDLING]
+                else:
+                    os.environ[_ERROR_HANDLING] = before
+        group.eager_connect_single_device(self._device)
+
+    def broadcast(self, data: Tensor, root: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        self._group.broadcast([data], options).wait()
+
+    def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
+        group = self._group
+        group._start_coalescing()
+        for data, peer in sends:
+            group.send([data], peer, 0)
+        for data, peer in receives:
+            group.recv([data], peer, 0)
+        group._end_coalescing().wait()
+
+    def abort(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.abort()

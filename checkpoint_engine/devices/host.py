@@ -1,0 +1,110 @@
+"""Host memory that other processes can map."""
+
+import fcntl
+import mmap
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from checkpoint_engine.devices.interface import Handle
+from checkpoint_engine.errors import ProtocolError, ResourceError
+
+NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def as_tensor(mapping: mmap.mmap) -> Tensor:
+    """The mapping lasts as long as any view of it. So none is ever closed by hand, and no view can dangle."""
+    with torch.inference_mode(False):
+        return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def file_key(fd: int) -> str:
+    status = os.fstat(fd)
+    return f"{status.st_dev}:{status.st_ino}"
+
+
+def available_bytes() -> int:
+    """What can be allocated without waking the out-of-memory killer, of the host or of this container."""
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    available = next(int(line.split()[1]) << 10 for line in lines if line.startswith("MemAvailable:"))
+    cgroup = Path("/sys/fs/cgroup")
+    with suppress(OSError, ValueError, KeyError):  # No cgroup v2, or no limit.
+        left = int((cgroup / "memory.max").read_text()) - int((cgroup / "memory.current").read_text())
+        stat = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+        available = min(available, left + int(stat["inactive_file"]) + int(stat["active_file"]))
+    return available
+
+
+class SharedMemory:
+    """A memfd, which cannot outlive its users. It grows but never shrinks: that would be a bus error to them."""
+
+    def __init__(self) -> None:
+        self.fd = os.memfd_create("checkpoint-engine", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        self.memory = NO_BYTES
+        self.handle = Handle(key=file_key(self.fd), nbytes=0)
+        self._mapping: mmap.mmap | None = None
+
+    def grow(self, nbytes: int) -> None:
+        """`memory` may move. What it held stays."""
+        nbytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        more = nbytes - len(self.memory)
+        if more <= 0:
+            return
+        if more > (available := available_bytes()):
+            raise ResourceError(f"out of host memory: {more:,} more bytes are needed, {available:,} are available")
+        try:
+            if self._mapping is None or nbytes > len(self._mapping):
+                # Addresses and holes cost nothing, so leave room to grow without mapping again.
+                os.ftruncate(self.fd, 2 * nbytes)
+                self._mapping = mmap.mmap(self.fd, 2 * nbytes)
+            os.posix_fallocate(self.fd, len(self.memory), more)
+        except OSError as error:
+            raise ResourceError(f"cannot allocate {more:,} more bytes of host memory: {error}") from error
+        self.memory = as_tensor(self._mapping)[:nbytes]
+        self.handle = Handle(key=self.handle.key, nbytes=nbytes)
+
+    def close(self) -> None:
+        """Punches a hole, so that mappings in other processes hold no memory and read as zeros."""
+        if self._mapping is not None:
+            with suppress(OSError):  # Not every sandbox can; then the last unmapping frees it.
+                self._mapping.madvise(mmap.MADV_REMOVE)
+        self._mapping, self.memory = None, NO_BYTES
+        os.close(self.fd)
+
+
+class Mapping:
+    """Another process's host memory. Unless `shared`, writes stay in this process."""
+
+    def __init__(self, fd: int, handle: Handle, shared: bool) -> None:
+        if file_key(fd) != handle.key or os.fstat(fd).st_size < handle.nbytes or not handle.nbytes:
+            raise ProtocolError("a segment is not the memory that it was said to be")
+        private = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        self._mapping = mmap.mmap(fd, handle.nbytes, flags=mmap.MAP_SHARED if shared else private)
+        self._shared = shared
+        self.memory = as_tensor(self._mapping)
+
+    def forget_writes(self) -> None:
+        """A page written here is a private copy, which would hide the owner's later bytes."""
+        if not self._shared and self._written():
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def _written(self) -> bool:
+        entries = np.empty(1 << 14, np.uint64)
+        pages = -(-len(self._mapping) // mmap.PAGESIZE)
+        try:
+            with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
+                pagemap.seek(self.memory.data_ptr() // mmap.PAGESIZE * 8)
+                while pages:
+                    count = pagemap.readinto(entries[:pages].data) // 8
+                    flags = entries[:count] >> np.uint64(61)  # Present, swapped, backed by the file.
+                    if not count or ((flags == 0b100) | (flags == 0b010)).any():
+                        return True
+                    pages -= count
+        except OSError:
+            return True
+        return False

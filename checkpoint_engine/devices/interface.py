@@ -1,0 +1,104 @@
+"""What the pipeline needs of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import ClassVar, Protocol
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor
+from torch.distributed import Store
+
+from checkpoint_engine.wire import Message
+
+NEVER = timedelta(days=365)
+"""The timeout given to torch. Deadlines are kept outside it, where they cannot end the process."""
+
+
+class Handle(Message):
+    """Names memory to another process."""
+
+    key: str  # Of host memory: device and inode. Of GPU memory: the IPC handle, in hex.
+    nbytes: NonNegativeInt
+    on_gpu: bool = False
+    users_file: bool = False
+
+
+class Buffer(Protocol):
+    """Memory that other processes can open."""
+
+    @property
+    def handle(self) -> Handle: ...
+
+    @property
+    def memory(self) -> Tensor: ...
+
+    def close(self) -> None: ...
+
+
+class Stream(ABC):
+    """Work done in order. Nothing need have happened before `finish` returns."""
+
+    @abstractmethod
+    def current(self) -> AbstractContextManager[object]:
+        """Collectives issued within run on this stream."""
+
+    @abstractmethod
+    def copy(self, target: Tensor, source: Tensor) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+
+class Backend(ABC):
+    """Collectives on bytes, ordered on the current stream. Peers are numbered within the group."""
+
+    @abstractmethod
+    def connect(self, store: Store, rank: int, size: int, address: str, timeout: timedelta) -> None: ...
+
+    @abstractmethod
+    def broadcast(self, data: Tensor, root: int) -> None: ...
+
+    @abstractmethod
+    def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """From any thread: end pending calls and free the group. Buffers in flight hold garbage."""
+
+
+class Device(ABC):
+    backend_name: ClassVar[str]
+    keeps_ring: ClassVar[bool]
+    pins: ClassVar[bool]
+    torch_device: torch.device
+
+    @abstractmethod
+    def device_id(self, rank: int) -> str: ...
+
+    @abstractmethod
+    def free_bytes(self, wanted_bytes: int) -> int:
+        """How much could be allocated. If that is less than wanted, caches are emptied first."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    def open(self, handle: Handle) -> Buffer:
+        """Open GPU memory that a rank allocated."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def pin(self, memory: Tensor) -> Callable[[], None]:
+        """Make copies from host memory fast. Returns the undoing, which must come before the unmapping."""
+
+    @abstractmethod
+    def new_stream(self) -> Stream: ...
+
+    @abstractmethod
+    def callers_stream(self) -> Stream:
+        """The stream that this thread's own torch calls run on."""
+
+    @abstractmethod
+    def new_backend(self) -> Backend: ...

@@ -1,0 +1,143 @@
+"""Every error that this package raises, and the record of who failed where."""
+
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Party = Literal["rank", "worker", "req_func"]
+# "stalled" (waiting for other ranks) and "network" (a collective broke) are symptoms of another rank's trouble.
+FailureKind = Literal["died", "error", "disagreement", "timeout", "network", "stalled"]
+WorkerState = Literal["untouched", "partly written", "complete"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One cause of a failed call, as every rank and worker is told it."""
+
+    rank: int
+    party: Party
+    kind: FailureKind
+    step: str
+    cause: str
+    traceback: str = ""
+
+    @classmethod
+    def caught(cls, error: BaseException, rank: int, party: Party, step: str, kind: FailureKind = "error") -> "Failure":
+        if isinstance(error, DisagreementError):
+            kind = "disagreement"
+        cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+        trace = "".join(traceback.format_exception(error))
+        return cls(rank, party, kind, step, _sendable(cause), _sendable(trace))
+
+    def __str__(self) -> str:
+        who = f"rank {self.rank}" if self.party == "rank" else f"the {self.party} of rank {self.rank}"
+        return f"{who}, at step '{self.step}': {self.cause}"
+
+
+def _sendable(text: str) -> str:
+    if len(text) > 16_000:
+        text = f"{text[:8_000]}\n...\n{text[-8_000:]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+class CheckpointEngineError(RuntimeError):
+    """The base of all errors here.
+
+    After a failed collective call, `failures` lists the causes, most telling first, and `workers` gives the
+    state of the weights of each target rank's worker.
+    """
+
+    failures: tuple[Failure, ...] = ()
+    workers: Mapping[int, WorkerState] = {}
+
+
+class UsageError(CheckpointEngineError, ValueError):
+    """A wrong argument or setting, or calls in the wrong order."""
+
+
+class SourceError(CheckpointEngineError, ValueError):
+    """A file or tensor that cannot be part of a checkpoint."""
+
+
+class ResourceError(CheckpointEngineError):
+    """Memory, a port, a device or an optional package is not to be had."""
+
+
+class ProtocolError(CheckpointEngineError):
+    """A peer is not there, is not who it should be, or sent something malformed."""
+
+
+class MismatchError(CheckpointEngineError):
+    """The checkpoint's tensors do not fit what the worker holds or asked for."""
+
+
+class VerificationError(CheckpointEngineError):
+    """Bytes differ from the digest of their owner."""
+
+
+class DisagreementError(CheckpointEngineError):
+    """Ranks or workers differ on something that must be the same everywhere."""
+
+
+class RemoteError(CheckpointEngineError):
+    """Another rank, or a `req_func`, raised."""
+
+
+class WorkerError(RemoteError):
+    """A worker raised."""
+
+
+class PeerDiedError(RemoteError):
+    """A rank or a worker exited."""
+
+
+class PeerTimeoutError(RemoteError):
+    """A rank, a worker or a `req_func` made no progress within the timeout."""
+
+
+class Fault(Exception):
+    """Carries a failure that is already attributed, up to where ranks agree on it. Users never see it."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.failure = failure
+
+
+def explain(
+    headline: str,
+    failures: tuple[Failure, ...],
+    workers: Mapping[int, WorkerState],
+    error_type: type[CheckpointEngineError] | None = None,
+) -> CheckpointEngineError:
+    """Build the error for a failed call. Its type follows from the first failure unless one is given."""
+    first = failures[0]
+    distinct = list({failure.cause: failure for failure in reversed(failures)}.values())[::-1]
+    lines = [f"{headline}: " + "; ".join(map(str, distinct[:8]))]
+    if others := sorted({f.rank for f in failures} - {f.rank for f in distinct[:8]}):
+        lines.append(f"Also failed: {name_ranks(others)}.")
+    by_state: dict[str, list[int]] = {}
+    for rank, state in sorted(workers.items()):
+        by_state.setdefault(state, []).append(rank)
+    if by_state:
+        lines.append("Workers: " + "; ".join(f"{s}: {name_ranks(r)}" for s, r in by_state.items()) + ".")
+    if first.traceback:
+        lines.append(f"On rank {first.rank}:\n{first.traceback.rstrip()}")
+    by_kind: dict[FailureKind, type[CheckpointEngineError]] = {
+        "died": PeerDiedError,
+        "timeout": PeerTimeoutError,
+        "stalled": PeerTimeoutError,
+        "disagreement": DisagreementError,
+    }
+    error_type = error_type or by_kind.get(first.kind, WorkerError if first.party == "worker" else RemoteError)
+    error = error_type("\n".join(lines))
+    error.failures, error.workers = failures, dict(workers)
+    return error
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + name_some([str(rank) for rank in ranks], 16)
+
+
+def name_some(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,83 @@
+"""Rectangular regions of tensors, as columns.
+
+Shapes of different lengths share an array by padding at the end: sizes with ones, starts with zeros.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from checkpoint_engine.wire import Ints
+
+ALIGN_BYTES = 64
+"""Tensors start at multiples of this in a ring, and in the segments that a server fills itself."""
+
+Size = TypeVar("Size", int, Ints)
+
+
+def aligned(nbytes: Size) -> Size:
+    return (nbytes + (ALIGN_BYTES - 1)) & -ALIGN_BYTES
+
+
+def padded(rows: Sequence[Sequence[int]], width: int, fill: int) -> Ints:
+    return np.array([(*row, *[fill] * (width - len(row))) for row in rows], np.int64).reshape(-1, width)
+
+
+def row_major(size: Ints, itemsize: Ints) -> Ints:
+    """Strides in bytes of dense boxes."""
+    stride = np.empty_like(size)
+    stride[:, -1] = itemsize
+    for dim in range(size.shape[1] - 2, -1, -1):
+        stride[:, dim] = stride[:, dim + 1] * size[:, dim + 1]
+    return stride
+
+
+def is_dense(size: Ints, stride: Ints) -> Any:
+    """Whether each non-empty box is one run of bytes."""
+    return ((size - 1) * stride).sum(1) == (size.prod(1) - 1) * stride[:, -1]
+
+
+def group_starts(*keys: Ints) -> Ints:
+    """Where any of the sorted keys changes, the first row included."""
+    changed = np.zeros(len(keys[0]), bool)
+    changed[:1] = True
+    for key in keys:
+        changed[1:] |= key[1:] != key[:-1]
+    return np.flatnonzero(changed)
+
+
+def describe(start: Sequence[int], size: Sequence[int]) -> str:
+    return "[" + ", ".join(f"{low}:{low + count}" for low, count in zip(start, size, strict=True)) + "]"
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Regions of tensors, and where their bytes lie."""
+
+    tensor: Ints
+    owner: Ints
+    segment: Ints
+    offset: Ints  # Of the first element in the segment, in bytes.
+    start: Ints  # In the whole tensor, in elements.
+    size: Ints
+    stride: Ints  # In bytes. The last is always the item size.
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    @property
+    def nbytes(self) -> Ints:
+        nbytes: Ints = self.size.prod(1) * self.stride[:, -1]
+        return nbytes
+
+    def take(self, rows: Any) -> "Boxes":
+        return Boxes(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    def clip(self, start: Ints, size: Ints) -> "Boxes":
+        """Each box cut down to the region in the same row. It is empty where they do not meet."""
+        low = np.maximum(self.start, start)
+        high = np.minimum(self.start + self.size, start + size)
+        offset = self.offset + ((low - self.start) * self.stride).sum(1)
+        return replace(self, offset=offset, start=low, size=np.maximum(high - low, 0))

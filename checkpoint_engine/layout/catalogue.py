@@ -1,0 +1,86 @@
+"""The names, dtypes and shapes of a checkpoint's tensors: all that a worker needs to say what it wants."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from checkpoint_engine import wire
+from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.boxes import describe
+from checkpoint_engine.wire import Ints
+
+
+class _Header(wire.Message):
+    names: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Catalogue:
+    names: list[str]
+    dtype: Ints
+    ndim: Ints
+    shape: Ints
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(row[:ndim]) for row, ndim in zip(self.shape.tolist(), self.ndim.tolist(), strict=True)]
+
+    @cached_property
+    def itemsize(self) -> Ints:
+        return dtypes.ITEMSIZE[self.dtype]
+
+    @cached_property
+    def total_bytes(self) -> int:
+        return int((self.shape.prod(1) * self.itemsize).sum())
+
+    def find(self, names: Iterable[str]) -> Ints:
+        names = list(names)
+        if absent := [repr(name) for name in names if name not in self.index]:
+            raise MismatchError(f"the checkpoint has no tensor {name_some(absent)}")
+        return np.array([self.index[name] for name in names], np.int64)
+
+    def describe(self, tensor: int, start: Ints, size: Ints) -> str:
+        """Name a tensor, and the region unless it is the whole."""
+        ndim = self.ndim[tensor]
+        whole = (size == self.shape[tensor]).all()
+        region = "" if whole else f", region {describe(start[:ndim].tolist(), size[:ndim].tolist())}"
+        return f"tensor {self.names[tensor]!r}{region}"
+
+    def holds(self, tensor: Ints, start: Ints, size: Ints) -> bool:
+        """Whether regions from the wire lie within their tensors."""
+        if start.shape != size.shape or size.shape[1] != self.shape.shape[1]:
+            return False
+        if ((tensor < 0) | (tensor >= len(self))).any():
+            return False
+        shape = self.shape[tensor]
+        return bool(((start >= 0) & (size >= 0) & (size <= shape) & (start <= shape - size)).all())
+
+    @cached_property
+    def encoded(self) -> bytes:
+        header = _Header.model_construct(names=self.names)
+        return wire.pack(header, dtype=self.dtype, ndim=self.ndim, shape=self.shape)
+
+    @classmethod
+    def decode(cls, blob: bytes) -> "Catalogue":
+        header, columns = wire.unpack(blob, _Header, dtype=1, ndim=1, shape=2)
+        dtype, ndim, shape = columns["dtype"], columns["ndim"], columns["shape"]
+        if (
+            len(header.names) != len(dtype)
+            or shape.shape[1] < 1
+            or ((dtype < 0) | (dtype >= len(dtypes.NAMES)) | (ndim < 0) | (ndim > shape.shape[1])).any()
+            or (shape < 0).any()
+            or (shape[np.arange(shape.shape[1]) >= ndim[:, None]] != 1).any()
+            or (np.log2(np.maximum(shape, 1)).sum(1) >= 56).any()
+        ):
+            raise ProtocolError("malformed catalogue")
+        return cls(header.names, dtype, ndim, shape)

@@ -1,0 +1,57 @@
+"""How large buckets are, and where in the ring each one's slot lies."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+STAGES = 3
+"""Copy in, broadcast and load. Each works on its own slot."""
+
+UNLIMITED = 1 << 62
+
+_RING_BYTES = 1 << 30
+_MIN_BUCKET_BYTES = 1 << 24
+
+
+def bucket_bytes(total_bytes: int, room_bytes: int, setting_bytes: int | None) -> int:
+    """Many buckets keep the pipeline's filling and draining short; large ones keep the cost of each small."""
+    wanted = setting_bytes or min(max(total_bytes // 64, _MIN_BUCKET_BYTES), _RING_BYTES // STAGES)
+    return max(1, min(wanted, _steady(room_bytes) // STAGES))
+
+
+def ring_budget_bytes(largest_bytes: int, bucket: int, room_bytes: int) -> int:
+    return min(max(_RING_BYTES, STAGES * bucket, STAGES * largest_bytes), _steady(room_bytes))
+
+
+def _steady(nbytes: int) -> int:
+    """Round down by at most an eighth, so that a flicker in free memory does not change the plan."""
+    shift = max(0, nbytes.bit_length() - 4)
+    return nbytes >> shift << shift
+
+
+class Slot(NamedTuple):
+    offset_bytes: int
+    nbytes: int
+    after: int  # This many steps must be done with before the slot is written.
+
+
+def place(sizes: Sequence[int], budget_bytes: int) -> list[Slot]:
+    """Give each step the lowest free place. A small budget costs overlap; a step larger than it goes alone."""
+    capacity = min(budget_bytes, STAGES * max(sizes, default=0))
+    live: deque[tuple[int, int, int]] = deque()
+    slots = []
+    after = 0
+    for step, nbytes in enumerate(sizes):
+        offset = 0
+        while nbytes and live:
+            offset = 0
+            for low, high in sorted(span[1:] for span in live):
+                if offset + nbytes > low:
+                    offset = high
+            if offset + nbytes <= capacity and len(live) <= STAGES:
+                break
+            after, offset = live.popleft()[0] + 1, 0
+        if nbytes:
+            live.append((step, offset, offset + nbytes))
+        slots.append(Slot(offset, nbytes, after))
+    return slots

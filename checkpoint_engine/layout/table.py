@@ -1,0 +1,63 @@
+"""Which tensors lie where, bucket by bucket, as a worker is told it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from checkpoint_engine import wire
+from checkpoint_engine.errors import ProtocolError
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.wire import Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A row for each tensor that the worker gets. All are dense."""
+
+    tensor: Ints
+    size: Ints
+    memory: Ints  # A segment's number, or RING.
+    offset: Ints  # In bytes.
+    bucket: Ints  # Ascending from zero, without gaps.
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        """Bucket i is rows `bounds[i]` to `bounds[i + 1]`."""
+        bounds: list[int] = np.searchsorted(self.bucket, np.arange(self.bucket.max(initial=-1) + 2)).tolist()
+        return bounds
+
+    @cached_property
+    def memories(self) -> list[int]:
+        """Those that hold any bytes."""
+        memories: list[int] = np.unique(self.memory[self.size.all(1)]).tolist()
+        return memories
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return wire.pack(
+            wire.Message(),
+            tensor=self.tensor,
+            size=self.size,
+            memory=self.memory,
+            offset=self.offset,
+            bucket=self.bucket,
+        )
+
+    @cached_property
+    def key(self) -> str:
+        return wire.digest(self.encoded)
+
+    @classmethod
+    def decode(cls, blob: bytes, catalogue: Catalogue) -> "Table":
+        _, columns = wire.unpack(blob, wire.Message, tensor=1, size=2, memory=1, offset=1, bucket=1)
+        table = cls(*(columns[name] for name in ("tensor", "size", "memory", "offset", "bucket")))
+        if (
+            not catalogue.holds(table.tensor, np.zeros_like(table.size), table.size)
+            or ((table.offset < 0) | (table.offset >= 1 << 56)).any()
+            or (table.offset % catalogue.itemsize[table.tensor]).any()
+            or not np.isin(np.diff(table.bucket, prepend=-1), (0, 1)).all()
+            or table.bucket[:1].any()
+        ):
+            raise ProtocolError("malformed table of buckets")
+        return table

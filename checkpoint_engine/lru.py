@@ -1,0 +1,28 @@
+"""A cache of the few things used last, whose keys peers can be told."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(Generic[K, V]):
+    def __init__(self, most: int = 4, dropped: Callable[[V], object] = lambda value: None) -> None:
+        self._most = most
+        self._dropped = dropped
+        self.held: dict[K, V] = {}
+
+    def get(self, key: K, make: Callable[[], V]) -> V:
+        value = self.held[key] = self.held.pop(key) if key in self.held else make()
+        while len(self.held) > self._most:
+            self.drop(next(iter(self.held)))
+        return value
+
+    def drop(self, key: K) -> None:
+        if key in self.held:
+            self._dropped(self.held.pop(key))
+
+    def clear(self) -> None:
+        for key in list(self.held):
+            self.drop(key)

@@ -1,0 +1,87 @@
+"""`publish`: register, gather and update in one call, keeping the last few versions."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.delivery.report import Report
+from checkpoint_engine.errors import UsageError
+from checkpoint_engine.gather import Gatherer
+from checkpoint_engine.settings import Timeout
+from checkpoint_engine.store.checkpoint import Files, as_paths
+from checkpoint_engine.store.options import Options
+from checkpoint_engine.store.segments import in_memory
+from checkpoint_engine.store.snapshot import NamedTensors
+from checkpoint_engine.store.store import Store
+
+Source = torch.nn.Module | NamedTensors | Files
+
+
+class Publisher:
+    def __init__(self, cluster: Cluster, store: Store, gatherer: Gatherer) -> None:
+        self._cluster = cluster
+        self._store = store
+        self._gatherer = gatherer
+        self._published: list[str] = []  # Oldest first.
+
+    def publish(
+        self,
+        name: str,
+        source: Source,
+        options: Mapping[str, Any],
+        keep: int,
+        timeout: Timeout,
+        deliver: Callable[[], Report],
+    ) -> Report:
+        start, claimed = time.perf_counter(), False
+        try:
+            with self._cluster.call("publish", timeout) as call:
+                call.step = "register"
+                if keep < 1:
+                    raise UsageError(f"keep must be at least 1, not {keep}")
+                while len(self._published) >= keep:  # First, so that the pool needs only `keep` arenas.
+                    self.unregister(self._published[0])
+                with self._store.registering(name):
+                    claimed = True
+                    files, tensors = _split(source)
+                    paths = as_paths(files)
+                    pooled = not any(path.exists() and in_memory(path) for path in paths)
+                    chosen = Options(**{"use_shared_memory_pool": pooled, **options})
+                    self._store.register(name, paths, tensors, chosen, call.progress)
+                registered = time.perf_counter()
+                self._gatherer.gather(call, name)
+            gathered = time.perf_counter()
+            report = deliver()
+        except BaseException:
+            if claimed:
+                self.unregister(name)
+            raise
+        self._published.append(name)
+        stages = {"register": registered - start, "gather": gathered - registered, **report.stages}
+        return replace(report, seconds=time.perf_counter() - start, stages=stages)
+
+    def unregister(self, name: str) -> bool:
+        """Drop all that is known of a name. False if nothing was."""
+        if name in self._published:
+            self._published.remove(name)
+        registered = self._store.unregister(name)
+        return self._gatherer.manifests.pop(name, None) is not None or registered
+
+
+def _split(source: Any) -> tuple[Files, NamedTensors]:
+    if isinstance(source, torch.nn.Module):
+        return None, source.state_dict()
+    if source is None or isinstance(source, str | os.PathLike):
+        return source, {}
+    if isinstance(source, Mapping):
+        return None, source
+    if not isinstance(source, Iterable):
+        raise UsageError(f"a source is a module, tensors, files or a folder, not a {type(source).__name__}")
+    if isinstance(source, list | tuple | set) and all(isinstance(item, str | os.PathLike) for item in source):
+        return source, {}
+    return None, source

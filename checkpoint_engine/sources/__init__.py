@@ -1,0 +1,1 @@
+"""Where a checkpoint's tensors come from: memory, shards, files and folders."""

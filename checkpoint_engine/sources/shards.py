@@ -1,0 +1,85 @@
+"""Tensors that are parts of larger ones: `Piece`, DTensor, and whatever else speaks DCP's protocol."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import prod
+from operator import index
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from checkpoint_engine.errors import SourceError
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Piece:
+    """`tensor` is the region that starts at `offset` in a tensor of `full_shape`."""
+
+    tensor: Tensor
+    offset: tuple[int, ...]
+    full_shape: tuple[int, ...]
+
+    def __init__(self, tensor: Tensor, offset: Iterable[int], full_shape: Iterable[int]) -> None:
+        if not isinstance(tensor, Tensor):
+            raise SourceError(f"a Piece holds a tensor, not {type(tensor).__name__}")
+        offset, full_shape = tuple(map(index, offset)), tuple(map(index, full_shape))
+        if not tensor.ndim == len(offset) == len(full_shape) or any(
+            low < 0 or low + count > full for low, count, full in zip(offset, tensor.shape, full_shape, strict=True)
+        ):
+            raise SourceError(
+                f"a piece of shape {list(tensor.shape)} at {list(offset)} does not lie within {list(full_shape)}"
+            )
+        object.__setattr__(self, "tensor", tensor)
+        object.__setattr__(self, "offset", offset)
+        object.__setattr__(self, "full_shape", full_shape)
+
+
+class Replicas(NamedTuple):
+    """The same pieces are on `holders` ranks, of which this is number `position`."""
+
+    position: int
+    holders: int
+    family: object = None  # Equal for tensors whose replicas are on the same ranks.
+
+
+class Shards(NamedTuple):
+    pieces: list[Piece]
+    replicas: Replicas | None = None
+
+
+def is_sharded(value: object) -> bool:
+    return isinstance(value, Piece) or hasattr(value, "__create_write_items__")
+
+
+def shards_of(name: str, value: Any) -> Shards:
+    """This rank's pieces of a sharded value, as views. It makes no collective call."""
+    if isinstance(value, Piece):
+        return Shards([value])
+    replicas = None
+    if (module := sys.modules.get("torch.distributed.tensor")) and isinstance(value, module.DTensor):
+        if any(placement.is_partial() for placement in value.placements):
+            raise SourceError(
+                f"tensor {name!r} has placements {value.placements}: every region of it is an unreduced "
+                "partial sum. Redistribute it to Shard or Replicate first"
+            )
+        if (coordinate := value.device_mesh.get_coordinate()) is None:
+            return Shards([])
+        replicas = _replicas(value, coordinate)
+    pieces = []
+    for item in value.__create_write_items__(name, value):
+        shard, shape = value.__get_tensor_shard__(item.index), item.tensor_data.size
+        if not shard.numel():  # The offset of an empty shard may lie anywhere.
+            pieces.append(Piece(shard.new_empty([0] * len(shape)), [0] * len(shape), shape))
+        else:
+            pieces.append(Piece(shard, item.tensor_data.chunk.offsets, shape))
+    return Shards(pieces, replicas)
+
+
+def _replicas(value: Any, coordinate: list[int]) -> Replicas:
+    mesh = value.device_mesh
+    dims = [dim for dim, placement in enumerate(value.placements) if placement.is_replicate()]
+    position = 0
+    for dim in dims:
+        position = position * mesh.size(dim) + coordinate[dim]
+    return Replicas(position, prod(mesh.size(dim) for dim in dims), (mesh, tuple(dims)))

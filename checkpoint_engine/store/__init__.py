@@ -1,0 +1,1 @@
+"""One rank's checkpoints: the segments that hold them, the pool, and leases."""

@@ -1,0 +1,38 @@
+"""What a caller can ask of registering, under the names of `register_checkpoint`'s arguments."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from checkpoint_engine.errors import SourceError, UsageError
+from checkpoint_engine.layout import dtypes
+
+Rename = Callable[[str], str | None] | Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Options:
+    use_shared_memory_pool: bool = False
+    use_inplace_pin_memory: bool = True
+    unlink_files: bool = False
+    replicated: bool = False
+    dtype: torch.dtype | None = None
+    rename: Rename | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and (self.dtype not in dtypes.CODE or not self.dtype.is_floating_point):
+            raise UsageError(f"dtype must be a floating-point torch.dtype, not {self.dtype!r}")
+
+    @property
+    def in_place(self) -> bool:
+        return self.use_inplace_pin_memory and not self.use_shared_memory_pool
+
+    def final_name(self, name: str) -> str | None:
+        """None if the tensor is dropped."""
+        if self.rename is None:
+            return name
+        final = self.rename.get(name, name) if isinstance(self.rename, Mapping) else self.rename(name)
+        if not isinstance(final, str | None):
+            raise SourceError(f"rename turned {name!r} into {final!r}; it must give a string, or None to drop it")
+        return final

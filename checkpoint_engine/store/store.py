@@ -1,0 +1,71 @@
+"""The checkpoints registered on one rank, by name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import Failure, UsageError
+from checkpoint_engine.sources.safetensors_file import OpenFile
+from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.store.checkpoint import Checkpoint
+from checkpoint_engine.store.options import Options
+from checkpoint_engine.store.pool import Pool
+from checkpoint_engine.store.reading import Progress
+from checkpoint_engine.store.snapshot import NamedTensors
+
+
+class Store:
+    def __init__(self, device: Device, rank: int, world_size: int) -> None:
+        self.checkpoints: dict[str, Checkpoint] = {}
+        self.failures: dict[str, Failure] = {}  # Remembered, so that the other ranks' parts never ship alone.
+        self.pool = Pool(device)
+        self._device = device
+        self._everyone = Replicas(rank, world_size)
+
+    @contextmanager
+    def registering(self, name: str) -> Iterator[None]:
+        """Around all the work of registering a name, the checks of its arguments included."""
+        if not isinstance(name, str):
+            raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
+        if name in self.checkpoints:
+            raise UsageError(f"checkpoint {name!r} is already registered; unregister it first")
+        try:
+            yield
+        except BaseException as error:
+            self.failures[name] = Failure.caught(error, self._everyone.position, "rank", f"register {name}")
+            raise
+        self.failures.pop(name, None)
+
+    def register(
+        self,
+        name: str,
+        paths: list[Path],
+        tensors: NamedTensors,
+        options: Options,
+        progress: Progress = lambda nbytes: None,
+    ) -> None:
+        checkpoint = Checkpoint(self._device, self.pool, options)
+        try:
+            checkpoint.fill(paths, tensors, self._everyone, progress)
+        except BaseException:
+            checkpoint.release()
+            raise
+        self.checkpoints[name] = checkpoint
+
+    def unregister(self, name: str) -> bool:
+        """False if the name is unknown."""
+        failure, checkpoint = self.failures.pop(name, None), self.checkpoints.pop(name, None)
+        if checkpoint is not None:
+            checkpoint.release()
+        return checkpoint is not None or failure is not None
+
+    def sound_files(self) -> list[OpenFile]:
+        """The open files, of all checkpoints, that have not changed."""
+        files = [file for checkpoint in self.checkpoints.values() for file in checkpoint.open_files]
+        return [file for file in files if file.current_stamp() == file.stamp]
+
+    def close(self) -> None:
+        for name in list(self.checkpoints):
+            self.unregister(name)
+        self.pool.clear()

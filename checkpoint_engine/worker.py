@@ -1,0 +1,63 @@
+"""What runs in an inference process. Importing it loads no web framework, CLI library or CuPy."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import zmq
+
+from checkpoint_engine.delivery.filling import Filler
+from checkpoint_engine.delivery.receiver import Loader, receive
+from checkpoint_engine.layout.demand import Slices, Want
+
+__all__ = ["receive_into", "update_weights_from_ipc"]
+
+
+def update_weights_from_ipc(
+    zmq_ctx: "zmq.Context[zmq.Socket[bytes]] | None",
+    zmq_handle: str,
+    device_id: int | None = None,
+    *,
+    run: Callable[[list[tuple[str, torch.Tensor]]], object],
+    post_hook: Callable[[], object] | None = None,
+    want: Mapping[str, Slices] | None = None,
+) -> None:
+    """Take one update from the rank at `zmq_handle`, and return when every worker has.
+
+    Args:
+        zmq_ctx: The context to open a socket in; None for the process's own.
+        zmq_handle: The address that `req_func` was given for this worker's device.
+        device_id: This worker's CUDA index, which is checked against the rank's GPU. Ignored on the CPU.
+        run: Called with `[(name, tensor), ...]` once per bucket. The tensors are borrowed until it returns. On
+            CUDA it must read them on the current stream, or make that stream wait for the one that does.
+        post_hook: Called when all workers have loaded all buckets, and the ring is freed.
+        want: Only these tensors; of each, only the region that its slices give (None for all of it).
+    """
+
+    def choose(catalogue: Any, selected: object) -> Want | None:
+        return None if want is None else Want.of(catalogue, want)
+
+    receive(zmq_ctx, zmq_handle, device_id, Loader(choose, run, post_hook))
+
+
+class Received(NamedTuple):
+    version: str
+    missing: list[str]
+    unexpected: list[str]
+
+
+def receive_into(
+    target: torch.nn.Module | Mapping[str, Any],
+    zmq_handle: str,
+    *,
+    strict: bool = True,
+    post_hook: Callable[[], object] | None = None,
+) -> Received:
+    """Take one update straight into a module or a state dict of tensors, DTensors or `Piece`s.
+
+    Tensors of the wrong shape fail the update before any weight changes. So do missing and unexpected ones,
+    unless `strict` is off. A tensor tied to one that the checkpoint has is not missing.
+    """
+    filler = Filler(target, strict)
+    version = receive(None, zmq_handle, None, Loader(filler.choose, filler.run, post_hook))
+    return Received(version, filler.missing, filler.unexpected)
