@@ -1,0 +1,38 @@
+"""Tensors of arbitrary bits, and exact comparison of them."""
+
+import hashlib
+import math
+
+import torch
+
+from checkpoint_engine.layout import dtypes
+
+ALL_DTYPES = list(dtypes.CODE)
+FILE_DTYPES = [dtype for dtype in ALL_DTYPES if dtype != torch.complex128]
+
+
+def noise(shape, dtype=torch.float32, seed=0):
+    """Every bit pattern occurs, NaNs included."""
+    generator = torch.Generator().manual_seed(seed)
+    count = math.prod(shape) * dtype.itemsize
+    raw = torch.randint(2 if dtype == torch.bool else 256, (count,), generator=generator, dtype=torch.uint8)
+    return raw.view(dtype).view(shape) if count else torch.empty(shape, dtype=dtype)
+
+
+def model(seed=0, count=12, shape=(64, 33), dtype=torch.bfloat16, prefix="w"):
+    return {f"{prefix}{index}": noise(shape, dtype, seed * 100_003 + index) for index in range(count)}
+
+
+def fingerprint(tensor):
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    raw = b""
+    if tensor.numel():
+        tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+        dense = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        raw = dense.reshape(-1).view(torch.uint8).numpy().tobytes()
+    return hashlib.sha1(raw).hexdigest()
+
+
+def fingerprints(tensors):
+    """Equal exactly if names, dtypes, shapes and bits are."""
+    return {name: (str(t.dtype), tuple(t.shape), fingerprint(t)) for name, t in dict(tensors).items()}
