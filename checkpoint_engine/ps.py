@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,12 +17,10 @@ from checkpoint_engine.cluster.default_group import DefaultGroup
 from checkpoint_engine.cluster.identity import identify
 from checkpoint_engine.delivery.outfit import Outfit
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.request import ReqFunc
-from checkpoint_engine.delivery.update import HEADLINE, Update
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.gather import Gatherer
-from checkpoint_engine.publishing import Publisher, Source
+from checkpoint_engine.publishing import Delivery, Publisher, Source, Target
 from checkpoint_engine.settings import Settings, Timeout
 from checkpoint_engine.store.checkpoint import Files, as_paths
 from checkpoint_engine.store.options import Options, Rename
@@ -81,7 +78,7 @@ class ParameterServer:
         self._outfit = parts.enter_context(closing(Outfit(cluster, self._device, mem_fraction)))
         self._cluster = parts.enter_context(closing(cluster))
         self._gatherer = Gatherer(cluster, self._store, self._device)
-        self._publisher = Publisher(cluster, self._store, self._gatherer)
+        self._publisher = Publisher(self._outfit, self._store, self._gatherer)
 
     def register_checkpoint(
         self,
@@ -132,7 +129,7 @@ class ParameterServer:
     def update(
         self,
         checkpoint_name: str,
-        req_func: ReqFunc,
+        req_func: Target,
         timeout: Timeout = None,
         ranks: Iterable[int] | None = None,
         *,
@@ -144,23 +141,19 @@ class ParameterServer:
         Args:
             req_func: Runs on a thread of each target rank, and must get its worker to call
                 `update_weights_from_ipc`. It is given `[(device_id, address), ...]` for all ranks, in order.
+                An engine or a list of engines may stand in its place.
             ranks: The ranks that have a worker to update. None or empty for all.
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
         """
-        with (
-            self._in_use(),
-            closing(Update(self._outfit)) as update,
-            self._cluster.call("update", timeout, HEADLINE, update) as call,
-        ):
-            manifest, checkpoint = self._gatherer.find(checkpoint_name)
-            return update.run(call, manifest, checkpoint, req_func, ranks, only, verify)
+        with self._in_use():
+            return self._publisher.update(checkpoint_name, req_func, Delivery(timeout, ranks, only, verify))
 
     def publish(
         self,
         checkpoint_name: str,
         source: Source,
-        target: ReqFunc,
+        target: Target,
         *,
         keep: int = 2,
         timeout: Timeout = None,
@@ -173,15 +166,15 @@ class ParameterServer:
 
         Args:
             source: A module, tensors, files or a folder; None on a rank that has nothing to give.
-            target: A `req_func`.
+            target: An engine, a list of engines, or a `req_func`.
             keep: How many published checkpoints stay registered, this one included.
             register_options: As for `register_checkpoint`. The pool is used unless a file lies in memory.
 
         If it fails, the name is free again and the checkpoint published before is still there.
         """
-        deliver = partial(self.update, checkpoint_name, target, timeout, ranks, only=only, verify=verify)
+        delivery = Delivery(timeout, ranks, only, verify)
         with self._in_use():
-            return self._publisher.publish(checkpoint_name, source, register_options, keep, timeout, deliver)
+            return self._publisher.publish(checkpoint_name, source, register_options, keep, target, delivery)
 
     def init_process_group(self, *, timeout: Timeout = None) -> None:
         """Create torch.distributed's default group, unless there is one. Collective. The server needs none."""

@@ -2,14 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.delivery.outfit import Outfit
 from checkpoint_engine.delivery.report import Report
+from checkpoint_engine.delivery.request import ReqFunc
+from checkpoint_engine.delivery.update import HEADLINE, Update
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.gather import Gatherer
 from checkpoint_engine.settings import Timeout
@@ -20,14 +23,33 @@ from checkpoint_engine.store.snapshot import NamedTensors
 from checkpoint_engine.store.store import Store
 
 Source = torch.nn.Module | NamedTensors | Files
+Target = ReqFunc
+
+
+class Delivery(NamedTuple):
+    """The options of `update`."""
+
+    timeout: Timeout
+    ranks: Iterable[int] | None
+    only: Iterable[str] | None
+    verify: bool
 
 
 class Publisher:
-    def __init__(self, cluster: Cluster, store: Store, gatherer: Gatherer) -> None:
-        self._cluster = cluster
+    def __init__(self, outfit: Outfit, store: Store, gatherer: Gatherer) -> None:
+        self._outfit = outfit
+        self._cluster = outfit.cluster
         self._store = store
         self._gatherer = gatherer
         self._published: list[str] = []  # Oldest first.
+
+    def update(self, name: str, target: Target, delivery: Delivery) -> Report:
+        with (
+            closing(Update(self._outfit)) as update,
+            self._cluster.call("update", delivery.timeout, HEADLINE, update) as call,
+        ):
+            manifest, checkpoint = self._gatherer.find(name)
+            return update.run(call, manifest, checkpoint, target, delivery.ranks, delivery.only, delivery.verify)
 
     def publish(
         self,
@@ -35,12 +57,12 @@ class Publisher:
         source: Source,
         options: Mapping[str, Any],
         keep: int,
-        timeout: Timeout,
-        deliver: Callable[[], Report],
+        target: Target,
+        delivery: Delivery,
     ) -> Report:
         start, claimed = time.perf_counter(), False
         try:
-            with self._cluster.call("publish", timeout) as call:
+            with self._cluster.call("publish", delivery.timeout) as call:
                 call.step = "register"
                 if keep < 1:
                     raise UsageError(f"keep must be at least 1, not {keep}")
@@ -56,7 +78,7 @@ class Publisher:
                 registered = time.perf_counter()
                 self._gatherer.gather(call, name)
             gathered = time.perf_counter()
-            report = deliver()
+            report = self.update(name, target, delivery)
         except BaseException:
             if claimed:
                 self.unregister(name)
