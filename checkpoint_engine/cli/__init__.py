@@ -1,0 +1,49 @@
+"""The `checkpoint-engine` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from checkpoint_engine import __version__
+from checkpoint_engine.errors import CheckpointEngineError
+
+_COMMANDS = {
+    "demo": "update live workers with a real model, and show that it worked",
+    "bench": "measure this machine against the speed targets",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="checkpoint-engine", description="Put new weights into running workers.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    try:
+        for name, summary in _COMMANDS.items():
+            command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+            if name in argv[:1]:  # Importing torch takes seconds, and --help needs none of it.
+                module = import_module(f"{__name__}.{name}")
+                module.add_arguments(command)
+                command.set_defaults(run=module.run)
+        args = parser.parse_args(argv)
+        show_log()
+        return int(args.run(args))
+    except CheckpointEngineError as error:
+        print(f"checkpoint-engine: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("checkpoint-engine: interrupted", file=sys.stderr)
+        return 130
+
+
+def show_log() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("checkpoint_engine").setLevel(logging.INFO)
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return number

@@ -1,0 +1,62 @@
+"""Each figure is a ratio to a baseline that is measured in the same run. A suite is a module with `rows(options)`."""
+
+import argparse
+import json
+import os
+import platform
+from dataclasses import asdict
+from importlib import import_module
+
+import torch
+from tqdm import tqdm
+
+from checkpoint_engine.cli import positive
+from checkpoint_engine.cli.bench.measuring import Options, Row
+
+_SUITES = ("core", "gpu")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--suite", action="append", choices=[*_SUITES, "all"], help="may be repeated (default: core)")
+    parser.add_argument("--scale", type=_scale, default=1.0, help="multiplies the size of every workload")
+    parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each figure; the best counts")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def _scale(text: str) -> float:
+    if not 0 < (scale := float(text)) < 1e6:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return scale
+
+
+def run(args: argparse.Namespace) -> int:
+    suites = args.suite or ["core"]
+    if "all" in suites:
+        suites = [suite for suite in _SUITES if suite != "gpu" or torch.cuda.is_available()]
+    options = Options(args.scale, args.repeats)
+    measured = (row for suite in suites for row in import_module(f"{__name__}.{suite}").rows(options))
+    rows: list[Row] = list(tqdm(measured, "measuring", unit=" rows", disable=None, leave=False))
+    machine = {
+        "cores": len(os.sched_getaffinity(0)),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+    }
+    if args.json:
+        described = [{**asdict(row), "ratio": row.ratio, "met": row.met} for row in rows]
+        print(json.dumps({"machine": machine, **asdict(options), "rows": described}, indent=1))
+    else:
+        print(", ".join(f"{key}: {value}" for key, value in {**machine, **asdict(options)}.items() if value))
+        print(_table(rows))
+    return 0
+
+
+def _table(rows: list[Row]) -> str:
+    cells = [("", "measured", "baseline", "", "ratio", "target", "")]
+    for row in rows:
+        target = "" if row.target is None else f"{'≥' if row.higher_is_better else '≤'} {row.target:g}"
+        verdict = {None: "", True: "met", False: "MISSED"}[row.met]
+        value, baseline = (f"{amount:.4g} {row.unit}" for amount in (row.value, row.baseline_value))
+        cells.append((row.name, value, baseline, row.baseline, f"{row.ratio:.3g}", target, verdict))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

@@ -1,0 +1,95 @@
+"""Register and update on the CPU. Every process, the baselines' too, copies on one thread."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, resident_bytes
+from checkpoint_engine.cli.bench.workloads import Worker, asking, filled, qwen, tiny_tensors, total_bytes
+from checkpoint_engine.cli.launch import Child, run_ranks
+from checkpoint_engine.ps import ParameterServer
+
+_COPY = "one plain copy"
+
+
+def rows(options: Options) -> Iterator[Row]:
+    yield from run_ranks(1, _large_model, options)[0]
+    yield from run_ranks(2, _large_model, options)[0]
+    yield from run_ranks(2, _many_tensors, options)[0]
+
+
+def plain_copy(ps: ParameterServer, tensors: Mapping[str, Tensor]) -> Callable[[], None]:
+    """It runs on rank 0 alone, while all else is idle."""
+    pairs = [(torch.zeros_like(tensor), tensor) for tensor in tensors.values() if ps.rank == 0]
+
+    def copy() -> None:
+        for target, source in pairs:
+            target.copy_(source)
+
+    return copy
+
+
+def _large_model(options: Options) -> list[Row]:
+    torch.set_num_threads(1)
+    shapes = qwen(options.scale)
+    with Child(Worker, shapes) as worker, ParameterServer(device="cpu") as ps:
+        tensors = filled(shapes, 1)
+        copy, alone = plain_copy(ps, tensors), ps.world_size == 1
+        ranks = "1 rank" if alone else f"{ps.world_size} ranks"
+
+        def register() -> None:
+            ps.register_checkpoint("bench", named_tensors=tensors, use_shared_memory_pool=True, replicated=True)
+
+        def again() -> None:
+            ps.unregister_checkpoint("bench")
+            register()
+
+        def measure(route: str, *baselines: Callable[[], object]) -> list[float]:
+            os.environ["PS_ROUTE"] = route
+            update = lambda: ps.update("bench", asking(worker, ps.rank))  # noqa: E731
+            times = best_of(options.repeats, update, copy, *baselines, before=ps.store_based_barrier)
+            worker.call("check", 1)
+            return times
+
+        before, found = resident_bytes(), []
+        register()
+        if alone:
+            registering, copying = best_of(options.repeats, again, copy)
+            held = (resident_bytes() - before) / 1e6
+            found.append(Row("register into a warm pool", registering, _COPY, copying, 1.5))
+            found.append(Row("host memory of the pool", held, "the checkpoint", total_bytes(tensors) / 1e6, 1.05, "MB"))
+        ps.gather_metas("bench")
+        updating, copying = measure("direct")
+        found.append(Row(f"update, direct, {ranks}", updating, _COPY, copying, 1.3))
+        if alone:
+            updating, copying = measure("streamed")
+            return [*found, Row(f"update, streamed, {ranks}", updating, _COPY, copying, 2.3)]
+
+        ps.init_process_group()
+        flat = torch.ones(total_bytes(tensors), dtype=torch.uint8)
+        updating, copying, broadcasting = measure("streamed", lambda: dist.broadcast(flat, 0))
+        baseline = "a gloo broadcast and a copy"
+        return [*found, Row(f"update, streamed, {ranks}", updating, baseline, broadcasting + copying, 1.3)]
+
+
+def _many_tensors(options: Options) -> list[Row]:
+    torch.set_num_threads(1)
+    os.environ["PS_ROUTE"] = "auto"
+    shapes = tiny_tensors(options.scale)
+    with Child(Worker, shapes) as worker, ParameterServer(device="cpu") as ps:
+        tensors = filled(shapes, 1)
+        mine = dict(list(tensors.items())[len(tensors) * ps.rank // 2 : len(tensors) * (ps.rank + 1) // 2])
+
+        def step() -> None:
+            ps.register_checkpoint("bench", named_tensors=mine, use_shared_memory_pool=True)
+            ps.gather_metas("bench")
+            ps.update("bench", asking(worker, ps.rank))
+            ps.unregister_checkpoint("bench")
+
+        stepping, copying = best_of(options.repeats, step, plain_copy(ps, tensors), before=ps.store_based_barrier)
+        worker.call("check", 1)
+    name = f"{len(shapes):,} tiny tensors, 2 ranks: register, gather, update"
+    return [Row(name, stepping, "a Python loop of copy_", copying, 6)]

@@ -1,0 +1,50 @@
+"""Rows, and how their times are taken."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    value: float
+    baseline: str
+    baseline_value: float
+    target: float | None = None
+    unit: str = "s"
+    higher_is_better: bool = False  # Then the ratio says how many times larger the baseline is.
+
+    @property
+    def ratio(self) -> float:
+        return self.baseline_value / self.value if self.higher_is_better else self.value / self.baseline_value
+
+    @property
+    def met(self) -> bool | None:
+        if self.target is None:
+            return None
+        return self.ratio >= self.target if self.higher_is_better else self.ratio <= self.target
+
+
+def best_of(repeats: int, *runs: Callable[[], object], before: Callable[[], object] = lambda: None) -> list[float]:
+    """The shortest time of each, after a run to warm up. They take turns, so that noise hits all alike."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(repeats + 1):
+        for run, taken in zip(runs, times, strict=True):
+            before()
+            start = time.perf_counter()
+            run()
+            taken.append(time.perf_counter() - start)
+    return [min(taken[1:]) for taken in times]
+
+
+def resident_bytes(pid: int | str = "self", fields: tuple[str, ...] = ("RssAnon", "RssShmem")) -> int:
+    lines = (line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(parts[1].split()[0]) << 10 for parts in lines if parts[0] in fields)

@@ -1,0 +1,78 @@
+"""The models that are measured, and a worker that loads them."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from checkpoint_engine.cli.launch import Child
+from checkpoint_engine.delivery.views import Weights
+from checkpoint_engine.errors import VerificationError
+from checkpoint_engine.worker import update_weights_from_ipc
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def qwen(scale: float, hidden: int = 896, inner: int = 4864, kv: int = 128, layers: int = 24) -> Shapes:
+    """By default Qwen2.5-0.5B: 0.99 GB in bf16. A scale above 1 adds layers, and one below narrows them."""
+    hidden, layers = max(8, round(hidden * min(scale, 1) / 8) * 8), round(layers * max(1, (scale - 0.275) / 0.725))
+    layer = {
+        "input_layernorm.weight": (hidden,),
+        "self_attn.q_proj.weight": (hidden, hidden),
+        "self_attn.q_proj.bias": (hidden,),
+        "self_attn.k_proj.weight": (kv, hidden),
+        "self_attn.k_proj.bias": (kv,),
+        "self_attn.v_proj.weight": (kv, hidden),
+        "self_attn.v_proj.bias": (kv,),
+        "self_attn.o_proj.weight": (hidden, hidden),
+        "post_attention_layernorm.weight": (hidden,),
+        "mlp.gate_proj.weight": (inner, hidden),
+        "mlp.up_proj.weight": (inner, hidden),
+        "mlp.down_proj.weight": (hidden, inner),
+    }
+    shapes = {f"model.layers.{index}.{name}": shape for index in range(layers) for name, shape in layer.items()}
+    return {"model.embed_tokens.weight": (151_936, hidden), **shapes, "model.norm.weight": (hidden,)}
+
+
+def tiny_tensors(scale: float) -> Shapes:
+    """As many as the experts of Kimi-K2 have: 60 layers of 384, each with three weights and their scales."""
+    return {
+        f"model.layers.{expert // 384}.mlp.experts.{expert % 384}.{projection}_proj.{part}": shape
+        for expert in range(max(1, round(60 * 384 * scale)))
+        for projection in ("gate", "up", "down")
+        for part, shape in (("weight", (8, 16)), ("weight_scale_inv", (2, 4)))
+    }
+
+
+def filled(shapes: Shapes, value: float, device: str = "cpu") -> dict[str, Tensor]:
+    return {name: torch.full(shape, value, dtype=torch.bfloat16, device=device) for name, shape in shapes.items()}
+
+
+def total_bytes(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+class Worker:
+    """Its loader copies into its own tensors."""
+
+    def __init__(self, shapes: Shapes, device: str = "cpu") -> None:
+        torch.set_num_threads(1)
+        self._weights = filled(shapes, 0, device)
+
+    def load(self, address: str) -> None:
+        def run(weights: Weights) -> None:
+            for name, tensor in weights:
+                self._weights[name].copy_(tensor)
+
+        update_weights_from_ipc(None, address, run=run)
+
+    def check(self, value: float) -> None:
+        """Fails the benchmark unless the timed updates did their job. Clears the weights for the next ones."""
+        for name, tensor in self._weights.items():
+            if tensor.min() != value or tensor.max() != value:
+                raise VerificationError(f"the benchmark's worker did not get {name}")
+            tensor.zero_()
+
+
+def asking(worker: Child, rank: int) -> Callable[[list[tuple[str, str]]], object]:
+    return lambda paths: worker.call("load", paths[rank][1])
