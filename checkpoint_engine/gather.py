@@ -69,7 +69,8 @@ class _Segments(wire.Message):
 
 class Gatherer:
     def __init__(self, cluster: Cluster, store: Store, device: Device) -> None:
-        self.manifests: dict[str, Manifest] = {}
+        self.manifests: dict[str, Manifest] = {}  # In the order of their gathering.
+        self.newest: Manifest | None = None  # Set before any rank returns, and so before its metas can be used.
         self._cluster = cluster
         self._store = store
         self._device = device
@@ -85,6 +86,13 @@ class Gatherer:
         if not any(manifest.registrations):
             raise UsageError(f"no rank has registered a checkpoint named {name!r}")
         return manifest, checkpoint
+
+    def look_up(self, name: str) -> Manifest | None:
+        """None where `find` would raise."""
+        try:
+            return self.find(name)[0]
+        except UsageError:
+            return None
 
     def gather(self, call: Call, name: str, version: str | None = None) -> Manifest:
         checkpoint, rank = self._store.checkpoints.get(name), call.rank
@@ -126,6 +134,7 @@ class Gatherer:
         manifest = Manifest(name, version, layout, registrations, segments)
         if len(layout.twins) and not known:
             self._compare_twins(call, manifest, checkpoint)
+        self.newest = manifest
         call.barrier()
         # A rank that registered nothing has no reason to unregister, so manifests go when their owners' parts do.
         live = {other for reply in ranks for other in reply.all_names}

@@ -4,8 +4,9 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,10 +18,14 @@ from checkpoint_engine.cluster.default_group import DefaultGroup
 from checkpoint_engine.cluster.identity import identify
 from checkpoint_engine.delivery.outfit import Outfit
 from checkpoint_engine.delivery.report import Report
+from checkpoint_engine.delivery.update import HEADLINE
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.gather import Gatherer
 from checkpoint_engine.publishing import Delivery, Publisher, Source, Target
+from checkpoint_engine.replication.fetch import Origin
+from checkpoint_engine.replication.replicator import Replicator
+from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.settings import Settings, Timeout
 from checkpoint_engine.store.checkpoint import Files, as_paths
 from checkpoint_engine.store.options import Options, Rename
@@ -79,6 +84,10 @@ class ParameterServer:
         self._cluster = parts.enter_context(closing(cluster))
         self._gatherer = Gatherer(cluster, self._store, self._device)
         self._publisher = Publisher(self._outfit, self._store, self._gatherer)
+        replicator = Replicator(cluster, self._device, self._store, self._gatherer, self._publisher.unregister)
+        self._replicator = parts.enter_context(closing(replicator))
+        if self.world_size > 1:
+            replicator.open(timeout_s)
 
     def register_checkpoint(
         self,
@@ -124,6 +133,7 @@ class ParameterServer:
     def gather_metas(self, checkpoint_name: str, *, timeout: Timeout = None) -> None:
         """Learn what every rank has registered under a name. Collective; a rank may have registered nothing."""
         with self._in_use(), self._cluster.call("gather_metas", timeout) as call:
+            self._replicator.forget_loaded()
             self._gatherer.gather(call, checkpoint_name)
 
     def update(
@@ -146,8 +156,12 @@ class ParameterServer:
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
         """
+        delivery = Delivery(timeout, ranks, only, verify)
         with self._in_use():
-            return self._publisher.update(checkpoint_name, req_func, Delivery(timeout, ranks, only, verify))
+            if (metas := self._replicator.loaded) is None:
+                return self._publisher.update(checkpoint_name, req_func, delivery)
+            name, fetched = self._replicator.hold_loaded(timeout, HEADLINE)
+            return _including(fetched, replace(self._publisher.update(name, req_func, delivery), name=metas.name))
 
     def publish(
         self,
@@ -174,7 +188,39 @@ class ParameterServer:
         """
         delivery = Delivery(timeout, ranks, only, verify)
         with self._in_use():
+            self._replicator.forget_loaded()
             return self._publisher.publish(checkpoint_name, source, register_options, keep, target, delivery)
+
+    def get_metas(self) -> dict[str, Any]:
+        """What another job needs to fetch the checkpoint gathered last: plain data, with a secret in it.
+
+        Local, and one rank's suffice. All ranks serve that checkpoint, unprompted, until it is unregistered.
+        """
+        with self._in_use():
+            return self._replicator.get_metas()
+
+    def load_metas(self, metas: Mapping[str, Any]) -> None:
+        """Until the next gather, every `update` delivers the checkpoint of `metas`, whatever name it is given.
+
+        Local, on all ranks. The first such `update` fetches the checkpoint, unless this job has it.
+        """
+        with self._in_use():
+            self._replicator.load_metas(metas)
+
+    def fetch(
+        self, checkpoint_name: str, metas_or_url: Origin, base: str | None = None, timeout: Timeout = None
+    ) -> FetchReport:
+        """Copy a checkpoint from another job, verify it, and register and gather it here. Collective.
+
+        Args:
+            metas_or_url: From that job's `get_metas`; or a file or a service that has them, which rank 0 reads.
+            base: A checkpoint of this job. Where the source holds the same bytes, only changes are sent.
+
+        If it fails, the name is free again.
+        """
+        with self._in_use():
+            self._replicator.forget_loaded()
+            return self._replicator.fetch(checkpoint_name, metas_or_url, base, timeout)
 
     def init_process_group(self, *, timeout: Timeout = None) -> None:
         """Create torch.distributed's default group, unless there is one. Collective. The server needs none."""
@@ -205,6 +251,17 @@ class ParameterServer:
             if not self._finalizer.alive:
                 raise UsageError("this ParameterServer has been closed")
             yield
+
+
+def _including(fetched: FetchReport | None, report: Report) -> Report:
+    if fetched is None:
+        return report
+    return replace(
+        report,
+        seconds=fetched.seconds + report.seconds,
+        network_bytes=fetched.network_bytes + report.network_bytes,
+        stages={"fetch": fetched.seconds, **report.stages},
+    )
 
 
 def _close(parts: ExitStack, pid: int) -> None:

@@ -22,6 +22,11 @@ class Settings(BaseModel):
     mem_fraction: float = Field(0.9, gt=0, le=1)
     timeout_seconds: float = Field(600, gt=0)
     socket_dir: Path | None = None
+    serve_address: str | None = None
+    lease_seconds: float = Field(60, gt=0, le=1e6)
+    transport: Literal["auto", "zmq", "mooncake"] = "auto"
+    p2p_store_rdma_devices: str | None = None
+    service_token: str | None = Field(None, repr=False)
 
     @classmethod
     def read(cls) -> "Settings":

@@ -1,0 +1,1 @@
+"""Copy checkpoints from one job to another, whole or as deltas."""

@@ -1,0 +1,226 @@
+"""`fetch`: copy another job's checkpoint into this job's store, and gather it."""
+
+import os
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zmq
+
+from checkpoint_engine import wire
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import ProtocolError, UsageError, VerificationError
+from checkpoint_engine.gather import Gatherer, Manifest, require_same
+from checkpoint_engine.lru import Recent
+from checkpoint_engine.replication.delta import Bytes
+from checkpoint_engine.replication.messages import Form
+from checkpoint_engine.replication.metas import Metas, Place, read_metas
+from checkpoint_engine.replication.mooncake import Mooncake
+from checkpoint_engine.replication.pieces import Pieces
+from checkpoint_engine.replication.report import FetchReport
+from checkpoint_engine.replication.share import Share, divide
+from checkpoint_engine.replication.source import Source
+from checkpoint_engine.replication.stock import Held, Shelf, Stock
+from checkpoint_engine.replication.transfer import Tally, Transfer
+from checkpoint_engine.store.checkpoint import Checkpoint
+from checkpoint_engine.store.options import Options
+from checkpoint_engine.store.store import Store
+
+Origin = Mapping[str, Any] | Place
+
+
+class _Terms(wire.Message):
+    name: str
+    metas: Metas | None  # None where a rank leaves the reading to rank 0.
+    base: str | None
+    base_registered: bool
+    base_gathered: str | None  # Its layout and version.
+
+
+class Fetcher:
+    def __init__(self, device: Device, store: Store, gatherer: Gatherer, shelf: Shelf, mooncake: Mooncake) -> None:
+        self._device = device
+        self._store = store
+        self._gatherer = gatherer
+        self._shelf = shelf
+        self._mooncake = mooncake
+        self._context: zmq.Context[zmq.Socket[bytes]] | None = None
+        self._described: Recent[str, Pieces] = Recent()
+        self._shares: Recent[tuple[str, str | None], Share] = Recent()
+
+    def fetch(self, call: Call, name: str, origin: Origin, base_name: str | None, address: str) -> FetchReport:
+        """The name must have been claimed. If this raises, the caller unregisters it."""
+        marks = [time.perf_counter()]
+        call.step = "metas"
+        metas, base = self._agree(call, name, origin, base_name)
+        self._context = self._context or zmq.Context()
+        with ExitStack() as until:
+            source = until.enter_context(closing(Source(call, self._context, metas)))
+            call.step = "describe"
+            pieces = self._describe(call, source, metas)
+            old = self._shelf.pieces(base.layout) if base else None
+            key, ranks = (pieces.key, old.key if old else None), len(call.control.members)
+            share = self._shares.get(key, lambda: divide(pieces, old, call.rank, ranks))
+            owners = {pieces.block_owner.item(blocks[0]) for blocks in share.parcels}
+            for owner in owners:
+                source.ask(owner, "hold")
+            for owner in owners:
+                source.reply(owner)
+            marks.append(time.perf_counter())
+
+            call.step = "allocate"
+            checkpoint = self._register(name, share)
+            memory = checkpoint.segments[0].memory.numpy()
+            fabric = self._mooncake.start(call.settings, address)
+            if fabric and share.nbytes:
+                until.enter_context(self._mooncake.registered([memory]))
+            marks.append(time.perf_counter())
+
+            call.step = "transfer"
+            transfer = Transfer(source, pieces, share, self._lease(base, until), memory)
+            pull = partial(self._pull, call, source, checkpoint, memory) if fabric else _unasked
+            tally = transfer.run(fabric, pull, insist=call.settings.transport == "mooncake")
+        tallies = call.exchange(tally)
+        marks.append(time.perf_counter())
+
+        manifest = self._gatherer.gather(call, name, metas.version)
+        with ExitStack() as until:
+            if stock := self._lease(manifest, until):
+                stock.learn(transfer.digests)
+        marks.append(time.perf_counter())
+        stages = dict(zip(("describe", "allocate", "transfer", "gather"), np.diff(marks).tolist(), strict=True))
+        return _report(manifest, tallies, stages, base_name, base is not None, share.resharded)
+
+    def _agree(self, call: Call, name: str, origin: Origin, base: str | None) -> tuple[Metas, Manifest | None]:
+        metas = None
+        if not isinstance(origin, str | os.PathLike):
+            metas = Metas.parse(origin)
+        elif call.rank == 0:  # One reading, since the next may be of a later version.
+            metas = Metas.parse(read_metas(origin, timeout_s=min(30, call.timeout_s / 2)))
+        if not isinstance(base, str | None):
+            raise UsageError(f"base must be the name of a checkpoint of this job, not {base!r}")
+        manifest = None if base is None else self._gatherer.look_up(base)
+        replies = call.exchange(
+            _Terms(
+                name=name,
+                metas=metas,
+                base=base,
+                base_registered=base in self._store.checkpoints,
+                base_gathered=manifest.layout.key + manifest.version if manifest else None,
+            )
+        )
+        metas = replies[0].metas
+        assert metas is not None
+        require_same("the checkpoint's name", [reply.name for reply in replies])
+        require_same("the metas", [(reply.metas or metas).key for reply in replies])
+        require_same("base=", [reply.base for reply in replies])
+        gathered = {reply.base_gathered for reply in replies}
+        if base is not None and gathered == {None} and any(reply.base_registered for reply in replies):
+            return metas, self._gatherer.gather(call, base)
+        return metas, manifest if len(gathered) == 1 else None
+
+    def _describe(self, call: Call, source: Source, metas: Metas) -> Pieces:
+        owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
+        asked = owners[call.rank * len(owners) // len(call.control.members)]
+
+        def describe() -> Pieces:
+            source.ask(asked, "describe")
+            reply, buffers = source.reply(asked)
+            frames = list(map(bytes, buffers))
+            if wire.digest(*frames) != reply.checksum:
+                raise VerificationError(f"the list of tensors differs from the digest of {source.name(asked)}")
+            return Pieces.decode(metas.layout, frames, owners, metas.total_bytes)
+
+        return self._described.get(metas.layout, describe)
+
+    def _register(self, name: str, share: Share) -> Checkpoint:
+        """Not yet filled. Nothing can read it before it is gathered."""
+        checkpoint = Checkpoint(self._device, self._store.pool, Options(use_shared_memory_pool=True))
+        self._store.checkpoints[name] = checkpoint
+        checkpoint.holdings = share.holdings
+        arena = checkpoint.new_arena(share.nbytes)
+        arena.take(share.nbytes)
+        arena.pin()
+        return checkpoint
+
+    def _lease(self, manifest: Manifest | None, until: ExitStack) -> Stock | None:
+        checkpoint = manifest and self._store.checkpoints.get(manifest.name)
+        if not manifest or not checkpoint:
+            return None
+        for file in checkpoint.open_files:
+            file.check_unchanged()
+        return self._shelf.lease(Held(manifest, checkpoint), until)
+
+    def _pull(
+        self,
+        call: Call,
+        source: Source,
+        checkpoint: Checkpoint,
+        memory: Bytes,
+        owner: int,
+        session: str,
+        addresses: list[int],
+        targets: list[Bytes],
+    ) -> None:
+        """A read cannot be stopped. One that is given up keeps the arena from other uses until it ends."""
+        done: Future[None] = Future()
+        with ExitStack() as stack:
+            stack.enter_context(checkpoint.lease())
+            stack.enter_context(self._mooncake.registered([memory]))
+            held = stack.pop_all()
+
+        def read() -> None:
+            try:
+                with held:
+                    self._mooncake.read(session, addresses, targets)
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
+        done.add_done_callback(call.control.wake)
+        threading.Thread(target=read, name="checkpoint-engine-mooncake", daemon=True).start()
+        source.wait(owner, done.done)
+        done.result()
+
+    def close(self) -> None:
+        if self._context is not None:
+            self._context.destroy()
+
+
+def _unasked(*_: object) -> None:
+    raise ProtocolError("the source offered Mooncake, which it was not asked for")
+
+
+def _report(
+    manifest: Manifest, tallies: list[Tally], stages: dict[str, float], base: str | None, held: bool, resharded: bool
+) -> FetchReport:
+    nbytes = {form: sum(tally.form_bytes[form] for tally in tallies) for form in Form}
+    whole, saved = nbytes[Form.WHOLE] + nbytes[Form.NO_BASE], nbytes[Form.SAME] + nbytes[Form.PATCHED]
+    reasons = {
+        f"this job holds no checkpoint {base!r}": base is not None and not held,
+        f"{base!r} is sharded differently": resharded,
+        f"the source holds nothing with the digests of {base!r}": nbytes[Form.NO_BASE],
+    }
+    fallback = "; ".join(reason for reason, applies in reasons.items() if applies)
+    if base is not None and whole and not saved and not fallback:
+        fallback = "every tensor is new, reshaped or densely changed"
+    return FetchReport(
+        name=manifest.name,
+        version=manifest.version,
+        route="delta" if saved else "full",
+        transport="mooncake" if any(tally.pulled for tally in tallies) else "zmq",
+        seconds=sum(stages.values()),
+        total_bytes=manifest.layout.catalogue.total_bytes,
+        unchanged_bytes=nbytes[Form.SAME],
+        patched_bytes=nbytes[Form.PATCHED],
+        whole_bytes=whole,
+        network_bytes=whole + sum(tally.patch_bytes for tally in tallies),
+        fallback=fallback or None,
+        stages=stages,
+    )

@@ -1,0 +1,52 @@
+"""What a joining rank asks of a source rank. Each request but `release` gets one reply, in order."""
+
+from enum import IntEnum
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt
+
+from checkpoint_engine import wire
+
+PROTOCOL = 1
+MAX_REQUEST_BYTES = 1 << 20
+
+Fabric = Literal["rdma", "tcp"]
+"""What Mooncake runs on."""
+
+
+class Greeting(wire.Message):
+    """What every release can read of a request."""
+
+    protocol: int = PROTOCOL
+    secret: str = Field(repr=False)
+
+
+class Request(Greeting):
+    """Each takes or renews the lease that it names, or ends it."""
+
+    verb: Literal["hold", "describe", "read", "release"]
+    key: tuple[str, str, str]  # Name, version and layout.
+    lease: str
+    fabric: Fabric | None = None  # If the joiner can read whole blocks through Mooncake.
+    blocks: list[NonNegativeInt] = Field(default_factory=list)
+    bases: list[int | None] = Field(default_factory=list)  # The digest of what the joiner holds of each block.
+
+
+class Form(IntEnum):
+    """How a block travels."""
+
+    SAME = 0
+    PATCHED = 1
+    WHOLE = 2
+    NO_BASE = 3  # Whole, because the source does not hold the joiner's base.
+
+
+class Reply(wire.Message):
+    """To `describe`, two frames follow. To `read`, the patch; then, without `session`, each whole block."""
+
+    refusal: str | None = None
+    checksum: str = ""  # Of the frames of a description.
+    digests: list[int] = Field(default_factory=list)
+    forms: list[Form] = Field(default_factory=list)
+    session: str | None = None  # Mooncake's, with an address for each whole block.
+    addresses: list[NonNegativeInt] = Field(default_factory=list)

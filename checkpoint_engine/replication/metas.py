@@ -1,0 +1,126 @@
+"""Metas: all that another job needs to fetch a checkpoint. They hold a secret."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, ValidationError
+
+from checkpoint_engine import wire
+from checkpoint_engine.errors import ProtocolError, RemoteError, UsageError
+from checkpoint_engine.settings import Settings
+
+FORMAT = 1
+ROUTE = "/v1/metas"
+
+Place = str | os.PathLike[str]
+"""A file, or a service's URL."""
+
+_Endpoint = Annotated[str, Field(pattern=r"^tcp://([0-9.]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}$")]
+
+
+class NoMetasError(RemoteError):
+    """The file or the service has none yet."""
+
+
+class Metas(wire.Message):
+    checkpoint_engine_metas: int = FORMAT
+    name: str
+    version: str
+    layout: str
+    total_bytes: NonNegativeInt
+    ranks: list[_Endpoint | None]  # None where a rank has registered nothing.
+    secret: str = Field(repr=False)
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.name, self.version, self.layout
+
+    @classmethod
+    def parse(cls, data: object) -> "Metas":
+        found = data.get("checkpoint_engine_metas") if isinstance(data, Mapping) else None
+        if type(found) is not int:
+            raise UsageError("these are not metas from this package's get_metas()")
+        if found != FORMAT:
+            raise UsageError(f"the metas have format {found}, and this release reads format {FORMAT}: upgrade it")
+        try:
+            metas = cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            raise UsageError(f"malformed metas: {first['loc'][0]}: {first['msg']}") from None
+        if not any(metas.ranks):
+            raise UsageError("malformed metas: they name no rank")
+        return metas
+
+
+def write_metas(path: Place, metas: Mapping[str, Any]) -> None:
+    """Only the user can read the file, and a reader sees the old metas or the new ones."""
+    data, path = Metas.parse(metas).encode(), Path(path).expanduser()
+    try:
+        fd, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Its mode is 0600.
+        try:
+            with open(fd, "wb") as file:
+                file.write(data + b"\n")
+                file.flush()
+                os.fsync(fd)
+            os.replace(temporary, path)
+        except BaseException:
+            os.unlink(temporary)
+            raise
+    except OSError as error:
+        raise UsageError(f"cannot write metas to {path}: {error.strerror}") from error
+
+
+def read_metas(path_or_url: Place, headers: Mapping[str, str] | None = None, timeout_s: float = 30) -> dict[str, Any]:
+    """From a file, or from a service by its base URL or that of its `/v1/metas`.
+
+    `PS_SERVICE_TOKEN` is sent as a bearer token, unless `headers` has an `Authorization` of its own.
+    """
+    if isinstance(path_or_url, str) and path_or_url.lower().startswith(("http://", "https://")):
+        where, data = _download(path_or_url, headers or {}, timeout_s)
+    else:
+        where = str(path_or_url)
+        try:
+            data = Path(path_or_url).expanduser().read_bytes()
+        except FileNotFoundError:
+            raise NoMetasError(f"there are no metas at {where}: no such file") from None
+        except OSError as error:
+            raise UsageError(f"cannot read metas from {where}: {error.strerror}") from error
+    try:
+        parsed = json.loads(data)
+    except (ValueError, RecursionError):
+        raise ProtocolError(f"{where} does not hold metas as JSON (a pickle is never opened)") from None
+    return Metas.parse(parsed).model_dump()
+
+
+def _download(url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[str, bytes]:
+    """The URL without its credentials, and the body."""
+    import httpx
+
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        raise UsageError("the URL of the metas is malformed") from None
+    parts = parts._replace(path=parts.path.rstrip("/").removesuffix(ROUTE) + ROUTE)
+    shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    sent = httpx.Headers(headers)
+    if token := Settings.read().service_token:
+        sent.setdefault("Authorization", f"Bearer {token}")
+    try:
+        with httpx.Client(transport=httpx.HTTPTransport(), timeout=timeout_s) as client:
+            response = client.get(parts.geturl(), headers=sent)
+    except (httpx.InvalidURL, httpx.LocalProtocolError):  # Their text may quote a password or a header.
+        raise UsageError(f"cannot GET {shown}: the URL or a header is malformed") from None
+    except httpx.HTTPError as error:
+        raise RemoteError(f"GET {shown} failed: {error!r}") from None
+    if response.status_code == 404:
+        raise NoMetasError(f"there are no metas at {shown}: it answered 404")
+    if response.status_code in (401, 403):
+        raise UsageError(f"GET {shown} answered {response.status_code}: set PS_SERVICE_TOKEN to the service's token")
+    if not response.is_success:
+        raise RemoteError(f"GET {shown} answered {response.status_code}: {response.text[:500]}")
+    return shown, response.content

@@ -1,0 +1,137 @@
+"""A rank's part in replication, as a source and as a joiner."""
+
+import ipaddress
+import secrets
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from checkpoint_engine import wire
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import UsageError
+from checkpoint_engine.gather import Gatherer, require_same
+from checkpoint_engine.replication.depot import Depot
+from checkpoint_engine.replication.fetch import Fetcher, Origin
+from checkpoint_engine.replication.metas import Metas
+from checkpoint_engine.replication.mooncake import Mooncake
+from checkpoint_engine.replication.report import FetchReport
+from checkpoint_engine.replication.stock import Shelf
+from checkpoint_engine.settings import Settings, Timeout
+from checkpoint_engine.store.store import Store
+
+_LOADED = "<loaded metas>"  # The name of the copy that `update` makes after `load_metas`.
+
+
+class _Door(wire.Message):
+    endpoint: str
+    secret: str
+
+
+class _Loaded(wire.Message):
+    key: tuple[str, str, str]
+    held: list[str]  # The names under which this rank has that version.
+
+
+class Replicator:
+    def __init__(
+        self, cluster: Cluster, device: Device, store: Store, gatherer: Gatherer, unregister: Callable[[str], object]
+    ) -> None:
+        self.loaded: Metas | None = None
+        self._cluster = cluster
+        self._store = store
+        self._gatherer = gatherer
+        self._unregister = unregister
+        self._me = cluster.members[cluster.rank]
+        neighbours = [member.rank for member in cluster.members if member.host == self._me.host]
+        self._mooncake = Mooncake(neighbours.index(cluster.rank), len(neighbours))
+        self._shelf = Shelf(store, gatherer, cluster.rank)
+        self._fetcher = Fetcher(device, store, gatherer, self._shelf, self._mooncake)
+        self._depot: Depot | None = None
+        self._doors: list[_Door] = []
+
+    def open(self, timeout: Timeout) -> None:
+        """Start serving. Collective, so ranks do it as they meet; a rank alone waits until its metas are asked for."""
+        with self._cluster.call("ParameterServer", timeout) as call:
+            secret = call.exchange(_Door(endpoint="", secret=secrets.token_hex(32)))[0].secret
+            address, lease_s = self._address(call.settings), call.settings.lease_seconds
+            self._depot = Depot(self._shelf, self._mooncake, call.rank, address, secret, lease_s)
+            self._doors = call.exchange(_Door(endpoint=self._depot.endpoint, secret=secret))
+
+    def _address(self, settings: Settings) -> str:
+        if settings.serve_address is None:
+            return self._me.address
+        try:
+            found = socket.getaddrinfo(settings.serve_address, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"PS_SERVE_ADDRESS={settings.serve_address!r}: {error}") from None
+        address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+        if ipaddress.ip_address(address).is_unspecified:
+            raise UsageError(f"PS_SERVE_ADDRESS={address} cannot go into metas: give the address that joiners reach")
+        return address
+
+    def get_metas(self) -> dict[str, Any]:
+        if self.loaded is not None:
+            return self.loaded.model_dump()
+        if not self._gatherer.manifests:
+            raise UsageError("there are no metas before a checkpoint has been gathered: call gather_metas first")
+        manifest, _ = self._gatherer.find(next(reversed(self._gatherer.manifests)))
+        if not self._doors:
+            self.open(None)
+        return Metas(
+            name=manifest.name,
+            version=manifest.version,
+            layout=manifest.layout.key,
+            total_bytes=manifest.layout.catalogue.total_bytes,
+            ranks=[held and door.endpoint for door, held in zip(self._doors, manifest.registrations, strict=True)],
+            secret=self._doors[0].secret,
+        ).model_dump()
+
+    def load_metas(self, metas: Mapping[str, Any]) -> None:
+        parsed = Metas.parse(metas)
+        if parsed != self.loaded:
+            self.forget_loaded()
+            self.loaded = parsed
+
+    def forget_loaded(self) -> None:
+        if self.loaded is not None:
+            self.loaded = None
+            self._unregister(_LOADED)
+
+    def hold_loaded(self, timeout: Timeout, headline: str) -> tuple[str, FetchReport | None]:
+        """The local name of the checkpoint of the loaded metas. It is fetched unless this job has that version."""
+        metas = self.loaded
+        assert metas is not None
+        with ExitStack() as claim, self._cluster.call("update", timeout, headline) as call:
+            found = map(self._gatherer.look_up, list(self._gatherer.manifests))
+            held = [manifest.name for manifest in found if manifest and manifest.version == metas.version]
+            replies = call.exchange(_Loaded(key=metas.key, held=held))
+            require_same("the loaded metas", [reply.key for reply in replies])
+            if common := set(held).intersection(*(reply.held for reply in replies)):
+                return min(common), None
+            self._unregister(_LOADED)
+            claim.enter_context(self._claim(_LOADED))
+            return _LOADED, self._fetcher.fetch(call, _LOADED, metas.model_dump(), None, self._address(call.settings))
+
+    def fetch(self, name: str, origin: Origin, base: str | None, timeout: Timeout) -> FetchReport:
+        with ExitStack() as claim, self._cluster.call("fetch", timeout) as call:
+            claim.enter_context(self._claim(name))
+            return self._fetcher.fetch(call, name, origin, base, self._address(call.settings))
+
+    @contextmanager
+    def _claim(self, name: str) -> Iterator[None]:
+        """If the block fails, nothing is left under the name."""
+        with self._store.registering(name):
+            self._unregister(name)  # A rank that registered nothing may still have a manifest.
+        try:
+            yield
+        except BaseException:
+            self._unregister(name)
+            raise
+
+    def close(self) -> None:
+        if self._depot is not None:
+            self._depot.close()
+        self._fetcher.close()
+        self._mooncake.close()

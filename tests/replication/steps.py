@@ -1,0 +1,36 @@
+"""Training steps in miniature, and the calls that the tests make again and again."""
+
+import torch
+
+from tests.support.tensors import noise
+
+
+def stepped(tensors, fraction=0.01, seed=0):
+    """New tensors, in which about a fraction of the elements have arbitrary other bits."""
+    generator, result = torch.Generator().manual_seed(seed), {}
+    for index, (name, tensor) in enumerate(tensors.items()):
+        result[name] = tensor.clone()
+        if tensor.numel():
+            raw = result[name].view(-1).view(torch.uint8).view(-1, tensor.itemsize)
+            other = noise(raw.shape, torch.bool if tensor.dtype == torch.bool else torch.uint8, seed * 1009 + index + 7)
+            chosen = torch.rand(len(raw), generator=generator) < fraction
+            raw[chosen] = other.view(torch.uint8)[chosen]
+    return result
+
+
+def offer(ps, name, tensors, **options):
+    ps.register_checkpoint(name, named_tensors=tensors, **options)
+    ps.gather_metas(name)
+    return ps.get_metas()
+
+
+def metas_of(job):
+    return job.ranks[0].run(lambda state: state.ps.get_metas())
+
+
+def fetch(state, *args, **kwargs):
+    return state.ps.fetch(*args, **kwargs)
+
+
+def leases(ps):
+    return len(ps._replicator._depot._leases)
