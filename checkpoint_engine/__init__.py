@@ -8,6 +8,8 @@ __version__ = "1.0.0"
 # Names load on first use, so that a worker imports none of the server's machinery.
 _HOMES = {
     "ParameterServer": "ps",
+    "VllmEngine": "engines",
+    "SglangEngine": "engines",
     "Piece": "sources.shards",
     "receive_into": "worker",
     "update_weights_from_ipc": "worker",

@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,26 +13,20 @@ from checkpoint_engine.delivery.outfit import Outfit
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.request import ReqFunc
 from checkpoint_engine.delivery.update import HEADLINE, Update
+from checkpoint_engine.engines.engine import Engine
+from checkpoint_engine.engines.rollout import Delivery, Rollouts
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.gather import Gatherer
-from checkpoint_engine.settings import Timeout
 from checkpoint_engine.store.checkpoint import Files, as_paths
 from checkpoint_engine.store.options import Options
 from checkpoint_engine.store.segments import in_memory
 from checkpoint_engine.store.snapshot import NamedTensors
 from checkpoint_engine.store.store import Store
 
+__all__ = ["Delivery", "Publisher", "Source", "Target"]
+
 Source = torch.nn.Module | NamedTensors | Files
-Target = ReqFunc
-
-
-class Delivery(NamedTuple):
-    """The options of `update`."""
-
-    timeout: Timeout
-    ranks: Iterable[int] | None
-    only: Iterable[str] | None
-    verify: bool
+Target = ReqFunc | Engine | Sequence[Engine]
 
 
 class Publisher:
@@ -42,14 +36,21 @@ class Publisher:
         self._store = store
         self._gatherer = gatherer
         self._published: list[str] = []  # Oldest first.
+        self._rollouts = Rollouts(self._cluster, lambda name: gatherer.find(name)[0], self._deliver)
 
     def update(self, name: str, target: Target, delivery: Delivery) -> Report:
+        if isinstance(target, Engine | Sequence):
+            return self._rollouts.run(name, [target] if isinstance(target, Engine) else target, delivery)
+        return self._deliver(name, lambda update: target, delivery)
+
+    def _deliver(self, name: str, req_func_for: Callable[[Update], ReqFunc], delivery: Delivery) -> Report:
         with (
             closing(Update(self._outfit)) as update,
             self._cluster.call("update", delivery.timeout, HEADLINE, update) as call,
         ):
             manifest, checkpoint = self._gatherer.find(name)
-            return update.run(call, manifest, checkpoint, target, delivery.ranks, delivery.only, delivery.verify)
+            req_func = req_func_for(update)
+            return update.run(call, manifest, checkpoint, req_func, delivery.ranks, delivery.only, delivery.verify)
 
     def publish(
         self,

@@ -1,4 +1,4 @@
-"""What runs in an inference process. Importing it loads no web framework, CLI library or CuPy."""
+"""What runs in an inference process. Importing it loads no web framework, CLI library, vLLM or CuPy."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ import zmq
 
 from checkpoint_engine.delivery.filling import Filler
 from checkpoint_engine.delivery.receiver import Loader, receive
+from checkpoint_engine.engines.vllm_worker import VllmColocateWorkerExtension
 from checkpoint_engine.layout.demand import Slices, Want
 
-__all__ = ["receive_into", "update_weights_from_ipc"]
+__all__ = ["VllmColocateWorkerExtension", "receive_into", "update_weights_from_ipc"]
 
 
 def update_weights_from_ipc(

@@ -1,0 +1,78 @@
+"""What an update needs of an inference server."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import PositiveInt
+
+from checkpoint_engine import api, wire
+from checkpoint_engine.errors import UsageError
+
+INCOMPLETE = "incomplete"
+"""An engine's weight version during an update, and after one that could not be undone."""
+
+
+class Status(wire.Message):
+    workers: PositiveInt
+    device_ids: list[str]  # Of the first workers, as far as the engine tells them.
+    version: str
+    paused: bool
+
+    @property
+    def serving(self) -> bool:
+        return not self.paused and self.version != INCOMPLETE
+
+
+class Engine(ABC):
+    """The methods are called in the order given here. Each blocks, and raises if the server refuses."""
+
+    def __init__(self, url: str, *, headers: Mapping[str, str] | None = None, uds: str | None = None) -> None:
+        if not isinstance(url, str) or not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
+            raise UsageError(api.redact(f"an engine's URL is like 'http://localhost:8000', not {url!r}"))
+        self._url = url.rstrip("/")
+        self._headers = dict(headers or {})
+        self._uds = None if uds is None else str(uds)
+
+    def __repr__(self) -> str:
+        uds = f", uds={self._uds!r}" if self._uds else ""
+        return f"{type(self).__name__}({api.redact(self._url)!r}{uds})"
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the same URL means another server on another host."""
+        host = urlsplit(self._url).hostname or ""
+        return bool(self._uds) or host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+
+    @abstractmethod
+    def status(self, timeout_s: float) -> Status:
+        """Raises an `HttpError` with no status, or one of 500 or more, if the server is not up yet."""
+
+    @abstractmethod
+    def pause(self, status: Status, timeout_s: float) -> None:
+        """Stop answering requests, and make the weights writable."""
+
+    @abstractmethod
+    def load(self, handles: dict[str, str]) -> None:
+        """Have the workers take the update. No timeout: it lasts while ranks see progress, and they keep watch."""
+
+    @abstractmethod
+    def flush(self, timeout_s: float) -> None:
+        """Drop all that was computed from other weights."""
+
+    @abstractmethod
+    def set_version(self, version: str, timeout_s: float) -> None: ...
+
+    @abstractmethod
+    def resume(self, timeout_s: float) -> None: ...
+
+    def _send(self, route: str, timeout_s: float | None, body: object = None, optional: bool = False) -> dict[str, Any]:
+        """`route` is like "GET /health". An `optional` one may be absent, as from an older release."""
+        method, path = route.split()
+        try:
+            return api.send(method, self._url + path, body, timeout_s, self._uds, self._headers)
+        except api.HttpError as error:
+            if optional and error.status == 404:
+                return {}
+            raise

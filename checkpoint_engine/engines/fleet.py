@@ -1,0 +1,167 @@
+"""The engines of one update, as all ranks know them. One rank speaks to each, and tells the others the outcome."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from checkpoint_engine import wire
+from checkpoint_engine.api import HttpError
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.deadline import Deadline, timed_out
+from checkpoint_engine.delivery.request import Paths
+from checkpoint_engine.delivery.update import Update
+from checkpoint_engine.engines.engine import Engine, Status
+from checkpoint_engine.engines.pairing import pair
+from checkpoint_engine.errors import PeerTimeoutError, RemoteError, UsageError
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S = 0.25
+_REMIND_S = 10.0
+
+Action = Callable[[str, Engine], Status | None]
+Troubles = dict[str, str]
+"""By engine, what went wrong."""
+
+
+class _Given(wire.Message):
+    engines: list[tuple[str, bool]]
+
+
+class _Answers(wire.Message):
+    statuses: dict[str, Status]
+    troubles: Troubles
+    absent: list[str]  # Those troubles that may only mean "not up yet".
+
+
+class Fleet:
+    """Engines go by labels, which tell apart those of one local URL on different hosts. Methods with a `call` are
+    collective."""
+
+    def __init__(self, call: Call, engines: Sequence[Engine], candidates: Sequence[int]) -> None:
+        """Engines that are given only by ranks outside `candidates` are left alone."""
+        self.statuses: dict[str, Status] = {}  # Before the update.
+        self.ranks: dict[str, list[int]] = {}
+        self._rank = call.rank
+        self._devices = {rank: call.control.members[rank].device_id for rank in candidates}
+        self._own: dict[str, Engine] = {}
+        self._given_by: dict[str, list[int]] = {}
+        self._loading: dict[str, Future[None]] = {}
+        given = call.exchange(_Given(engines=[(repr(engine), engine.is_local) for engine in engines]))
+        hosts = [member.host for member in call.control.members]
+        for rank in candidates:
+            for position, (label, is_local) in enumerate(given[rank].engines):
+                if is_local and hosts[rank] != hosts[0]:
+                    label += f" on the host of rank {hosts.index(hosts[rank])}"
+                self._given_by.setdefault(label, []).append(rank)
+                if rank == call.rank:
+                    self._own[label] = engines[position]
+        if not self._given_by:
+            raise UsageError("none of the ranks to update was given an engine")
+        self._speaker = {label: ranks[0] for label, ranks in self._given_by.items()}
+
+    def meet(self, call: Call) -> None:
+        """Wait until all engines are up, and pair their workers with ranks."""
+        self._wait_until_up(call, self._given_by)
+        self.ranks = pair({label: self.statuses[label] for label in self._given_by}, self._given_by, self._devices)
+        # Only a rank with a worker runs a `req_func`, so one of those takes over, and gets to know the engine.
+        speakers = {label: min(set(ranks) & set(self._given_by[label])) for label, ranks in self.ranks.items()}
+        changed = [label for label in speakers if speakers[label] != self._speaker[label]]
+        self._speaker = speakers
+        self._wait_until_up(call, changed)
+
+    def _wait_until_up(self, call: Call, labels: Iterable[str]) -> None:
+        deadline, reminder, waiting = Deadline(call.timeout_s), Deadline(0), list(labels)
+        while waiting:
+            answers = self._ask(call, waiting, lambda _, engine: engine.status(max(deadline.left_s, _RETRY_S)))
+            self.statuses.update(answers.statuses)
+            require_none({label: text for label, text in answers.troubles.items() if label not in answers.absent})
+            waiting = answers.absent
+            own = [(label, answers.troubles[label]) for label in waiting if self._speaker[label] == self._rank]
+            if own and deadline.expired:
+                raise PeerTimeoutError(timed_out(f"{own[0][0]} was not up", call.timeout_s) + f": {own[0][1]}")
+            if reminder.expired:
+                reminder = Deadline(_REMIND_S)
+                for label, trouble in own:
+                    logger.warning("waiting up to %.0f s more for %s: %s", deadline.left_s, label, trouble)
+            if waiting:
+                _wait(call, lambda: False, _RETRY_S)
+
+    def tell(self, call: Call, labels: Iterable[str], action: Action) -> Troubles:
+        """Act on these engines, all at once."""
+        return self._ask(call, labels, action).troubles
+
+    def _ask(self, call: Call, labels: Iterable[str], action: Action) -> _Answers:
+        own = [label for label in labels if self._speaker[label] == self._rank]
+        futures = {label: _start(partial(self._act, label, action)) for label in own}
+        for future in futures.values():
+            future.add_done_callback(call.control.wake)
+        _wait(call, lambda: all(future.done() for future in futures.values()), call.timeout_s)
+        statuses, troubles, absent = {}, {}, []
+        for label, future in futures.items():
+            error = future.exception() if future.done() else HttpError(timed_out("no answer", call.timeout_s))
+            if error is not None:
+                troubles[label] = str(error) if isinstance(error, RemoteError | UsageError) else repr(error)
+                if isinstance(error, HttpError) and (error.status or 500) >= 500:
+                    absent.append(label)
+            elif status := future.result():
+                statuses[label] = status
+        replies = call.exchange(_Answers(statuses=statuses, troubles=troubles, absent=absent))
+        return _Answers(
+            statuses={label: status for reply in replies for label, status in reply.statuses.items()},
+            troubles={label: trouble for reply in replies for label, trouble in reply.troubles.items()},
+            absent=[label for reply in replies for label in reply.absent],
+        )
+
+    def _act(self, label: str, action: Action) -> Status | None:
+        if loading := self._loading.get(label):
+            loading.exception()  # After a failure, its workers may still be on their way out.
+        return action(label, self._own[label])
+
+    def targets(self, labels: Iterable[str]) -> list[int]:
+        return sorted(rank for label in labels for rank in self.ranks[label])
+
+    def load(self, labels: Sequence[str], update: Update, paths: Paths) -> None:
+        """The `req_func`. A rank speaks for at most one engine, the one that its worker belongs to."""
+        for label in labels:
+            if self._speaker[label] == self._rank:
+                # Workers on GPUs choose by device id, so there it is enough to know the targets as a whole.
+                by_position = self._devices[self._rank].startswith("CPU-")
+                ranks = self.ranks[label] if by_position else [*self.targets(labels), *self.ranks[label]]
+                self._loading[label] = _start(partial(self._own[label].load, dict(paths[rank] for rank in ranks)))
+                self._loading[label].result()
+                if update.worker_state() != "complete":
+                    raise RemoteError(f"{label} answered, but its worker did not take the update: see its log")
+
+
+def require_none(troubles: Troubles) -> None:
+    if troubles:
+        raise RemoteError("; ".join(f"{label}: {trouble}" for label, trouble in troubles.items()))
+
+
+def _wait(call: Call, ready: Callable[[], bool], seconds: float) -> None:
+    """Until `ready` or for so long. The other ranks keep waiting too."""
+    deadline = Deadline(seconds)
+
+    def over() -> bool:
+        call.progress()
+        return ready() or deadline.expired
+
+    call.wait(over)
+
+
+def _start(work: Callable[[], Any]) -> "Future[Any]":
+    """On a daemon thread: an engine that never answers must not keep the process from exiting."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="engine request", daemon=True).start()
+    return future

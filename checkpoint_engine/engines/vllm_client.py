@@ -1,0 +1,104 @@
+"""The client of a vLLM server."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from checkpoint_engine import api
+from checkpoint_engine.engines.engine import INCOMPLETE, Engine, Status
+from checkpoint_engine.errors import RemoteError, UsageError
+
+Pause = Literal["wait", "keep", "abort"]
+
+BACKEND = "checkpoint_engine"
+EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
+
+
+class VllmEngine(Engine):
+    """A vLLM server, as a target of `publish` and `update`. It needs the worker extension or the native backend.
+
+    Args:
+        url: The server's root.
+        pause: Requests in flight finish on the old weights ("wait"), go on with the new ("keep"), or end ("abort").
+        wake: The server may be asleep. Its weights are woken before the update, and the rest after.
+        headers: Sent with every request, such as `Authorization`.
+        uds: A Unix socket to send requests through.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        pause: Pause = "wait",
+        wake: bool = False,
+        headers: Mapping[str, str] | None = None,
+        uds: str | None = None,
+    ) -> None:
+        super().__init__(url, headers=headers, uds=uds)
+        if pause not in get_args(Pause):
+            raise UsageError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
+        self._pause = pause
+        self._wake = wake
+        self._native = False  # These two are as of the last `status`.
+        self._has_draft = False
+
+    def status(self, timeout_s: float) -> Status:
+        self._send("GET /health", timeout_s)
+        # Calling a method that workers lack can kill the engine, so first see how it was started.
+        config = self._send("GET /server_info?config_format=json", timeout_s, optional=True).get("vllm_config")
+        if not isinstance(config, dict):
+            raise UsageError("it does not tell its configuration: start vLLM with VLLM_SERVER_DEV_MODE=1")
+        parallel = config["parallel_config"]
+        extension = parallel.get("worker_extension_cls")
+        self._native = extension != EXTENSION and (config.get("weight_transfer_config") or {}).get("backend") == BACKEND
+        if not (extension or self._native):
+            raise UsageError(f"its workers cannot take updates: start vLLM with --worker-extension-cls {EXTENSION}")
+        speculates = self._native and bool(config.get("speculative_config"))
+        self._has_draft = speculates and "True" in self._rpc("supports_draft_weight_updates", timeout_s)
+        shared = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
+        replicas = parallel["data_parallel_size_local" if shared else "data_parallel_size"]
+        # Of data-parallel replicas, only the first one's answers come back.
+        workers = [] if self._native else self._rpc("checkpoint_engine_device_id", timeout_s)
+        return Status(
+            workers=parallel["world_size"] * replicas,
+            device_ids=[device_id for device_id in workers if device_id],
+            version=self._send("GET /weight_info", timeout_s, optional=True).get("weight_version") or "default",
+            paused=self._send("GET /is_paused", timeout_s)["is_paused"],
+        )
+
+    def pause(self, status: Status, timeout_s: float) -> None:
+        if self._wake:
+            if status.version == INCOMPLETE:  # Waking a server with no memory left asleep makes it serve.
+                self._send("POST /sleep?level=1&mode=keep", timeout_s)
+            self._send("POST /wake_up?tags=weights", timeout_s)
+        self._send(f"POST /pause?mode={self._pause}", timeout_s)
+
+    def load(self, handles: dict[str, str]) -> None:
+        if not self._native:
+            self._rpc("update_weights_from_ipc", None, handles)
+            return
+        self._transfer("start_weight_update", handles)
+        if self._has_draft:
+            self._transfer("start_draft_weight_update", handles)
+
+    def _transfer(self, start: str, handles: dict[str, str]) -> None:
+        self._send(f"POST /{start}", None)
+        try:
+            self._send("POST /update_weights", None, {"update_info": {"zmq_handles": handles}})
+        finally:
+            self._send("POST /finish_weight_update", None, {})
+
+    def flush(self, timeout_s: float) -> None:
+        route = "POST /reset_prefix_cache?reset_running_requests=true&reset_external=true"
+        if not self._send(route, timeout_s).get("success", True):
+            raise RemoteError("it could not reset its prefix cache")
+
+    def set_version(self, version: str, timeout_s: float) -> None:
+        self._send("POST /update_weight_version", timeout_s, {"new_version": version}, optional=True)
+
+    def resume(self, timeout_s: float) -> None:
+        if self._wake:
+            self._send("POST /wake_up", timeout_s)
+        self._send("POST /resume", timeout_s)
+
+    def _rpc(self, method: str, timeout_s: float | None, *args: object) -> list[Any]:
+        return api.rpc_results(self._send("POST /collective_rpc", timeout_s, {"method": method, "args": args}))

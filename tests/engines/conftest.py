@@ -1,0 +1,29 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.engines.stand_ins import Sglang, Vllm
+from tests.support.jobs import bucket_setting
+
+
+def _starter(kind):
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(closing(kind(*args, **options)))
+
+
+@pytest.fixture
+def vllm():
+    """Call it to start a stand-in."""
+    yield from _starter(Vllm)
+
+
+@pytest.fixture
+def sglang():
+    yield from _starter(Sglang)
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    """So that a failure comes in the middle of an update."""
+    for name, value in bucket_setting(10_000).items():
+        monkeypatch.setenv(name, value)

@@ -1,0 +1,198 @@
+"""HTTP servers on the loopback interface that act as vLLM and SGLang do, with a thread for each worker."""
+
+import json
+import socketserver
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import parse_qsl, urlsplit
+
+import zmq
+
+from checkpoint_engine.engines.vllm_client import EXTENSION
+from checkpoint_engine.worker import update_weights_from_ipc
+from tests.support.tensors import fingerprints
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url = urlsplit(self.path)
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        status, answer = self.server.stand_in.answer(url.path[1:], dict(parse_qsl(url.query)), body, self.headers)
+        data = json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_POST = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+class StandIn:
+    """`weights` has each worker's fingerprints. `served` has their values at each moment that it began to serve.
+
+    `before[route](body)` runs first, and may return a `(status, answer)` in place of the route's own.
+    `on_bucket(worker, weights)` runs after a worker has loaded each bucket, and may raise.
+    """
+
+    def __init__(self, workers=1, port=0, uds=None, token=None):
+        self.weights = [{} for _ in range(workers)]
+        self.served = []
+        self.calls = []
+        self.before = {}
+        self.on_bucket = lambda worker, weights: None
+        self.version = "default"
+        self.paused = False
+        self.written_while_serving = False
+        self._token = token
+        kind = socketserver.ThreadingUnixStreamServer if uds else socketserver.ThreadingTCPServer
+        self._server = kind(str(uds) if uds else ("127.0.0.1", port), _Handler)
+        self._server.daemon_threads, self._server.stand_in = True, self
+        self.url = "http://localhost" if uds else f"http://127.0.0.1:{self._server.server_address[1]}"
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def answer(self, route, query, body, headers):
+        if self._token and headers.get("Authorization") != f"Bearer {self._token}":
+            return 401, {"error": "Unauthorized"}
+        self.calls.append((route, query))
+        if route in self.before and (instead := self.before[route](body)):
+            return instead
+        if not hasattr(self, f"route_{route}"):
+            return 404, {"detail": "Not Found"}
+        answer = getattr(self, f"route_{route}")(query, body)
+        return answer if isinstance(answer, tuple) else (200, answer)
+
+    @property
+    def routes(self):
+        return [route for route, _ in self.calls]
+
+    def fail_on(self, name, worker=0):
+        """Make a worker raise whenever it has loaded a tensor of this name."""
+
+        def on_bucket(number, weights):
+            if number == worker and name in dict(weights):
+                raise ValueError(f"cannot load {name}")
+
+        self.on_bucket = on_bucket
+
+    def _serve_again(self):
+        self.paused = False
+        self.served.append([dict(weights) for weights in self.weights])
+
+    def _take(self, worker, address, into):
+        def run(weights):
+            self.written_while_serving |= not self.paused
+            into.update(fingerprints(weights))
+            self.on_bucket(worker, weights)
+
+        update_weights_from_ipc(zmq.Context.instance(), address, device_id=worker, run=run, post_hook=lambda: None)
+
+    def _on_all_workers(self, work):
+        """Each one's error, or None."""
+        with ThreadPoolExecutor(len(self.weights)) as pool:
+            return [future.exception() for future in [pool.submit(work, n) for n in range(len(self.weights))]]
+
+    def route_update_weight_version(self, query, body):
+        self.version = body["new_version"]
+
+
+class Vllm(StandIn):
+    extension = EXTENSION
+    backend = None
+    asleep = frozenset()
+
+    def route_health(self, query, body):
+        pass
+
+    def route_server_info(self, query, body):
+        parallel = {"worker_extension_cls": self.extension, "world_size": len(self.weights), "data_parallel_size": 1}
+        transfer = self.backend and {"backend": self.backend}
+        return {"vllm_config": {"parallel_config": parallel, "weight_transfer_config": transfer}}
+
+    def route_weight_info(self, query, body):
+        return {"weight_version": self.version}
+
+    def route_is_paused(self, query, body):
+        return {"is_paused": self.paused}
+
+    def route_pause(self, query, body):
+        self.paused = True
+
+    def route_resume(self, query, body):
+        assert not self.asleep
+        self._serve_again()
+
+    def route_reset_prefix_cache(self, query, body):
+        return {"success": True}
+
+    def route_sleep(self, query, body):
+        self.paused, self.asleep = True, {"weights", "kv_cache"}
+
+    def route_wake_up(self, query, body):
+        self.asleep = self.asleep - {query["tags"]} if query else set()
+        if not self.asleep:
+            self._serve_again()
+
+    def route_collective_rpc(self, query, body):
+        if body["method"] == "checkpoint_engine_device_id":
+            return {"results": [None] * len(self.weights)}
+        assert body["method"] == "update_weights_from_ipc"
+        return {"results": [{"error": repr(error)} if error else {} for error in self._load(*body["args"])]}
+
+    def route_start_weight_update(self, query, body):
+        pass
+
+    route_finish_weight_update = route_start_weight_update
+
+    def route_update_weights(self, query, body):
+        self._load(body["update_info"]["zmq_handles"])
+
+    def _load(self, handles):
+        assert "weights" not in self.asleep
+        addresses = list(dict(handles).values())
+        return self._on_all_workers(lambda worker: self._take(worker, addresses[worker], self.weights[worker]))
+
+
+class Sglang(StandIn):
+    """Worker n looks its address up by the id `CPU-<first_device + n>`, as SGLang does by its GPU's."""
+
+    def __init__(self, workers=1, draft=False, first_device=0, **options):
+        self.drafts = [{} for _ in range(workers)] if draft else None
+        self.first_device = first_device
+        self.flushes = 0
+        super().__init__(workers, **options)
+
+    def route_ping(self, query, body):
+        return 200 if self.weights[0] else 503, None
+
+    def route_model_info(self, query, body):
+        return {"weight_version": self.version}
+
+    def route_server_info(self, query, body):
+        return {"tp_size": len(self.weights), "pp_size": 1}
+
+    def route_pause_generation(self, query, body):
+        assert body == {"mode": "retract"}
+        self.paused = True
+
+    def route_continue_generation(self, query, body):
+        assert body == {}
+        self._serve_again()
+
+    def route_update_weights_from_ipc(self, query, body):
+        def work(worker):
+            for models in filter(None, (self.weights, self.drafts)):
+                self._take(worker, body["zmq_handles"][f"CPU-{self.first_device + worker}"], models[worker])
+
+        if errors := [error for error in self._on_all_workers(work) if error]:
+            return 400, {"success": False, "message": f"IPC weight update failed: {errors[0]}"}
+        self.flushes += body["flush_cache"]
+        self.version = body["weight_version"] or self.version
+        return {"success": True, "message": "Succeeded to update model weights."}

@@ -1,0 +1,142 @@
+"""Several ranks and engines: who pairs with whom, and that all ranks see one outcome."""
+
+import os
+import signal
+from contextlib import closing
+
+import pytest
+
+from checkpoint_engine import SglangEngine, VllmEngine
+from checkpoint_engine.engines.engine import Status
+from checkpoint_engine.engines.pairing import pair
+from checkpoint_engine.errors import PeerDiedError, UsageError
+from tests.support.actors import Actors
+from tests.support.jobs import Job, bucket_setting
+from tests.support.tensors import fingerprints, model
+
+
+@pytest.fixture(scope="module")
+def four():
+    with closing(Actors()) as actors:
+        yield Job(actors, 4, env=bucket_setting(10_000), workers=[None] * 4)
+
+
+def whole(seed, size=4):
+    return fingerprints({name: t for rank in range(size) for name, t in model(seed, 3, prefix=f"{rank}.").items()})
+
+
+def publish(state, seed, engines_by_rank, **options):
+    source = model(seed, 3, prefix=f"{state.rank}.")
+    return state.ps.publish(f"v{seed}", source, engines_by_rank[state.rank], **options)
+
+
+def test_every_rank_passes_the_same_engines(four, vllm, sglang):
+    first, second = vllm(2), sglang(1, first_device=2)
+    reports = four.each(publish, 1, [[VllmEngine(first.url), SglangEngine(second.url)]] * 4)
+    assert (first.served, second.served) == ([[whole(1)] * 2], [[whole(1)]])
+    assert [worker.rank for worker in reports[3].workers] == [0, 1, 2]  # The last only feeds.
+    assert len({report.pause_seconds for report in reports}) == 1
+    assert first.routes.count("pause") == 1
+
+
+def test_each_rank_passes_the_engine_of_its_group(four, vllm):
+    first, second = vllm(2), vllm(2)
+    engines = [VllmEngine(first.url)] * 2 + [VllmEngine(second.url)] * 2
+    four.each(publish, 2, engines)
+    assert first.served == second.served == [[whole(2)] * 2]
+    first.close()  # Outside `ranks`, it is not even asked.
+    report = four.each(publish, 3, engines, ranks=[2, 3])[0]
+    assert second.served[-1] == [whole(3)] * 2
+    assert [worker.rank for worker in report.workers] == [2, 3]
+
+
+def test_one_rank_passes_the_engine_and_the_next_ones_join_it(four, vllm):
+    server = vllm(2)
+    report = four.each(publish, 4, [[], VllmEngine(server.url), [], []])[0]
+    assert server.served == [[whole(4)] * 2]
+    assert [worker.rank for worker in report.workers] == [1, 2]
+
+
+def test_after_a_failure_each_engine_gets_its_own_past_back(four, vllm):
+    old, newer, fresh, dying = servers = [vllm() for _ in range(4)]
+    engines = [VllmEngine(server.url) for server in servers]
+    four.each(publish, 5, engines, ranks=[0, 3], keep=3)
+    four.each(publish, 6, engines, ranks=[1], keep=3)
+
+    def die(worker, weights):
+        if "2.1" in dict(weights):
+            dying.before["health"] = lambda body: (503, "dead")
+            raise RuntimeError("out of memory")
+
+    dying.on_bucket = die
+    errors = four.errors(publish, 7, engines, keep=3)
+    assert len({str(error) for error in errors}) == 1
+    outcomes = str(errors[0]).splitlines()[-4:]
+    for engine, outcome in zip(engines, ["restored to 'v5'", "restored to 'v6'", "no earlier", "dead"], strict=True):
+        assert [line for line in outcomes if line.startswith(repr(engine)) and outcome in line]
+    assert (old.served, newer.served) == ([[whole(5)]] * 2, [[whole(6)]] * 2)
+    assert [server.paused for server in servers] == [False, False, True, True]
+    assert not fresh.served
+
+
+def test_ranks_that_mix_engines_and_functions_fail_together(four, vllm):
+    server = vllm()
+    errors = four.errors(publish, 8, [VllmEngine(server.url), [], [], lambda paths: None])
+    assert all("ranks made different calls" in str(error) for error in errors)
+    assert not server.calls
+
+
+def test_when_a_rank_dies_the_engine_stays_paused(actors, vllm):
+    job, server = Job(actors, 2, "streamed", workers=[None] * 2), vllm()
+    engines = [VllmEngine(server.url), []]
+    job.each(publish, 1, engines)
+
+    def kill(worker, weights):
+        server.on_bucket = lambda worker, weights: None
+        os.kill(job.ranks[1].pid, signal.SIGKILL)
+
+    server.on_bucket = kill
+    error = job.errors(publish, 2, engines)[0]
+    assert isinstance(error, PeerDiedError)
+    assert "stays paused" in str(error)
+    assert (server.paused, server.served) == (True, [[whole(1, 2)]])
+
+
+def status(workers, *gpus):
+    return Status(workers=workers, device_ids=[f"GPU-{gpu}" for gpu in gpus], version="", paused=False)
+
+
+GPUS = {rank: f"GPU-{rank}" for rank in range(6)}
+ALL = list(GPUS)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "given_by", "expected"),
+    [
+        ({"a": status(2, 5, 3), "b": status(1, 0)}, {"a": ALL, "b": ALL}, {"a": [5, 3], "b": [0]}),
+        # Data parallel: only the first replica's devices are known.
+        ({"a": status(4, 2, 3)}, {"a": ALL}, {"a": [2, 3, 4, 5]}),
+        ({"a": status(2, 0)}, {"a": [0, 4]}, {"a": [0, 4]}),
+        ({"a": status(2), "b": status(1, 0)}, {"a": ALL, "b": ALL}, {"a": [1, 2], "b": [0]}),
+    ],
+)
+def test_pairing_by_device_id(statuses, given_by, expected):
+    assert pair(statuses, given_by, GPUS) == expected
+
+
+def test_of_two_ranks_on_a_device_the_one_given_the_engine_serves_it():
+    assert pair({"a": status(1, 0)}, {"a": [1]}, {0: "GPU-0", 1: "GPU-0"}) == {"a": [1]}
+
+
+@pytest.mark.parametrize(
+    ("statuses", "given_by", "message"),
+    [
+        ({"a": status(1, 9)}, {"a": ALL}, "a has a worker on GPU-9, but no rank is free"),
+        ({"a": status(1, 1), "b": status(1, 1)}, {"a": ALL, "b": ALL}, "b has a worker on GPU-1"),
+        ({"a": status(7)}, {"a": ALL}, "has 7 workers"),
+        ({"a": status(2, 4, 5)}, {"a": [0]}, "pair with ranks 4, 5: pass the engine there"),
+    ],
+)
+def test_workers_that_cannot_be_paired(statuses, given_by, message):
+    with pytest.raises(UsageError, match=message):
+        pair(statuses, given_by, GPUS)
