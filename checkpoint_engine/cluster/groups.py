@@ -50,12 +50,14 @@ class Group:
         if self._aborted:
             self._backend.abort()
 
-    def broadcast(self, data: Tensor, root: int) -> None:
-        self._backend.broadcast(data, self._position[root])
+    def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
+        self._backend.broadcast(self._within(parts))
 
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
-        position = self._position
-        self._backend.exchange([(d, position[r]) for d, r in sends], [(d, position[r]) for d, r in receives])
+        self._backend.exchange(self._within(sends), self._within(receives))
+
+    def _within(self, transfers: Sequence[tuple[Tensor, int]]) -> list[tuple[Tensor, int]]:
+        return [(data, self._position[rank]) for data, rank in transfers]
 
     def abort(self) -> None:
         def end() -> None:
@@ -143,9 +145,7 @@ class Groups:
 
         def carry(stream: Stream) -> None:
             data = on_host.to(self._device.torch_device)
-            for rank, span in enumerate(spans):
-                if span.stop > span.start:
-                    group.broadcast(data[span], rank)
+            group.broadcast([(data[span], rank) for rank, span in enumerate(spans) if span.stop > span.start])
             stream.finish()
             on_host.copy_(data)
 

@@ -81,8 +81,7 @@ class Sender:
             if self.network.everyone and (step.sends or step.receives):
                 self.network.everyone.exchange(self._parts(step.sends), self._parts(step.receives))
             if self.network.targets:
-                for data, root in self._parts(step.broadcasts):
-                    self.network.targets.broadcast(data, root)
+                self.network.targets.broadcast(self._parts(step.broadcasts))
         for _, source, target in step.assemblies:
             stream.copy(view(self.ring, target), view(self.ring, source))
         stream.finish()

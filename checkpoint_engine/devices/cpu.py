@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from checkpoint_engine.devices import host
-from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Stream
+from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Stream, post_broadcasts
 
 _UNUSED_TAG = 1 << 30
 
@@ -74,11 +74,9 @@ class Gloo(Backend):
         ] or [gloo.create_device(hostname=address)]
         self._group = gloo(store, rank, size, options)
 
-    def broadcast(self, data: Tensor, root: int) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = root, NEVER
-        group = self._group
-        group.broadcast([data], options).wait()
+    def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
+        for work in post_broadcasts(self._group, parts):
+            work.wait()
 
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
         group, works = self._group, []

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Handle, Stream
+from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Handle, Stream, post_broadcasts
 from checkpoint_engine.errors import ProtocolError, ResourceError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -208,10 +208,9 @@ class _Nccl(Backend):
                     os.environ[_ERROR_HANDLING] = before
         group.eager_connect_single_device(self._device)
 
-    def broadcast(self, data: Tensor, root: int) -> None:
-        options = dist.BroadcastOptions()
-        options.rootRank = root
-        self._group.broadcast([data], options).wait()
+    def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
+        for work in post_broadcasts(self._group, parts):
+            work.wait()  # Orders the current stream after it; the host does not wait.
 
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
         group = self._group

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
-from torch.distributed import Store
+from torch.distributed import BroadcastOptions, Store
 
 from checkpoint_engine.wire import Message
 
@@ -59,7 +59,8 @@ class Backend(ABC):
     def connect(self, store: Store, rank: int, size: int, address: str, timeout: timedelta) -> None: ...
 
     @abstractmethod
-    def broadcast(self, data: Tensor, root: int) -> None: ...
+    def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
+        """Each part from its root."""
 
     @abstractmethod
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None: ...
@@ -67,6 +68,16 @@ class Backend(ABC):
     @abstractmethod
     def abort(self) -> None:
         """From any thread: end pending calls and free the group. Buffers in flight hold garbage."""
+
+
+def post_broadcasts(group: Any, parts: Sequence[tuple[Tensor, int]]) -> list[Any]:
+    """Start them all on one of torch's backends, so that none waits for the host."""
+    works = []
+    for data, root in parts:
+        options = BroadcastOptions()
+        options.rootRank, options.timeout = root, NEVER
+        works.append(group.broadcast([data], options))
+    return works
 
 
 class Device(ABC):

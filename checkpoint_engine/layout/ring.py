@@ -10,7 +10,7 @@ STAGES = 3
 UNLIMITED = 1 << 62
 
 _RING_BYTES = 1 << 30
-_MIN_BUCKET_BYTES = 1 << 24
+_MIN_BUCKET_BYTES = 1 << 26
 
 
 def bucket_bytes(total_bytes: int, room_bytes: int, setting_bytes: int | None) -> int:

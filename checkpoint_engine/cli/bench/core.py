@@ -21,9 +21,8 @@ def rows(options: Options) -> Iterator[Row]:
     yield from run_ranks(2, _many_tensors, options)[0]
 
 
-def plain_copy(ps: ParameterServer, tensors: Mapping[str, Tensor]) -> Callable[[], None]:
-    """It runs on rank 0 alone, while all else is idle."""
-    pairs = [(torch.zeros_like(tensor), tensor) for tensor in tensors.values() if ps.rank == 0]
+def plain_copy(tensors: Mapping[str, Tensor]) -> Callable[[], None]:
+    pairs = [(torch.zeros_like(tensor), tensor) for tensor in tensors.values()]
 
     def copy() -> None:
         for target, source in pairs:
@@ -37,7 +36,8 @@ def _large_model(options: Options) -> list[Row]:
     shapes = qwen(options.scale)
     with Child(Worker, shapes) as worker, ParameterServer(device="cpu") as ps:
         tensors = filled(shapes, 1)
-        copy, alone = plain_copy(ps, tensors), ps.world_size == 1
+        copy_here, alone = plain_copy(tensors), ps.world_size == 1
+        copy = copy_here if ps.rank == 0 else lambda: None  # While all else is idle.
         ranks = "1 rank" if alone else f"{ps.world_size} ranks"
 
         def register() -> None:
@@ -62,9 +62,16 @@ def _large_model(options: Options) -> list[Row]:
             found.append(Row("register into a warm pool", registering, _COPY, copying, 1.5))
             found.append(Row("host memory of the pool", held, "the checkpoint", total_bytes(tensors) / 1e6, 1.05, "MB"))
         ps.gather_metas("bench")
-        updating, copying = measure("direct")
+
+        def copy_on_all() -> None:
+            copy_here()
+            ps.store_based_barrier()
+
+        updating, copying, together = measure("direct", copy_on_all)
         found.append(Row(f"update, direct, {ranks}", updating, _COPY, copying, 1.3))
-        if alone:
+        if not alone:  # Workers share the memory's bandwidth, which may not be enough for two.
+            found.append(Row(f"update, direct, {ranks}", updating, "a plain copy on each rank at once", together))
+        else:
             updating, copying = measure("streamed")
             return [*found, Row(f"update, streamed, {ranks}", updating, _COPY, copying, 2.3)]
 
@@ -89,7 +96,9 @@ def _many_tensors(options: Options) -> list[Row]:
             ps.update("bench", asking(worker, ps.rank))
             ps.unregister_checkpoint("bench")
 
-        stepping, copying = best_of(options.repeats, step, plain_copy(ps, tensors), before=ps.store_based_barrier)
+        stepping, copying = best_of(
+            options.repeats, step, plain_copy(tensors if ps.rank == 0 else {}), before=ps.store_based_barrier
+        )
         worker.call("check", 1)
     name = f"{len(shapes):,} tiny tensors, 2 ranks: register, gather, update"
     return [Row(name, stepping, "a Python loop of copy_", copying, 6)]
