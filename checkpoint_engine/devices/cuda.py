@@ -6,6 +6,7 @@ one torch release, fail with expandable segments, leak when a worker is killed, 
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -25,7 +26,11 @@ logger = logging.getLogger(__name__)
 _IPC_GRANULE_BYTES = 2 << 20  # A handle exposes whole granules, so a ring must not share one.
 _LAZY_PEER_ACCESS = 1
 _REGISTER_PORTABLE = 1
-_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+_LEAVE_NCCL_S = 0.2
+
+# Torch reads these as it builds a group. With them `wait` raises an NCCL error, and the group has no watchdog.
+# Even one told to handle no errors signals them to the monitor of the trainer's group, which ends the process.
+_GROUP_ENVIRONMENT = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 _allocated_here: dict[str, Tensor] = {}  # A process cannot open its own handle.
 _environment_lock = threading.Lock()
@@ -105,10 +110,10 @@ class CudaDevice(Device):
     def open(self, handle: Handle) -> Buffer:
         if (own := _allocated_here.get(handle.key)) is not None:
             return _GpuBuffer(handle, own, partial(torch.cuda.synchronize, self._index))
-        if len(raw := bytes.fromhex(handle.key)) != 64:
+        if not re.fullmatch("[0-9a-f]{128}", handle.key):
             raise ProtocolError("malformed CUDA IPC handle")
         with self._runtime("open the ring (containers must share their IPC and PID namespaces)") as runtime:
-            pointer = runtime.ipcOpenMemHandle(raw, _LAZY_PEER_ACCESS)
+            pointer = runtime.ipcOpenMemHandle(bytes.fromhex(handle.key), _LAZY_PEER_ACCESS)
             try:
                 memory = self._wrap(pointer, handle.nbytes)
             except BaseException:
@@ -140,8 +145,11 @@ class CudaDevice(Device):
             return lambda: None
 
         def unpin() -> None:
-            with self._runtime("unpin memory") as runtime:
-                runtime.hostUnregister(memory.data_ptr())
+            try:
+                with self._runtime("unpin memory") as runtime:
+                    runtime.hostUnregister(memory.data_ptr())
+            except RuntimeError as error:  # After a fault on the GPU every call fails. The rest must still be freed.
+                logger.warning("%s", error)
 
         return unpin
 
@@ -184,44 +192,71 @@ class _CudaStream(Stream):
         self._stream.synchronize()
 
 
+@contextmanager
+def _group_environment() -> Iterator[None]:
+    with _environment_lock:
+        before = {name: os.environ.get(name) for name in _GROUP_ENVIRONMENT}
+        os.environ.update(_GROUP_ENVIRONMENT)
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+
+
 class _Nccl(Backend):
     _group: Any = None
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._aborted = False
+        self._in_nccl = threading.Lock()
 
     def connect(self, store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> None:
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = NEVER
-        options.config.blocking = 0  # Only a non-blocking communicator can be aborted at any moment.
-        with _environment_lock:
-            # Torch reads this as it builds a group. By default an NCCL error would end the trainer's process.
-            before = os.environ.get(_ERROR_HANDLING)
-            os.environ[_ERROR_HANDLING] = "0"
-            try:
-                group = self._group = nccl(store, rank, size, options)
-            finally:
-                if before is None:
-                    del os.environ[_ERROR_HANDLING]
-                else:
-                    os.environ[_ERROR_HANDLING] = before
-        group.eager_connect_single_device(self._device)
+        # A non-blocking communicator can be aborted while it links up with a peer. Before 2.10, though, torch
+        # polls one without a lock, so that an abort would free it under the poller.
+        options.config.blocking = 0 if torch.__version__ >= "2.10" else 1  # Torch compares these as versions.
+        with _group_environment():
+            self._group = nccl(store, rank, size, options)
+        self._group.eager_connect_single_device(self._device)
+        if self._aborted:
+            self._group.abort()  # The first abort may have found no communicator yet.
+        # NCCL links up and takes its memory at first use. If that fails, it must be before any weight changes.
+        self.broadcast([(torch.empty(1, dtype=torch.uint8, device=self._device), 0)])
 
     def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
-        for work in post_broadcasts(self._group, parts):
-            work.wait()  # Orders the current stream after it; the host does not wait.
+        with self._posting() as group:
+            works = post_broadcasts(group, parts)
+        for work in works:
+            work.wait()
 
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
-        group = self._group
-        group._start_coalescing()
-        for data, peer in sends:
-            group.send([data], peer, 0)
-        for data, peer in receives:
-            group.recv([data], peer, 0)
-        group._end_coalescing().wait()
+        with self._posting() as group:
+            group._start_coalescing()  # Posted singly, two ranks' sends would each wait for the other's receive.
+            for data, peer in sends:
+                group.send([data], peer, 0)
+            for data, peer in receives:
+                group.recv([data], peer, 0)
+            work = group._end_coalescing()
+        work.wait()
+
+    @contextmanager
+    def _posting(self) -> Iterator[Any]:
+        with self._in_nccl:
+            if self._aborted:
+                raise dist.DistBackendError("the NCCL group has been aborted")
+            yield self._group
 
     def abort(self) -> None:
-        group, self._group = self._group, None
-        if group is not None:
-            group.abort()
+        self._aborted = True
+        # NCCL wants no other thread inside it. One that stays there is waiting for a peer, and only this ends it.
+        if self._in_nccl.acquire(timeout=_LEAVE_NCCL_S):
+            self._in_nccl.release()
+        if self._group is not None:
+            self._group.abort()

@@ -25,7 +25,7 @@ def _one_gpu(options: Options) -> list[Row]:
         ps.register_checkpoint("bench", named_tensors=tensors)
         ps.gather_metas("bench")
         del tensors
-        pinned = torch.ones(_CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
+        pinned = torch.ones(min(nbytes, _CHUNK_BYTES), dtype=torch.uint8, pin_memory=True)
         on_gpu = torch.empty_like(pinned, device=_DEVICE)
         reports = []
 
