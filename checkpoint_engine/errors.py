@@ -123,16 +123,27 @@ def explain(
         lines.append("Workers: " + "; ".join(f"{s}: {name_ranks(r)}" for s, r in by_state.items()) + ".")
     if first.traceback:
         lines.append(f"On rank {first.rank}:\n{first.traceback.rstrip()}")
+    error = (error_type or _type_for(first))("\n".join(lines))
+    error.failures, error.workers = failures, dict(workers)
+    return error
+
+
+def _type_for(failure: Failure) -> type[CheckpointEngineError]:
+    """The same on every rank, whichever of them noticed first."""
     by_kind: dict[FailureKind, type[CheckpointEngineError]] = {
         "died": PeerDiedError,
         "timeout": PeerTimeoutError,
         "stalled": PeerTimeoutError,
         "disagreement": DisagreementError,
     }
-    error_type = error_type or by_kind.get(first.kind, WorkerError if first.party == "worker" else RemoteError)
-    error = error_type("\n".join(lines))
-    error.failures, error.workers = failures, dict(workers)
-    return error
+    if failure.kind in by_kind:
+        return by_kind[failure.kind]
+    if failure.party != "rank":
+        return WorkerError if failure.party == "worker" else RemoteError
+    ours = [CheckpointEngineError]
+    for known in ours:
+        ours += known.__subclasses__()
+    return next((known for known in ours if failure.cause.startswith(f"{known.__name__}: ")), RemoteError)
 
 
 def name_ranks(ranks: list[int]) -> str:

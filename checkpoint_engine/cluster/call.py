@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from checkpoint_engine import wire
@@ -135,7 +136,9 @@ class Call:
         elif not isinstance(error, Aborted):
             failure = Failure.caught(error, self.rank, "rank", self.step)
         self.control.link.send(Status(call=self._number, step=self.step, failure=failure, worker=worker))
-        deadline = Deadline(INQUEST_S + 2)
+        # Rank 0 gets the full timeout to answer, unless that has run out already or the user is waiting to quit.
+        impatient = not isinstance(error, Exception) or (failure is not None and failure.kind in ("stalled", "timeout"))
+        deadline = Deadline(INQUEST_S + (0 if impatient else self.timeout_s))
         while True:
             self.control.listen()
             if verdict := self.control.verdicts.get(self._number):
@@ -143,10 +146,15 @@ class Call:
                     self.take_round(wire.Message)
                 self.rounds_offered = self.rounds_closed  # Any other was not closed, and now never will be.
                 return verdict
-            if self._hub_missed > 1 or deadline.expired:
+            # A referee that has answered will rule when its inquest ends.
+            overdue = deadline.waited_s > deadline.seconds + INQUEST_S * (self._number in self.control.aborts)
+            if self._hub_missed > 1 or overdue:
                 break
             if time.monotonic() >= self._next_tick:
                 self._tick()
+                for watcher in self.watchers:
+                    with suppress(Exception):  # Keeps the worker waiting. The first failure is the one that counts.
+                        watcher.tick()
             self.control.sleep(TICK_S / 2)
         if self._hub_missed:
             failures = [Failure(0, "rank", "died", self.step, GONE)]

@@ -15,7 +15,7 @@ from checkpoint_engine.cluster.links import Hub, Link, LoneLink, SocketLink
 from checkpoint_engine.cluster.messages import Verdict
 from checkpoint_engine.cluster.rendezvous import Member, host_meeting, join_meeting
 from checkpoint_engine.devices.interface import Device
-from checkpoint_engine.errors import CheckpointEngineError, Fault, WorkerState, explain
+from checkpoint_engine.errors import Fault, WorkerState, explain
 from checkpoint_engine.lru import Recent
 from checkpoint_engine.process import Process, host_id
 from checkpoint_engine.settings import Settings, Timeout
@@ -109,9 +109,8 @@ class Cluster:
                 verdict = stake.failed(call, verdict, stuck)
             if not isinstance(error, Exception):
                 raise
-            own_type = type(error) if isinstance(error, CheckpointEngineError) else None
             cause = error.__cause__ if isinstance(error, Fault) else error if error.args else None
-            raise explain(headline, verdict.failures, verdict.workers, own_type) from cause
+            raise explain(headline, verdict.failures, verdict.workers) from cause
 
     def combine(
         self, call: Call, blob: bytes, salt: str, cache: Recent[str, T], make: Callable[[str, list[bytes]], T]

@@ -17,7 +17,7 @@ from checkpoint_engine.cluster.messages import (
 from checkpoint_engine.deadline import TICK_S
 from checkpoint_engine.errors import Failure, FailureKind
 
-INQUEST_S = 2.0
+INQUEST_S = 1.0
 """How long a failed call waits to hear from every rank."""
 
 _INQUEST_AFTER_DEATH_S = 0.5

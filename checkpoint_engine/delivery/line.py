@@ -28,7 +28,7 @@ from checkpoint_engine.sockets import Dealer
 
 Expected = TypeVar("Expected", bound=wire.Message)
 
-_VERDICT_S = 5.0  # Beyond the timeout, so that the ranks' own account of a failure comes first.
+_MARGIN_S = 1.0  # Beyond the timeout. A rank that is waiting pings, so only a frozen one is silent for so long.
 
 
 class Ended(Exception):
@@ -48,7 +48,7 @@ class Line:
         self._poller.register(self._dealer.socket, zmq.POLLIN)
         self._poller.register(self._dealer.monitor, zmq.POLLIN)
         self._inbox: deque[tuple[FromRank, list[bytes]]] = deque()
-        self._silence = Deadline(address.timeout_s + _VERDICT_S)
+        self._silence = Deadline(address.timeout_s + _MARGIN_S)
         self._tick = Deadline(TICK_S)
         self._found_dead = False
         self._linger_ms = 0

@@ -59,7 +59,8 @@ class Need(Message):
 
 class Ack(Message):
     type: Literal["ack"] = "ack"
-    seconds: float = 0
+    start: float = 0  # When a bucket was loaded, by `time.perf_counter`, which the processes of a host share.
+    end: float = 0
     version: str | None = None  # After the post-hook: what the worker now holds.
 
 

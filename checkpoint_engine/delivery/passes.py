@@ -85,7 +85,7 @@ class Pass:
         memory = ring.memory if ring else host.NO_BYTES
         sender = self._sender = Sender(call, steps, channel, segment, memory, self._outfit.copier, network)
         sender.run()
-        self._stages.update(vars(sender.busy))
+        self._stages.update({stage: sender.busy_s(stage) for stage in ("copy_in", "network", "load")})
 
         with self._stage("release"):
             if channel:
@@ -107,7 +107,7 @@ class Pass:
                     self._terms.verify,
                     buckets,
                     steps.delivered_bytes,
-                    sender.busy.load,
+                    self._stages["load"],
                 )
         return call.exchange(
             Outcome(

@@ -116,7 +116,7 @@ def _receive(line: Line, memo: _Memo, device_index: int | None, loader: Loader) 
             line.state = "partly written"
             loader.run(weights_of(index))
             device.callers_stream().finish()  # The slot is overwritten as soon as it is acknowledged.
-            line.send(Ack(seconds=time.perf_counter() - start))
+            line.send(Ack(start=start, end=time.perf_counter()))
 
         line.step = "release"
         line.expect_signal(messages.RELEASE)

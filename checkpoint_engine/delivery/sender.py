@@ -1,9 +1,7 @@
 """The pipeline of one rank: copy in, carry over the network, offer to the worker."""
 
-import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -16,7 +14,7 @@ from checkpoint_engine.delivery.channel import Channel
 from checkpoint_engine.delivery.messages import Ack, Bucket
 from checkpoint_engine.devices.digests import view
 from checkpoint_engine.devices.interface import Stream
-from checkpoint_engine.devices.lane import Lane
+from checkpoint_engine.devices.lane import Lane, Pending
 from checkpoint_engine.layout.plan import Plan, Step, Transfer
 
 
@@ -26,13 +24,13 @@ class Network(NamedTuple):
     targets: Group | None = None
 
 
-@dataclass
-class Busy:
-    """Seconds that each stage worked. They overlap, so they add up to more than the whole."""
+class Span(NamedTuple):
+    """One stage's work on one step, by `time.perf_counter`."""
 
-    copy_in: float = 0
-    network: float = 0
-    load: float = 0
+    stage: str
+    step: int
+    start: float
+    end: float
 
 
 @dataclass
@@ -46,9 +44,9 @@ class Sender:
     ring: Tensor
     copier: Lane
     network: Network
-    busy: Busy = field(default_factory=Busy)
+    spans: list[Span] = field(default_factory=list)
     offered_any: bool = False
-    _filling: "deque[Future[None] | None]" = field(default_factory=deque)
+    _filling: deque[dict[str, Pending]] = field(default_factory=deque)
     _filled: int = 0
     _loading: deque[int] = field(default_factory=deque)  # Steps that the worker has yet to acknowledge.
 
@@ -58,25 +56,22 @@ class Sender:
             self._filling.append(self._fill(step))
         self._wait_for_steps(len(self.plan.steps))
 
-    def _fill(self, step: Step) -> "Future[None] | None":
-        filled = self.copier.submit(partial(self._copy_in, step)) if step.reads else None
+    def _fill(self, step: Step) -> dict[str, Pending]:
+        """The jobs of a step, by stage. The last one ends last."""
+        jobs = {}
+        if step.reads:
+            jobs["copy_in"] = self.copier.submit(partial(self._copy_in, step))
         if step.sends or step.receives or step.broadcasts or step.assemblies:
-            filled = self.network.lane.submit(partial(self._carry, step, filled))
-        if filled is not None:
-            filled.add_done_callback(self.call.control.wake)
-        return filled
+            jobs["network"] = self.network.lane.submit(partial(self._carry, step), after=jobs.get("copy_in"))
+        for last in list(jobs.values())[-1:]:
+            last.add_done_callback(self.call.control.wake)
+        return jobs
 
     def _copy_in(self, step: Step, stream: Stream) -> None:
-        start = time.perf_counter()
         for segment, source, target in step.reads:
             stream.copy(view(self.ring, target), view(self.segment(segment), source))
-        stream.finish()
-        self.busy.copy_in += time.perf_counter() - start
 
-    def _carry(self, step: Step, copied: "Future[None] | None", stream: Stream) -> None:
-        if copied is not None:
-            copied.result()
-        start = time.perf_counter()
+    def _carry(self, step: Step, stream: Stream) -> None:
         with on_network(self.call):
             if self.network.everyone and (step.sends or step.receives):
                 self.network.everyone.exchange(self._parts(step.sends), self._parts(step.receives))
@@ -84,8 +79,6 @@ class Sender:
                 self.network.targets.broadcast(self._parts(step.broadcasts))
         for _, source, target in step.assemblies:
             stream.copy(view(self.ring, target), view(self.ring, source))
-        stream.finish()
-        self.busy.network += time.perf_counter() - start
 
     def _parts(self, transfers: list[Transfer]) -> list[tuple[Tensor, int]]:
         return [(self.ring[offset : offset + nbytes], peer) for peer, offset, nbytes in transfers]
@@ -100,7 +93,7 @@ class Sender:
             self.call.progress()
 
     def _next_is_filled(self) -> bool:
-        return bool(self._filling) and (self._filling[0] is None or self._filling[0].done())
+        return bool(self._filling) and all(job.done() for job in self._filling[0].values())
 
     def _acknowledged(self) -> bool:
         return bool(self.channel and self.channel.worker and self.channel.worker.replies and self._loading)
@@ -110,13 +103,15 @@ class Sender:
 
     def _advance(self) -> None:
         while self._next_is_filled():
-            if (filled := self._filling.popleft()) is not None:
-                filled.result()
+            self.spans += [Span(stage, self._filled, *job.result()) for stage, job in self._filling.popleft().items()]
             if self.channel and (bucket := self.plan.steps[self._filled].bucket) is not None:
                 self.offered_any = True
                 self.channel.send(Bucket(index=bucket))
                 self._loading.append(self._filled)
             self._filled += 1
         while self.channel and self._acknowledged():
-            self.busy.load += self.channel.expect(Ack, "it did not load a bucket")[0].seconds
-            self._loading.popleft()
+            ack = self.channel.expect(Ack, "it did not load a bucket")[0]
+            self.spans.append(Span("load", self._loading.popleft(), ack.start, ack.end))
+
+    def busy_s(self, stage: str) -> float:
+        return sum(span.end - span.start for span in self.spans if span.stage == stage)

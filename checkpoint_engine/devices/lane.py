@@ -1,14 +1,29 @@
 """A thread with a stream of its own: one stage of the pipeline."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 from checkpoint_engine.devices.interface import Device, Stream
 
-T = TypeVar("T")
+
+class Worked(NamedTuple):
+    """When a job ran, by `time.perf_counter`."""
+
+    start: float
+    end: float
+
+
+Pending = Future[Worked]
+
+
+class _Job(NamedTuple):
+    work: Callable[[Stream], None]
+    after: Pending | None
+    future: Pending
 
 
 class Lane:
@@ -21,21 +36,21 @@ class Lane:
     def __init__(self, device: Device, name: str) -> None:
         self._device = device
         self._name = f"checkpoint-engine-{name}"
-        self._jobs: SimpleQueue[tuple[Callable[[Stream], Any], Future[Any]] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._unfinished: list[Future[Any]] = []
+        self._unfinished: list[Pending] = []
 
-    def submit(self, job: Callable[[Stream], T]) -> "Future[T]":
+    def submit(self, work: Callable[[Stream], None], after: Pending | None = None) -> Pending:
         if self._thread is None:
             arguments = (self._jobs, self._device.new_stream())
-            self._thread = threading.Thread(target=_work, args=arguments, name=self._name, daemon=True)
+            self._thread = threading.Thread(target=_serve, args=arguments, name=self._name, daemon=True)
             self._thread.start()
-        future: Future[T] = Future()
+        future: Pending = Future()
         self._unfinished = [*(earlier for earlier in self._unfinished if not earlier.done()), future]
-        self._jobs.put((job, future))
+        self._jobs.put(_Job(work, after, future))
         return future
 
-    def stop(self, wait_s: float) -> "list[Future[Any]]":
+    def stop(self, wait_s: float) -> list[Pending]:
         """Drop waiting jobs and end the thread. Returns any that still runs; a later job gets a new thread."""
         running = [future for future in self._unfinished if not future.cancel()]
         thread, self._thread = self._thread, None
@@ -46,22 +61,23 @@ class Lane:
         return list(wait(running, 0).not_done)
 
 
-def _work(jobs: "SimpleQueue[tuple[Callable[[Stream], Any], Future[Any]] | None]", stream: Stream) -> None:
-    while (entry := jobs.get()) is not None:
-        _run(*entry, stream)
-        del entry
-
-
-def _run(job: Callable[[Stream], T], future: "Future[T]", stream: Stream) -> None:
-    if not future.set_running_or_notify_cancel():
-        return
-    try:
-        with stream.current():
+def _serve(jobs: "SimpleQueue[_Job | None]", stream: Stream) -> None:
+    while (job := jobs.get()) is not None:
+        if job.future.set_running_or_notify_cancel():
             try:
-                result = job(stream)
-            finally:
-                stream.finish()
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
+                job.future.set_result(_run(job, stream))
+            except BaseException as error:
+                job.future.set_exception(error)
+        del job  # It refers to memory that must be free to go.
+
+
+def _run(job: _Job, stream: Stream) -> Worked:
+    if job.after is not None:
+        job.after.result()
+    start = time.perf_counter()
+    with stream.current():
+        try:
+            job.work(stream)
+        finally:
+            stream.finish()
+    return Worked(start, time.perf_counter())

@@ -62,6 +62,8 @@ class Catalogue:
             return False
         if ((tensor < 0) | (tensor >= len(self))).any():
             return False
+        if (size[np.arange(size.shape[1]) >= self.ndim[tensor, None]] != 1).any():
+            return False
         shape = self.shape[tensor]
         return bool(((start >= 0) & (size >= 0) & (size <= shape) & (start <= shape - size)).all())
 

@@ -1,5 +1,6 @@
 """Real processes that run the functions they are sent. They fork from a server that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -37,6 +38,9 @@ class Reply:
         for error, cause in pairwise(errors):
             error.__cause__ = cause
         return value, errors[0] if errors else None
+
+    def abandon(self):
+        self._connection.close()
 
     def result(self):
         value, error = self.outcome()
@@ -95,6 +99,7 @@ def _serve(path, env, announce):
     os.environ.update(env)
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.freeze()  # Or each collection would walk, and so copy, all that torch has imported.
     state = SimpleNamespace()
     with Listener(path, backlog=16) as listener:
         with announce:

@@ -1,14 +1,23 @@
 """Ranks and workers in processes of their own, and the same in one process."""
 
+import random
 import socket
+from contextlib import suppress
 
 from checkpoint_engine import ParameterServer, update_weights_from_ipc
 from tests.support.tensors import fingerprints
 
+_ports = random.SystemRandom()
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+
+def free_port(count=1):
+    """The first of some free ports in a row. They lie below those that the kernel hands out unasked."""
+    while True:
+        first = _ports.randrange(20_000, 32_000)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
 
 
 def bucket_setting(nbytes):

@@ -1,0 +1,100 @@
+"""Make something happen in a rank or a worker at one step of the protocol."""
+
+import os
+import time
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from checkpoint_engine import update_weights_from_ipc
+from checkpoint_engine.delivery import messages
+from checkpoint_engine.delivery.channel import Channel
+from checkpoint_engine.delivery.line import Line
+from checkpoint_engine.delivery.views import Views
+from tests.support.actors import causes
+from tests.support.tensors import fingerprints
+
+BUCKETS = 12
+BUCKET_STEPS = {"first bucket": 0, "middle bucket": BUCKETS // 2, "last bucket": BUCKETS - 1}
+STEPS = ["connect", "open", *BUCKET_STEPS, "release", "post-hook"]
+
+
+class Trigger:
+    """Runs an action at a step, and leaves the time in a file to show that it did."""
+
+    def __init__(self, step, action, marker):
+        self.step, self.action, self.marker = step, action, marker
+
+    def __call__(self, step):
+        if step == self.step and not self.marker.exists():
+            draft = self.marker.with_suffix(".draft")
+            draft.write_text(repr(time.monotonic()))
+            draft.rename(self.marker)
+            self.action()
+
+    @property
+    def fired_at(self):
+        assert self.marker.exists(), "the fault never fired"
+        return float(self.marker.read_text())
+
+
+def _bucket_step(index):
+    return next((step for step, number in BUCKET_STEPS.items() if number == index), None)
+
+
+def _before(owner, method, hook):
+    original = getattr(owner, method)
+
+    def hooked(self, *args):
+        hook(*args)
+        return original(self, *args)
+
+    return patch.object(owner, method, hooked)
+
+
+@contextmanager
+def in_rank(trigger):
+    def sending(message, *frames):
+        if isinstance(message, messages.Open):
+            trigger("open")
+        elif isinstance(message, messages.Bucket):
+            trigger(_bucket_step(message.index))
+        elif isinstance(message, messages.Signal):
+            trigger({"release": "release", "finish": "post-hook"}[message.type])
+
+    with _before(Channel, "answer", lambda: trigger("connect")), _before(Channel, "send", sending):
+        yield
+
+
+def take_update(state, address, trigger):
+    """In a worker. `state.errors` keeps how it ended, and `state.got` what it loaded."""
+    state.got, state.hooked, state.errors = {}, False, []
+    loaded = []
+
+    def run(weights):
+        trigger(_bucket_step(len(loaded)))
+        loaded.append(None)
+        state.got.update(fingerprints(weights))
+
+    def post_hook():
+        trigger("post-hook")
+        state.hooked = True
+
+    try:
+        with (
+            _before(Line, "expect", lambda expected: expected is messages.Contents and trigger("connect")),
+            _before(Views, "over", lambda *args: trigger("open")),
+            _before(Line, "expect_signal", lambda signal: signal == messages.RELEASE and trigger("release")),
+        ):
+            update_weights_from_ipc(None, address, None, run=run, post_hook=post_hook)
+    except BaseException as error:
+        state.errors = causes(error)
+        raise
+    finally:
+        state.ended_at = time.monotonic()
+
+
+def resources(state):
+    """Counts of what a failure must not leave behind."""
+    with open("/proc/self/maps") as maps:
+        mappings = sum("memfd:checkpoint-engine" in line for line in maps)
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), mappings

@@ -1,0 +1,224 @@
+"""Ranks that fail before an update, disagree, come late or never come; a `req_func` that does not do its job."""
+
+import os
+import resource
+import signal
+import socket
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+
+from checkpoint_engine import ParameterServer, errors, update_weights_from_ipc, wire
+from checkpoint_engine.devices import host
+from tests.support.actors import wait_until
+from tests.support.jobs import bucket_setting, free_port, load, update
+from tests.support.tensors import fingerprints, model
+
+UNTOUCHED = {0: "untouched", 1: "untouched"}
+
+
+def part(rank):
+    return model(rank, prefix=f"r{rank}.")
+
+
+EXPECTED = [fingerprints({**part(0), **part(1)})] * 2
+
+
+@pytest.fixture
+def pair(job, route):
+    pair = job(2, route)
+    pair.register("a", part)
+    return pair
+
+
+def all_are(raised, error_type, *phrases):
+    assert [type(error) for error in raised] == [error_type] * len(raised), raised
+    for error in raised:
+        assert all(phrase in str(error) for phrase in phrases), error
+
+
+def test_req_func_starts_no_worker(pair):
+    raised = pair.errors(lambda s: update(s, "a", timeout=1) if s.rank == 0 else s.ps.update("a", lambda _: None, 1))
+    all_are(raised, errors.PeerTimeoutError, "worker of rank 1, at step 'connect': none connected", "timeout=")
+    assert raised[0].workers == UNTOUCHED
+    assert pair.update("a") == EXPECTED
+
+
+def test_req_func_never_returns(pair):
+    def hang(state):
+        def req_func(paths):
+            state.worker.run(lambda _, address: load(address), paths[state.rank][1])
+            if state.rank == 1:
+                threading.Event().wait()
+
+        state.ps.update("a", req_func, timedelta(seconds=1))
+
+    raised = pair.errors(hang)
+    all_are(raised, errors.PeerTimeoutError, "req_func of rank 1, at step 'req_func': it did not return")
+    assert raised[0].workers == {0: "complete", 1: "complete"}
+    assert pair.update("a") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("call", "phrase"),
+    [
+        (lambda s: update(s, "ab"[s.rank]), "name: 'a' on rank 0, 'b' on rank 1"),
+        (lambda s: update(s, "a", ranks=[s.rank]), "target ranks: 'rank 0' on rank 0, 'rank 1' on rank 1"),
+        (lambda s: update(s, "a", only=[f"r{s.rank}.0"]), "only="),
+        (lambda s: update(s, "a", verify=s.rank), "verify="),
+        (lambda s: s.ps.gather_metas("ab"[s.rank]), "name: 'a' on rank 0, 'b' on rank 1"),
+        (lambda s: s.ps.gather_metas("a") if s.rank else update(s, "a"), "ranks made different calls"),
+    ],
+)
+def test_ranks_disagree(pair, call, phrase):
+    pair.register("b", part)
+    all_are(pair.errors(call), errors.DisagreementError, phrase)
+    assert pair.update("a") == EXPECTED
+
+
+def test_a_worker_speaks_another_protocol(pair):
+    pair.workers[1].run(lambda _: setattr(wire, "PROTOCOL", 99))
+    all_are(pair.errors(update, "a"), errors.DisagreementError, "worker of rank 1", "protocol version 99")
+    pair.workers[1].run(lambda _, version: setattr(wire, "PROTOCOL", version), wire.PROTOCOL)
+    assert pair.update("a") == EXPECTED
+
+
+def meet(actors, *options_of_ranks):
+    port = free_port()
+
+    def create(state, options):
+        wire.PROTOCOL = options.pop("protocol", wire.PROTOCOL)
+        ParameterServer(**{"world_size": 2, "master_port": port, "device": "cpu", "timeout": 60, **options}).close()
+
+    replies = [actors.start().submit(create, options) for options in options_of_ranks]
+    return [reply.outcome()[1] for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("odd", "phrase"), [({"protocol": 99}, "rank 1 speaks protocol version 99"), ({"world_size": 3}, "world_size is 3")]
+)
+def test_ranks_that_do_not_match_cannot_meet(actors, odd, phrase):
+    all_are(meet(actors, {"rank": 0}, {"rank": 1, **odd}), errors.DisagreementError, phrase)
+
+
+def test_a_rank_that_never_starts_is_named(actors):
+    all_are(meet(actors, {"rank": 0, "world_size": 3, "timeout": 0.2}), errors.PeerTimeoutError, "ranks 1, 2 did not")
+    all_are(meet(actors, {"rank": 1, "timeout": 0.2}), errors.PeerTimeoutError, "rank 0 did not appear")
+
+
+def test_a_busy_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(errors.ResourceError, match="master_port="):
+        ParameterServer(rank=0, world_size=2, master_port=taken.getsockname()[1], device="cpu")
+
+
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_never_reaches_the_call(pair, absent):
+    error = pair.ranks[1 - absent].submit(update, "a", timeout=0.5).outcome()[1]
+    all_are([error], errors.PeerTimeoutError, f"rank {absent}, at step 'begin'", "never reached", "timeout=")
+    assert error.workers == UNTOUCHED
+    all_are([pair.ranks[absent].submit(update, "a").outcome()[1]], errors.PeerTimeoutError, "never reached")
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_death_is_seen_through_a_forked_child_and_a_late_rank(job, victim):
+    def fork(state):
+        if not (pid := os.fork()):
+            signal.pause()  # With all its parent's sockets open.
+        return pid
+
+    trio = job(3)
+    child = trio.ranks[victim].run(fork)
+    try:
+        waiting = trio.ranks[1].submit(lambda state: state.ps.store_based_barrier(60))
+        os.kill(trio.ranks[victim].pid, signal.SIGKILL)
+        killed_at = time.monotonic()
+        all_are([waiting.outcome()[1]], errors.PeerDiedError, f"rank {victim}")
+        assert waiting.finished_at - killed_at < 2
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_failed_register_fails_the_gather_until_it_is_retried(pair):
+    def register(state, tensors):
+        state.ps.register_checkpoint("b", named_tensors=tensors)
+
+    pair.ranks[0].run(register, part(0))
+    with pytest.raises(errors.SourceError):
+        pair.ranks[1].run(register, {**part(1), "bad": torch.empty(3, device="meta")})
+    for _ in range(2):
+        raised = pair.errors(lambda state: state.ps.gather_metas("b"))
+        all_are(raised, errors.SourceError, "rank 1, at step 'register b'", "'bad' is on the meta device", "Traceback")
+    pair.ranks[1].run(register, part(1))
+    pair.each(lambda state: state.ps.gather_metas("b"))
+    assert pair.update("b") == EXPECTED
+
+
+def set_available(state, nbytes):
+    state.real = getattr(state, "real", host.available_bytes)
+    host.available_bytes = state.real if nbytes is None else lambda: nbytes
+
+
+def test_memory_runs_out_while_registering(pair):
+    pair.ranks[1].run(set_available, 1000)
+    raised = pair.errors(lambda state: state.ps.publish("b", part(state.rank), print))
+    assert [type(error) for error in raised] == [errors.ResourceError] * 2
+    assert all("rank 1, at step 'register': ResourceError: out of host memory" in str(error) for error in raised)
+    pair.ranks[1].run(set_available, None)
+    pair.register("b", part)
+    assert pair.update("b") == EXPECTED
+
+
+def test_the_kernel_refuses_memory(actors):
+    def register(state):
+
+        with ParameterServer(device="cpu") as ps:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, -1))
+            with pytest.raises(errors.ResourceError, match="cannot allocate"):
+                ps.register_checkpoint("a", named_tensors={"w": torch.ones(1 << 20)})
+            ps.register_checkpoint("a", named_tensors={"w": torch.ones(4)})
+
+    actors.start().run(register)
+
+
+def test_a_tensor_that_cannot_fit_is_refused_before_any_weight_changes(job):
+    pair = job(2, "streamed")
+    pair.register("a", lambda rank: {**part(rank), f"huge{rank}": torch.ones(100_000 * rank)})
+    pair.ranks[0].run(set_available, 300_000)
+    raised = pair.errors(update, "a")
+    assert [type(error) for error in raised] == [errors.ResourceError] * 2
+    assert all("tensor 'huge1' needs a ring" in str(error) and error.workers == UNTOUCHED for error in raised)
+
+    pair.ranks[0].run(set_available, 500_000)  # Room for that tensor alone: no overlap, and still right.
+    got = pair.update("a")
+    assert got[0] == got[1]
+    assert got[0].items() > EXPECTED[0].items()
+
+
+def test_a_bad_setting_on_one_rank_fails_the_call_on_all(pair):
+    pair.ranks[1].run(lambda _: os.environ.update(PS_MEM_FRACTION="most"))
+    assert all("PS_MEM_FRACTION='most'" in str(error) for error in pair.errors(update, "a"))
+    pair.ranks[1].run(lambda _: os.environ.update(PS_MEM_FRACTION=""))
+    assert pair.update("a") == EXPECTED
+
+
+def test_slow_progress_is_no_timeout(job, route):
+    """One worker takes longer than the timeout in all, but never for one bucket."""
+
+    def take(state, address, slow):
+        names = []
+
+        def run(weights):
+            names.extend(name for name, _ in weights)
+            due = time.monotonic() + 0.12 * slow
+            wait_until(lambda: time.monotonic() >= due)
+
+        update_weights_from_ipc(None, address, run=run)
+        assert len(names) == 24
+
+    pair = job(2, route, bucket_setting(1))
+    pair.register("a", part)
+    reports = pair.each(lambda s: s.ps.update("a", lambda paths: s.worker.run(take, paths[s.rank][1], s.rank), 1.5))
+    assert reports[0].seconds > 1.5

@@ -1,0 +1,197 @@
+"""Every fault, at every step of the protocol, on both routes, in real processes."""
+
+import gc
+import os
+import signal
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pytest
+
+from checkpoint_engine import errors
+from tests.faults.scripting import BUCKETS, STEPS, Trigger, in_rank, resources, take_update
+from tests.support.actors import ActorDied, wait_until
+from tests.support.jobs import bucket_setting
+from tests.support.tensors import fingerprints, model
+
+SHORT_TIMEOUT_S = 1.0
+PLANTED = "the planted fault"
+
+
+def throw():
+    raise ZeroDivisionError(PLANTED)
+
+
+def send(number):
+    return lambda: signal.raise_signal(number)
+
+
+@dataclass(frozen=True)
+class Fault:
+    party: str
+    rank: int
+    action: object
+    error: type
+    cause: str
+
+    @property
+    def kills(self):
+        return self.error is errors.PeerDiedError
+
+    @property
+    def freezes(self):
+        return self.error is errors.PeerTimeoutError
+
+
+FAULTS = {
+    "worker raises": Fault("worker", 1, throw, errors.WorkerError, PLANTED),
+    "worker is interrupted": Fault("worker", 0, send(signal.SIGINT), errors.WorkerError, "KeyboardInterrupt"),
+    "worker is killed": Fault("worker", 1, send(signal.SIGKILL), errors.PeerDiedError, "exited"),
+    "worker freezes": Fault("worker", 1, send(signal.SIGSTOP), errors.PeerTimeoutError, "raise timeout="),
+    "req_func raises": Fault("req_func", 1, throw, errors.RemoteError, PLANTED),
+    "rank is interrupted": Fault("rank", 0, send(signal.SIGINT), errors.RemoteError, "KeyboardInterrupt"),
+    "rank 0 is killed": Fault("rank", 0, send(signal.SIGKILL), errors.PeerDiedError, "exited"),
+    "rank 1 is killed": Fault("rank", 1, send(signal.SIGKILL), errors.PeerDiedError, "exited"),
+    "rank 0 freezes": Fault("rank", 0, send(signal.SIGSTOP), errors.PeerTimeoutError, "raise timeout="),
+    "rank 1 freezes": Fault("rank", 1, send(signal.SIGSTOP), errors.PeerTimeoutError, "raise timeout="),
+}
+
+
+class Ending(NamedTuple):
+    errors: list
+    at: float
+    got: dict
+    hooked: bool
+
+
+def part(rank):
+    return model(rank, BUCKETS // 2, prefix=f"r{rank}.")
+
+
+def faulty_update(state, fault, trigger, timeout):
+    def idle(step):
+        pass
+
+    mine = fault.rank == state.rank
+    released = trigger.marker.with_name("released")
+
+    def req_func(paths):
+        address = paths[state.rank][1]
+        if mine and fault.party == "req_func":
+            # The worker holds still at the step, so that this is where the error strikes.
+            hold = Trigger(trigger.step, lambda: wait_until(released.exists), trigger.marker)
+            state.worker.submit(take_update, address, hold).abandon()
+            wait_until(trigger.marker.exists)
+            fault.action()
+        state.worker.submit(take_update, address, trigger if mine and fault.party == "worker" else idle).outcome()
+
+    with in_rank(trigger if mine and fault.party == "rank" else idle):
+        state.ps.update("a", req_func, timeout)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault(job, actors, route, name, step, tmp_path):
+    fault, env, expected = FAULTS[name], bucket_setting(64 * 33 * 2), fingerprints({**part(0), **part(1)})
+    first = job(2, route, env)
+    first.register("a", part)
+    assert first.update("a") == [expected, expected]
+    processes = first.ranks + first.workers
+    held_before = [actor.run(resources) for actor in processes]
+    victim = (first.workers if fault.party == "worker" else first.ranks)[fault.rank]
+    lost = victim if fault.kills or fault.freezes else None
+
+    trigger = Trigger(step, fault.action, tmp_path / "fired")
+    timeout = SHORT_TIMEOUT_S if fault.freezes else 60
+    replies = {rank: a.submit(faulty_update, fault, trigger, timeout) for rank, a in enumerate(first.ranks)}
+    raised = {rank: reply.outcome()[1] for rank, reply in replies.items() if first.ranks[rank] is not lost}
+    (tmp_path / "released").touch()
+    endings = {
+        rank: Ending(*worker.run(lambda s: (s.errors, s.ended_at, s.got, s.hooked)))
+        for rank, worker in enumerate(first.workers)
+        if worker is not lost and worker.run(lambda state: hasattr(state, "errors"))
+    }
+    fired_at = trigger.fired_at
+
+    if "interrupted" in name:
+        own = raised.pop(fault.rank) if fault.party == "rank" else endings.pop(fault.rank).errors[0]
+        assert isinstance(own, KeyboardInterrupt)
+    for rank, error in raised.items():
+        check_error(error, fault, step)
+        assert str(error).startswith("Failed to update weights due to remote errors: ")
+        assert set(error.workers) == {0, 1}
+        for other, ending in endings.items():
+            check_state(error.workers[other], ending, expected, step, may_be_unknown=lost is first.ranks[0])
+        assert not fault.kills or replies[rank].finished_at - fired_at < 2
+    for ending in endings.values():
+        error = ending.errors[0]
+        if (
+            step == "connect"
+            and isinstance(error, errors.ProtocolError | errors.PeerTimeoutError)
+            and not error.failures
+        ):
+            assert not ending.got  # It called when the update was over, or its rank was.
+            continue
+        if fault.party == "worker":
+            assert (type(error), str(error)) == (fault.error, "Some workers failed to update weights")
+            error = ending.errors[1]
+        check_error(error, fault, step)
+        assert not fault.kills or ending.at - fired_at < 2
+
+    if fault.freezes:
+        os.kill(lost.pid, signal.SIGKILL)
+    if lost in first.ranks:
+        assert isinstance(replies[fault.rank].outcome()[1], ActorDied)
+        survivor = first.ranks[1 - fault.rank]
+        with pytest.raises(errors.RemoteError, match="lost a rank"):
+            survivor.run(lambda state: state.ps.gather_metas("a"))
+        survivor.run(lambda state: state.ps.close())
+        assert holds_no_more(survivor, (*held_before[1 - fault.rank][:2], 0))
+        second = job(2, route, env, workers=first.workers)
+        second.register("a", part)
+        assert second.update("a") == [expected, expected]
+        return
+    if lost is not None:
+        first.ranks[fault.rank].run(lambda state, worker: setattr(state, "worker", worker), actors.start())
+    assert first.update("a") == [expected, expected]
+    for actor, before in zip(processes, held_before, strict=True):
+        if actor is not lost:
+            wait_until(lambda a=actor, b=before: holds_no_more(a, b), f"a return to {before}")
+
+
+def holds_no_more(actor, before):
+    def measure(state):
+        state.errors = None
+        gc.collect()
+        return resources(state)
+
+    return all(now <= then for now, then in zip(actor.run(measure), before, strict=True))
+
+
+def check_error(error, fault, step):
+    assert type(error) is fault.error, error
+    failure = error.failures[0]
+    assert (failure.party, failure.rank) == (fault.party, fault.rank), error
+    assert fault.cause in failure.cause
+    assert f"rank {fault.rank}, at step '{failure.step}': " in str(error)
+    if fault.action is throw:
+        assert "in throw" in str(error)  # The remote traceback.
+        if fault.party == "worker" and step != "connect":
+            buckets = {
+                "first bucket": "bucket 1 of 12",
+                "middle bucket": "bucket 7 of 12",
+                "last bucket": "bucket 12 of 12",
+            }
+            assert failure.step == buckets.get(step, step)
+
+
+def check_state(state, ending, expected, step, may_be_unknown):
+    if step in ("connect", "open"):
+        assert state == "untouched" or may_be_unknown
+    if state == "untouched" or step in ("connect", "open"):
+        assert not ending.got
+        assert not ending.hooked
+    if state == "complete":
+        assert ending.got == expected
+        assert ending.hooked
+    assert step == "post-hook" or not ending.hooked

@@ -1,0 +1,84 @@
+"""The demo and the benchmark, run as a user runs them."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.actors import wait_until
+
+COMMAND = Path(sys.executable).with_name("checkpoint-engine")
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    import tokenizers
+    import transformers
+
+    folder = tmp_path_factory.mktemp("model")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(64)}, "w0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        tie_word_embeddings=True,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder, max_shard_size="20kB")
+    return folder
+
+
+def test_the_demo_on_a_terminal(small_model):
+    ours, theirs = pty.openpty()
+    size = {"TQDM_NCOLS": "80", "TQDM_NROWS": "24"}
+    demo = subprocess.Popen([COMMAND, "demo", small_model], stdout=theirs, stderr=theirs, env={**os.environ, **size})
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(4096):
+            shown += chunk
+    assert demo.wait() == 0, shown.decode()
+    assert shown.count(b": yes") == 2
+    assert b"worker 1:   0%|" in shown
+    assert b"delivered" in shown
+
+
+def group_members(group):
+    members = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            state, _, its_group = path.read_text().rpartition(")")[2].split()[:3]
+            members += [path] * (int(its_group) == group and state != "Z")
+    return members
+
+
+def test_the_demo_cleans_up_after_ctrl_c(small_model):
+    with subprocess.Popen(
+        [COMMAND, "demo", small_model],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        env={**os.environ, "PYTHONUNBUFFERED": "1"},
+    ) as demo:
+        assert any("worker 1" in line for line in demo.stdout)
+        assert len(group_members(demo.pid)) >= 5
+        os.killpg(demo.pid, signal.SIGINT)
+        assert demo.communicate()[1].strip() == "checkpoint-engine: interrupted"
+    assert demo.returncode == 130
+    wait_until(lambda: not group_members(demo.pid), "its processes to end")
+
+
+def test_the_benchmark_gives_every_target_a_ratio():
+    output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1"])
+    rows = json.loads(output)["rows"]
+    assert sorted(row["target"] for row in rows if row["target"]) == [1.05, 1.3, 1.3, 1.3, 1.5, 2.3, 6]
+    assert all(row["ratio"] == row["value"] / row["baseline_value"] > 0 for row in rows)

@@ -1,0 +1,160 @@
+"""Whatever the bytes, a decoder gives a sound value or our own error."""
+
+import json
+import os
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save
+
+from checkpoint_engine import errors, wire
+from checkpoint_engine.cluster import messages as control
+from checkpoint_engine.delivery import messages
+from checkpoint_engine.delivery.checks import Checks, encode_checks
+from checkpoint_engine.delivery.views import Views
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.demand import Want, demand
+from checkpoint_engine.layout.holdings import Holdings, Kind
+from checkpoint_engine.layout.layout import join
+from checkpoint_engine.layout.plan import plan
+from checkpoint_engine.layout.table import Table
+from checkpoint_engine.sources.safetensors_file import OpenFile, read_index
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 1 << 65) | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@st.composite
+def damaged(draw, data):
+    data = bytearray(data)
+    for _ in range(draw(st.integers(0, 2))):
+        data[draw(st.integers(0, len(data) - 1))] = draw(st.sampled_from(b'0129-"[,e \x00\x01\x80\xff'))
+    return bytes(data[: draw(st.sampled_from([None] * 8 + [-1, 9]))])
+
+
+@st.composite
+def altered(draw, document):
+    """One value, at any depth, replaced by any other."""
+    if not isinstance(document, dict | list) or not document or draw(st.integers(0, 5)) == 0:
+        return draw(JSON)
+    key = draw(st.sampled_from(list(document) if isinstance(document, dict) else range(len(document))))
+    copy = document.copy()
+    copy[key] = draw(altered(document[key]))
+    return copy
+
+
+FILE = save({"a": torch.ones(2, 3), "b": torch.ones(4, dtype=torch.uint8), "c": torch.ones(0)}, {"k": "v"})
+DATA_AT = 8 + int.from_bytes(FILE[:8], "little")
+
+
+def with_header(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + FILE[DATA_AT:]
+
+
+@settings(max_examples=600)
+@given(damaged(FILE) | altered(json.loads(FILE[8:DATA_AT])).map(with_header))
+def test_headers_are_read_as_the_safetensors_library_reads_them(data):
+    with open(os.memfd_create("file"), "wb") as memory:
+        memory.write(data)
+        memory.flush()
+        with closing(OpenFile(Path(f"/proc/self/fd/{memory.fileno()}"))) as file:
+            try:
+                ours = {
+                    t.name: (dtypes.NAMES[t.kind.dtype], t.kind.shape, data[t.offset_bytes :][: t.nbytes])
+                    for t in read_index(file).tensors
+                }
+            except errors.SourceError:
+                ours = None
+    try:
+        theirs = {name: (t["dtype"], tuple(t["shape"]), bytes(t["data"])) for name, t in safetensors.deserialize(data)}
+    except safetensors.SafetensorError:
+        theirs = None
+    # An empty tensor can have any length at all, and there ours is the stricter.
+    assert ours == theirs or (ours is None and any(n >= 1 << 56 for _, shape, _ in theirs.values() for n in shape))
+
+
+FAILURE = errors.Failure(1, "worker", "error", "open", "cause")
+SAMPLES = [
+    (messages.FROM_WORKER, messages.Need(memories=[1], inbox="0" * 8)),
+    (messages.FROM_WORKER, messages.Failed(failure=FAILURE)),
+    (messages.FROM_RANK, messages.Abort(failures=(FAILURE,), workers={0: "complete"})),
+    (messages.FROM_RANK, messages.Bucket(index=3)),
+    (control.TO_REFEREE, control.Offer(call=1, round=2, topic="t", body="{}")),
+    (control.TO_RANK, control.Verdict(call=1, failures=(FAILURE,), workers={}, fatal=False)),
+]
+
+
+@pytest.mark.parametrize(("adapter", "message"), SAMPLES)
+@given(st.data())
+def test_messages(adapter, message, data):
+    assert wire.decode(adapter, message.encode()) == message
+    raw = data.draw(damaged(message.encode()) | altered(json.loads(message.encode())).map(json.dumps))
+    with suppress(errors.ProtocolError):
+        decoded = wire.decode(adapter, raw)
+        assert wire.decode(adapter, decoded.encode()) == decoded
+
+
+HOLDINGS = Holdings(segments=1)
+for number, shape in enumerate([(2, 3), (), (0, 4), (5,)]):
+    HOLDINGS.add(f"t{number}", HOLDINGS.number(Kind.whole(dtypes.CODE[torch.float32], shape)), 0, 64 * number)
+LAYOUT = join("key", [HOLDINGS])
+CATALOGUE = LAYOUT.catalogue
+DEMAND = demand(LAYOUT, {(0,): Want.everything(CATALOGUE)})
+PLAN = plan(DEMAND, 0, True, 100, 1000)
+MEMORY = torch.zeros(256, dtype=torch.uint8)
+
+
+def use_table(blob):
+    views = Views(CATALOGUE, Table.decode(blob, CATALOGUE))
+    weights_of = views.over({0: MEMORY}, MEMORY.device)
+    for _, tensor in (pair for index in range(len(views.table.bounds) - 1) for pair in weights_of(index)):
+        assert not tensor.numel() or 0 <= tensor.data_ptr() - MEMORY.data_ptr() <= len(MEMORY) - tensor.nbytes
+
+
+def use_checks(blob):
+    with pytest.raises(errors.VerificationError):
+        Checks(blob, CATALOGUE, PLAN.table).verify(0, lambda number: MEMORY)
+
+
+def use_holdings(blob):
+    with suppress(errors.SourceError):
+        assert (join("key", [Holdings.decode(blob)]).pieces.nbytes > 0).all()
+
+
+def use_want(blob):
+    assert demand(LAYOUT, {(0,): Want.decode(blob, CATALOGUE)}).total_bytes <= CATALOGUE.total_bytes
+
+
+def use_catalogue(blob):
+    assert Catalogue.decode(blob).total_bytes >= 0
+
+
+@pytest.mark.parametrize(
+    ("blob", "use"),
+    [
+        (PLAN.table.encoded, use_table),
+        (encode_checks(DEMAND, PLAN, np.zeros(3, np.int64)), use_checks),
+        (HOLDINGS.encode(), use_holdings),
+        (Want.everything(CATALOGUE).encode(), use_want),
+        (CATALOGUE.encoded, use_catalogue),
+    ],
+    ids=["table", "checks", "holdings", "want", "catalogue"],
+)
+@settings(max_examples=400)
+@given(st.data())
+def test_tables(blob, use, data):
+    use(blob)
+    columns_at = 8 + int.from_bytes(blob[:8], "little")
+    with suppress(errors.ProtocolError):
+        use(data.draw(damaged(blob) | damaged(blob[columns_at:]).map(blob[:columns_at].__add__)))
