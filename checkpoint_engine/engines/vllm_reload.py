@@ -27,7 +27,7 @@ class Reload:
             from vllm.model_executor.model_loader.reload import layerwise
         except ImportError:
             layerwise = None
-        self._layerwise = layerwise
+        self._layerwise: Any = layerwise
         self._model = model
         self._model_config = model_config
         self._device = device
@@ -35,6 +35,7 @@ class Reload:
         self._loaders = [layer for layer in self._layers.values() if hasattr(layer, "load_weights")]
         self._shared = set(owner.modules()).intersection(self._layers.values()) if owner else set()
         self._begun = False
+        self._expert_kernels: list[tuple[Any, object]] = []
 
     def load(self, weights: Weights) -> None:
         """The tensors are borrowed: any that vLLM keeps is given memory of its own."""
@@ -44,6 +45,7 @@ class Reload:
             self._begun = True
             if self._layerwise:
                 self._layerwise.initialize_layerwise_reload(self._model)
+                self._drop_expert_kernels()
         borrowed = {tensor.untyped_storage().data_ptr() for _, tensor in weights}
         with _no_completeness_check(), _ignoring_weights(self._shared):
             self._model.load_weights(weights)  # type: ignore[operator]
@@ -59,8 +61,7 @@ class Reload:
             return
         if self._layerwise:
             self._check_whole_layers(subset)
-            self._layerwise.finalize_layerwise_reload(self._model, self._model_config)
-            self._repack_tied_heads()
+            self._finalize()
         else:
             from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
@@ -73,8 +74,15 @@ class Reload:
             for info in self._unfinished().values():
                 info.loaded_weights.clear()
                 info.load_numel = info.load_numel_total = 0
-            self._layerwise.finalize_layerwise_reload(self._model, self._model_config)
+            self._finalize()
         self._begun = False
+
+    def _finalize(self) -> None:
+        self._layerwise.finalize_layerwise_reload(self._model, self._model_config)
+        self._repack_tied_heads()
+        for method, kernel in self._expert_kernels:
+            if method.moe_kernel is None:  # Its layer was not loaded.
+                method.moe_kernel = kernel
 
     def _unfinished(self) -> dict[str, Any]:
         if not self._layerwise:
@@ -97,6 +105,14 @@ class Reload:
             raise MismatchError(f"only= must name all of a layer's tensors or none, but splits {name_some(short)}")
         if short:
             logger.warning("unless they are padded, the checkpoint lacks some tensors of %s", name_some(short))
+
+    def _drop_expert_kernels(self) -> None:
+        """On the CPU, experts are packed only when their kernel is made, and vLLM would keep the one it has."""
+        for layer in self._layers.values() if self._device.type == "cpu" else ():
+            method: Any = getattr(layer, "quant_method", None)
+            if getattr(method, "moe_kernel", None) is not None:
+                self._expert_kernels.append((method, method.moe_kernel))
+                method.moe_kernel = None
 
     def _repack_tied_heads(self) -> None:
         """A CPU kernel has a packed copy of the head, which is not remade when only the embedding was loaded."""

@@ -1,0 +1,21 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.vllm.servers import Server
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    """Starts a server for each list of flags, all at once, and waits for them."""
+    with ExitStack() as stack:
+
+        def serve(model, *flag_lists):
+            folders = [tmp_path_factory.mktemp("server") for _ in flag_lists]
+            servers = [
+                stack.enter_context(closing(Server(folder, model, *flags)))
+                for folder, flags in zip(folders, flag_lists, strict=True)
+            ]
+            return [server.wait() for server in servers]
+
+        yield serve

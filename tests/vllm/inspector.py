@@ -1,0 +1,18 @@
+"""The worker extension, with a way for tests to see the weights that the kernels use."""
+
+import torch
+
+from checkpoint_engine.worker import VllmColocateWorkerExtension
+from tests.support.tensors import fingerprint
+
+
+class Extension(VllmColocateWorkerExtension):
+    def fingerprints_in_use(self):
+        found = {}
+        for prefix, model in (("target", self.get_model()), ("draft", self.get_draft_model())):
+            found |= {name: tensor for name, tensor in model.named_parameters(prefix) if tensor.numel()}
+            for name, layer in model.named_modules(prefix=prefix):
+                if hasattr(layer, "cpu_linear"):  # Its weight is only to be had by multiplying.
+                    width = getattr(layer, "input_size", None) or layer.weight.shape[1]
+                    found[name] = layer.cpu_linear(torch.eye(width), None, None)
+        return {name: fingerprint(tensor) for name, tensor in found.items()}

@@ -1,0 +1,111 @@
+"""Real vLLM servers on the loopback interface."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import httpx
+
+from checkpoint_engine.engines.vllm_client import BACKEND, EXTENSION
+
+WITH_EXTENSION = ("--worker-extension-cls", EXTENSION)
+WITH_BACKEND = ("--weight-transfer-config", f'{{"backend": "{BACKEND}"}}')
+DUMMY = ("--load-format", "dummy")
+PROMPT = [5, 81, 17, 230, 44, 9]
+
+_ENV = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+_FLAGS = (
+    *("--host", "127.0.0.1", "--served-model-name", "model", "--skip-tokenizer-init", "--enforce-eager"),
+    *("--max-model-len", "4096", "--kv-cache-memory-bytes", str(1 << 27), "-cc", '{"custom_ops":["none"]}'),
+    *("--generation-config", "vllm", "--gpu-memory-utilization", "0.05"),
+)
+
+
+_ports = iter(range(20_000 + os.getpid() % 100 * 100, 32_000, 2))
+
+
+def quiet_port():
+    """It and the next are free, and below those that the kernel might hand to others while a server starts."""
+    for port in _ports:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 1)),
+        ):
+            return port
+    raise AssertionError("no free port")
+
+
+class Server:
+    """Starting does not wait. `folder` is for its log, and for the entry point of the test kernels."""
+
+    def __init__(self, folder, model, *flags):
+        plugin = folder / "test_kernels-0.dist-info"
+        plugin.mkdir()
+        (plugin / "METADATA").write_text("Name: test-kernels\nVersion: 0\n")
+        (plugin / "entry_points.txt").write_text("[vllm.general_plugins]\nkernels = tests.vllm.kernels:install\n")
+        port, self._log = quiet_port(), folder / "log"
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.
+        env = {**os.environ, **_ENV, "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{folder}"}
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--port", str(port)]
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [*command, *_FLAGS, *flags], env=env, stdout=log, stderr=log, cwd=folder, start_new_session=True
+            )
+
+    def wait(self):
+        deadline = time.monotonic() + 800
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if self.http.get("/health").is_success:
+                    return self
+            time.sleep(0.2)
+        raise AssertionError(f"vLLM did not start:\n{self.log()}")
+
+    def log(self):
+        return self._log.read_text()[-12_000:]
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            self._process.terminate()  # It removes its shared memory.
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(20)
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self.http.close()
+
+    def request(self, prompt=PROMPT, tokens=4, **more):
+        body = {"model": "model", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        return {**body, "logprobs": 5, "return_tokens_as_token_ids": True, **more}
+
+    def answer(self, prompt=PROMPT, tokens=4, replica=None):
+        """The likeliest tokens at each step, with their log-probabilities."""
+        headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
+        response = self.http.post("/v1/completions", json=self.request(prompt, tokens), headers=headers)
+        assert response.is_success, response.text + self.log()
+        steps = response.json()["choices"][0]["logprobs"]["top_logprobs"]
+        assert len(steps) == tokens
+        return steps
+
+    def get(self, route):
+        (value,) = self.http.get(route).raise_for_status().json().values()
+        return value
+
+    def post(self, route, **body):
+        return self.http.post(route, json=body).raise_for_status().json()

@@ -1,0 +1,77 @@
+"""Data parallelism, and a draft model for speculative decoding. Each server is its own reference: it starts with A."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from checkpoint_engine import VllmEngine, request_inference_to_update
+from tests.support.actors import Actors
+from tests.vllm import models
+from tests.vllm.scene import A, B, Ranks, cut_short
+from tests.vllm.servers import WITH_BACKEND, WITH_EXTENSION, quiet_port
+
+
+@pytest.fixture(scope="module")
+def scene(serve, tmp_path_factory):
+    folder = models.with_draft(tmp_path_factory.mktemp("model"))
+    replicated, speculating = serve(
+        folder,
+        ("-dp", "2", "--api-server-count", "1", "--data-parallel-rpc-port", str(quiet_port()), *WITH_EXTENSION),
+        (
+            *("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}', "--dtype", "float32"),
+            *("--worker-extension-cls", "tests.vllm.inspector.Extension", *WITH_BACKEND),
+        ),
+    )
+    a = in_use(speculating)
+    return SimpleNamespace(folder=folder, replicated=replicated, speculating=speculating, a=a)
+
+
+def in_use(server):
+    return server.post("/collective_rpc", method="fingerprints_in_use")["results"][0]
+
+
+def test_every_replica_is_updated_and_rolled_back(scene):
+    server = scene.replicated
+
+    def answers():
+        return [server.answer(replica=replica) for replica in range(2)]
+
+    a = answers()
+    with closing(Actors()) as actors:
+        ranks = Ranks(actors, scene.folder)
+        assert len(ranks.publish(B, server).workers) == 2
+        b = answers()
+        assert b[0] == b[1] != a[0]
+        assert "was restored to" in str(ranks.error(A, server, cut_short))
+        assert answers() == b
+        ranks.publish(A, server)
+    assert answers() == a
+
+
+@pytest.fixture(params=["extension", "native"])
+def target(request, scene):
+    url = scene.speculating.url
+    if request.param == "native":
+        return VllmEngine(url)
+    return lambda paths: request_inference_to_update(f"{url}/collective_rpc", paths)
+
+
+def test_the_draft_model_is_updated_too(scene, ps, target, monkeypatch):
+    monkeypatch.setenv("PS_MAX_BUCKET_SIZE_GB", "0.00004")
+    ps.publish("b", models.weights(scene.folder, B), target)
+    b = in_use(scene.speculating)
+    assert [name for name in b if name.startswith("draft.") and "qkv_proj" in name]
+    assert [name for name in b if b[name] == scene.a[name]] == []
+    ps.publish("a", scene.folder, target)
+    assert in_use(scene.speculating) == scene.a
+
+
+def test_a_draft_model_can_have_tensors_of_its_own(scene, ps, target):
+    a, b = models.weights(scene.folder), models.weights(scene.folder, B)
+    ps.publish("mixed", {**a, **{f"draft.{name}": tensor for name, tensor in b.items()}}, target)
+    mixed = in_use(scene.speculating)
+    # The embedding and the head are the target model's, which the draft's tensors must not overwrite.
+    assert {name for name in mixed if mixed[name] != scene.a[name]} == {name for name in mixed if "mtp_layers" in name}
+    ps.publish("a", a, target)
+    assert in_use(scene.speculating) == scene.a

@@ -1,0 +1,167 @@
+"""A small dense model and a small mixture of experts at TP=2. The reference server has the native backend."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from checkpoint_engine import VllmEngine, request_inference_to_update
+from checkpoint_engine.errors import WorkerError
+from tests.support.actors import Actors, wait_until
+from tests.vllm import models
+from tests.vllm.scene import A, B, Ranks, cut_short, with_stray
+from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION, quiet_port
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def _scene(serve, folder):
+    flags = ("-tp", "2", "--dtype", "float32")
+    native, server = serve(folder, (*flags, *WITH_BACKEND), (*flags, *DUMMY, *WITH_EXTENSION))
+    a = native.answer()
+    assert server.answer() != a
+    with closing(Actors()) as actors:
+        yield SimpleNamespace(folder=folder, native=native, server=server, a=a, ranks=Ranks(actors, folder))
+
+
+@pytest.fixture(scope="module")
+def dense(serve, tmp_path_factory):
+    yield from _scene(serve, models.dense(tmp_path_factory.mktemp("dense")))
+
+
+@pytest.fixture(scope="module")
+def mixture(serve, tmp_path_factory):
+    yield from _scene(serve, models.mixture(tmp_path_factory.mktemp("mixture")))
+
+
+@pytest.fixture(params=["dense", "mixture"])
+def scene(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("which", ["server", "native"])
+def test_a_then_b_then_a_equals_a_normal_load(scene, which, route):
+    server, answers = getattr(scene, which), []
+    for seed in (A, B, A):
+        report = scene.ranks.publish(seed, server, route=route, verify=True)
+        answers.append(server.answer())
+    assert answers[0] == answers[2] == scene.a != answers[1]
+    assert (report.route, server.get("/weight_info")) == (route, report.version)
+    print(report)
+
+
+@pytest.mark.parametrize("which", ["server", "native"])
+@pytest.mark.parametrize("fault", [cut_short, with_stray])
+def test_a_failure_in_mid_update_is_rolled_back(scene, which, fault):
+    server = getattr(scene, which)
+    version = scene.ranks.publish(A, server).version
+    error = scene.ranks.error(B, server, fault)
+    assert isinstance(error, WorkerError)
+    assert "partly written" in error.workers.values()
+    assert "was restored to" in str(error)
+    assert (server.answer(), server.get("/weight_info")) == (scene.a, version)
+
+
+def test_with_no_way_back_requests_wait_for_a_whole_update(dense):
+    server = dense.server
+    assert "stays paused" in str(dense.ranks.error(B, server, cut_short, keep=1))
+    assert (server.get("/is_paused"), server.get("/weight_info")) == (True, "incomplete")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.answer)
+        dense.ranks.publish(A, VllmEngine(server.url, wake=True))
+        assert waiting.result() == dense.a
+
+
+@pytest.mark.parametrize("form", [dict, list])
+def test_a_plain_req_func_works_and_its_failure_does_not_kill_the_engine(dense, form):
+    url, leader = f"{dense.server.url}/collective_rpc", dense.ranks.job.ranks[0].pid
+
+    def req_func(paths):
+        if os.getpid() == leader:
+            request_inference_to_update(url, form(paths))
+
+    assert isinstance(dense.ranks.error(B, req_func, cut_short), WorkerError)
+    assert dense.server.answer() != dense.a  # Nobody paused it, so it answers from what it has.
+    dense.ranks.publish(A, req_func)
+    assert dense.server.answer() == dense.a
+
+
+def test_every_request_is_answered_by_one_whole_version(dense):
+    server, answers, stop = dense.server, [], threading.Event()
+    dense.ranks.publish(B, server)
+    b = server.answer(tokens=8)
+    dense.ranks.publish(A, server)
+    a = server.answer(tokens=8)
+
+    def ask():
+        while not stop.is_set():
+            answers.append(server.answer(tokens=8))
+
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(ask)
+        try:
+            for seed, expected in [(B, b), (A, a)]:
+                dense.ranks.publish(seed, server)
+                dense.ranks.error(A + B - seed, server, cut_short)
+                later = len(answers) + 1
+                wait_until(lambda later=later: len(answers) > later or asking.done())
+                assert answers[later] == expected
+        finally:
+            stop.set()
+        asking.result()
+    assert a != b
+    assert all(answer in (a, b) for answer in answers)
+
+
+@pytest.mark.parametrize("pause", ["keep", "abort"])
+def test_a_request_in_flight_is_kept_or_aborted(dense, pause):
+    server = dense.server
+    with server.http.stream("POST", "/v1/completions", json=server.request(tokens=4000, stream=True)) as response:
+        chunks = (json.loads(line[6:])["choices"][0] for line in response.iter_lines() if line.startswith("data: {"))
+        next(chunks)
+        dense.ranks.publish(A, VllmEngine(server.url, pause=pause))
+        assert server.post("/abort_requests")["aborted"] == (pause == "keep")
+        assert list(chunks)[-1]["finish_reason"] == "abort"
+    assert server.answer() == dense.a
+
+
+def test_only_updates_whole_layers_and_refuses_part_of_one(dense):
+    server, names = dense.server, list(models.weights(dense.folder))
+    some = [name for name in names if "layers.0." in name]
+    dense.ranks.publish(A, server)
+    error = dense.ranks.error(B, server, only=["model.layers.0.self_attn.q_proj.weight"])
+    assert "splits model.layers.0.self_attn.qkv_proj" in str(error)
+    assert server.answer() == dense.a
+    dense.ranks.publish(B, server, only=some)
+    assert server.answer() != dense.a
+    dense.ranks.publish(A, server, only=some)
+    assert server.answer() == dense.a
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_tied_head_may_come_too(dense, first):
+    def with_head(tensors):
+        head = {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+        return {**head, **tensors} if first else {**tensors, **head}
+
+    dense.ranks.publish(B, dense.server, with_head)
+    dense.ranks.publish(A, dense.server, with_head)
+    assert dense.server.answer() == dense.a
+
+
+@pytest.mark.parametrize(("example", "ranks"), [("colocated.py", 2), ("sidecar.py", 3)])
+def test_example(dense, tmp_path, example, ranks):
+    dense.ranks.publish(B, dense.server)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--master-port", str(quiet_port())]
+    arguments = [dense.folder, "--url", dense.server.url, "--steps", "2", "--save", tmp_path]
+    subprocess.run([sys.executable, *launch, EXAMPLES / example, *arguments], check=True, timeout=400)
+    trained = dense.server.answer()
+    dense.ranks.publish(A, dense.native, lambda _: models.weights(tmp_path))
+    assert trained == dense.native.answer() != dense.a
