@@ -33,8 +33,9 @@ def costs(monkeypatch):
         (host.Mapping, "__init__"),
         (planner, "_divide"),
     ]:
+        original = getattr(owner, name)
 
-        def counting(*args, name=name, original=getattr(owner, name), **kwargs):
+        def counting(*args, name=name, original=original, **kwargs):
             done.append(name)
             return original(*args, **kwargs)
 

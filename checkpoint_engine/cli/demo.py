@@ -141,5 +141,7 @@ class _Worker:
 
     def matches_reference(self) -> bool:
         reference = self._models.from_pretrained(self._folder, dtype=self._model.dtype).to(self._model.device).eval()
+        for parameter in reference.parameters():  # They may lie in a mapped file, and BLAS rounds by alignment.
+            parameter.data = parameter.data.clone()
         with torch.no_grad():
             return torch.equal(self._model(**self._prompt).logits, reference(**self._prompt).logits)
