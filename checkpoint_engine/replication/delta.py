@@ -26,7 +26,8 @@ _MAGIC = b"CED"
 _WIDTHS = (1, 2, 4, 8)
 _GAP = np.dtype("<u4")
 _NUMBER = struct.Struct("<I")
-_CHUNK = 1 << 18  # Elements scanned at a time, so that the changed ones are picked from the cache.
+_CHUNK = 1 << 19  # Elements scanned at a time, so that the changed ones are picked from the cache.
+_FEW = 1000  # With fewer changes in a chunk, the extra calls of `_few_places` cost more than they save.
 _DENSE = 3  # A span in which more than one in this many elements changed is left out.
 
 
@@ -108,14 +109,31 @@ def _changes(old: NDArray[Any], new: NDArray[Any], passed: int) -> tuple[list[An
     places, steps, allowed = [], [], len(new) // _DENSE
     for low in range(0, len(new), _CHUNK):
         before, after = old[low : low + _CHUNK], new[low : low + _CHUNK]
-        at = (before != after).nonzero()[0]
-        allowed -= len(at)
-        if allowed < 0:
+        changed = before != after
+        count = int(np.count_nonzero(changed))
+        if (allowed := allowed - count) < 0:
             return None
+        at = _few_places(changed) if _FEW <= count <= len(changed) // 10 else changed.nonzero()[0]
         steps.append(after.take(at) - before.take(at))
         at += passed + low
         places.append(at)
     return places, steps
+
+
+def _few_places(mask: NDArray[np.bool_]) -> NDArray[Any]:
+    """As `nonzero`, which mispredicts a branch for each hit unless over a tenth are hits.
+
+    So narrow down from words to bytes to bits: at each level, enough of what is left are hits.
+    """
+    packed = np.packbits(mask, bitorder="little")
+    words = np.append(packed, np.zeros(-len(packed) % 4, np.uint8)).view(np.uint32)
+    word = (words != 0).nonzero()[0]
+    octets = words.take(word).view(np.uint8)
+    octet = (octets != 0).nonzero()[0]
+    bit = np.unpackbits(octets.take(octet), bitorder="little").view(bool).nonzero()[0]
+    firsts = word.take(octet >> 2) << 5 | (octet & 3) << 3
+    places: NDArray[Any] = firsts.take(bit >> 3) | bit & 7
+    return places
 
 
 def _compress_planes(column: NDArray[Any], compressor: zstandard.ZstdCompressor) -> Iterator[bytes]:

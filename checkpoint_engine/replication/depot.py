@@ -22,6 +22,8 @@ from checkpoint_engine.sockets import Router, tcp_endpoint
 
 logger = logging.getLogger(__name__)
 
+_STOP_S = 10.0
+
 Frames = list[bytes | memoryview]
 
 
@@ -61,7 +63,7 @@ class Depot:
 
     def close(self) -> None:
         self._context.term()
-        self._thread.join(self._lease_s)
+        self._thread.join(_STOP_S)
 
     def _serve(self) -> None:
         try:

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import zmq
 
 from checkpoint_engine import wire
 from checkpoint_engine.cluster.call import Call
@@ -50,7 +49,6 @@ class Fetcher:
         self._gatherer = gatherer
         self._shelf = shelf
         self._mooncake = mooncake
-        self._context: zmq.Context[zmq.Socket[bytes]] | None = None
         self._described: Recent[str, Pieces] = Recent()
         self._shares: Recent[tuple[str, str | None], Share] = Recent()
 
@@ -59,19 +57,14 @@ class Fetcher:
         marks = [time.perf_counter()]
         call.step = "metas"
         metas, base = self._agree(call, name, origin, base_name)
-        self._context = self._context or zmq.Context()
         with ExitStack() as until:
-            source = until.enter_context(closing(Source(call, self._context, metas)))
+            source = until.enter_context(closing(Source(call, metas)))
             call.step = "describe"
             pieces = self._describe(call, source, metas)
             old = self._shelf.pieces(base.layout) if base else None
             key, ranks = (pieces.key, old.key if old else None), len(call.control.members)
             share = self._shares.get(key, lambda: divide(pieces, old, call.rank, ranks))
-            owners = {pieces.block_owner.item(blocks[0]) for blocks in share.parcels}
-            for owner in owners:
-                source.ask(owner, "hold")
-            for owner in owners:
-                source.reply(owner)
+            source.hold({pieces.block_owner.item(blocks[0]) for blocks in share.parcels})
             marks.append(time.perf_counter())
 
             call.step = "allocate"
@@ -84,7 +77,7 @@ class Fetcher:
 
             call.step = "transfer"
             transfer = Transfer(source, pieces, share, self._lease(base, until), memory)
-            pull = partial(self._pull, call, source, checkpoint, memory) if fabric else _unasked
+            pull = partial(self._pull, source, checkpoint, memory) if fabric else _unasked
             tally = transfer.run(fabric, pull, insist=call.settings.transport == "mooncake")
         tallies = call.exchange(tally)
         marks.append(time.perf_counter())
@@ -130,11 +123,12 @@ class Fetcher:
         asked = owners[call.rank * len(owners) // len(call.control.members)]
 
         def describe() -> Pieces:
-            source.ask(asked, "describe")
-            reply, buffers = source.reply(asked)
-            frames = list(map(bytes, buffers))
+            source.hold([asked])
+            source.ask(asked, verb="describe")
+            reply, connection = source.reply(asked), source.ranks[asked]
+            frames = [bytes(connection.receive()) for _ in range(2) if connection.more]
             if wire.digest(*frames) != reply.checksum:
-                raise VerificationError(f"the list of tensors differs from the digest of {source.name(asked)}")
+                raise VerificationError(f"the list of tensors differs from the digest of {connection.name}")
             return Pieces.decode(metas.layout, frames, owners, metas.total_bytes)
 
         return self._described.get(metas.layout, describe)
@@ -142,7 +136,8 @@ class Fetcher:
     def _register(self, name: str, share: Share) -> Checkpoint:
         """Not yet filled. Nothing can read it before it is gathered."""
         checkpoint = Checkpoint(self._device, self._store.pool, Options(use_shared_memory_pool=True))
-        self._store.checkpoints[name] = checkpoint
+        with self._store.registering(name):
+            self._store.checkpoints[name] = checkpoint
         checkpoint.holdings = share.holdings
         arena = checkpoint.new_arena(share.nbytes)
         arena.take(share.nbytes)
@@ -159,7 +154,6 @@ class Fetcher:
 
     def _pull(
         self,
-        call: Call,
         source: Source,
         checkpoint: Checkpoint,
         memory: Bytes,
@@ -183,14 +177,8 @@ class Fetcher:
             except BaseException as error:
                 done.set_exception(error)
 
-        done.add_done_callback(call.control.wake)
         threading.Thread(target=read, name="checkpoint-engine-mooncake", daemon=True).start()
-        source.wait(owner, done.done)
-        done.result()
-
-    def close(self) -> None:
-        if self._context is not None:
-            self._context.destroy()
+        source.wait(owner, done)
 
 
 def _unasked(*_: object) -> None:

@@ -4,6 +4,7 @@ It listens on every interface and asks for no secret. So it starts only when a f
 registered with it only while that fetch lasts.
 """
 
+import logging
 import os
 import threading
 from collections import Counter
@@ -13,10 +14,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from checkpoint_engine.errors import RemoteError, ResourceError, UsageError
+from checkpoint_engine.errors import RemoteError, ResourceError
 from checkpoint_engine.replication.delta import Bytes
 from checkpoint_engine.replication.messages import Fabric
 from checkpoint_engine.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 CARDS = Path("/sys/class/infiniband")
 
@@ -59,7 +62,12 @@ class Mooncake:
             if settings.transport == "auto" and not (cards and find_spec("mooncake")):
                 return None
             if self._engine is None:
-                self._start(address, "rdma" if cards else "tcp", cards)
+                try:
+                    self._start(address, "rdma" if cards else "tcp", cards)
+                except ResourceError as error:
+                    if settings.transport != "auto":
+                        raise
+                    logger.warning("going on over ZeroMQ: %s", error)
             return self._fabric
 
     def _start(self, address: str, fabric: Fabric, cards: list[str]) -> None:
@@ -69,7 +77,7 @@ class Mooncake:
         except ImportError as error:
             raise ResourceError(f"cannot load Mooncake ({error}): install the p2p extra, {otherwise}") from error
         if ":" in address:
-            raise UsageError(f"Mooncake needs an IPv4 address, not {address}: set PS_SERVE_ADDRESS, {otherwise}")
+            raise ResourceError(f"Mooncake needs an IPv4 address, not {address}: set PS_SERVE_ADDRESS, {otherwise}")
         engine = TransferEngine()
         if code := engine.initialize(address, "P2PHANDSHAKE", fabric, ",".join(cards)):
             raise ResourceError(f"Mooncake did not start on {cards or 'TCP'} (error {code}): see its log, {otherwise}")

@@ -122,16 +122,18 @@ class Replicator:
     @contextmanager
     def _claim(self, name: str) -> Iterator[None]:
         """If the block fails, nothing is left under the name."""
-        with self._store.registering(name):
-            self._unregister(name)  # A rank that registered nothing may still have a manifest.
+        if not isinstance(name, str):
+            raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
+        if name in self._store.checkpoints:
+            raise UsageError(f"checkpoint {name!r} is already registered; unregister it first")
         try:
             yield
         except BaseException:
-            self._unregister(name)
+            if name in self._store.checkpoints:  # Not if the name turned out to be in use on another rank.
+                self._unregister(name)
             raise
 
     def close(self) -> None:
         if self._depot is not None:
             self._depot.close()
-        self._fetcher.close()
         self._mooncake.close()

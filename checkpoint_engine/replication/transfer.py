@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from checkpoint_engine import wire
-from checkpoint_engine.errors import ProtocolError, ResourceError, VerificationError
+from checkpoint_engine.errors import ResourceError, VerificationError
 from checkpoint_engine.replication import delta
 from checkpoint_engine.replication.delta import Bytes
 from checkpoint_engine.replication.messages import Fabric, Form
@@ -49,7 +49,7 @@ class Transfer:
             olds = self._share.block_base[blocks].tolist()
             bases = [self._base.digest(old) if self._base and old >= 0 else None for old in olds]
             asked.append((owner, blocks.tolist()))
-            self._source.ask(owner, "read", fabric=fabric, blocks=asked[-1][1], bases=bases)
+            self._source.ask(owner, verb="read", fabric=fabric, blocks=asked[-1][1], bases=bases)
             if len(asked) >= window:
                 self._take(*asked.popleft(), pull, insist)
         while asked:
@@ -57,49 +57,43 @@ class Transfer:
         return Tally(form_bytes=self._form_bytes, patch_bytes=self._patch_bytes, pulled=self._pulled)
 
     def _take(self, owner: int, blocks: list[int], pull: Pull, insist: bool) -> None:
-        reply, frames = self._source.reply(owner)
+        reply, connection = self._source.reply(owner), self._source.ranks[owner]
         offsets, lengths = self._share.block_offset[blocks].tolist(), self._pieces.block_bytes[blocks].tolist()
         targets = [self._memory[offset : offset + nbytes] for offset, nbytes in zip(offsets, lengths, strict=True)]
-        if not frames or not len(blocks) == len(reply.forms) == len(reply.digests):
-            raise self._malformed(owner)
-        patch, carried = frames[0], frames[1:]
+        if not connection.more or not len(blocks) == len(reply.forms) == len(reply.digests):
+            raise connection.malformed()
+        patch = connection.receive()
         whole = [target for target, form in zip(targets, reply.forms, strict=True) if form >= Form.WHOLE]
         if reply.session is not None:
             if len(reply.addresses) != len(whole):
-                raise self._malformed(owner)
+                raise connection.malformed()
             pull(owner, reply.session, reply.addresses, whole)
             self._pulled = True
         elif whole and insist:
             raise ResourceError(
-                f"PS_TRANSPORT=mooncake, but {self._source.name(owner)} does not offer it: set it there too. "
+                f"PS_TRANSPORT=mooncake, but {connection.name} does not offer it: set it there too. "
                 "Both sides must have RDMA cards, or neither"
             )
-        elif list(map(len, carried)) != list(map(len, whole)):
-            raise self._malformed(owner)
 
         patched = [row for row, form in enumerate(reply.forms) if form is Form.PATCHED]
         if patched:
             itemsize = self._pieces.block_itemsize
             spans = [delta.Span(self._old(owner, blocks[r]), targets[r], itemsize.item(blocks[r])) for r in patched]
-            delta.apply(patch, spans)
+            delta.apply(memoryview(patch), spans)
             self._patch_bytes += len(patch)
-        arriving = iter(carried)
         for block, offset, target, form, due in zip(blocks, offsets, targets, reply.forms, reply.digests, strict=True):
             if form is Form.SAME:
                 np.copyto(target, self._old(owner, block))
             elif form >= Form.WHOLE and reply.session is None:
-                np.copyto(target, np.frombuffer(next(arriving), np.uint8))
+                connection.receive_into(target.data)
             if digest(target) != due:
                 name = self._pieces.regions[self._pieces.block_piece[block]][0]
-                raise VerificationError(f"the bytes of {name!r} differ from the digest of {self._source.name(owner)}")
+                raise VerificationError(f"the bytes of {name!r} differ from the digest of {connection.name}")
             self.digests[offset] = due
             self._form_bytes[form] += len(target)
 
     def _old(self, owner: int, block: int) -> Bytes:
         old = self._share.block_base.item(block)
         if self._base is None or old < 0:
-            raise self._malformed(owner)
+            raise self._source.ranks[owner].malformed()
         return self._base.data(old)
-
-    def _malformed(self, owner: int) -> ProtocolError:
-        return ProtocolError(f"{self._source.name(owner)} sent a reply that does not fit the request")

@@ -1,7 +1,12 @@
 """Training steps in miniature, and the calls that the tests make again and again."""
 
+import itertools
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 
+from checkpoint_engine.replication.transfer import Transfer
 from tests.support.tensors import noise
 
 
@@ -34,3 +39,25 @@ def fetch(state, *args, **kwargs):
 
 def leases(ps):
     return len(ps._replicator._depot._leases)
+
+
+@contextmanager
+def midway(action, parcel=2):
+    """Within, a fetch in this process calls `action(transfer)` before it takes its nth parcel. It must get that far."""
+    original, calls = Transfer._take, itertools.count(1)
+
+    def take(*args):
+        if next(calls) == parcel:
+            action(args[0])
+        return original(*args)
+
+    with mock.patch.object(Transfer, "_take", take):
+        try:
+            yield
+        finally:
+            assert next(calls) > parcel, "the fault did not fire"
+
+
+def is_blank(ps):
+    """Whether nothing is left of failed fetches."""
+    return not (ps._store.checkpoints or ps._store.failures or ps._gatherer.manifests)

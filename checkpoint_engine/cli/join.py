@@ -1,0 +1,152 @@
+"""Give engines the checkpoint of a running job; with `--follow`, each later one too."""
+
+import argparse
+import logging
+import os
+import time
+
+import torch
+
+from checkpoint_engine import wire
+from checkpoint_engine.cli import positive
+from checkpoint_engine.cli.launch import run_ranks
+from checkpoint_engine.engines import SglangEngine, VllmEngine
+from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, RemoteError, UsageError
+from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.replication.metas import Metas, read_metas, write_metas
+from checkpoint_engine.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_ENGINES = {"vllm": VllmEngine, "sglang": SglangEngine}
+_LOOKS_PER_CHECK = 10  # Asking an engine for its version costs it more than the metas cost the source.
+_LONGEST_REST_S = 30.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("metas", help="the URL of the running job's service, or a file of its metas")
+    parser.add_argument("--follow", action="store_true", help="stay, and take each new version as a delta")
+    parser.add_argument(
+        "--engine", action="append", metavar="URL", help="may be repeated (default: http://localhost:8000)"
+    )
+    parser.add_argument("--engine-type", choices=_ENGINES, default="vllm")
+    parser.add_argument("--uds", help="a Unix socket through which to reach the engine")
+    parser.add_argument(
+        "--ranks", type=positive, help="how many to start, one for each worker (default: one for each GPU, or 1)"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="(default: the GPUs, if there are any)")
+    parser.add_argument("--interval", type=_seconds, default=1.0, help="seconds between looks at the metas")
+    parser.add_argument("--timeout", type=_seconds, help="seconds that any wait may last without progress")
+    parser.add_argument("--save-metas-file", metavar="PATH", help="with --follow: let other jobs follow this one")
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) < 1e7:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return seconds
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.save_metas_file and not args.follow:
+        raise UsageError("--save-metas-file needs --follow: metas are of no use once this command has ended")
+    gpus = torch.cuda.device_count() if args.device != "cpu" and torch.cuda.is_available() else 0
+    ranks = args.ranks or gpus or 1
+    if "RANK" in os.environ or ranks == 1:  # Under torchrun, this process is one rank.
+        _join(args)
+    else:
+        run_ranks(ranks, _join, args)
+    return 0
+
+
+def _join(args: argparse.Namespace) -> None:
+    with ParameterServer(device=args.device, timeout=args.timeout) as ps:
+        joiner = _Joiner(ps, args)
+        if args.follow:
+            joiner.follow()
+        else:
+            joiner.say(ps.fetch("joined", args.metas, timeout=args.timeout))
+            joiner.say(ps.update("joined", joiner.engines, args.timeout))
+
+
+class _News(wire.Message):
+    metas: Metas | None
+    lapsed: bool  # An engine no longer has the version that it was given, as after a restart.
+
+
+class _Joiner:
+    def __init__(self, ps: ParameterServer, args: argparse.Namespace) -> None:
+        urls = args.engine or ["http://localhost:8000"]
+        self.engines = [_ENGINES[args.engine_type](url, uds=args.uds) for url in urls]
+        self._ps = ps
+        self._args = args
+        self._ask_s = min(30, Settings.read().seconds(args.timeout) / 4)
+        self._names: dict[str, str] = {}  # Of the registered checkpoints, by version.
+        self._fetched: str | None = None  # These two are versions.
+        self._served: str | None = None
+        self._told: list[str] | None = None  # What the engines said that they held, after the last update.
+        self._looks = 0
+        self._said = ""
+
+    def follow(self) -> None:
+        """Rides out trouble at the source and at the engines. A wrong argument or a lost rank ends it."""
+        rest_s = self._args.interval
+        while True:
+            metas, lapsed = self._look()
+            try:
+                if metas is not None and metas.version != self._fetched:
+                    self._fetch(metas)
+                if self._fetched is not None and (lapsed or self._fetched != self._served):
+                    self._update(self._fetched)
+                rest_s = self._args.interval
+            except UsageError:
+                raise
+            except CheckpointEngineError as error:
+                self.say(f"will try again: {error}")
+                rest_s = max(self._args.interval, min(2 * rest_s, _LONGEST_REST_S))
+            time.sleep(rest_s)
+
+    def _look(self) -> tuple[Metas | None, bool]:
+        with self._ps._cluster.call("join", self._args.timeout) as call:
+            metas, lapsed = None, False
+            if call.rank == 0:
+                try:
+                    metas = Metas.parse(read_metas(self._args.metas, timeout_s=self._ask_s))
+                except (RemoteError, ProtocolError) as error:
+                    self.say(f"waiting: {error}")
+            self._looks += 1
+            if self._told and self._looks % _LOOKS_PER_CHECK == 0:
+                lapsed = self._engine_versions() not in (None, self._told)
+            replies = call.exchange(_News(metas=metas, lapsed=lapsed))
+        return replies[0].metas, any(reply.lapsed for reply in replies)
+
+    def _fetch(self, metas: Metas) -> None:
+        """The version before stays until the next fetch: it is the base of those who follow this job."""
+        for version in self._names.keys() - {self._fetched, self._served}:
+            self._ps.unregister_checkpoint(self._names.pop(version))
+        if metas.version in self._names:  # The source has gone back to it.
+            self._ps.gather_metas(self._names[metas.version], timeout=self._args.timeout)
+        else:
+            name, base = f"{metas.name}@{metas.version}", self._names.get(self._fetched or "")
+            self.say(self._ps.fetch(name, metas.model_dump(), base, self._args.timeout))
+            self._names[metas.version] = name
+        self._fetched = metas.version
+        if self._args.save_metas_file and self._ps.rank == 0:
+            write_metas(self._args.save_metas_file, self._ps.get_metas())
+
+    def _update(self, version: str) -> None:
+        self.say(self._ps.update(self._names[version], self.engines, self._args.timeout))
+        self._served = version
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            self._told = self._engine_versions() or [version] * len(self.engines)
+
+    def _engine_versions(self) -> list[str] | None:
+        try:
+            return [engine.status(self._ask_s).version for engine in self.engines]
+        except CheckpointEngineError:
+            return None
+
+    def say(self, what: object) -> None:
+        """Once for the job, and not twice in a row."""
+        if self._ps.rank == 0 and str(what) != self._said:
+            self._said = str(what)
+            logger.info("%s", self._said)
