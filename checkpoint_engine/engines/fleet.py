@@ -38,8 +38,7 @@ class _Answers(wire.Message):
 
 
 class Fleet:
-    """Engines go by labels, which tell apart those of one local URL on different hosts. Methods with a `call` are
-    collective."""
+    """Engines go by labels, which include the host if the URL is local. Methods with a `call` are collective."""
 
     def __init__(self, call: Call, engines: Sequence[Engine], candidates: Sequence[int]) -> None:
         """Engines that are given only by ranks outside `candidates` are left alone."""
@@ -49,7 +48,7 @@ class Fleet:
         self._devices = {rank: call.control.members[rank].device_id for rank in candidates}
         self._own: dict[str, Engine] = {}
         self._given_by: dict[str, list[int]] = {}
-        self._loading: dict[str, Future[None]] = {}
+        self._latest: dict[str, Future[Any]] = {}
         given = call.exchange(_Given(engines=[(repr(engine), engine.is_local) for engine in engines]))
         hosts = [member.host for member in call.control.members]
         for rank in candidates:
@@ -96,7 +95,7 @@ class Fleet:
 
     def _ask(self, call: Call, labels: Iterable[str], action: Action) -> _Answers:
         own = [label for label in labels if self._speaker[label] == self._rank]
-        futures = {label: _start(partial(self._act, label, action)) for label in own}
+        futures = {label: self._start(label, partial(action, label, self._own[label])) for label in own}
         for future in futures.values():
             future.add_done_callback(call.control.wake)
         _wait(call, lambda: all(future.done() for future in futures.values()), call.timeout_s)
@@ -116,10 +115,22 @@ class Fleet:
             absent=[label for reply in replies for label in reply.absent],
         )
 
-    def _act(self, label: str, action: Action) -> Status | None:
-        if loading := self._loading.get(label):
-            loading.exception()  # After a failure, its workers may still be on their way out.
-        return action(label, self._own[label])
+    def _start(self, label: str, work: Callable[[], Any]) -> "Future[Any]":
+        """After the last work on this engine, even if that was given up on, so that its steps stay in order."""
+        earlier = self._latest.get(label)
+        future = self._latest[label] = Future()
+
+        def run() -> None:
+            if earlier:
+                earlier.exception()
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        # A daemon: an engine that never answers must not keep the process from exiting.
+        threading.Thread(target=run, name="engine request", daemon=True).start()
+        return future
 
     def targets(self, labels: Iterable[str]) -> list[int]:
         return sorted(rank for label in labels for rank in self.ranks[label])
@@ -131,8 +142,7 @@ class Fleet:
                 # Workers on GPUs choose by device id, so there it is enough to know the targets as a whole.
                 by_position = self._devices[self._rank].startswith("CPU-")
                 ranks = self.ranks[label] if by_position else [*self.targets(labels), *self.ranks[label]]
-                self._loading[label] = _start(partial(self._own[label].load, dict(paths[rank] for rank in ranks)))
-                self._loading[label].result()
+                self._start(label, partial(self._own[label].load, dict(paths[rank] for rank in ranks))).result()
                 if update.worker_state() != "complete":
                     raise RemoteError(f"{label} answered, but its worker did not take the update: see its log")
 
@@ -151,17 +161,3 @@ def _wait(call: Call, ready: Callable[[], bool], seconds: float) -> None:
         return ready() or deadline.expired
 
     call.wait(over)
-
-
-def _start(work: Callable[[], Any]) -> "Future[Any]":
-    """On a daemon thread: an engine that never answers must not keep the process from exiting."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="engine request", daemon=True).start()
-    return future

@@ -3,10 +3,12 @@
 import os
 import signal
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from checkpoint_engine import SglangEngine, VllmEngine
+from checkpoint_engine.cluster import cluster
 from checkpoint_engine.engines.engine import Status
 from checkpoint_engine.engines.pairing import pair
 from checkpoint_engine.errors import PeerDiedError, UsageError
@@ -84,6 +86,23 @@ def test_ranks_that_mix_engines_and_functions_fail_together(four, vllm):
     errors = four.errors(publish, 8, [VllmEngine(server.url), [], [], lambda paths: None])
     assert all("ranks made different calls" in str(error) for error in errors)
     assert not server.calls
+
+
+def test_one_local_address_is_a_different_engine_on_each_host(actors, vllm, tmp_path):
+    def move_to_own_host(state):
+        cluster.host_id = lambda: str(os.getpid())
+        os.chdir(tmp_path / str(os.getpid()))
+
+    def start(env):
+        actor = actors.start(env)
+        (tmp_path / str(actor.pid)).mkdir()
+        actor.run(move_to_own_host)
+        return actor
+
+    job = Job(SimpleNamespace(start=start), 2, "streamed", workers=[None] * 2)
+    servers = [vllm(uds=tmp_path / str(rank.pid) / "s") for rank in job.ranks]
+    job.each(publish, 1, [VllmEngine("http://localhost", uds="s")] * 2)
+    assert [server.served for server in servers] == [[[whole(1, 2)]]] * 2
 
 
 def test_when_a_rank_dies_the_engine_stays_paused(actors, vllm):

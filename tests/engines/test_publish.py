@@ -195,7 +195,7 @@ def test_a_pause_that_never_ends_is_taken_back(ps, vllm):
     server.before["pause"] = lambda body: resumed.wait(30) and (500, None)
     server.before["resume"] = lambda body: resumed.set()
     with pytest.raises(RemoteError, match=r"(?s)at step 'pause'.*is unchanged, and serves"):
-        ps.publish("a", A, VllmEngine(server.url), timeout=1.5)
+        ps.publish("a", A, VllmEngine(server.url), timeout=2)
     assert server.served == [[{}]]
 
 

@@ -1,0 +1,74 @@
+"""What the real servers in tests/vllm cannot show: a release without layerwise reload, and a worker on a GPU."""
+
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from checkpoint_engine.engines import vllm_worker
+from checkpoint_engine.worker import VllmColocateWorkerExtension
+from tests.support.tensors import fingerprints, model
+
+
+class Model(torch.nn.Module):
+    """Like some of vLLM's, it holds tensors back in an attribute, until their scales come."""
+
+    def __init__(self):
+        super().__init__()
+        self.pending = {"layer": {}}
+        self.processed = []
+
+    def load_weights(self, weights):
+        self.pending["layer"].update(weights)
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    """Of a release that has only `load_weights` and `process_weights_after_loading`."""
+
+    def process(model, config, device):
+        model.processed.append(fingerprints(model.pending["layer"]))
+
+    modules = {
+        "vllm": SimpleNamespace(),
+        "vllm.config": SimpleNamespace(set_current_vllm_config=nullcontext),
+        "vllm.model_executor.model_loader.utils": SimpleNamespace(process_weights_after_loading=process),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    worker, target = VllmColocateWorkerExtension(), Model()
+    worker.rank, worker.device = 0, torch.device("cpu")
+    worker.model_runner = SimpleNamespace(get_model=lambda: target, drafter=SimpleNamespace(model=Model()))
+    worker.vllm_config = SimpleNamespace(
+        model_config=SimpleNamespace(model="target"),
+        speculative_config=SimpleNamespace(draft_model_config=SimpleNamespace(model="target")),
+        parallel_config=SimpleNamespace(world_size=1, data_parallel_rank=0),
+    )
+    return worker
+
+
+@pytest.mark.parametrize("draft", ["target", "another checkpoint"])
+def test_the_older_way_of_loading(ps, worker, route, draft):
+    worker.vllm_config.speculative_config.draft_model_config.model = draft
+    results = []
+    report = ps.publish("a", model(), lambda paths: results.append(worker.update_weights_from_ipc(paths)))
+    assert results == [{"version": report.version}]
+    assert worker.model_runner.get_model().processed == [fingerprints(model())]
+    assert worker.model_runner.drafter.model.processed == ([fingerprints(model())] if draft == "target" else [])
+
+
+def test_errors_are_values(worker):
+    worker.vllm_config.parallel_config.world_size = 2
+    assert "has 2 workers, but there are 1 addresses" in worker.update_weights_from_ipc({"CPU-0": "x"})["error"]
+    assert "TypeError" in worker.update_weights_from_ipc(7)["error"]
+
+
+def test_on_a_gpu_the_address_is_chosen_by_device_id(worker, monkeypatch):
+    monkeypatch.setattr(vllm_worker, "gpu_id", "GPU-{}".format)
+    monkeypatch.setattr(vllm_worker, "receive", lambda context, address, index, loader: f"{address} on {index}")
+    worker.device = torch.device("cuda", 1)
+    assert worker.checkpoint_engine_device_id() == "GPU-1"
+    assert worker.update_weights_from_ipc([["GPU-0", "first"], ["GPU-1", "second"]]) == {"version": "second on 1"}
+    assert "is on GPU-1, but the addresses are for GPU-0" in worker.update_weights_from_ipc({"GPU-0": "x"})["error"]
