@@ -82,3 +82,13 @@ def test_the_benchmark_gives_every_target_a_ratio():
     rows = json.loads(output)["rows"]
     assert sorted(row["target"] for row in rows if row["target"]) == [1.05, 1.3, 1.3, 1.3, 1.5, 2.3, 6]
     assert all(row["ratio"] == row["value"] / row["baseline_value"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(("route", "status"), [("streamed", "ok"), ("fastest", "failed")])
+def test_the_doctor(route, status):
+    doctor = subprocess.run([COMMAND, "doctor", "--json"], capture_output=True, env={**os.environ, "PS_ROUTE": route})
+    findings = json.loads(doctor.stdout)
+    assert (findings["settings"]["status"], findings["IPC"]["status"]) == (status, status)
+    assert route in findings["IPC"]["detail"]
+    assert all(finding["fix"] for finding in findings.values() if finding["status"] != "ok")
+    assert doctor.returncode == (status == "failed")

@@ -248,7 +248,7 @@ def freed():
 BAD_TENSORS = {
     "meta device": lambda: torch.empty(3, device="meta"),
     "sparse": lambda: torch.eye(3).to_sparse(),
-    "is a list": lambda: [1.0],
+    "is a ndarray": lambda: torch.ones(2).numpy(),
     "has been freed": freed,
     "the limit is 32": lambda: torch.ones([1] * 33),
     "cannot be delivered": lambda: torch.empty(2, dtype=torch.bits8),

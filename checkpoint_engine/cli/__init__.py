@@ -9,8 +9,12 @@ from importlib import import_module
 from checkpoint_engine import __version__
 from checkpoint_engine.errors import CheckpointEngineError
 
-_COMMANDS = {
+COMMANDS = {
     "demo": "update live workers with a real model, and show that it worked",
+    "update": "give a checkpoint to running vLLM or SGLang servers",
+    "join": "give them another job's checkpoint, and with --follow each later one",
+    "serve": "run a server behind HTTP",
+    "doctor": "check this machine's set-up",
     "bench": "measure this machine against the speed targets",
 }
 
@@ -21,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
-        for name, summary in _COMMANDS.items():
+        for name, summary in COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
             if name in argv[:1]:  # Importing torch takes seconds, and --help needs none of it.
                 module = import_module(f"{__name__}.{name}")
@@ -41,6 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def show_log() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("checkpoint_engine").setLevel(logging.INFO)
+
+
+def seconds(text: str) -> float:
+    if not 0 < (number := float(text)) < 1e7:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return number
 
 
 def positive(text: str) -> int:

@@ -1,8 +1,11 @@
 """The processes that a command starts for itself. None outlives it."""
 
+import argparse
 import multiprocessing
 import os
+import signal
 import socket
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
@@ -10,7 +13,9 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
-from checkpoint_engine.cli import show_log
+import torch
+
+from checkpoint_engine.cli import positive, seconds, show_log
 from checkpoint_engine.errors import CheckpointEngineError, PeerDiedError, RemoteError
 
 T = TypeVar("T")
@@ -49,8 +54,10 @@ class Child:
     def __enter__(self) -> "Child":
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         self.pipe.close()
+        if error_type not in (None, KeyboardInterrupt):  # A terminal interrupts the child too.
+            self._process.terminate()
         try:
             self._process.join(_EXIT_S)
         finally:
@@ -61,6 +68,7 @@ class Child:
 def _host(pipe: Connection, env: Mapping[str, str], make: Callable[..., object], args: tuple[object, ...]) -> None:
     os.environ.clear()
     os.environ.update(env)
+    signal.signal(signal.SIGTERM, _leave)
     show_log()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt, EOFError, ConnectionError):
@@ -101,6 +109,35 @@ def run_ranks(count: int, function: Callable[..., T], *args: object) -> list[T]:
             ready = wait(list(waiting))
             results.update({number: ranks[number].result() for pipe, number in waiting.items() if pipe in ready})
     return [results[number] for number in range(count)]
+
+
+def add_arguments(parser: argparse.ArgumentParser, default_ranks: str = "one for each GPU, or 1") -> None:
+    """The flags of every command that `run_as_job` runs."""
+    parser.add_argument(
+        "--ranks", type=positive, help=f"how many to start, unless under torchrun (default: {default_ranks})"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="(default: the GPUs, if there are any)")
+    parser.add_argument(
+        "--timeout", type=seconds, help="seconds that any wait may last without progress (default: 600)"
+    )
+
+
+def run_as_job(function: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    """As one rank of a launcher's job, or else in ranks of its own."""
+    ranks = args.ranks or (args.device != "cpu" and torch.cuda.device_count()) or 1
+    before = signal.signal(signal.SIGTERM, _leave)
+    try:
+        if "RANK" in os.environ or ranks == 1:
+            function(args)
+        else:
+            run_ranks(ranks, function, args)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _leave(number: int, frame: object) -> None:
+    """Exit by way of every clean-up."""
+    sys.exit(128 + number)
 
 
 class _Rank:

@@ -60,12 +60,17 @@ class Cluster:
             self._control = Control(link, self.members, rank)
             self._cleanup.callback(self._control.close)
             self.groups = Groups(device, self.members, rank)
-            self._cleanup.callback(self.groups.abandon)
+            self._cleanup.callback(self.groups.close)
             with self.call("ParameterServer", timeout_s) as call:
                 call.barrier()
         except BaseException:
             self.close()
             raise
+
+    @property
+    def broken(self) -> bool:
+        """Whether a rank is known to be lost. Safe to ask from any thread."""
+        return self._fatal is not None or bool(self._control.dead_neighbours())
 
     def _meet(self, me: Member, master: tuple[str, int], timeout_s: float) -> tuple[list[Member], Link]:
         if me.world_size == 1:

@@ -5,7 +5,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,12 +18,14 @@ from checkpoint_engine import wire
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.referee import INQUEST_S
 from checkpoint_engine.cluster.rendezvous import Member
+from checkpoint_engine.deadline import Deadline
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.errors import Failure, Fault
 from checkpoint_engine.lru import Recent
 
 _ABORT_S = 0.5
+_CLOSE_S = 10.0  # A thread that is still inside NCCL when the interpreter exits can crash it.
 
 
 def serve_store(address: str) -> dist.TCPStore:
@@ -42,6 +44,7 @@ class Group:
         self.store: dist.TCPStore | None = None  # On the first member.
         self._position = {rank: position for position, rank in enumerate(ranks)}
         self._backend = device.new_backend()
+        self.ending: threading.Thread | None = None
         self._aborted = False
 
     def connect(self, me: Member, host: str, port: int, timeout: timedelta) -> None:
@@ -60,17 +63,17 @@ class Group:
         return [(data, self._position[rank]) for data, rank in transfers]
 
     def abort(self) -> None:
+        """It goes on in `ending`, since an abort can itself get stuck in the driver."""
+
         def end() -> None:
             self._backend.abort()
             self.store = None
 
         self._aborted = True
         thread = threading.Thread(target=end, name="checkpoint-engine-abort", daemon=True)
-        try:
-            thread.start()  # An abort can itself get stuck in the driver.
-        except RuntimeError:  # No thread starts while the interpreter exits, and none need.
-            return
-        thread.join(_ABORT_S)
+        with suppress(RuntimeError):  # No thread starts while the interpreter exits, and none need.
+            thread.start()
+            self.ending = thread
 
 
 class _Held(wire.Message):
@@ -102,7 +105,8 @@ class Groups:
         self._device = device
         self._members = members
         self._rank = rank
-        self._groups: Recent[tuple[int, ...], Group] = Recent(4, Group.abort)
+        self._groups: Recent[tuple[int, ...], Group] = Recent(4, self._abort)
+        self._ending: list[threading.Thread] = []
 
     def get(self, call: Call, ranks: tuple[int, ...]) -> Group | None:
         """Called by all ranks. None on those outside the group."""
@@ -156,7 +160,17 @@ class Groups:
         with on_network(call):
             call.result(self.lane.submit(job))
 
-    def abandon(self) -> "list[Future[Any]]":
+    def _abort(self, group: Group) -> None:
+        group.abort()
+        self._ending = [thread for thread in (*self._ending, group.ending) if thread and thread.is_alive()]
+
+    def abandon(self, wait_s: float = _ABORT_S) -> "list[Future[Any]]":
         """End all collectives. Returns any job that is stuck all the same."""
         self._groups.clear()
-        return self.lane.stop(_ABORT_S)
+        deadline = Deadline(wait_s)
+        for thread in self._ending:
+            thread.join(deadline.left_s)
+        return self.lane.stop(deadline.left_s)
+
+    def close(self) -> None:
+        self.abandon(_CLOSE_S)

@@ -55,7 +55,7 @@ class _Reply(wire.Message):
     error: str = "rank 0 gave up before all ranks had met"
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
@@ -92,7 +92,7 @@ def host_meeting(
 def _listen(address: str, port: int) -> socket.socket:
     # A host's own name may resolve to loopback on it and to another address elsewhere, so only a literal counts.
     try:
-        if _is_loopback(address):
+        if is_loopback(address):
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             return socket.create_server((address, port), family=family, backlog=4096)
         if socket.has_dualstack_ipv6():

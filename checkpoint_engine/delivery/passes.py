@@ -72,9 +72,9 @@ class Pass:
         self._stages["connect"] = connect_s
         with self._stage("open"):
             key, wanted = self._agree_on_demand()
+            network = self._network()  # First: NCCL takes memory, which the ring then cannot have.
             steps = self._plan(key, wanted)
             checks = encode_checks(wanted, steps, self._digests(key, wanted)) if self._terms.verify else b""
-            network = self._network()
             ring = self._outfit.rings.acquire(steps.ring_bytes)
             segment = self._segments(steps)
             if channel:

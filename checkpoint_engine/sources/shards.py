@@ -49,11 +49,13 @@ class Shards(NamedTuple):
 
 
 def is_sharded(value: object) -> bool:
-    return isinstance(value, Piece) or hasattr(value, "__create_write_items__")
+    return isinstance(value, Piece | Shards) or hasattr(value, "__create_write_items__")
 
 
 def shards_of(name: str, value: Any) -> Shards:
     """This rank's pieces of a sharded value, as views. It makes no collective call."""
+    if isinstance(value, Shards):
+        return value
     if isinstance(value, Piece):
         return Shards([value])
     replicas = None

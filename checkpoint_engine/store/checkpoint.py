@@ -17,6 +17,7 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.sources import folder
+from checkpoint_engine.sources.nesting import Outline
 from checkpoint_engine.sources.safetensors_file import OpenFile, Stored, read_index
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.options import Options
@@ -44,6 +45,7 @@ class Checkpoint:
         self.segments: list[Segment] = []  # The arena, then mapped files.
         self.folders: list[Folder] = []
         self.shares: dict[str, Replicas] = {}  # Which share this rank has read of each folder.
+        self.outline: Outline = {}
         self.replicated_digest: str | None = None
         self._device = device
         self._pool = pool
@@ -74,7 +76,7 @@ class Checkpoint:
                 snapshot.copy(arena, wait=True)
                 progress(1)
                 del pair  # The caller may be counting on that memory for its next tensor.
-        self.replicated_digest = snapshot.replicated_digest
+        self.replicated_digest, self.outline = snapshot.replicated_digest, snapshot.outline
         progress(snapshot.nbytes)
 
         overridden = {*self.holdings.names, *snapshot.left_to_others} if indexed else set()

@@ -14,6 +14,7 @@ from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import ALIGN_BYTES
 from checkpoint_engine.layout.holdings import MAX_DIMS, MAX_TENSORS, Holdings, Kind
+from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.shards import Piece, Replicas, is_sharded, shards_of
 from checkpoint_engine.store.options import Options
 from checkpoint_engine.store.segments import Arena
@@ -40,6 +41,7 @@ class Snapshot:
         self._pending: list[Tensor] = []
         self._gpus: set[torch.device] = set()
         self.left_to_others: list[str] = []
+        self.outline: nesting.Outline = {}
         self.nbytes = 0
 
     def place_all(self, tensors: Mapping[str, Any]) -> None:
@@ -53,16 +55,17 @@ class Snapshot:
         for name, value in items:
             if not isinstance(name, str):
                 raise SourceError(f"a tensor's name must be a string, not {name!r}")
+            plain = type(value) in _PLAIN
+            if not (plain or isinstance(value, Tensor) or is_sharded(value)):
+                self.outline[name] = nesting.outline(value, name, self._place_nested)
+                continue
             if options.rename is not None:
                 if (renamed := options.final_name(name)) is None:
                     continue
                 name = renamed
-            if type(value) not in _PLAIN:
-                if is_sharded(value):
-                    self._place_shards(name, value)
-                    continue
-                if not isinstance(value, Tensor):
-                    raise SourceError(f"{name!r} is a {type(value).__name__}, not a tensor")
+            if not plain and is_sharded(value):
+                self._place_shards(name, value)
+                continue
             if value.is_meta or value.is_nested or value.layout is not torch.strided:
                 _refuse(name, value)
             key = (value.dtype, value.shape)
@@ -75,6 +78,10 @@ class Snapshot:
             self._add(name, value, form)
         if len(self._holdings.names) > MAX_TENSORS:
             raise SourceError(f"the checkpoint has more tensors than the limit of {MAX_TENSORS:,}")
+
+    def _place_nested(self, name: str, value: Any) -> str | None:
+        self.place([(name, value)])
+        return self._options.final_name(name)
 
     def _place_shards(self, name: str, value: Any) -> None:
         pieces, replicas = shards_of(name, value)
@@ -120,6 +127,8 @@ class Snapshot:
     def copy(self, arena: Arena, wait: bool) -> None:
         """Copy what has been placed. Unless `wait`, copies from a GPU are only complete after `finish`."""
         arena.take(self.nbytes - arena.used_bytes)
+        if not wait and self._pending and self._pending[0].is_cuda:
+            arena.pin()
         memory, wanted, memmove = arena.memory, self._options.dtype, ctypes.memmove
         base = memory.data_ptr()
         rows = slice(len(self._holdings.names) - len(self._pending), None)
@@ -149,9 +158,10 @@ class Snapshot:
         target = memory[: tensor.numel() * dtype.itemsize].view(dtype).view(tensor.shape)
         if dtype is tensor.dtype and dtype.is_floating_point and dtype.itemsize == 1 and type(tensor) in _PLAIN:
             target, tensor = target.view(torch.uint8), tensor.view(torch.uint8)  # Some have no copy kernel.
-        if tensor.is_cuda and not wait:
+        # Torch would conjugate or negate on the host without waiting for the bytes to arrive.
+        if later := tensor.is_cuda and not (wait or tensor.is_conj() or tensor.is_neg()):
             self._gpus.add(tensor.device)
-        target.copy_(tensor, non_blocking=tensor.is_cuda and not wait)
+        target.copy_(tensor, non_blocking=later)
 
     def finish(self) -> None:
         while self._gpus:

@@ -67,7 +67,6 @@ def test_gpu_tensors_are_snapshotted_into_a_pool_that_is_pinned_once(rig, lazy):
     assert job.each(lambda state: (state.ledger.calls["hostRegister"], state.ledger.held("hostRegister"))) == [(2, 1)]
 
 
-@pytest.mark.xfail(reason="Snapshot copies a conjugate view into pinned memory without waiting")
 def test_a_conjugate_view_on_the_gpu_is_copied_into_pinned_memory(rig):
     device, job, waves = rig.device, rig.job(1), lambda: torch.full((1 << 16,), 1 + 2j)
     job.register("warm", lambda rank: {"w": waves()}, use_shared_memory_pool=True)

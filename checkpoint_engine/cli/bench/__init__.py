@@ -13,7 +13,7 @@ from tqdm import tqdm
 from checkpoint_engine.cli import positive
 from checkpoint_engine.cli.bench.measuring import Options, Row
 
-_SUITES = ("core", "gpu")
+_SUITES = ("core", "gpu", "replication")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,83 @@
+"""Give a checkpoint on disk, or another job's, to running engines."""
+
+import argparse
+import logging
+import time
+
+from checkpoint_engine import distributed
+from checkpoint_engine.cli import launch, positive
+from checkpoint_engine.engines import SglangEngine, VllmEngine
+from checkpoint_engine.errors import UsageError
+from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.replication.metas import write_metas
+
+logger = logging.getLogger(__name__)
+
+ENGINES = {"vllm": VllmEngine, "sglang": SglangEngine}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--checkpoint-path", help="a model folder or a file")
+    add("--checkpoint-name", default="my-checkpoint-iter-0")
+    add("--engine", choices=ENGINES, default="vllm")
+    add("--endpoint", default="http://localhost:19730", help="the engine's URL (default: %(default)s)")
+    add("--uds", help="a Unix socket through which to reach the engine")
+    add(
+        "--inference-parallel-size",
+        type=positive,
+        default=8,
+        help="workers in each engine; the first rank of each such group calls the endpoint (default: %(default)s)",
+    )
+    add(
+        "--update-method",
+        choices=["broadcast", "p2p", "all"],
+        default="broadcast",
+        help="update every engine, only the first group's, or one and then the other (default: %(default)s)",
+    )
+    add("--save-metas-file", metavar="PATH", help="write the JSON with which another job can fetch the checkpoint")
+    add("--load-metas-file", metavar="PATH", help="fetch the checkpoint from the job that wrote this file")
+    add("--sleep-time", type=_rest, default=0, metavar="SECONDS", help="stay afterwards, for other jobs to fetch from")
+    add("--custom-dist", metavar="BACKEND", help="'vllm_nccl' is accepted, and changes nothing")
+    add("--verify", action="store_true", help="have workers hash what they are given")
+    launch.add_arguments(parser)
+
+
+def _rest(text: str) -> float:
+    if not 0 <= (seconds := float(text)) < 1e9:
+        raise argparse.ArgumentTypeError("must be 0 or more")
+    return seconds
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.checkpoint_path and not args.load_metas_file:
+        raise UsageError("give --checkpoint-path or --load-metas-file")
+    distributed.use_backend(args.custom_dist)
+    launch.run_as_job(_update, args)
+    return 0
+
+
+def _update(args: argparse.Namespace) -> None:
+    name, group_size, timeout = args.checkpoint_name, args.inference_parallel_size, args.timeout
+    engine = ENGINES[args.engine](args.endpoint, uds=args.uds)
+    with ParameterServer(device=args.device, timeout=timeout) as ps:
+
+        def say(what: object) -> None:
+            if ps.rank == 0:
+                logger.info("%s", what)
+
+        if args.load_metas_file:
+            say(ps.fetch(name, args.load_metas_file, timeout=timeout))
+        else:
+            ps.register_checkpoint(name, files=[args.checkpoint_path])
+            ps.gather_metas(name, timeout=timeout)
+        if args.save_metas_file and ps.rank == 0:
+            write_metas(args.save_metas_file, ps.get_metas())
+        first_group = range(min(group_size, ps.world_size))
+        everyone = range(ps.world_size)
+        rounds = {"broadcast": [everyone], "p2p": [first_group], "all": [everyone, first_group]}
+        for ranks in rounds[args.update_method]:
+            say(ps.update(name, [engine] if ps.rank % group_size == 0 else [], timeout, ranks, verify=args.verify))
+        if args.sleep_time:
+            say(f"staying for {args.sleep_time:g} s")
+            time.sleep(args.sleep_time)

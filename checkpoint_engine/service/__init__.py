@@ -1,0 +1,1 @@
+"""One rank's server, driven over HTTP. It needs the `service` extra."""
