@@ -27,7 +27,7 @@ _WIDTHS = (1, 2, 4, 8)
 _GAP = np.dtype("<u4")
 _NUMBER = struct.Struct("<I")
 _CHUNK = 1 << 19  # Elements scanned at a time, so that the changed ones are picked from the cache.
-_FEW = 1000  # With fewer changes in a chunk, the extra calls of `_few_places` cost more than they save.
+_COUNTING = np.arange(_CHUNK // 8)
 _DENSE = 3  # A span in which more than one in this many elements changed is left out.
 
 
@@ -58,8 +58,7 @@ def encode(spans: Sequence[Span]) -> tuple[list[bool], bytes]:
         count = sum(map(len, places))
         parts.append(_NUMBER.pack(count))
         if count:
-            place = np.concatenate(places, dtype=_GAP, casting="unsafe")
-            gaps = np.diff(place, prepend=_GAP.type(0))
+            gaps = np.diff(np.concatenate([np.zeros(1, _GAP), *places]))
             signed = np.concatenate(steps).view(f"<i{width}")
             for column in (gaps, (signed << 1) ^ (signed >> (8 * width - 1))):
                 for frame in _compress_planes(column, compressor):
@@ -83,7 +82,8 @@ def apply(patch: bytes | memoryview, spans: Sequence[Span]) -> None:
         count = reader.number()
         if count > ends[-1]:
             raise ProtocolError("malformed delta: it has more changes than there are elements")
-        place = reader.column(count, _GAP).cumsum(dtype=np.int64)
+        place = reader.column(count, _GAP).astype(np.int64)
+        place.cumsum(out=place)
         zigzag = reader.column(count, np.dtype(f"<u{width}"))
         step = (zigzag >> 1) ^ -(zigzag & 1)
         if count and place[-1] >= ends[-1]:
@@ -109,31 +109,37 @@ def _changes(old: NDArray[Any], new: NDArray[Any], passed: int) -> tuple[list[An
     places, steps, allowed = [], [], len(new) // _DENSE
     for low in range(0, len(new), _CHUNK):
         before, after = old[low : low + _CHUNK], new[low : low + _CHUNK]
-        changed = before != after
-        count = int(np.count_nonzero(changed))
-        if (allowed := allowed - count) < 0:
+        at = _places(before != after, allowed)
+        if at is None:
             return None
-        at = _few_places(changed) if _FEW <= count <= len(changed) // 10 else changed.nonzero()[0]
+        allowed -= len(at)
         steps.append(after.take(at) - before.take(at))
-        at += passed + low
-        places.append(at)
+        places.append(at.astype(_GAP) + _GAP.type(passed + low))
     return places, steps
 
 
-def _few_places(mask: NDArray[np.bool_]) -> NDArray[Any]:
-    """As `nonzero`, which mispredicts a branch for each hit unless over a tenth are hits.
+def _places(mask: NDArray[np.bool_], most: int) -> NDArray[Any] | None:
+    """As `nonzero`; None if there are too many.
 
-    So narrow down from words to bytes to bits: at each level, enough of what is left are hits.
+    Unless over a tenth are hits, that mispredicts a branch for each. So a sparse mask is narrowed down from words
+    to bytes to bits: at each level, enough of what is left are hits.
     """
-    packed = np.packbits(mask, bitorder="little")
-    words = np.append(packed, np.zeros(-len(packed) % 4, np.uint8)).view(np.uint32)
-    word = (words != 0).nonzero()[0]
-    octets = words.take(word).view(np.uint8)
-    octet = (octets != 0).nonzero()[0]
-    bit = np.unpackbits(octets.take(octet), bitorder="little").view(bool).nonzero()[0]
-    firsts = word.take(octet >> 2) << 5 | (octet & 3) << 3
-    places: NDArray[Any] = firsts.take(bit >> 3) | bit & 7
-    return places
+    if len(mask) >= _CHUNK // 8 and not len(mask) % 32:
+        words = np.packbits(mask, bitorder="little").view(np.uint32)
+        word = (words != 0).nonzero()[0]
+        if len(word) < 0.95 * len(words):
+            octets = words.take(word).view(np.uint8)
+            octet = (octets != 0).nonzero()[0]
+            bit = np.unpackbits(octets.take(octet), bitorder="little").view(bool).nonzero()[0]
+            # What to add to an index into the hits of one level, to get one into all of it.
+            word -= _COUNTING[: len(word)]
+            word <<= 2
+            octet += word.take(octet >> 2)
+            octet -= _COUNTING[: len(octet)]
+            octet <<= 3
+            bit += octet.take(bit >> 3)
+            return bit if len(bit) <= most else None
+    return mask.nonzero()[0] if np.count_nonzero(mask) <= most else None
 
 
 def _compress_planes(column: NDArray[Any], compressor: zstandard.ZstdCompressor) -> Iterator[bytes]:

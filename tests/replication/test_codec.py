@@ -29,7 +29,7 @@ def applied(patch, spans):
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from([0, 1, 9, 300, 20_001]),
+            st.sampled_from([0, 1, 9, 300, 20_001, 1 << 16]),
             st.sampled_from([1, 2, 4, 8, 16]),
             st.sampled_from([0, 0.001, 0.07, 0.2, 1]),
         ),
