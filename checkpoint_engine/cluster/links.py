@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Protocol
 
 import zmq
+import zstandard
 
 from checkpoint_engine import wire
 from checkpoint_engine.cluster.messages import TO_RANK, TO_REFEREE, ToRank, ToReferee
@@ -57,6 +58,7 @@ class SocketLink:
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", endpoint: str, secret: str, rank: int) -> None:
         self._dealer = Dealer(context, endpoint, _identity(secret, rank))
         self.sockets = [self._dealer.socket]
+        self._decompressor = zstandard.ZstdDecompressor()
 
     @property
     def lost(self) -> bool:
@@ -67,7 +69,7 @@ class SocketLink:
 
     def receive(self) -> ToRank | None:
         frames = self._dealer.receive()
-        return None if frames is None else wire.decode(TO_RANK, frames[0])
+        return None if frames is None else wire.decode(TO_RANK, self._decompressor.decompress(frames[0]))
 
     def close(self) -> None:
         self._dealer.close(0 if self.lost else 1000)
@@ -90,6 +92,7 @@ class Hub:
         self.port = int(self._router.socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         self._referee = Referee(world_size)
         self._ranks = {_identity(self.secret, rank): rank for rank in range(world_size)}
+        self._compressor = zstandard.ZstdCompressor(1)
         self._heard: dict[bytes, int] = {}
         self._thread = threading.Thread(target=self._serve, name="checkpoint-engine-hub", daemon=True)
         self._thread.start()
@@ -114,7 +117,7 @@ class Hub:
 
     def _tell(self, messages: list[ToRank]) -> None:
         for message in messages:
-            data = message.encode()
+            data = self._compressor.compress(message.encode())  # A result repeats much, and goes to every rank.
             # Rank 0 comes last: once it has the outcome, it may exit.
             for identity, rank in reversed(self._ranks.items()):
                 if not self._router.send(identity, [data]) and identity in self._heard:

@@ -1,12 +1,13 @@
 """Tensors that are parts of larger ones: `Piece`, DTensor, and whatever else speaks DCP's protocol."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from operator import index
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from checkpoint_engine.errors import SourceError
@@ -33,6 +34,13 @@ class Piece:
         object.__setattr__(self, "tensor", tensor)
         object.__setattr__(self, "offset", offset)
         object.__setattr__(self, "full_shape", full_shape)
+
+    @classmethod
+    def of_chunk(cls, tensor: Tensor, offset: Sequence[int], full_shape: Sequence[int]) -> "Piece":
+        """As DCP describes a shard. An empty one may have any shape and offset there."""
+        if tensor.numel():
+            return cls(tensor, offset, full_shape)
+        return cls(tensor.new_empty([0] * len(full_shape)), [0] * len(full_shape), full_shape)
 
 
 class Replicas(NamedTuple):
@@ -68,13 +76,13 @@ def shards_of(name: str, value: Any) -> Shards:
         if (coordinate := value.device_mesh.get_coordinate()) is None:
             return Shards([])
         replicas = _replicas(value, coordinate)
-    pieces = []
-    for item in value.__create_write_items__(name, value):
-        shard, shape = value.__get_tensor_shard__(item.index), item.tensor_data.size
-        if not shard.numel():  # The offset of an empty shard may lie anywhere.
-            pieces.append(Piece(shard.new_empty([0] * len(shape)), [0] * len(shape), shape))
-        else:
-            pieces.append(Piece(shard, item.tensor_data.chunk.offsets, shape))
+    with torch.no_grad():
+        pieces = [
+            Piece.of_chunk(
+                value.__get_tensor_shard__(item.index), item.tensor_data.chunk.offsets, item.tensor_data.size
+            )
+            for item in value.__create_write_items__(name, value)
+        ]
     return Shards(pieces, replicas)
 
 

@@ -91,8 +91,7 @@ class Snapshot:
         # A scalar has no empty region, so every replica keeps it.
         if replicas is not None and first.full_shape and not self._my_turn(replicas, prod(first.full_shape)):
             # Hold nothing, but declare the tensor: if the replica that is due is absent, the gap shows.
-            nothing = [0] * len(first.full_shape)
-            pieces = [Piece(first.tensor.new_empty(nothing), nothing, first.full_shape)]
+            pieces = [Piece.of_chunk(first.tensor.new_empty(0), first.offset, first.full_shape)]
         for piece in pieces:
             tensor = piece.tensor
             if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
