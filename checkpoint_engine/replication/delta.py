@@ -29,6 +29,8 @@ _NUMBER = struct.Struct("<I")
 _CHUNK = 1 << 19  # Elements scanned at a time, so that the changed ones are picked from the cache.
 _COUNTING = np.arange(_CHUNK // 8)
 _DENSE = 3  # A span in which more than one in this many elements changed is left out.
+# Planes repeat by chance, and such matches cost more than they save. With a tiny table, few are found.
+_MOSTLY_HUFFMAN = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
 class Span(NamedTuple):
@@ -44,7 +46,7 @@ def encode(spans: Sequence[Span]) -> tuple[list[bool], bytes]:
     if sum(len(span.new) for span in spans) > MAX_BYTES:
         raise ValueError("too many bytes for one patch")
     covered, parts = [False] * len(spans), [_MAGIC, bytes([FORMAT])]
-    compressor = zstandard.ZstdCompressor(level=1)
+    compressor = zstandard.ZstdCompressor(compression_params=_MOSTLY_HUFFMAN)
     for width in _WIDTHS:
         places: list[NDArray[Any]] = []
         steps: list[NDArray[Any]] = []

@@ -10,6 +10,7 @@ import tracemalloc
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from importlib.util import find_spec
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -35,14 +36,14 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LINK_BITS_PER_S = 1e9
 _NEW_NETWORK = 0x40000000  # CLONE_NEWNET
 _WAIT_S = 600
-_ZMQ = {"PS_TRANSPORT": "zmq", "PS_SERVE_ADDRESS": ""}
+_ENV = {"PS_TRANSPORT": "zmq", "PS_SERVE_ADDRESS": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 Tensors = dict[str, Tensor]
 
 
 def rows(options: Options) -> Iterator[Row]:
     for measure in ("codec", "loopback", "link", "real_steps"):
-        with Child(_Joiner, options, env=_ZMQ) as joiner:
+        with Child(_Joiner, options, env=_ENV) as joiner:
             yield from joiner.call(measure)
 
 
@@ -233,13 +234,12 @@ class _Joiner:
             logger.warning("leaving out the steps of %s: they need transformers, and a scale of 1 or more", _MODEL)
             return []
         found = []
-        for rate in (1e-6, 1e-5):
-            old, new = _adamw(rate)
+        for rate, step, old, new in chain(_adamw(1e-6), _adamw(1e-5)):
             changed = sum(int((old[name].view(torch.int16) != new[name].view(torch.int16)).sum()) for name in new)
             with ParameterServer(device="cpu") as source, ParameterServer(device="cpu") as ps:
                 ps.fetch("base", _offer(source, "old", old))
                 sent = _follow(ps, _offer(source, "new", new)).network_bytes
-            name = f"delta, AdamW at {rate:g} on SmolLM2-135M ({2 * changed / total_bytes(new):.2%} changed)"
+            name = f"delta, SmolLM2-135M, AdamW at {rate:g}, step {step}: {2 * changed / total_bytes(new):.2%} changed"
             peers = sum(map(len, _xor_encode(_parcels(old, new))))
             found.append(Row(name, sent / 1e6, _PEERS, peers / 1e6, 1.8, "MB", higher_is_better=True))
         return found
@@ -268,8 +268,8 @@ def _shape_own_network() -> bool | None:
     return not subprocess.run(command.split(), capture_output=True, timeout=_WAIT_S).returncode
 
 
-def _adamw(rate: float, steps: int = 4) -> tuple[Tensors, Tensors]:
-    """The bf16 weights before and after the last of some steps on fp32 master weights, each on other text."""
+def _adamw(rate: float, steps: int = 4) -> Iterator[tuple[float, int, Tensors, Tensors]]:
+    """The bf16 weights around the first and the last of some steps on fp32 master weights, each on other text."""
     from pydoc_data.topics import topics
 
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -278,10 +278,10 @@ def _adamw(rate: float, steps: int = 4) -> tuple[Tensors, Tensors]:
     text = "\n".join(topics[topic] for topic in sorted(topics))[:20_000]
     tokens = AutoTokenizer.from_pretrained(_MODEL)(text, return_tensors="pt").input_ids[0]
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
-    versions: list[Tensors] = []
-    for batch in tokens[: steps * 256].view(steps, 2, 128):
+    for step, batch in enumerate(tokens[: steps * 256].view(steps, 2, 128), 1):
+        old = {name: weight.detach().bfloat16() for name, weight in model.named_parameters()}
         model(input_ids=batch, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        versions = [*versions[-1:], {name: p.detach().bfloat16() for name, p in model.named_parameters()}]
-    return versions[0], versions[1]
+        if step in (1, steps):
+            yield rate, step, old, {name: weight.detach().bfloat16() for name, weight in model.named_parameters()}
