@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
+import psutil
 
 from checkpoint_engine.engines.vllm_client import BACKEND, EXTENSION
 
@@ -82,13 +84,19 @@ class Server:
         return self._log.read_text()[-12_000:]
 
     def close(self):
+        shared = set()  # vLLM kills its own workers before they can remove these.
+        with suppress(psutil.Error):
+            for child in psutil.Process(self._process.pid).children(recursive=True):
+                shared |= {Path(found.path) for found in child.memory_maps() if found.path.startswith("/dev/shm/psm_")}
         with suppress(ProcessLookupError):
-            self._process.terminate()  # It removes its shared memory.
+            self._process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(20)
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self.http.close()
+        for path in shared:
+            path.unlink(missing_ok=True)
 
     def request(self, prompt=PROMPT, tokens=4, **more):
         body = {"model": "model", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
