@@ -1,8 +1,10 @@
 """Whatever is registered arrives, bit for bit."""
 
+import json
 import os
 import random
 from contextlib import closing
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 
 from checkpoint_engine import Piece
 from tests.support.actors import Actors
-from tests.support.jobs import Job, bucket_setting
+from tests.support.jobs import Job, bucket_setting, load
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
 
 SHAPES = st.lists(st.sampled_from([0, 1, 1, 2, 3, 7, 16, 45]), max_size=3).map(tuple)
@@ -129,3 +131,20 @@ def test_a_large_tensor_goes_whole_through_small_buckets(job, route):
     assert len(got[0]) == 26
     assert got[0]["big1"] == fingerprints({"big1": noise((1000, 999), torch.float16, 1)})["big1"]
     assert job.reports[0].ring_bytes <= 3 * (1000 * 999 * 2 + 64)
+
+
+def test_the_trace_shows_every_stage_of_every_bucket_in_order(job, tmp_path):
+    job = job(2, "streamed", bucket_setting(10_000))
+    job.register("a", lambda rank: model(rank, prefix=f"r{rank}."))
+    job.update("a")
+    job.reports[1].write_trace(tmp_path / "trace.json")
+    events = {(e["pid"], e["name"]): e for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    for rank, bucket in product((0, 1), range(1, 13)):
+        for earlier, later in pairwise(events[rank, f"{stage} {bucket}"] for stage in ("copy in", "broadcast", "load")):
+            assert earlier["ts"] + earlier["dur"] <= later["ts"] + 1
+
+
+def test_stages_show_in_torchs_profiler(ps):
+    with torch.profiler.profile() as profile:
+        ps.publish("a", model(), lambda paths: load(paths[0][1]))
+    assert {"checkpoint_engine.open", "checkpoint_engine.post-hook"} <= {event.name for event in profile.events()}

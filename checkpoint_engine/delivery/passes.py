@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
+from torch.profiler import record_function
 
 from checkpoint_engine import wire
 from checkpoint_engine.cluster.call import Call
@@ -18,6 +19,7 @@ from checkpoint_engine.delivery.messages import Ack, Contents, Open, Wanted
 from checkpoint_engine.delivery.outfit import Outfit
 from checkpoint_engine.delivery.report import WorkerReport
 from checkpoint_engine.delivery.sender import Network, Sender
+from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.digests import digests
 from checkpoint_engine.devices.interface import Buffer
@@ -28,6 +30,9 @@ from checkpoint_engine.layout.copies import RING
 from checkpoint_engine.layout.demand import Demand, Want, demand
 from checkpoint_engine.layout.plan import Plan, plan
 from checkpoint_engine.wire import Ints
+
+_STAGES = ("connect", "open", "copy_in", "network", "load", "release", "post_hook")
+_MAX_SHARED_STEPS = 8192  # Of all ranks together. Beyond it, a rank's trace has only its own spans.
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Outcome(wire.Message):
     network_bytes: int
     ring_bytes: int
     stages: dict[str, float]
+    spans: list[Span]  # By the wall clock.
 
 
 class _Budget(wire.Message):
@@ -65,11 +71,11 @@ class Pass:
         self._channel = channel
         self._sender: Sender | None = None
         self._go_round: int | None = None
-        self._stages: dict[str, float] = {}
+        self._spans: list[Span] = []
 
-    def run(self, connect_s: float) -> list[Outcome]:
+    def run(self, since: float) -> list[Outcome]:
         call, channel = self._call, self._channel
-        self._stages["connect"] = connect_s
+        self._spans.append(Span("connect", None, since, time.perf_counter()))
         with self._stage("open"):
             key, wanted = self._agree_on_demand()
             network = self._network()  # First: NCCL takes memory, which the ring then cannot have.
@@ -83,9 +89,8 @@ class Pass:
             call.barrier()  # No weight has changed yet, and none does unless every worker is ready.
 
         memory = ring.memory if ring else host.NO_BYTES
-        sender = self._sender = Sender(call, steps, channel, segment, memory, self._outfit.copier, network)
+        sender = self._sender = Sender(call, steps, channel, segment, memory, self._outfit.copier, network, self._spans)
         sender.run()
-        self._stages.update({stage: sender.busy_s(stage) for stage in ("copy_in", "network", "load")})
 
         with self._stage("release"):
             if channel:
@@ -93,30 +98,36 @@ class Pass:
                 channel.expect(Ack, "it did not close the ring")
             self._outfit.rings.release()
             call.barrier()  # Post-hooks may wait for each other, so none starts unless all will.
-        worker = None
+        version = None
         with self._stage("post-hook"):
             if channel:
                 channel.send(messages.FINISH)
-                version = channel.expect(Ack, "its post_hook did not return")[0].version or ""
+                version = channel.expect(Ack, "its post_hook did not return")[0].version
                 self.complete = True
-                device_id, buckets = call.control.members[call.rank].device_id, len(steps.table.bounds) - 1
-                worker = WorkerReport(
-                    call.rank,
-                    device_id,
-                    version,
-                    self._terms.verify,
-                    buckets,
-                    steps.delivered_bytes,
-                    self._stages["load"],
-                )
-        return call.exchange(
-            Outcome(
-                worker=worker,
-                network_bytes=steps.network_bytes,
-                ring_bytes=steps.ring_bytes,
-                stages=self._stages,
+        return self._share_outcome(steps, version)
+
+    def _share_outcome(self, steps: Plan, version: str | None) -> list[Outcome]:
+        call, stages, shift = self._call, dict.fromkeys(_STAGES, 0.0), time.time() - time.perf_counter()
+        for span in self._spans:
+            stages[span.stage] += span.end - span.start
+        worker = None
+        if version is not None:
+            device_id, buckets = call.control.members[call.rank].device_id, len(steps.table.bounds) - 1
+            verified = self._terms.verify
+            worker = WorkerReport(
+                call.rank, device_id, version, verified, buckets, steps.delivered_bytes, stages["load"]
             )
+        own = Outcome(
+            worker=worker,
+            network_bytes=steps.network_bytes,
+            ring_bytes=steps.ring_bytes,
+            stages=stages,
+            spans=[Span(stage, step, start + shift, end + shift) for stage, step, start, end in self._spans],
         )
+        shared = (1 + len(steps.steps)) * len(call.control.members) <= _MAX_SHARED_STEPS
+        outcomes = call.exchange(own if shared else own.model_copy(update={"spans": []}))
+        outcomes[call.rank] = own
+        return outcomes
 
     @property
     def own_state(self) -> WorkerState:
@@ -133,8 +144,9 @@ class Pass:
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
         self._call.step, start = name, time.perf_counter()
-        yield
-        self._stages[name.replace("-", "_")] = time.perf_counter() - start
+        with record_function(f"checkpoint_engine.{name}"):
+            yield
+        self._spans.append(Span(name.replace("-", "_"), None, start, time.perf_counter()))
 
     def _agree_on_demand(self) -> tuple[str, Demand]:
         manifest, only, channel = self._terms.manifest, self._terms.only, self._channel

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import zmq
+from torch.profiler import record_function
 
 from checkpoint_engine import devices
 from checkpoint_engine.delivery import messages
@@ -114,7 +115,8 @@ def _receive(line: Line, memo: _Memo, device_index: int | None, loader: Loader) 
             if checks is not None:
                 checks.verify(index, memories.__getitem__)
             line.state = "partly written"
-            loader.run(weights_of(index))
+            with record_function("checkpoint_engine.load"):
+                loader.run(weights_of(index))
             device.callers_stream().finish()  # The slot is overwritten as soon as it is acknowledged.
             line.send(Ack(start=start, end=time.perf_counter()))
 

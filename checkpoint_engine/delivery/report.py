@@ -1,6 +1,9 @@
-"""What an update did. Every rank gets the same figures, but for `seconds`, which is its own."""
+"""What an update did. Every rank gets the same figures, but for the total times, which are its own."""
 
+import os
 from dataclasses import dataclass, field
+
+from checkpoint_engine.delivery.trace import Span, write_trace
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,14 @@ class Report:
     delivered_bytes: int = 0  # To all workers together.
     network_bytes: int = 0  # Received by all ranks together.
     ring_bytes: int = 0  # Of the largest ring.
-    pause_seconds: float | None = None  # How long `publish` kept engines from serving.
+    pause_seconds: float = 0  # How long workers could not serve: without registering, gathering or fetching.
     stages: dict[str, float] = field(default_factory=dict)  # Seconds, on the slowest rank. Some overlap.
     workers: tuple[WorkerReport, ...] = ()  # A worker that called twice has two rows.
+    spans: dict[int, list[Span]] = field(default_factory=dict, repr=False, compare=False)  # By rank.
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace of each stage's work on each bucket, for Perfetto or chrome://tracing."""
+        write_trace(path, self.spans)
 
     def __str__(self) -> str:
         lines = [
@@ -34,9 +42,8 @@ class Report:
             f"  delivered {_size(self.delivered_bytes)}, network {_size(self.network_bytes)}, "
             f"ring {_size(self.ring_bytes)}",
             *(f"  {stage:<10} {seconds:8.3f} s" for stage, seconds in self.stages.items()),
+            f"  {'paused':<10} {self.pause_seconds:8.3f} s",
         ]
-        if self.pause_seconds is not None:
-            lines.append(f"  {'paused':<10} {self.pause_seconds:8.3f} s")
         width = max((len(worker.device_id) for worker in self.workers), default=0) + 1
         if self.workers:
             lines.append(f"  rank  {'device':<{width}} version   buckets  delivered     load  verified")

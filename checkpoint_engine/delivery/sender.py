@@ -12,6 +12,7 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.groups import Group, on_network
 from checkpoint_engine.delivery.channel import Channel
 from checkpoint_engine.delivery.messages import Ack, Bucket
+from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices.digests import view
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.lane import Lane, Pending
@@ -22,15 +23,6 @@ class Network(NamedTuple):
     lane: Lane
     everyone: Group | None = None
     targets: Group | None = None
-
-
-class Span(NamedTuple):
-    """One stage's work on one step, by `time.perf_counter`."""
-
-    stage: str
-    step: int
-    start: float
-    end: float
 
 
 @dataclass
@@ -44,7 +36,7 @@ class Sender:
     ring: Tensor
     copier: Lane
     network: Network
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Span]  # Added to.
     offered_any: bool = False
     _filling: deque[dict[str, Pending]] = field(default_factory=deque)
     _filled: int = 0
@@ -112,6 +104,3 @@ class Sender:
         while self.channel and self._acknowledged():
             ack = self.channel.expect(Ack, "it did not load a bucket")[0]
             self.spans.append(Span("load", self._loading.popleft(), ack.start, ack.end))
-
-    def busy_s(self, stage: str) -> float:
-        return sum(span.end - span.start for span in self.spans if span.stage == stage)

@@ -132,7 +132,7 @@ class Update:
         if channel and channel.worker:
             self._outfit.rings.sweep(channel.worker.hello.process)
         self._pass = Pass(call, self._outfit, terms, targets, channel)
-        outcomes = self._pass.run(time.perf_counter() - since)
+        outcomes = self._pass.run(since)
         self._pass = None
         self._served.update(targets)
         if channel:
@@ -225,10 +225,12 @@ def _report(terms: Terms, passes: list[list[Outcome]], seconds: float) -> Report
         version=terms.manifest.version,
         route="direct" if terms.direct else "streamed",
         seconds=seconds,
+        pause_seconds=seconds,
         total_bytes=terms.manifest.layout.catalogue.total_bytes,
         delivered_bytes=sum(worker.delivered_bytes for worker in workers),
         network_bytes=sum(outcome.network_bytes for outcome in outcomes),
         ring_bytes=max(outcome.ring_bytes for outcome in outcomes),
         stages=stages,
         workers=workers,
+        spans={rank: [span for of_pass in passes for span in of_pass[rank].spans] for rank in range(len(passes[0]))},
     )

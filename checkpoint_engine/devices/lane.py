@@ -7,6 +7,8 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from torch.profiler import record_function
+
 from checkpoint_engine.devices.interface import Device, Stream
 
 
@@ -75,7 +77,7 @@ def _run(job: _Job, stream: Stream) -> Worked:
     if job.after is not None:
         job.after.result()
     start = time.perf_counter()
-    with stream.current():
+    with stream.current(), record_function(threading.current_thread().name):
         try:
             job.work(stream)
         finally:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
@@ -92,7 +92,7 @@ class _Service:
             self._metrics.updated(self._report)
             return self._report
 
-        return asdict(await self._change("update", update))
+        return _as_json(await self._change("update", update))
 
     async def unregister(self, name: str) -> None:
         await self._change("unregister", lambda: self._ps.unregister_checkpoint(name))
@@ -112,7 +112,7 @@ class _Service:
     async def report(self) -> dict[str, Any]:
         if self._report is None:
             raise HTTPException(404, "no update has succeeded yet")
-        return asdict(self._report)
+        return _as_json(self._report)
 
     async def metrics(self) -> Response:
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
@@ -120,6 +120,10 @@ class _Service:
     async def health(self) -> None:
         if self._ps._cluster.broken:
             raise HTTPException(503, "the job has lost a rank; restart it")
+
+
+def _as_json(report: Report) -> dict[str, Any]:
+    return {key: value for key, value in asdict(replace(report, spans={})).items() if key != "spans"}
 
 
 def _overview(ps: ParameterServer) -> list[dict[str, Any]]:

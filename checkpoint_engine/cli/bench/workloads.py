@@ -10,7 +10,7 @@ from checkpoint_engine.delivery.views import Weights
 from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.worker import update_weights_from_ipc
 
-Shapes = dict[str, tuple[int, ...]]
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 def qwen(scale: float, hidden: int = 896, inner: int = 4864, kv: int = 128, layers: int = 24) -> Shapes:
