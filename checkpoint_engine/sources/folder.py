@@ -5,29 +5,63 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from checkpoint_engine import wire
 from checkpoint_engine.errors import SourceError, name_some
-from checkpoint_engine.sources.safetensors_file import MAX_HEADER_BYTES, OpenFile, Stored, read_index
+from checkpoint_engine.sources import nesting
+from checkpoint_engine.sources.safetensors_file import MAX_HEADER_BYTES, Index, Stored
+from checkpoint_engine.sources.saved import INDEX, WORK, Saved
 
-INDEX = "model.safetensors.index.json"
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
 
-def index_folder(folder: Path, open_file: Callable[[Path], OpenFile]) -> list[Stored]:
-    """The tensors that the folder's index lists or, without one, those of all its safetensors files."""
+def index_folder(folder: Path, index_file: Callable[[Path], Index]) -> Index:
+    """The tensors that the folder's index lists or, without one, those of all its weights' files."""
     index = _find_index(folder)
     if index is None:
-        return [tensor for path in _unlisted_files(folder) for tensor in read_index(open_file(path)).tensors]
+        files = [index_file(path) for path in _unlisted_files(folder)]
+        outline = {key: node for file in files for key, node in file.outline.items()}
+        return Index([tensor for file in files for tensor in file.tensors], outline=outline, version=files[0].version)
+    document = read_json(index)
+    saved = Saved.within(document, index)
+    if saved and saved.base is not None:
+        raise SourceError(f"{folder} is a delta from version {saved.base}: register it with that checkpoint as base=")
     tensors = []
-    for shard, names in sorted(_read_weight_map(index).items()):
+    shards = {} if saved and document.get("weight_map") == {} else _weight_map(document, index)
+    for shard, names in sorted(shards.items()):
         if not (folder / shard).exists():
             raise SourceError(f"{folder / shard} is missing, but {index.name} lists it")
-        listed = [tensor for tensor in read_index(open_file(folder / shard)).tensors if tensor.name in names]
+        listed = [tensor for tensor in index_file(folder / shard).tensors if tensor.name in names]
         if absent := sorted(map(repr, names - {tensor.name for tensor in listed})):
             raise SourceError(f"{folder / shard} lacks {name_some(absent)}, which {index.name} says it holds")
         tensors += listed
-    return tensors
+    return Index(tensors, outline=read_outline(folder, saved), version=saved.version) if saved else Index(tensors)
+
+
+def find_saved(folder: Path) -> Saved | None:
+    return Saved.within(read_json(folder / INDEX), folder / INDEX) if (folder / INDEX).is_file() else None
+
+
+def read_outline(folder: Path, saved: Saved) -> nesting.Outline:
+    if saved.state is None:
+        return {}
+    outline = read_json(folder / saved.state)
+    try:
+        return {key: nesting.outline(nesting.restore(node), key, lambda name, _: name) for key, node in outline.items()}
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise SourceError(f"{folder / saved.state}: not an outline of nested state: {error}") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > 4 * MAX_HEADER_BYTES:
+            raise ValueError(f"larger than the limit of {4 * MAX_HEADER_BYTES:,} bytes")
+        if not path.is_file():
+            raise ValueError("not a regular file")
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise SourceError(f"{path}: cannot be read as JSON: {error}") from error
 
 
 def fingerprint(folder: Path, tensors: list[Stored]) -> str:
@@ -65,13 +99,17 @@ def _find_index(folder: Path) -> Path | None:
         return None
     if len(indexes) > 1:
         raise SourceError(f"{folder} has several indexes ({name_some([p.name for p in indexes])}): name the files")
+    if not indexes and not _visible(folder, "*.safetensors"):
+        indexes = _visible(folder, "pytorch_model.bin.index.json")
     return indexes[0] if indexes else None
 
 
 def _unlisted_files(folder: Path) -> list[Path]:
-    paths = _visible(folder, "*.safetensors")
+    if _visible(folder, "*.safetensors") and any(folder.glob(f"{WORK}*")):
+        raise SourceError(f"{folder} holds only what an unfinished save left")
+    paths = _visible(folder, "*.safetensors") or _visible(folder, "pytorch_model.bin")
     if not paths:
-        raise SourceError(f"{folder} holds no safetensors files")
+        raise SourceError(f"{folder} holds no safetensors files, nor a checkpoint of DCP or of torch.save")
     if any(path.name.startswith("model") for path in paths):  # Mistral ships each model twice, under other names.
         paths = [path for path in paths if not path.name.startswith("consolidated")]
     series: dict[tuple[str, int], int] = {}
@@ -84,14 +122,8 @@ def _unlisted_files(folder: Path) -> list[Path]:
     return paths
 
 
-def _read_weight_map(index: Path) -> dict[str, set[str]]:
+def _weight_map(document: Any, index: Path) -> dict[str, set[str]]:
     """The names in each shard."""
-    try:
-        if index.stat().st_size > 4 * MAX_HEADER_BYTES:
-            raise ValueError(f"larger than the limit of {4 * MAX_HEADER_BYTES:,} bytes")
-        document = json.loads(index.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise SourceError(f"{index}: cannot be read as JSON: {error}") from error
     weight_map = document.get("weight_map") if isinstance(document, dict) else None
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise SourceError(f"{index}: needs a 'weight_map' from tensor names to file names")

@@ -2,15 +2,18 @@
 
 import os
 import stat
+from collections.abc import Callable, Mapping
 from math import prod
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
 
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
+from checkpoint_engine.sources.saved import KEY
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
@@ -48,6 +51,11 @@ class OpenFile:
     def nbytes(self) -> int:
         return self.stamp[0]
 
+    @property
+    def alias(self) -> str:
+        """For libraries that want a path."""
+        return f"/proc/self/fd/{self.fd}"
+
     def current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.fd)
         return status.st_size, status.st_mtime_ns
@@ -74,6 +82,11 @@ class OpenFile:
                 raise SourceError(f"{self.path} was truncated while it was being read")
             target, offset_bytes = target[count:], offset_bytes + count
 
+    def read(self, offset_bytes: int, nbytes: int) -> bytearray:
+        data = bytearray(nbytes)
+        self.read_into(memoryview(data), offset_bytes)
+        return data
+
     def unlink(self) -> None:
         """Remove the path, unless it has come to name another file."""
         try:
@@ -91,23 +104,27 @@ class OpenFile:
 
 
 class Stored(NamedTuple):
-    """A tensor that lies dense in a file."""
+    """A piece in a file. It lies there dense, unless it has a `fill`."""
 
     name: str
     kind: Kind
     file: OpenFile
     offset_bytes: int
     nbytes: int
+    fill: Callable[[Tensor, tuple[int, ...]], object] | None = None  # From the region that starts there in the piece.
 
 
 class Index(NamedTuple):
     tensors: list[Stored]  # In the file's order.
-    metadata: dict[str, str]
+    metadata: Mapping[str, str] = {}
+    outline: Mapping[str, Any] = {}
+    version: str | None = None
+    divisible: bool = False  # Whether ranks that name it read a share each.
 
 
-def read_index(file: OpenFile) -> Index:
+def read_index(file: OpenFile, delta: bool = False) -> Index:
     try:
-        return _read_index(file)
+        return _read_index(file, delta)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         where = f" at {'.'.join(map(str, first['loc']))}" if first["loc"] else ""
@@ -120,17 +137,18 @@ class _Malformed(Exception):
     pass
 
 
-def _read_index(file: OpenFile) -> Index:
+def _read_index(file: OpenFile, delta: bool) -> Index:
     opening = os.pread(file.fd, 256, 0)
     header_bytes = int.from_bytes(opening[:8], "little")
     if len(opening) < 8 or header_bytes > MAX_HEADER_BYTES:
-        raise _Malformed(_diagnose(opening, header_bytes))
+        raise _Malformed(
+            not_weights(opening)
+            or f"not a safetensors file: its header claims {header_bytes:,} bytes; the limit is {MAX_HEADER_BYTES:,}"
+        )
     data_at = 8 + header_bytes
     if data_at > file.nbytes:
         raise _Malformed(f"truncated: its header alone takes {data_at:,} bytes, but it has {file.nbytes:,}")
-    text = bytearray(header_bytes)
-    file.read_into(memoryview(text), 8)
-    header = _Header.model_validate_json(text)
+    header = _Header.model_validate_json(file.read(8, header_bytes))
 
     tensors, kinds, end = [], {}, 0
     for name, entry in sorted(header.__pydantic_extra__.items(), key=lambda pair: pair[1].data_offsets):
@@ -148,7 +166,10 @@ def _read_index(file: OpenFile) -> Index:
     if data_at + end != file.nbytes:
         trouble = "truncated" if data_at + end > file.nbytes else "trailing bytes"
         raise _Malformed(f"{trouble}: its header describes {data_at + end:,} bytes, but it has {file.nbytes:,}")
-    return Index(tensors, header.metadata or {})
+    metadata = header.metadata or {}
+    if f"{KEY}.base" in metadata and not delta:
+        raise _Malformed("part of a delta: register its folder, with base=")
+    return Index(tensors, metadata, version=metadata.get(f"{KEY}.version"))
 
 
 def _kind(name: str, entry: _Described) -> Kind:
@@ -164,7 +185,8 @@ def _kind(name: str, entry: _Described) -> Kind:
     return Kind.whole(dtypes.CODE_BY_NAME[entry.dtype], shape)
 
 
-def _diagnose(opening: bytes, header_bytes: int) -> str:
+def not_weights(opening: bytes) -> str | None:
+    """What a file that starts so is instead, if that is plain to see."""
     text = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
     if text.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the weights: run `git lfs pull`"
@@ -172,4 +194,4 @@ def _diagnose(opening: bytes, header_bytes: int) -> str:
         return "an HTML or XML page, not the weights: the download probably failed"
     if len(opening) < 8:
         return f"truncated: it has only {len(opening)} bytes"
-    return f"not a safetensors file: its header claims {header_bytes:,} bytes; the limit is {MAX_HEADER_BYTES:,}"
+    return None

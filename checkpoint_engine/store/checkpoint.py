@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,9 +16,10 @@ from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.holdings import Holdings
-from checkpoint_engine.sources import folder
+from checkpoint_engine.sources import folder, nesting
+from checkpoint_engine.sources.formats import index_path
 from checkpoint_engine.sources.nesting import Outline
-from checkpoint_engine.sources.safetensors_file import OpenFile, Stored, read_index
+from checkpoint_engine.sources.safetensors_file import Index, OpenFile, Stored
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.options import Options
 from checkpoint_engine.store.pool import Pool
@@ -57,11 +58,11 @@ class Checkpoint:
 
     def fill(self, paths: list[Path], tensors: NamedTensors, everyone: Replicas, progress: Progress) -> None:
         """Take in everything but the contents of folders. Files are indexed first: they fail most often."""
-        indexed = [(path, path.is_dir(), self._index(path)) for path in paths]
+        indexed = [(path, self._index(path, everyone)) for path in paths]
         snapshot = Snapshot(self.holdings, self._options, everyone)
         if isinstance(tensors, Mapping):
             snapshot.place_all(tensors)
-            expected = snapshot.nbytes + sum(aligned(t.nbytes) for _, _, listed in indexed for t in listed)
+            expected = snapshot.nbytes + sum(aligned(t.nbytes) for _, index in indexed for t in index.tensors)
             arena = self.new_arena(expected)
             try:
                 snapshot.copy(arena, wait=False)
@@ -81,9 +82,10 @@ class Checkpoint:
 
         overridden = {*self.holdings.names, *snapshot.left_to_others} if indexed else set()
         from_files = []
-        for path, is_folder, listed in indexed:
-            listed = [tensor for tensor in listed if tensor.name not in overridden]
-            if is_folder:
+        for path, index in indexed:
+            self._add_outline(index.outline)
+            listed = [tensor for tensor in index.tensors if tensor.name not in overridden]
+            if index.divisible:
                 self.folders.append(Folder(f"{folder.fingerprint(path, listed)}-{self._options.dtype}", listed))
             else:
                 from_files += listed
@@ -108,12 +110,24 @@ class Checkpoint:
         self.folders = []
         self._settle()
 
-    def _index(self, path: Path) -> list[Stored]:
-        listed = folder.index_folder(path, self._open) if path.is_dir() else read_index(self._open(path)).tensors
-        names = [self._options.final_name(tensor.name) for tensor in listed]
+    def _index(self, path: Path, everyone: Replicas) -> Index:
+        index = index_path(path, self._open, everyone.position, everyone.holders)
         if self._options.rename is None:
-            return listed
-        return [t._replace(name=name) for t, name in zip(listed, names, strict=True) if name is not None]
+            return index
+        names = {name: self._options.final_name(name) for name in dict.fromkeys(t.name for t in index.tensors)}
+
+        def renamed(name: str) -> nesting.TensorName | None:
+            return None if (final := names.get(name)) is None else nesting.TensorName(final)
+
+        return index._replace(
+            tensors=[t._replace(name=name) for t in index.tensors if (name := names[t.name]) is not None],
+            outline={key: _outlined(nesting.restore(node, renamed)) for key, node in index.outline.items()},
+        )
+
+    def _add_outline(self, outline: Mapping[str, Any]) -> None:
+        """Values that are here already stay."""
+        for key, node in outline.items():
+            self.outline[key] = _outlined(nesting.merge(nesting.restore(self.outline.get(key)), nesting.restore(node)))
 
     def _open(self, path: Path) -> OpenFile:
         self._files.append(OpenFile(path))
@@ -129,7 +143,7 @@ class Checkpoint:
         for file, group in groupby(tensors, lambda tensor: tensor.file):
             file.check_unchanged()
             listed = [(tensor, dtypes.cast(dtypes.TORCH[tensor.kind.dtype], options.dtype)) for tensor in group]
-            as_stored = all(dtypes.CODE[dtype] == tensor.kind.dtype for tensor, dtype in listed)
+            as_stored = all(dtypes.CODE[dtype] == t.kind.dtype and t.fill is None for t, dtype in listed)
             if options.in_place and as_stored and MappedFile.possible(self._device, file):
                 segment = len(self.segments) + len(mapped)
                 mapped.append(MappedFile(self._device, file))
@@ -205,6 +219,10 @@ class Checkpoint:
                 segment.close()
         for file in self._files:
             file.close()
+
+
+def _outlined(restored: Any) -> Any:
+    return nesting.outline(restored, "", lambda name, _: name)
 
 
 def as_paths(files: Files) -> list[Path]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -38,6 +39,11 @@ def _jobs(placed: list[tuple[Stored, torch.dtype, int]], memory: Tensor) -> Iter
     batch_bytes = 0
     for stored, dtype, offset in placed:
         stored_dtype = dtypes.TORCH[stored.kind.dtype]
+        if stored.fill is not None:
+            target = memory[offset:][: prod(stored.kind.size) * dtype.itemsize].view(dtype)
+            if stored.nbytes:
+                yield partial(_fill, stored.fill, target.view(stored.kind.size))
+            continue
         for done in range(0, stored.nbytes, _JOB_BYTES):
             nbytes = min(_JOB_BYTES, stored.nbytes - done)
             if dtype != stored_dtype:
@@ -57,6 +63,12 @@ def _read(batch: list[tuple[OpenFile, int, memoryview]]) -> int:
     for file, offset, target in batch:
         file.read_into(target, offset)
     return sum(len(target) for _, _, target in batch)
+
+
+def _fill(fill: Callable[[Tensor, tuple[int, ...]], object], target: Tensor) -> int:
+    with torch.inference_mode():  # The caller's thread may have made the view in that mode.
+        fill(target, (0,) * target.ndim)
+    return target.nbytes
 
 
 def _read_and_cast(file: OpenFile, offset_bytes: int, dtype: torch.dtype, target: Tensor) -> int:
