@@ -22,6 +22,7 @@ from checkpoint_engine.settings import Settings
 logger = logging.getLogger(__name__)
 
 CARDS = Path("/sys/class/infiniband")
+_TRIES = 3  # It keeps its connections, so a read can fail on one that an earlier fetch left broken.
 
 
 def rdma_cards(settings: Settings) -> list[str]:
@@ -108,8 +109,10 @@ class Mooncake:
     def read(self, session: str, addresses: Sequence[int], targets: Sequence[Bytes]) -> None:
         """Blocks, and cannot be interrupted. The targets must be registered."""
         places, lengths = [target.ctypes.data for target in targets], [len(target) for target in targets]
-        if code := self._engine.batch_transfer_sync_read(session, places, list(addresses), lengths):
-            raise RemoteError(f"Mooncake could not read from the source at {session} (error {code})")
+        for _ in range(_TRIES):
+            if not (code := self._engine.batch_transfer_sync_read(session, places, list(addresses), lengths)):
+                return
+        raise RemoteError(f"Mooncake could not read from the source at {session} (error {code})")
 
     def close(self) -> None:
         self._engine = None

@@ -12,6 +12,7 @@ from checkpoint_engine.errors import (
     PeerDiedError,
     PeerTimeoutError,
     ProtocolError,
+    RemoteError,
     ResourceError,
     VerificationError,
 )
@@ -172,12 +173,13 @@ def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, t
         transfer._source._call.timeout_s = 0.5  # Only now, so that a slow machine cannot time out before the cut.
 
     (error,) = joiner.errors(faulty_fetch, metas, cut)
-    assert isinstance(error, PeerTimeoutError)
-    assert "of the source" in str(error)
+    assert isinstance(error, PeerTimeoutError if transport == "zmq" else RemoteError)  # Mooncake may give up first.
+    assert "the source" in str(error)
     assert joiner.each(lambda state: is_blank(state.ps)) == [True]
     released(source)
 
     hosts[0].ip("link set wire up")
+    hosts[1].ip("neighbour flush dev wire")  # A look-up from before could still fail.
     joiner.each(fetch, "a", metas)
     assert joiner.update("a") == [fingerprints(part(0) | part(1))]
 
