@@ -103,6 +103,10 @@ class Depot:
         if request.verb == "release":
             self._release(key)
             return []
+        if request.verb == "renew":
+            if key in self._leases:
+                self._leases[key].deadline.renew()
+            return []
         lease = self._leases[key] = self._leases.get(key) or self._new_lease(request)
         try:
             if request.verb == "describe":

@@ -1,4 +1,4 @@
-"""What a joining rank asks of a source rank. Each request but `release` gets one reply, in order."""
+"""What a joining rank asks of a source rank. Each request but `renew` and `release` gets one reply, in order."""
 
 from enum import IntEnum
 from typing import Literal
@@ -24,7 +24,7 @@ class Greeting(wire.Message):
 class Request(Greeting):
     """Each takes or renews the lease that it names, or ends it."""
 
-    verb: Literal["hold", "describe", "read", "release"]
+    verb: Literal["hold", "describe", "read", "renew", "release"]
     key: tuple[str, str, str]  # Name, version and layout.
     lease: str
     fabric: Fabric | None = None  # If the joiner can read whole blocks through Mooncake.

@@ -22,7 +22,7 @@ from checkpoint_engine.settings import Settings
 logger = logging.getLogger(__name__)
 
 CARDS = Path("/sys/class/infiniband")
-_TRIES = 3  # It keeps its connections, so a read can fail on one that an earlier fetch left broken.
+_TRIES = 3  # It keeps connections from fetch to fetch, and one may have broken meanwhile.
 
 
 def rdma_cards(settings: Settings) -> list[str]:

@@ -56,6 +56,8 @@ class Source:
             if deadline.expired:
                 raise PeerTimeoutError(timed_out(f"{self.ranks[rank].name} did not answer", deadline.seconds))
             self._call.progress()
+            for other in self.ranks:  # Addresses that they have given are good only under the same lease.
+                self.ask(other, verb="renew")
         work.result()
 
     def close(self) -> None:

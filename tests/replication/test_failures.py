@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -228,3 +229,21 @@ def test_a_name_in_use_on_one_rank_stays_as_it_was_on_all(source, job):
     joiner.each(lambda state: state.ps.gather_metas("a"))
     assert all("already registered" in str(error) for error in joiner.errors(fetch, "a", metas))
     assert joiner.update("a") == [fingerprints(model(2))] * 2
+
+
+def test_leases_are_renewed_while_a_read_outside_the_connection_lasts(source, ps, monkeypatch):
+    metas, answer, read = offer(source, "a", model()), Depot._answer, Future()
+
+    def spy(depot, body):
+        before = [lease.deadline._start for lease in depot._leases.values()]
+        frames = answer(depot, body)
+        if wire.decode(Request, body).verb == "renew" and not read.done():
+            (lease,) = depot._leases.values()
+            read.set_result(lease.deadline._start > before[0])
+        return frames
+
+    monkeypatch.setattr(Depot, "_answer", spy)
+    with midway(lambda transfer: transfer._source.wait(0, read)):
+        ps.fetch("a", metas)
+    assert read.result()
+    assert delivered(ps, "a") == fingerprints(model())
