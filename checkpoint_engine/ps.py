@@ -2,6 +2,7 @@
 
 import logging
 import os
+import runpy
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -108,7 +109,7 @@ class ParameterServer:
             files: Safetensors files and model folders. Ranks that name the same folder each read a share of
                 it, in `gather_metas`.
             named_tensors: A dict, or an iterable of `(name, tensor)` that is consumed one at a time. A name
-                here overrides the same name in `files`.
+                here overrides the same name in `files`. Nested keys are joined by dots.
             use_shared_memory_pool: Reuse the memory of unregistered checkpoints. Files are then always copied.
             use_inplace_pin_memory: Map files that lie in memory, as under /dev/shm, instead of copying them.
             replicated: All ranks pass the same tensors, so each need keep only a share.
@@ -151,8 +152,8 @@ class ParameterServer:
         Args:
             req_func: Runs on a thread of each target rank, and must get its worker to call
                 `update_weights_from_ipc`. It is given `[(device_id, address), ...]` for all ranks, in order.
-                An engine or a list of engines may stand in its place.
-            ranks: The ranks that have a worker to update. None or empty for all.
+                An engine or a list of engines may stand in its place; a rank that has none then passes `[]`.
+            ranks: The ranks that have a worker to update. None or empty for all. With engines, those that may.
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
         """
@@ -184,7 +185,7 @@ class ParameterServer:
             keep: How many published checkpoints stay registered, this one included.
             register_options: As for `register_checkpoint`. The pool is used unless a file lies in memory.
 
-        If it fails, the name is free again and the checkpoint published before is still there.
+        If it fails, the name is free again. Old checkpoints are dropped first, so with `keep=1` none is left.
         """
         delivery = Delivery(timeout, ranks, only, verify)
         with self._in_use():
@@ -247,10 +248,13 @@ class ParameterServer:
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
+        if threading.current_thread().name == self._outfit.request_thread_name:
+            raise UsageError("req_func cannot call its own server, which is busy until req_func has returned")
         with self._lock:
             if not self._finalizer.alive:
                 raise UsageError("this ParameterServer has been closed")
-            yield
+            with self._cluster.sequence():
+                yield
 
 
 def _including(fetched: FetchReport | None, report: Report) -> Report:
@@ -271,3 +275,7 @@ def _close(parts: ExitStack, pid: int) -> None:
         threading.Thread(target=parts.close).start()  # The garbage collector ran on a thread that closing joins.
     else:
         parts.close()
+
+
+if __name__ == "__main__":
+    runpy.run_module("checkpoint_engine", run_name="__main__")

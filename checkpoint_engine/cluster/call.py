@@ -86,11 +86,10 @@ class Call:
         deadline, progress = Deadline(self.timeout_s), self.control.progress
         while True:
             self.control.listen()
-            if ready():
-                return
-            for watcher in self.watchers:
+            for watcher in () if ready() else self.watchers:
                 watcher.listen()
             if ready():
+                self._progressed |= blame is not None
                 return
             if blame is None and progress != self.control.progress:
                 progress = self.control.progress

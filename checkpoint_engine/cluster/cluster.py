@@ -12,16 +12,18 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.control import Control
 from checkpoint_engine.cluster.groups import Groups
 from checkpoint_engine.cluster.links import Hub, Link, LoneLink, SocketLink
-from checkpoint_engine.cluster.messages import Verdict
+from checkpoint_engine.cluster.messages import Status, Verdict, Withdrawal
 from checkpoint_engine.cluster.rendezvous import Member, host_meeting, join_meeting
 from checkpoint_engine.devices.interface import Device
-from checkpoint_engine.errors import Fault, WorkerState, explain
+from checkpoint_engine.errors import Failure, Fault, WorkerState, explain
 from checkpoint_engine.lru import Recent
 from checkpoint_engine.process import Process, host_id
 from checkpoint_engine.settings import Settings, Timeout
 from checkpoint_engine.sockets import tcp_endpoint
 
 T = TypeVar("T")
+
+_BLOCK = 1 << 20
 
 
 class Stake(Protocol):
@@ -44,6 +46,7 @@ class Cluster:
         self.rank = rank
         self.world_size = world_size
         self._calls = 0
+        self._in_sequence = self._sequence_began = False
         self._fatal: Verdict | None = None
         self._cleanup = ExitStack()
         me = Member(
@@ -92,12 +95,46 @@ class Cluster:
         return roster.members, SocketLink(self.context, endpoint, roster.secret, me.rank)
 
     @contextmanager
+    def sequence(self) -> Iterator[None]:
+        """Around a public method, which may make several calls. If it raises, no rank waits for the rest of them."""
+        if self._in_sequence:
+            yield
+            return
+        self._in_sequence = True
+        try:
+            yield
+        except BaseException as error:
+            if self._sequence_began:
+                failure = next(iter(getattr(error, "failures", ())), Failure.caught(error, self.rank, "rank", "end"))
+                self._control.link.send(Withdrawal(call=self._block_end, failure=failure))
+            raise
+        finally:
+            self._in_sequence = self._sequence_began = False
+
+    @property
+    def _block_end(self) -> int:
+        return self._calls | (_BLOCK - 1)
+
+    def _require_unbroken(self, headline: str) -> None:
+        if self._fatal is None:
+            return
+        self._control.listen()
+        ruling = self._control.verdicts.get(self._fatal.call)
+        if ruling is not None and not ruling.fatal:  # Rank 0 was only slow to answer.
+            self._fatal = None
+            return
+        failures = self._fatal.failures
+        self._control.link.send(Status(call=self._calls, step="begin", failure=failures[0], worker=None))
+        raise explain(f"{headline}: this server has lost a rank, so create a new one", failures, {})
+
+    @contextmanager
     def call(self, verb: str, timeout: Timeout, headline: str = "", stake: Stake | None = None) -> Iterator[Call]:
         """If the block raises on any rank, it raises on all. It must end with a round."""
         headline = headline or f"{verb} failed"
-        if self._fatal is not None:
-            raise explain(f"{headline}: this server has lost a rank, so create a new one", self._fatal.failures, {})
-        self._calls += 1
+        # Each sequence has its own block of numbers, so that ranks which leave one at different calls stay in step.
+        self._calls = self._calls + 1 if self._sequence_began else self._block_end + 1
+        self._sequence_began = self._in_sequence
+        self._require_unbroken(headline)
         call = Call(self._control, self._calls, verb)
         try:
             call.settings = Settings.read()  # Bad values, too, must fail the call on every rank.

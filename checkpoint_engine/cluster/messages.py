@@ -38,6 +38,14 @@ class Status(Message):
     worker: WorkerState | None
 
 
+class Withdrawal(Message):
+    """A rank has left a sequence of calls by an exception, and will make none of the rest, up to `call`."""
+
+    type: Literal["withdrawal"] = "withdrawal"
+    call: int
+    failure: Failure
+
+
 class Result(Message):
     type: Literal["result"] = "result"
     call: int
@@ -68,7 +76,7 @@ class Verdict(Message):
     fatal: bool  # A rank is lost, so no later call can work.
 
 
-ToReferee = Offer | Beat | Status
+ToReferee = Offer | Beat | Status | Withdrawal
 ToRank = Result | Pulse | Abort | Verdict
 TO_REFEREE: TypeAdapter[ToReferee] = TypeAdapter(Annotated[ToReferee, Field(discriminator="type")])
 TO_RANK: TypeAdapter[ToRank] = TypeAdapter(Annotated[ToRank, Field(discriminator="type")])

@@ -13,6 +13,7 @@ from checkpoint_engine.cluster.messages import (
     ToRank,
     ToReferee,
     Verdict,
+    Withdrawal,
 )
 from checkpoint_engine.deadline import TICK_S
 from checkpoint_engine.errors import Failure, FailureKind
@@ -45,6 +46,7 @@ class Referee:
         self._closed = (-1, 0)
         self._inquests: dict[int, _Inquest] = {}
         self._gone: dict[int, tuple[FailureKind, str]] = {}
+        self._withdrawn: dict[int, Withdrawal] = {}
         self._progress = 0
         self._pulsed_at = 0.0
 
@@ -57,6 +59,9 @@ class Referee:
 
     def hear(self, rank: int, message: ToReferee, now: float) -> list[ToRank]:
         replies: list[ToRank] = []
+        if isinstance(message, Withdrawal):
+            self._withdrawn[rank] = message
+            return []
         if isinstance(message, Offer):
             replies += self._offer(rank, message, now)
         elif isinstance(message, Beat):
@@ -73,7 +78,19 @@ class Referee:
             replies += self._abort(message.call, stalled, now)
             if inquest := self._inquests.get(message.call):
                 inquest.statuses[rank] = message
-        return replies + self.rule(now)
+        return replies + self._mind_withdrawals(message.call, now) + self.rule(now)
+
+    def _mind_withdrawals(self, call: int, now: float) -> list[ToRank]:
+        replies: list[ToRank] = []
+        for rank, withdrawal in self._withdrawn.items():
+            if call <= withdrawal.call:
+                replies += self._abort(call, False, now)
+                if inquest := self._inquests.get(call):
+                    failure = withdrawal.failure
+                    inquest.statuses.setdefault(
+                        rank, Status(call=call, step=failure.step, failure=failure, worker=None)
+                    )
+        return replies
 
     def _offer(self, rank: int, offer: Offer, now: float) -> list[ToRank]:
         key = (offer.call, offer.round)

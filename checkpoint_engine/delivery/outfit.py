@@ -23,6 +23,7 @@ class Outfit:
         self.device = device
         self.mem_fraction = mem_fraction
         self.server_id = secrets.token_hex(4)
+        self.request_thread_name = f"req_func-{self.server_id}"
         self.copier = Lane(device, "copy")
         self.rings = Rings(device)
         self.mappings = Mappings()

@@ -11,13 +11,15 @@ ReqFunc = Callable[[Paths], object]
 
 
 class Request:
-    def __init__(self, call: Call, req_func: ReqFunc, paths: Paths, check_worker: Callable[[], None]) -> None:
+    def __init__(
+        self, call: Call, req_func: ReqFunc, paths: Paths, check_worker: Callable[[], None], name: str
+    ) -> None:
         self.returned = False
         self._call = call
         self._check_worker = check_worker
         self._error: BaseException | None = None
         # A daemon: one that never returns must not keep the process from exiting.
-        self._thread = threading.Thread(target=self._run, args=(req_func, paths), name="req_func", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(req_func, paths), name=name, daemon=True)
         self._thread.start()
 
     def _run(self, req_func: ReqFunc, paths: Paths) -> None:

@@ -67,7 +67,7 @@ class Update:
         terms, paths = self._begin(call, manifest, checkpoint, req_func, ranks, only, verify)
         call.step = "connect"
         if channel := self._channel:
-            request = self._request = Request(call, req_func, paths, channel.tick)
+            request = self._request = Request(call, req_func, paths, channel.tick, self._outfit.request_thread_name)
             call.watchers.append(request)
             call.wait(lambda: channel.waiting, ("worker", "none connected to the address given to req_func"))
             channel.answer()
@@ -174,13 +174,19 @@ class Update:
         rank = self._outfit.cluster.rank
         if rank not in self._targets:
             return None
-        state = self._pass.own_state if self._pass and rank in self._pass.targets else "untouched"
-        return "complete" if state == "untouched" and rank in self._served else state
+        if self._pass and rank in self._pass.targets and self._pass.own_state != "untouched":
+            return self._pass.own_state
+        return self._state_between_passes(rank, calling=bool(self._channel and self._channel.worker))
+
+    def _state_between_passes(self, rank: int, calling: bool) -> WorkerState:
+        """A worker that has called for a further pass lacks what that would bring."""
+        return "untouched" if rank not in self._served else "partly written" if calling else "complete"
 
     def failed(self, call: Call, verdict: Verdict, stuck: "list[Future[Any]]") -> Verdict:
-        presumed: dict[int, WorkerState] = {r: "complete" if r in self._served else "untouched" for r in self._targets}
+        in_pass = self._pass.targets if self._pass else ()
+        presumed = {rank: self._state_between_passes(rank, rank in in_pass) for rank in self._targets}
         if self._pass and self._pass.may_have_started:
-            presumed.update(dict.fromkeys(self._pass.targets, "partly written"))
+            presumed.update(dict.fromkeys(in_pass, "partly written"))
         verdict = verdict.model_copy(update={"workers": {**presumed, **verdict.workers}})
         channel, request, holder = self._channel, self._request, None
         if channel:
