@@ -6,8 +6,11 @@ import runpy
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +26,8 @@ from checkpoint_engine.delivery.update import HEADLINE
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.gather import Gatherer
+from checkpoint_engine.persistence.applying import apply_delta
+from checkpoint_engine.persistence.saver import Name, Saver
 from checkpoint_engine.publishing import Delivery, Publisher, Source, Target
 from checkpoint_engine.replication.fetch import Origin
 from checkpoint_engine.replication.replicator import Replicator
@@ -89,6 +94,8 @@ class ParameterServer:
         self._replicator = parts.enter_context(closing(replicator))
         if self.world_size > 1:
             replicator.open(timeout_s)
+        self._store.apply_delta = partial(apply_delta, self._gatherer)
+        self._saver = parts.enter_context(closing(Saver(cluster, self._device, self._gatherer, timeout_s)))
 
     def register_checkpoint(
         self,
@@ -102,12 +109,13 @@ class ParameterServer:
         unlink_files: bool = False,
         dtype: torch.dtype | None = None,
         rename: Rename | None = None,
+        base: str | None = None,
     ) -> None:
         """Take this rank's part of a checkpoint. Local; the tensors may change as soon as it returns.
 
         Args:
-            files: Safetensors files and model folders. Ranks that name the same folder each read a share of
-                it, in `gather_metas`.
+            files: Safetensors and `torch.save` files, model and DCP folders, and folders of `checkpoint_{rank}.pt`
+                files. Ranks that name the same model or DCP folder each read a share of it, in `gather_metas`.
             named_tensors: A dict, or an iterable of `(name, tensor)` that is consumed one at a time. A name
                 here overrides the same name in `files`. Nested keys are joined by dots.
             use_shared_memory_pool: Reuse the memory of unregistered checkpoints. Files are then always copied.
@@ -116,9 +124,12 @@ class ParameterServer:
             unlink_files: Remove the files that lie in memory once they are taken.
             dtype: Cast floating-point tensors of 16 bits or more to this.
             rename: A function or a dict that gives a tensor's new name, or None to drop it.
+            base: The gathered checkpoint to apply a delta to. `files` is then the delta's folder, on every rank.
         """
         with self._in_use(), self._store.registering(checkpoint_name):
-            options = Options(use_shared_memory_pool, use_inplace_pin_memory, unlink_files, replicated, dtype, rename)
+            options = Options(
+                use_shared_memory_pool, use_inplace_pin_memory, unlink_files, replicated, dtype, rename, base
+            )
             self._store.register(
                 checkpoint_name, as_paths(files), {} if named_tensors is None else named_tensors, options
             )
@@ -192,6 +203,28 @@ class ParameterServer:
             self._replicator.forget_loaded()
             return self._publisher.publish(checkpoint_name, source, register_options, keep, target, delivery)
 
+    def save(
+        self,
+        checkpoint_name: Name,
+        folder: str | os.PathLike[str],
+        base: Name | None = None,
+        *,
+        extra_files: Files = None,
+        timeout: Timeout = None,
+    ) -> Future[Path]:
+        """Write a gathered checkpoint as a Hugging Face folder, in the background. Every rank calls it.
+
+        It returns at once, even during another call, and the checkpoint may be unregistered straight away. The
+        future gives the folder when all ranks' files are synced. Until then the folder holds what it held.
+
+        Args:
+            checkpoint_name: Or a `Future` of it, or of the report of a `publish`.
+            folder: New, empty, or written by an earlier save. Across hosts, on a shared file system.
+            base: Write only the changes from this checkpoint, for `register_checkpoint(files=, base=)`.
+            extra_files: Copied into the folder, such as the model's config and tokenizer.
+        """
+        return self._saver.save(checkpoint_name, folder, base, extra_files, timeout)
+
     def get_metas(self) -> dict[str, Any]:
         """What another job needs to fetch the checkpoint gathered last: plain data, with a secret in it.
 
@@ -236,7 +269,8 @@ class ParameterServer:
             call.barrier()
 
     def close(self) -> None:
-        """Free everything. Local. Other ranks' collective calls fail from then on."""
+        """Finish pending saves, and free everything. Local. Other ranks' collective calls fail from then on."""
+        self._saver.close()  # Without the lock: a save may be waiting for a call on another thread.
         with self._lock:
             self._finalizer()
 

@@ -26,6 +26,8 @@ class Settings(BaseModel):
     lease_seconds: float = Field(60, gt=0, le=1e6)
     transport: Literal["auto", "zmq", "mooncake"] = "auto"
     p2p_store_rdma_devices: str | None = None
+    writer_startup_seconds: float = Field(30, gt=0, le=1e6)
+    writer_shutdown_seconds: float = Field(60, gt=0, le=1e6)
     service_token: str | None = Field(None, repr=False)
 
     @classmethod

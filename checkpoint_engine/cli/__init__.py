@@ -14,6 +14,8 @@ COMMANDS = {
     "update": "give a checkpoint to running vLLM or SGLang servers",
     "join": "give them another job's checkpoint, and with --follow each later one",
     "serve": "run a server behind HTTP",
+    "inspect": "show what a checkpoint on disk holds, and verify it",
+    "diff": "show what changed between two checkpoints on disk",
     "doctor": "check this machine's set-up",
     "bench": "measure this machine against the speed targets",
 }

@@ -19,10 +19,13 @@ class Options:
     replicated: bool = False
     dtype: torch.dtype | None = None
     rename: Rename | None = None
+    base: str | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None and (self.dtype not in dtypes.CODE or not self.dtype.is_floating_point):
             raise UsageError(f"dtype must be a floating-point torch.dtype, not {self.dtype!r}")
+        if not isinstance(self.base, str | None):
+            raise UsageError(f"base must be the name of a checkpoint, not {self.base!r}")
 
     @property
     def in_place(self) -> bool:

@@ -1,6 +1,6 @@
 """The checkpoints registered on one rank, by name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,6 +20,7 @@ class Store:
         self.checkpoints: dict[str, Checkpoint] = {}
         self.failures: dict[str, Failure] = {}  # Remembered, so that the other ranks' parts never ship alone.
         self.pool = Pool(device)
+        self.apply_delta: Callable[[Replicas, Checkpoint, Path, str, Progress], None]  # Set by the server.
         self._device = device
         self._everyone = Replicas(rank, world_size)
 
@@ -47,7 +48,12 @@ class Store:
     ) -> None:
         checkpoint = Checkpoint(self._device, self.pool, options)
         try:
-            checkpoint.fill(paths, tensors, self._everyone, progress)
+            if options.base is None:
+                checkpoint.fill(paths, tensors, self._everyone, progress)
+            elif len(paths) != 1 or tensors or options.dtype or options.rename or options.unlink_files:
+                raise UsageError("base= takes one delta's folder, and no named_tensors, dtype, rename or unlink_files")
+            else:
+                self.apply_delta(self._everyone, checkpoint, paths[0], options.base, progress)
         except BaseException:
             checkpoint.release()
             raise

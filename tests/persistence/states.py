@@ -2,7 +2,9 @@
 
 import torch
 
+from checkpoint_engine import Piece, read_checkpoint
 from checkpoint_engine.sources import nesting
+from tests.support.actors import WAIT_S
 from tests.support.tensors import fingerprints, model, noise
 
 
@@ -26,3 +28,38 @@ def flat(state):
 def exact(state):
     """Equal exactly if nesting, values and bits are."""
     return nesting.outline(state, "", lambda name, tensor: repr(fingerprints({"": tensor})))
+
+
+def hold(ps, name, state, **options):
+    ps.register_checkpoint(name, named_tensors=state, **options)
+    ps.gather_metas(name)
+    return name
+
+
+def saved(ps, name, folder, **options):
+    return ps.save(name, folder, **options).result(WAIT_S)
+
+
+def on_disk(folder):
+    return exact(read_checkpoint(folder)[0])
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def stepped(tensors, every=50):
+    """With a few elements changed."""
+    changed = {name: tensor.clone() for name, tensor in tensors.items()}
+    for tensor in changed.values():
+        if tensor.numel():
+            tensor.reshape(-1).view(torch.uint8)[:: every * tensor.itemsize] ^= 1
+    return changed
+
+
+def pieces(tensors, dim, rank, world_size):
+    def piece(tensor):
+        low, high = (tensor.shape[dim] * r // world_size for r in (rank, rank + 1))
+        return Piece(tensor.narrow(dim, low, high - low), [low * (d == dim) for d in range(tensor.ndim)], tensor.shape)
+
+    return {name: piece(tensor) for name, tensor in tensors.items()}

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from checkpoint_engine.cli import positive
 from checkpoint_engine.cli.bench.measuring import Options, Row
 
-_SUITES = ("core", "alternatives", "sharded", "replication", "growth", "planning", "gpu")
+_SUITES = ("core", "alternatives", "sharded", "replication", "persistence", "growth", "planning", "gpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
