@@ -110,9 +110,9 @@ class ServerWriter(StorageWriter):
                     ps._store.checkpoints[name].outline = _outline(flat, getattr(planner, "mappings", {}))
                     replies = call.exchange(_SaveId(of_coordinator=self._save_id if self._coordinates else None))
                     ps._gatherer.gather(call, name, next(filter(None, (r.of_coordinator for r in replies)), None))
-            except BaseException:
+            except BaseException as error:
                 if claimed:
-                    ps.unregister_checkpoint(name)
+                    ps._publisher.abandon(name, error)
                 raise
         self._spent = True
         return _done(results)

@@ -12,7 +12,9 @@ from torch import Tensor
 from checkpoint_engine import wire
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.cluster.rendezvous import Member
 from checkpoint_engine.devices.digests import digests
+from checkpoint_engine.devices.host import file_key
 from checkpoint_engine.devices.interface import Device, Handle
 from checkpoint_engine.errors import DisagreementError, Failure, Fault, SourceError, UsageError, name_ranks
 from checkpoint_engine.layout.boxes import Boxes
@@ -20,7 +22,7 @@ from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
 from checkpoint_engine.lru import Recent
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.store.checkpoint import Checkpoint
+from checkpoint_engine.store.checkpoint import Checkpoint, Folder
 from checkpoint_engine.store.store import Store
 from checkpoint_engine.wire import Ints
 
@@ -58,7 +60,7 @@ class _Registered(wire.Message):
     gathered: str | None  # The contents at its last gathering on this rank.
     failure: Failure | None
     replicated_digest: str | None
-    unread_folders: list[str]
+    unread_folders: dict[str, str]  # From fingerprints to digests of the files' sizes and times of change.
     shares: dict[str, tuple[int, int]]
     all_names: list[str]
 
@@ -98,25 +100,15 @@ class Gatherer:
         checkpoint, rank = self._store.checkpoints.get(name), call.rank
         for file in checkpoint.open_files if checkpoint else ():
             file.check_unchanged()
-        # Pinning a file touches its time of change, which other ranks and checkpoints that map it rely on.
-        # So all look before any pins, and look again when all have.
-        sound = self._store.sound_files() if self._device.pins else []
-        try:
-            ranks = call.exchange(self._registered(name, checkpoint))
-            _check_agreement(ranks)
-            call.step = "read"
-            if checkpoint is not None and checkpoint.folders:
-                checkpoint.read_folders(_turns(ranks, rank), call.progress)
-            if self._device.pins:
-                call.barrier()  # Reading checks the files too.
-            for mapped in checkpoint.mapped_files if checkpoint else ():
-                mapped.pin()
-                call.progress()
-            own = [SegmentRef(owner=rank, fd=s.fd, handle=s.handle) for s in checkpoint.segments] if checkpoint else []
-            segments = [ref for reply in call.exchange(_Segments(segments=own)) for ref in reply.segments]
-        finally:
-            for file in sound:
-                file.restamp()
+        ranks = call.exchange(self._registered(name, checkpoint))
+        _check_agreement(ranks)
+        call.step = "read"
+        if checkpoint is not None and checkpoint.folders:
+            checkpoint.read_folders(_turns(ranks, call.control.members, rank), call.progress)
+        own = [SegmentRef(owner=rank, fd=s.fd, handle=s.handle) for s in checkpoint.segments] if checkpoint else []
+        segments = [ref for reply in call.exchange(_Segments(segments=own)) for ref in reply.segments]
+        if self._device.pins and (files := {ref.handle.key for ref in segments if ref.handle.users_file}):
+            self._pin_files(call, checkpoint, files)
 
         call.step = "gather"
         holdings = checkpoint.holdings if checkpoint else Holdings()
@@ -144,6 +136,20 @@ class Gatherer:
         }
         return manifest
 
+    def _pin_files(self, call: Call, checkpoint: Checkpoint | None, files: set[str]) -> None:
+        """Pinning a file touches its time of change, which other ranks and checkpoints that map it rely on. So all
+        look before any pins, and look again when all have."""
+        sound = [file for file in self._store.sound_files() if file_key(file.fd) in files]
+        try:
+            call.barrier()
+            for mapped in checkpoint.mapped_files if checkpoint else ():
+                mapped.pin()
+                call.progress()
+            call.barrier()
+        finally:
+            for file in sound:
+                file.restamp()
+
     def _registered(self, name: str, checkpoint: Checkpoint | None) -> _Registered:
         return _Registered(
             name=name,
@@ -151,7 +157,7 @@ class Gatherer:
             gathered=_contents(self.manifests[name].registrations) if name in self.manifests else None,
             failure=self._store.failures.get(name),
             replicated_digest=checkpoint.replicated_digest if checkpoint else None,
-            unread_folders=[folder.fingerprint for folder in checkpoint.folders] if checkpoint else [],
+            unread_folders={folder.fingerprint: _stamps(folder) for folder in checkpoint.folders} if checkpoint else {},
             shares={key: (s.position, s.holders) for key, s in checkpoint.shares.items()} if checkpoint else {},
             all_names=list(self._store.checkpoints),
         )
@@ -207,11 +213,18 @@ def _check_agreement(ranks: list[_Registered]) -> None:
             raise DisagreementError("a rank has unregistered its share of a folder; register the folder there again")
 
 
-def _turns(ranks: list[_Registered], rank: int) -> dict[str, Replicas]:
+def _stamps(folder: Folder) -> str:
+    return wire.digest(repr([file.stamp for file in dict.fromkeys(tensor.file for tensor in folder.tensors)]))
+
+
+def _turns(ranks: list[_Registered], members: list[Member], rank: int) -> dict[str, Replicas]:
+    """If ranks of one host opened different files at one path, each reads all, and the bytes are compared."""
     turns = {}
     for fingerprint in ranks[rank].unread_folders:
         readers = [other for other, reply in enumerate(ranks) if fingerprint in reply.unread_folders]
-        turns[fingerprint] = Replicas(readers.index(rank), len(readers))
+        seen = {(members[other].host, ranks[other].unread_folders[fingerprint]) for other in readers}
+        alike = len(seen) == len({host for host, _ in seen})
+        turns[fingerprint] = Replicas(readers.index(rank), len(readers)) if alike else Replicas(0, 1)
     return turns
 
 

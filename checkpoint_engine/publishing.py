@@ -15,7 +15,7 @@ from checkpoint_engine.delivery.request import ReqFunc
 from checkpoint_engine.delivery.update import HEADLINE, Update
 from checkpoint_engine.engines.engine import Engine
 from checkpoint_engine.engines.rollout import Delivery, Rollouts
-from checkpoint_engine.errors import UsageError
+from checkpoint_engine.errors import Failure, UsageError
 from checkpoint_engine.gather import Gatherer
 from checkpoint_engine.store.checkpoint import Files, as_paths
 from checkpoint_engine.store.options import Options
@@ -80,13 +80,20 @@ class Publisher:
                 self._gatherer.gather(call, name)
             gathered = time.perf_counter()
             report = self.update(name, target, delivery)
-        except BaseException:
+        except BaseException as error:
             if claimed:
-                self.unregister(name)
+                self.abandon(name, error)
             raise
         self._published.append(name)
         stages = {"register": registered - start, "gather": gathered - registered, **report.stages}
         return replace(report, seconds=time.perf_counter() - start, stages=stages)
+
+    def abandon(self, name: str, error: BaseException) -> None:
+        """Free the name after a failed call. Other ranks may have finished an interrupted one and kept their parts,
+        which must not be gathered alone."""
+        self.unregister(name)
+        if not isinstance(error, Exception):
+            self._store.failures[name] = Failure.caught(error, self._cluster.rank, "rank", f"publish {name}")
 
     def unregister(self, name: str) -> bool:
         """Drop all that is known of a name. False if nothing was."""

@@ -6,6 +6,8 @@ import zmq
 
 from checkpoint_engine.wire import MAX_MESSAGE_BYTES
 
+_POLLIN = int(zmq.POLLIN)  # Arithmetic on pyzmq's enums costs more than the system calls.
+
 
 def _open(context: "zmq.Context[zmq.Socket[bytes]]", kind: int, ipv6: bool) -> "zmq.Socket[bytes]":
     socket = context.socket(kind)
@@ -18,7 +20,11 @@ def _open(context: "zmq.Context[zmq.Socket[bytes]]", kind: int, ipv6: bool) -> "
 
 
 def _receive(socket: "zmq.Socket[bytes]") -> list[bytes] | None:
-    return socket.recv_multipart() if int(socket.get(zmq.EVENTS)) & zmq.POLLIN else None
+    return socket.recv_multipart() if _readable(socket) else None
+
+
+def _readable(socket: "zmq.Socket[bytes]") -> bool:
+    return bool(zmq.zmq_poll([(socket, _POLLIN)], 0))
 
 
 class Router:
@@ -61,7 +67,7 @@ class Dealer:
 
     @property
     def lost(self) -> bool:
-        return bool(int(self.monitor.get(zmq.EVENTS)) & zmq.POLLIN)
+        return _readable(self.monitor)
 
     def send(self, frames: Sequence[bytes]) -> None:
         self.socket.send_multipart(frames)

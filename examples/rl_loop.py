@@ -1,4 +1,4 @@
-"""Teach a small language model to add, by policy gradient, with rollouts made in other processes.
+"""Teach a small language model to pick the larger of two digits, by policy gradient, with rollouts made in other processes.
 
     python examples/rl_loop.py                                   # on a GPU if there is one, else on the CPU
     torchrun --nproc-per-node 2 examples/rl_loop.py              # FSDP2, with a worker for each rank
@@ -24,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 
 from checkpoint_engine import ParameterServer, VllmEngine, receive_into
 
-QUESTIONS, TRIES, ANSWER_TOKENS = 8, 6, 3  # In each step, on each rank.
+QUESTIONS, TRIES, ANSWER_TOKENS = 8, 5, 2  # In each step, on each rank.
 
 Rollouts = tuple[Tensor, Tensor]
 """The tokens of each answer, and their log-probabilities."""
@@ -41,7 +41,7 @@ def load(name: str, device: str, pretrained: bool) -> transformers.PreTrainedMod
 
 def log_probs(model: transformers.PreTrainedModel, prompts: Tensor, answers: Tensor) -> Tensor:
     tokens = torch.cat([prompts, answers[:, :-1]], 1).to(model.device)
-    logits = model(tokens, use_cache=False).logits[:, -answers.shape[1] :].float()
+    logits = model(tokens, use_cache=False, logits_to_keep=answers.shape[1]).logits.float()
     return logits.log_softmax(-1).gather(2, answers[..., None].to(model.device))[..., 0]
 
 
@@ -62,12 +62,12 @@ class Worker:
     @classmethod
     @torch.no_grad()
     def roll_out(cls, prompts: Tensor) -> Rollouts:
-        tokens, cache, answers = prompts.to(cls.model.device), None, []
+        tokens = prompts.to(cls.model.device)
         for _ in range(ANSWER_TOKENS):
-            output = cls.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            tokens, cache = output.logits[:, -1].float().softmax(-1).multinomial(1), output.past_key_values
-            answers.append(tokens.cpu())
-        return torch.cat(answers, 1), log_probs(cls.model, prompts, torch.cat(answers, 1)).cpu()
+            logits = cls.model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1]
+            tokens = torch.cat([tokens, logits.float().softmax(-1).multinomial(1)], 1)
+        answers = tokens[:, -ANSWER_TOKENS:].cpu()
+        return answers, log_probs(cls.model, prompts, answers).cpu()
 
 
 def roll_out_on_vllm(endpoint: str, prompts: Tensor) -> Rollouts:
@@ -136,14 +136,14 @@ def train(args: argparse.Namespace, ps: ParameterServer, worker: ProcessPoolExec
         start = time.perf_counter()
         report = ps.publish(f"step-{step}", model.named_parameters(), target, dtype=torch.bfloat16)  # sync
 
-        sums = [pair for _ in range(QUESTIONS) for pair in [(rng.randint(1, 9), rng.randint(1, 9))] * TRIES]
-        prompts = tokenizer([f"{a}+{b}=" for a, b in sums], return_tensors="pt").input_ids
+        pairs = [pair for _ in range(QUESTIONS) for pair in [rng.sample(range(10), 2)] * TRIES]
+        prompts = tokenizer([f"max({a},{b})=" for a, b in pairs], return_tensors="pt").input_ids
         if args.endpoint:
             answers, theirs = roll_out_on_vllm(args.endpoint, prompts)
         else:
             answers, theirs = worker.submit(Worker.roll_out, prompts).result()
         texts = tokenizer.batch_decode(answers)
-        right = [bool(re.match(rf" ?{a + b}(?!\d)", text)) for (a, b), text in zip(sums, texts, strict=True)]
+        right = [bool(re.match(rf" ?{max(pair)}(?!\d)", text)) for pair, text in zip(pairs, texts, strict=True)]
         rewards = torch.tensor(right, dtype=torch.float32).view(QUESTIONS, TRIES)
 
         ours = log_probs(model, prompts, answers)
@@ -154,8 +154,9 @@ def train(args: argparse.Namespace, ps: ParameterServer, worker: ProcessPoolExec
         reward = mean_over_ranks(rewards.mean().item(), device)
         if ps.rank == 0:
             print(
-                f"step {step:3}  reward {reward:.2f}  version {report.version[:8]}  pause {report.pause_seconds:.3f} s  "
-                f"log-prob gap {gap:.0e}  weights changed {changed:6.2%}  took {time.perf_counter() - start:.1f} s",
+                f"step {step:3}  reward {reward:.2f}  version {report.version[:8]}  "
+                f"pause {report.pause_seconds:.3f} s  log-prob gap {gap:.0e}  "
+                f"weights changed {changed:6.2%}  took {time.perf_counter() - start:.1f} s",
                 flush=True,
             )
 
@@ -164,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="like Llama, a token a digit")
-    parser.add_argument("--learning-rate", type=float, default=1e-5)
+    parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--endpoint", help="the URL of a vLLM server of the same model, to make the rollouts")
     args = parser.parse_args()
 

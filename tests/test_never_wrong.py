@@ -227,3 +227,13 @@ def test_two_jobs_stay_exact_and_flat_over_many_updates(job):
         for before, after in zip(early, late, strict=True):
             assert after[0] - before[0] < 6e6
             assert all(now - then <= 12 for now, then in zip(after[1:], before[1:], strict=True)), (before, after)
+
+
+def test_a_folder_that_is_replaced_between_two_ranks_registers_is_not_mixed(job, tmp_path):
+    pair, path = job(2), tmp_path / "model.safetensors"
+    for rank, actor in enumerate(pair.ranks):
+        bulk = {name: noise((100_000,)) for name in "ac"}
+        save_file({**bulk, "a.norm": torch.ones(2) * rank, "c.norm": torch.ones(2) * rank, "d": noise((7000,))}, path)
+        os.utime(path, ns=(rank, rank))
+        actor.run(lambda state: state.ps.register_checkpoint("a", files=[tmp_path]))
+    assert all("given twice with different bytes" in str(e) for e in pair.errors(lambda s: s.ps.gather_metas("a")))

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -260,3 +261,23 @@ ps.gather_metas("a")
 print(delivered(ps, "a") == fingerprints(model()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
+
+
+def test_a_worker_holds_neither_written_pages_nor_a_killed_ranks_memory(job):
+    alone, nbytes = job(1, "direct"), 64 << 20
+    (worker,) = alone.workers
+
+    def vandalise(state, address):
+        update_weights_from_ipc(None, address, run=lambda weights: weights[0][1].zero_())
+
+    def held(field):
+        return worker.run(lambda _: resident_bytes(fields=[field]))
+
+    before = held("RssAnon")
+    alone.register("a", lambda rank: {"w": torch.ones(nbytes, dtype=torch.uint8)})
+    alone.each(lambda state: state.ps.update("a", lambda paths: state.worker.run(vandalise, paths[0][1])))
+    assert held("RssAnon") - before < nbytes / 2
+    alone.update("a")
+    assert held("RssShmem") >= nbytes
+    os.kill(alone.ranks[0].pid, signal.SIGKILL)
+    wait_until(lambda: held("RssShmem") < nbytes / 2)

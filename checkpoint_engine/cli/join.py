@@ -5,12 +5,9 @@ import logging
 import os
 import time
 
-import torch
-
 from checkpoint_engine import wire
-from checkpoint_engine.cli import positive
-from checkpoint_engine.cli.launch import run_ranks
-from checkpoint_engine.engines import SglangEngine, VllmEngine
+from checkpoint_engine.cli import launch, seconds
+from checkpoint_engine.cli.update import ENDPOINT, ENGINES
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, RemoteError, UsageError
 from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.replication.metas import Metas, read_metas, write_metas
@@ -18,7 +15,6 @@ from checkpoint_engine.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_ENGINES = {"vllm": VllmEngine, "sglang": SglangEngine}
 _LOOKS_PER_CHECK = 10  # Asking an engine for its version costs it more than the metas cost the source.
 _LONGEST_REST_S = 30.0
 
@@ -26,35 +22,18 @@ _LONGEST_REST_S = 30.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("metas", help="the URL of the running job's service, or a file of its metas")
     parser.add_argument("--follow", action="store_true", help="stay, and take each new version as a delta")
-    parser.add_argument(
-        "--engine", action="append", metavar="URL", help="may be repeated (default: http://localhost:8000)"
-    )
-    parser.add_argument("--engine-type", choices=_ENGINES, default="vllm")
+    parser.add_argument("--engine", choices=ENGINES, default="vllm")
+    parser.add_argument("--endpoint", action="append", metavar="URL", help=f"may be repeated (default: {ENDPOINT})")
     parser.add_argument("--uds", help="a Unix socket through which to reach the engine")
-    parser.add_argument(
-        "--ranks", type=positive, help="how many to start, one for each worker (default: one for each GPU, or 1)"
-    )
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="(default: the GPUs, if there are any)")
-    parser.add_argument("--interval", type=_seconds, default=1.0, help="seconds between looks at the metas")
-    parser.add_argument("--timeout", type=_seconds, help="seconds that any wait may last without progress")
+    parser.add_argument("--interval", type=seconds, default=1.0, help="seconds between looks at the metas")
     parser.add_argument("--save-metas-file", metavar="PATH", help="with --follow: let other jobs follow this one")
-
-
-def _seconds(text: str) -> float:
-    if not 0 < (seconds := float(text)) < 1e7:
-        raise argparse.ArgumentTypeError("must be above 0")
-    return seconds
+    launch.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.save_metas_file and not args.follow:
         raise UsageError("--save-metas-file needs --follow: metas are of no use once this command has ended")
-    gpus = torch.cuda.device_count() if args.device != "cpu" and torch.cuda.is_available() else 0
-    ranks = args.ranks or gpus or 1
-    if "RANK" in os.environ or ranks == 1:  # Under torchrun, this process is one rank.
-        _join(args)
-    else:
-        run_ranks(ranks, _join, args)
+    launch.run_as_job(_join, args)
     return 0
 
 
@@ -75,8 +54,7 @@ class _News(wire.Message):
 
 class _Joiner:
     def __init__(self, ps: ParameterServer, args: argparse.Namespace) -> None:
-        urls = args.engine or ["http://localhost:8000"]
-        self.engines = [_ENGINES[args.engine_type](url, uds=args.uds) for url in urls]
+        self.engines = [ENGINES[args.engine](url, uds=args.uds) for url in args.endpoint or [ENDPOINT]]
         self._ps = ps
         self._args = args
         self._ask_s = min(30, Settings.read().seconds(args.timeout) / 4)

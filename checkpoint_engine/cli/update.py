@@ -13,6 +13,7 @@ from checkpoint_engine.replication.metas import write_metas
 
 logger = logging.getLogger(__name__)
 
+ENDPOINT = "http://localhost:19730"
 ENGINES = {"vllm": VllmEngine, "sglang": SglangEngine}
 
 
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint-path", help="a model folder or a file")
     add("--checkpoint-name", default="my-checkpoint-iter-0")
     add("--engine", choices=ENGINES, default="vllm")
-    add("--endpoint", default="http://localhost:19730", help="the engine's URL (default: %(default)s)")
+    add("--endpoint", default=ENDPOINT, help="the engine's URL (default: %(default)s)")
     add("--uds", help="a Unix socket through which to reach the engine")
     add(
         "--inference-parallel-size",

@@ -81,17 +81,18 @@ class Channel:
     def listen(self) -> None:
         while received := self._router.receive():
             identity, header, *frames = received
-            if self.worker is None or identity != self.worker.identity:
+            worker = next((w for w in (self.worker, *self.waiting) if w and w.identity == identity), None)
+            if worker is None:
                 self._greet(identity, header)
                 continue
             message = wire.decode(messages.FROM_WORKER, header)
             if isinstance(message, Failed):
-                self.worker.stopped = True
+                worker.stopped = True
                 raise Fault(message.failure)
             if isinstance(message, Need):
                 self._hand_over(message)
             else:
-                self.worker.replies.append((message, frames))
+                worker.replies.append((message, frames))
 
     def tick(self) -> None:
         self.waiting = deque(worker for worker in self.waiting if self._alive(worker))

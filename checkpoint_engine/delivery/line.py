@@ -95,7 +95,7 @@ class Line:
         return message, frames
 
     def expect_signal(self, signal: Signal) -> None:
-        if (found := self.expect(Signal)[0]) != signal:
+        if (found := self.expect(Signal)[0]).type != signal.type:
             raise ProtocolError(f"the rank sent {found.type!r} in place of {signal.type!r}")
 
     def await_verdict(self) -> NoReturn:
@@ -117,9 +117,9 @@ class Line:
             message = wire.decode(messages.FROM_RANK, frames[0])
             if isinstance(message, Abort):
                 raise Ended(message)
-            if message != messages.PING:
+            if message.type != "ping":
                 self._inbox.append((message, frames[1:]))
-        if gone and not (self._inbox and self._inbox[-1][0] == messages.DONE):
+        if gone and not (self._inbox and self._inbox[-1][0].type == "done"):
             self._give_up("died", "its process exited, or it closed the connection")
         if self._silence.expired:
             self._give_up("timeout", timed_out("it sent nothing", self._address.timeout_s))

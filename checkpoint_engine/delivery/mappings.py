@@ -1,6 +1,7 @@
 """Other processes' segments, kept mapped from one update to the next: mapping afresh costs as much as a copy."""
 
 import os
+import resource
 from collections import deque
 from collections.abc import Callable, Mapping
 
@@ -12,11 +13,17 @@ from checkpoint_engine.devices.interface import Handle
 from checkpoint_engine.layout.copies import RING
 
 _KEPT_UPDATES = 4  # A pool takes turns between a few arenas.
+_FEW_FAULTS = 1024
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 class Mappings:
     def __init__(self) -> None:
         self._updates: deque[dict[Handle, host.Mapping]] = deque(maxlen=_KEPT_UPDATES)
+        self._faults = 0
 
     def open(self, handles: Mapping[int, Handle], descriptors: Callable[[list[int]], list[int]]) -> dict[int, Tensor]:
         """`descriptors` opens the memories that are not mapped yet. Users' files are not kept."""
@@ -35,7 +42,14 @@ class Mappings:
                 for fd in fds:
                     os.close(fd)
         self._updates.append({handles[n]: mapping for n, mapping in mappings.items() if not handles[n].users_file})
+        self._faults = _page_faults()
         return {number: mapping.memory for number, mapping in mappings.items()}
+
+    def shed_writes(self) -> None:
+        """After an update, free the pages that a loader wrote. Each cost a fault, so few faults spare the search."""
+        if _page_faults() - self._faults > _FEW_FAULTS:
+            for mapping in self._updates[-1].values():
+                mapping.forget_writes()
 
     def clear(self) -> None:
         self._updates.clear()

@@ -170,14 +170,20 @@ class Pass:
     def _plan(self, key: str, wanted: Demand) -> Plan:
         call, outfit, settings, direct = self._call, self._outfit, self._call.settings, self._terms.direct
         fraction = outfit.mem_fraction or settings.mem_fraction
-        ideal = sizing.bucket_bytes(wanted.total_bytes, sizing.UNLIMITED, settings.bucket_bytes)
-        ideal_ring = sizing.STAGES * max(ideal, wanted.largest_bytes)
-        room = int(fraction * outfit.rings.free_bytes(int(ideal_ring / fraction)))
+
+        def terms(bucket: int, room: int) -> tuple[int, bool, int, int]:
+            return call.rank, direct, bucket, sizing.ring_budget_bytes(wanted.largest_bytes, bucket, room)
+
+        room = sizing.UNLIMITED
         bucket = sizing.bucket_bytes(wanted.total_bytes, room, settings.bucket_bytes)
+        ideal = outfit.plans.held.get((key, *terms(bucket, room)))
+        if ideal is None or ideal.ring_bytes > outfit.rings.held_bytes:
+            ideal_ring = sizing.STAGES * max(bucket, wanted.largest_bytes)
+            room = int(fraction * outfit.rings.free_bytes(int(ideal_ring / fraction)))
+            bucket = sizing.bucket_bytes(wanted.total_bytes, room, settings.bucket_bytes)
         if not direct:
             bucket = min(reply.bucket_bytes for reply in call.exchange(_Budget(bucket_bytes=bucket)))
-        terms = (call.rank, direct, bucket, sizing.ring_budget_bytes(wanted.largest_bytes, bucket, room))
-        steps = outfit.plans.get((key, *terms), lambda: plan(wanted, *terms))
+        steps = outfit.plans.get((key, *terms(bucket, room)), lambda: plan(wanted, *terms(bucket, room)))
         if steps.ring_bytes > room:
             name = wanted.layout.catalogue.names[wanted.items.tensor[np.argmax(wanted.item_bytes)]]
             raise ResourceError(

@@ -29,6 +29,9 @@ from checkpoint_engine.wire import Ints
 
 WORKERS_FAILED = "Some workers failed to update weights"
 
+_SWEEPER = "checkpoint-engine-sweeper"
+_SWEEP_S = 1.0
+
 
 class Loader(NamedTuple):
     choose: Callable[[Catalogue, Ints | None], Want | None]  # Given all tensors and, with only=, those selected.
@@ -54,13 +57,21 @@ _memos_lock = threading.Lock()
 def _memo(server: str) -> Iterator[_Memo]:
     """Held by one call at a time, since a loader's writes show in its mappings. A failure discards it."""
     with _memos_lock:
-        for other, kept in list(_memos.held.items()):
-            if kept.rank is not None and kept.rank.dead:
-                _memos.drop(other)
         memo = _memos.held.pop(server, _Memo())
     yield memo
     with _memos_lock:
         _memos.get(server, lambda: memo)
+        if memo.rank != Process.current() and not any(thread.name == _SWEEPER for thread in threading.enumerate()):
+            threading.Thread(target=_sweep, name=_SWEEPER, daemon=True).start()
+
+
+def _sweep() -> None:
+    """A rank that is killed cannot free its memory, and these mappings would hold it while its successor needs it."""
+    while True:
+        time.sleep(_SWEEP_S)
+        with _memos_lock:
+            for server in [server for server, memo in _memos.held.items() if memo.rank and memo.rank.dead]:
+                _memos.drop(server)
 
 
 def receive(
@@ -132,6 +143,7 @@ def _receive(line: Line, memo: _Memo, device_index: int | None, loader: Loader) 
         device.callers_stream().finish()
     line.state = "complete"
     line.send(Ack(version=contents.version))
+    memo.mappings.shed_writes()
     line.expect_signal(messages.DONE)
     return contents.version
 

@@ -22,9 +22,12 @@ class Rings:
         self._device = device
         self._parked: list[_Parked] = []
 
+    @property
+    def held_bytes(self) -> int:
+        return self.current.handle.nbytes if self.current else 0
+
     def free_bytes(self, wanted_bytes: int) -> int:
-        held = self.current.handle.nbytes if self.current else 0
-        return held + self._device.free_bytes(wanted_bytes - held)
+        return self.held_bytes + self._device.free_bytes(wanted_bytes - self.held_bytes)
 
     def acquire(self, nbytes: int) -> Buffer | None:
         if not nbytes:

@@ -57,6 +57,7 @@ class _Service:
         self._queue = ThreadPoolExecutor(1, "service")
         self._metrics = Metrics(lambda: len(_overview(ps)))
         self._report: Report | None = None
+        self._metas: dict[str, Any] | None = None
 
     async def _change(self, call: str, work: Callable[[], T]) -> T:
         def measured() -> T:
@@ -67,6 +68,8 @@ class _Service:
                 outcome = type(error).__name__
                 raise
             finally:
+                if call not in ("register", "update"):
+                    self._metas = None
                 self._metrics.called(call, outcome, time.perf_counter() - start)
 
         # Shielded: a rank must not skip a collective call because its client has gone.
@@ -98,8 +101,16 @@ class _Service:
         await self._change("unregister", lambda: self._ps.unregister_checkpoint(name))
 
     async def get_metas(self) -> dict[str, Any]:
+        """A follower that has asked before does not wait for an update, which cannot change them."""
+        if self._metas is not None:
+            return self._metas
+
+        def read() -> dict[str, Any]:
+            self._metas = self._ps.get_metas()
+            return self._metas
+
         try:
-            return await asyncio.wrap_future(self._queue.submit(self._ps.get_metas))
+            return await asyncio.wrap_future(self._queue.submit(read))
         except errors.UsageError as error:
             raise HTTPException(404, str(error)) from None
 

@@ -1,7 +1,7 @@
 """Copy tensors from memory into an arena."""
 
 import ctypes
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from operator import itemgetter
 from typing import Any
@@ -123,7 +123,7 @@ class Snapshot:
         self.nbytes = offset + ((form[1] + ALIGN_BYTES - 1) & -ALIGN_BYTES)
         self._pending.append(tensor)
 
-    def copy(self, arena: Arena, wait: bool) -> None:
+    def copy(self, arena: Arena, wait: bool, progress: Callable[[int], None] = lambda nbytes: None) -> None:
         """Copy what has been placed. Unless `wait`, copies from a GPU are only complete after `finish`."""
         arena.take(self.nbytes - arena.used_bytes)
         if not wait and self._pending and self._pending[0].is_cuda:
@@ -150,6 +150,7 @@ class Snapshot:
                     memmove(base + offset, address, nbytes)
                 else:
                     self._copy_one(tensor, memory[offset:], wait)
+                    progress(nbytes)
         self._pending.clear()
 
     def _copy_one(self, tensor: Tensor, memory: Tensor, wait: bool) -> None:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from checkpoint_engine import ParameterServer, errors, update_weights_from_ipc, wire
+from checkpoint_engine.delivery.receiver import Loader, receive
 from checkpoint_engine.devices import host
 from tests.support.actors import wait_until
 from tests.support.jobs import bucket_setting, free_port, load, update
@@ -222,3 +223,31 @@ def test_slow_progress_is_no_timeout(job, route):
     pair.register("a", part)
     reports = pair.each(lambda s: s.ps.update("a", lambda paths: s.worker.run(take, paths[s.rank][1], s.rank), 1.5))
     assert reports[0].seconds > 1.5
+
+
+def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
+    def take(state, address, slow):
+        def dawdle(*args):
+            due = time.monotonic() + 1.2 * slow
+            wait_until(lambda: time.monotonic() >= due)
+
+        dawdle()
+        receive(None, address, None, Loader(dawdle, len, None))
+
+    reports = pair.each(lambda s: s.ps.update("a", lambda paths: s.worker.run(take, paths[s.rank][1], s.rank), 2))
+    assert reports[0].seconds > 2
+
+
+def test_a_worker_that_fails_in_a_second_pass_is_not_complete(ps):
+    def req_func(paths):
+        load(paths[0][1])
+        load(paths[0][1], want={"absent": None})
+
+    with pytest.raises(errors.WorkerError, match="'absent'") as raised:
+        ps.publish("a", model(), req_func)
+    assert raised.value.workers == {0: "partly written"}
+
+
+def test_req_func_cannot_call_its_own_server(ps):
+    with pytest.raises(errors.RemoteError, match="req_func cannot call"):
+        ps.publish("a", model(), lambda paths: ps.get_metas())

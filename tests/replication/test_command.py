@@ -27,7 +27,7 @@ def command(state, *words):
 def test_an_engine_joins_from_a_file(source, tmp_path, workers):
     write_metas(tmp_path / "metas", offer(source, "a", model()))
     with closing(Vllm(workers)) as engine:
-        assert command(None, tmp_path / "metas", "--engine", engine.url, "--ranks", workers) == 0
+        assert command(None, tmp_path / "metas", "--endpoint", engine.url, "--ranks", workers) == 0
         assert engine.served == [[fingerprints(model())] * workers]
         assert engine.version == source.get_metas()["version"]
 
@@ -35,9 +35,9 @@ def test_an_engine_joins_from_a_file(source, tmp_path, workers):
 def test_without_follow_it_needs_metas_at_once_and_saves_none(service, tmp_path):
     with closing(Vllm()) as engine:
         with pytest.raises(NoMetasError):
-            command(None, service.url, "--engine", engine.url)
+            command(None, service.url, "--endpoint", engine.url)
         with pytest.raises(UsageError, match="needs --follow"):
-            command(None, service.url, "--engine", engine.url, "--save-metas-file", tmp_path / "metas")
+            command(None, service.url, "--endpoint", engine.url, "--save-metas-file", tmp_path / "metas")
         assert engine.calls == []
 
 
@@ -45,7 +45,7 @@ def test_a_follower_rides_out_trouble_and_can_be_followed(source, ps, service, a
     job, relay = {"WORLD_SIZE": "2", "MASTER_PORT": str(free_port() - 1)}, tmp_path / "relay"
     ranks = [actors.start({**job, "RANK": str(rank), "LOCAL_RANK": str(rank)}) for rank in range(2)]
     with closing(Vllm(2)) as engine:
-        words = "--follow", service.url, "--engine", engine.url, "--interval", 0.01, "--save-metas-file", relay
+        words = "--follow", service.url, "--endpoint", engine.url, "--interval", 0.01, "--save-metas-file", relay
         replies = [rank.submit(command, *words) for rank in ranks]
 
         def holds(tensors):
