@@ -12,10 +12,11 @@ from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout.boxes import is_dense, row_major
 from checkpoint_engine.persistence.job import Job, Progress, Tensors
 from checkpoint_engine.persistence.output import Output, compact, header, write_file, writing
-from checkpoint_engine.persistence.regions import BLOCK_BYTES, blocks, runs
+from checkpoint_engine.persistence.regions import blocks, runs
 
 _MOST_ROWS = 100_000  # Of tensors and pieces in one shard, which keeps its header within the format's limit.
 _ALIGN_BYTES = 64
+_STEP_BYTES = 1 << 20  # What has been hashed is still in the core's cache when it is written.
 
 
 class Whole:
@@ -73,8 +74,8 @@ class Whole:
             state = xxhash.xxh3_64()
             if simple:
                 piece = tensors.segments[segment][source : source + nbytes]
-                for done in range(0, nbytes, BLOCK_BYTES):
-                    state.update(data := piece[done : done + BLOCK_BYTES])
+                for done in range(0, nbytes, _STEP_BYTES):
+                    state.update(data := piece[done : done + _STEP_BYTES])
                     output.write(data, at + done)
             else:
                 part, itemsize = tensors.part(row), tensors.itemsize.item(tensor)
