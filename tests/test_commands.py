@@ -1,8 +1,9 @@
-"""The demo and the benchmark, run as a user runs them."""
+"""The demo, the RL loop, the doctor and the benchmark, run as a user runs them."""
 
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.actors import wait_until
+from tests.support.jobs import free_port
 
 COMMAND = Path(sys.executable).with_name("checkpoint-engine")
 
@@ -22,16 +24,18 @@ def small_model(tmp_path_factory):
     import transformers
 
     folder = tmp_path_factory.mktemp("model")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{index}": index for index in range(64)}, "w0"))
+    characters = {character: index for index, character in enumerate("0123456789max(,)=?")}
+    words = tokenizers.Tokenizer(tokenizers.models.BPE(characters, [], unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     config = transformers.LlamaConfig(
-        vocab_size=64,
+        vocab_size=len(characters),
         hidden_size=32,
         intermediate_size=48,
         num_hidden_layers=2,
         num_attention_heads=2,
         tie_word_embeddings=True,
     )
+    transformers.set_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder, max_shard_size="20kB")
     return folder
 
@@ -100,3 +104,14 @@ def test_the_other_suites_run():
     rows = json.loads(output)["rows"]
     assert len(rows) == 3 + 4 + 4 + 16
     assert [row["met"] for row in rows if "quarter" in row["name"]] == [True]
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_the_rl_loop_learns(small_model, ranks):
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port(2)}"]
+    launch = [sys.executable, *torchrun, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
+    flags = [f"--model={small_model}", "--steps=60", "--learning-rate=3e-3"]
+    output = subprocess.check_output([*launch, "examples/rl_loop.py", *flags], text=True)
+    rewards, versions = zip(*re.findall(r"reward (\S+)  version (\w+)  pause", output), strict=True)
+    assert len(set(versions)) == 60
+    assert sum(map(float, rewards[-15:])) > 1.5 * sum(map(float, rewards[:15]))

@@ -3,18 +3,22 @@
 import gc
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 
 from checkpoint_engine import errors
 from tests.faults.scripting import BUCKETS, STEPS, Trigger, in_rank, resources, take_update
-from tests.support.actors import ActorDied, wait_until
-from tests.support.jobs import bucket_setting
+from tests.support.actors import ActorDied, Actors, wait_until
+from tests.support.jobs import Job, bucket_setting
 from tests.support.tensors import fingerprints, model
 
-SHORT_TIMEOUT_S = 1.0
+SHORT_TIMEOUT_S = 2.0
 PLANTED = "the planted fault"
 
 
@@ -90,8 +94,34 @@ def faulty_update(state, fault, trigger, timeout):
 
 
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("name", FAULTS)
-def test_fault(job, actors, route, name, step, tmp_path):
+@pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if not fault.freezes])
+def test_fault(actors, route, name, step, tmp_path):
+    play(actors, route, name, step, tmp_path, lambda: None)
+
+
+@pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if fault.freezes])
+def test_freeze(route, name, tmp_path):
+    """All steps at once, each in a job of its own, since the time goes on waiting. None works while others wait."""
+    together = threading.Barrier(len(STEPS))
+
+    def at(step):
+        (tmp_path / step).mkdir()
+        with closing(Actors()) as actors:
+            try:
+                play(actors, route, name, step, tmp_path / step, together.wait)
+            except BaseException as error:
+                together.abort()
+                return step, error
+
+    with ThreadPoolExecutor(len(STEPS)) as pool:
+        failed = [f for f in pool.map(at, STEPS) if f and not isinstance(f[1], threading.BrokenBarrierError)]
+    for step, error in failed:
+        raise AssertionError(f"at step {step!r}") from error
+    assert not together.broken
+
+
+def play(actors, route, name, step, tmp_path, pause):
+    job = partial(Job, actors)
     fault, env, expected = FAULTS[name], bucket_setting(64 * 33 * 2), fingerprints({**part(0), **part(1)})
     first = job(2, route, env)
     first.register("a", part)
@@ -101,6 +131,7 @@ def test_fault(job, actors, route, name, step, tmp_path):
     victim = (first.workers if fault.party == "worker" else first.ranks)[fault.rank]
     lost = victim if fault.kills or fault.freezes else None
 
+    pause()
     trigger = Trigger(step, fault.action, tmp_path / "fired")
     timeout = SHORT_TIMEOUT_S if fault.freezes else 60
     replies = {rank: a.submit(faulty_update, fault, trigger, timeout) for rank, a in enumerate(first.ranks)}
@@ -112,6 +143,7 @@ def test_fault(job, actors, route, name, step, tmp_path):
         if worker is not lost and worker.run(lambda state: hasattr(state, "errors"))
     }
     fired_at = trigger.fired_at
+    pause()
 
     if "interrupted" in name:
         own = raised.pop(fault.rank) if fault.party == "rank" else endings.pop(fault.rank).errors[0]

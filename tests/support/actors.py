@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import threading
 import time
 import traceback
 from itertools import pairwise
@@ -15,6 +16,7 @@ import cloudpickle
 
 WAIT_S = 120
 
+_children_lock = threading.Lock()  # Starting a process polls all the others.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["checkpoint_engine.ps", "checkpoint_engine.worker", "cloudpickle", "pytest"])
 
@@ -76,7 +78,8 @@ class Actors:
         path = f"{self._folder.name}/{len(self._processes)}"
         ready, announce = _context.Pipe(duplex=False)
         process = _context.Process(target=_serve, args=(path, {**os.environ, **(env or {})}, announce))
-        process.start()
+        with _children_lock:
+            process.start()
         self._processes.append(process)
         announce.close()
         with ready:
@@ -87,8 +90,9 @@ class Actors:
         for process in self._processes:
             process.kill()
         for process in self._processes:
-            process.join()
-            process.close()
+            with _children_lock:
+                process.join()
+                process.close()
         self._folder.cleanup()
 
 
