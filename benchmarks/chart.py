@@ -15,7 +15,7 @@ def chart(results: dict) -> str:
     bars = [("checkpoint-engine: publish", rows[0]["value"])]
     bars += sorted(((row["baseline"], row["baseline_value"]) for row in rows), key=lambda bar: bar[1])
     per_second, height = (WIDTH - LABELS - 70) / max(seconds for _, seconds in bars), ROW * len(bars) + 52
-    title = f"Seconds to get {0.99 * results['scale']:.0f} GB into two workers, on {results['machine']['cores']} CPU cores"
+    title = f"Seconds to get {results['scale']:g} GB into two workers, on {results['machine']['cores']} CPU cores"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif" '
         'font-size="14" fill="#1f2328">',

@@ -1,7 +1,6 @@
 """Gather the outlines of nested state. Only saving and DCP need them, so a manifest does not carry them."""
 
 import json
-from functools import reduce
 from typing import Any
 
 from checkpoint_engine.cluster.call import Call
@@ -13,5 +12,4 @@ from checkpoint_engine.store.checkpoint import Checkpoint
 def gather_outline(cluster: Cluster, call: Call, checkpoint: Checkpoint | None) -> dict[str, Any]:
     """All ranks' nested state and values, with a `TensorName` for each nested tensor."""
     own = json.dumps(checkpoint.outline).encode() if checkpoint and checkpoint.outline else b""
-    outlines = map(json.loads, filter(None, dict.fromkeys(cluster.groups.all_gather(call, own))))
-    return reduce(nesting.merge, ({key: nesting.restore(node) for key, node in o.items()} for o in outlines), {})
+    return nesting.merge_all(filter(None, dict.fromkeys(cluster.groups.all_gather(call, own))))

@@ -1,4 +1,4 @@
-"""Teach a small language model to pick the larger of two digits, by policy gradient, with rollouts made in other processes.
+"""Teach a small language model to pick the larger of two digits, by policy gradient. Other processes roll out.
 
     python examples/rl_loop.py                                   # on a GPU if there is one, else on the CPU
     torchrun --nproc-per-node 2 examples/rl_loop.py              # FSDP2, with a worker for each rank

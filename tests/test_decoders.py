@@ -1,7 +1,6 @@
 """Whatever the bytes, a decoder gives a sound value or our own error."""
 
 import json
-import os
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from checkpoint_engine.cluster import messages as control
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.checks import Checks, encode_checks
 from checkpoint_engine.delivery.views import Views
+from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Want, demand
@@ -65,7 +65,7 @@ def with_header(header):
 @settings(max_examples=600)
 @given(damaged(FILE) | altered(json.loads(FILE[8:DATA_AT])).map(with_header))
 def test_headers_are_read_as_the_safetensors_library_reads_them(data):
-    with open(os.memfd_create("file"), "wb") as memory:
+    with open(new_memfd("file"), "wb") as memory:
         memory.write(data)
         memory.flush()
         with closing(OpenFile(Path(f"/proc/self/fd/{memory.fileno()}"))) as file:

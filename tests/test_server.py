@@ -281,3 +281,10 @@ def test_a_worker_holds_neither_written_pages_nor_a_killed_ranks_memory(job):
     assert held("RssShmem") >= nbytes
     os.kill(alone.ranks[0].pid, signal.SIGKILL)
     wait_until(lambda: held("RssShmem") < nbytes / 2)
+
+
+def test_a_python_built_without_memfd_create_works(monkeypatch, tmp_path):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with ParameterServer(device="cpu") as ps:
+        assert publish(ps, "a", model()) == fingerprints(model())
+        assert ps.save("a", tmp_path / "a").result() == tmp_path / "a"

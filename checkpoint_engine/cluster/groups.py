@@ -33,7 +33,9 @@ def serve_store(address: str) -> dist.TCPStore:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=4096)
     port = listener.getsockname()[1]
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    # In torch 2.6 only the server without libuv takes a socket, and without one it listens at every address.
+    fd = listener.detach()
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=fd, use_libuv=False)
 
 
 class Group:

@@ -1,5 +1,6 @@
 """Host memory that other processes can map."""
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -15,11 +16,21 @@ from checkpoint_engine.errors import ProtocolError, ResourceError
 
 NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+# Builds of Python for old systems, such as conda's, lack these names whatever the system has.
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK, _MAP_NORESERVE = 1, 2, 1033, 2, 0x4000
+
 
 def as_tensor(mapping: mmap.mmap) -> Tensor:
     """The mapping lasts as long as any view of it. So none is ever closed by hand, and no view can dangle."""
     with torch.inference_mode(False):
         return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def new_memfd(name: str) -> int:
+    if (fd := int(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))) < 0:
+        raise ResourceError(f"cannot create shared memory: {os.strerror(ctypes.get_errno())}")
+    return fd
 
 
 def file_key(fd: int) -> str:
@@ -43,8 +54,8 @@ class SharedMemory:
     """A memfd, which cannot outlive its users. It grows but never shrinks: that would be a bus error to them."""
 
     def __init__(self) -> None:
-        self.fd = os.memfd_create("checkpoint-engine", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        self.fd = new_memfd("checkpoint-engine")
+        fcntl.fcntl(self.fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
         self.memory = NO_BYTES
         self.handle = Handle(key=file_key(self.fd), nbytes=0)
         self._mapping: mmap.mmap | None = None
@@ -83,7 +94,7 @@ class Mapping:
     def __init__(self, fd: int, handle: Handle, shared: bool) -> None:
         if file_key(fd) != handle.key or os.fstat(fd).st_size < handle.nbytes or not handle.nbytes:
             raise ProtocolError("a segment is not the memory that it was said to be")
-        private = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+        private = mmap.MAP_PRIVATE | _MAP_NORESERVE
         self._mapping = mmap.mmap(fd, handle.nbytes, flags=mmap.MAP_SHARED if shared else private)
         self._shared = shared
         self.memory = as_tensor(self._mapping)

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -208,8 +208,7 @@ def _agree(call: Call, request: Request, held: list[Held]) -> tuple[Job, bytes]:
     texts = [reply.text for reply in call.exchange(_Outline(text=own if first == call.rank else "")) if reply.text]
     outline = ""
     if texts and call.rank == 0:
-        states = ({key: nesting.restore(node) for key, node in json.loads(text).items()} for text in texts)
-        merged = reduce(nesting.merge, states)
+        merged = nesting.merge_all(texts)
         outline = json.dumps({key: nesting.outline(value, key, lambda name, _: name) for key, value in merged.items()})
     job = Job(
         folder=encode_path(request.folder),

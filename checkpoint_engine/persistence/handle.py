@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 from checkpoint_engine import errors, wire
+from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.errors import PeerDiedError, ResourceError
 from checkpoint_engine.persistence.job import MAX_FDS, Reply, Verb
 
@@ -31,7 +32,7 @@ class Writer:
     def __init__(self) -> None:
         self.line, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.line.settimeout(_GRACE_S)  # Orders are tiny, so sending one does not wait.
-        self._stderr = os.memfd_create("checkpoint-engine-writer")
+        self._stderr = new_memfd("checkpoint-engine-writer")
         self.started = False
         try:
             with other_end:
@@ -61,7 +62,7 @@ class Writer:
     def order(self, wait: Wait, verb: Verb, blobs: Sequence[bytes] = (), fds: Sequence[int] = ()) -> None:
         """Returns when it has been carried out."""
         with ExitStack() as stack, suppress(ConnectionError):  # Then `finish` tells why.
-            files = [stack.enter_context(open(os.memfd_create("checkpoint-engine-order"), "wb")) for _ in blobs]
+            files = [stack.enter_context(open(new_memfd("checkpoint-engine-order"), "wb")) for _ in blobs]
             for file, blob in zip(files, blobs, strict=True):
                 file.write(blob)
                 file.flush()

@@ -10,9 +10,11 @@ Tensors that an outline does not mention lie at the top level.
 """
 
 import base64
+import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -99,6 +101,11 @@ def merge(first: Any, second: Any) -> Any:
     if isinstance(first, list) and isinstance(second, list):
         return [*map(merge, first, second), *first[len(second) :], *second[len(first) :]]
     return second if first is None else first
+
+
+def merge_all(texts: Iterable[str | bytes]) -> dict[str, Any]:
+    """Ranks' outlines, as JSON, restored and merged."""
+    return reduce(merge, ({key: restore(node) for key, node in json.loads(text).items()} for text in texts), {})
 
 
 def walk(state: Any, path: str = "") -> Iterator[tuple[str, Any]]:

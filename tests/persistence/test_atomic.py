@@ -10,6 +10,7 @@ import signal
 import pytest
 
 from checkpoint_engine import ParameterServer, errors
+from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.persistence import director, writer
 from checkpoint_engine.persistence.job import Job, encode_path
 from tests.persistence.states import contents, exact, hold, on_disk, saved, training_state
@@ -33,7 +34,7 @@ def write(ps, name, folder, extras, kill_at=None):
         base=None,
         shard_bytes=20_000,
     )
-    fds = [os.memfd_create("blob") for _ in range(4)]
+    fds = [new_memfd("blob") for _ in range(4)]
     blobs = [job.encode(), *director._encode(manifest, 0), json.dumps(checkpoint.outline).encode()]
     for fd, blob in zip(fds, blobs, strict=True):
         os.write(fd, blob)
