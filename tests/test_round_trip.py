@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoint_engine import Piece
+from checkpoint_engine import Piece, update_weights_from_ipc
 from tests.support.actors import Actors
 from tests.support.jobs import Job, bucket_setting, load
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
@@ -148,3 +148,16 @@ def test_stages_show_in_torchs_profiler(ps):
     with torch.profiler.profile() as profile:
         ps.publish("a", model(), lambda paths: load(paths[0][1]))
     assert {"checkpoint_engine.open", "checkpoint_engine.post-hook"} <= {event.name for event in profile.events()}
+
+
+def test_many_tensors_of_a_few_forms_keep_their_order_and_may_be_written(ps, route):
+    forms = [((3, 5), torch.bfloat16), ((), torch.float32), ((0, 2), torch.int8), ((2,), torch.float8_e4m3fn)]
+    tensors = {f"t{index}": noise(*forms[index % 4], seed=index) for index in range(400)}
+    got = {}
+
+    def run(weights):
+        got.update(fingerprints(weights))
+        weights[0][1].zero_().t_()
+
+    ps.publish("a", tensors, lambda paths: update_weights_from_ipc(None, paths[0][1], run=run))
+    assert list(got.items()) == list(fingerprints(tensors).items())

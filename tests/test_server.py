@@ -276,7 +276,7 @@ def test_a_worker_holds_neither_written_pages_nor_a_killed_ranks_memory(job):
     before = held("RssAnon")
     alone.register("a", lambda rank: {"w": torch.ones(nbytes, dtype=torch.uint8)})
     alone.each(lambda state: state.ps.update("a", lambda paths: state.worker.run(vandalise, paths[0][1])))
-    assert held("RssAnon") - before < nbytes / 2
+    wait_until(lambda: held("RssAnon") - before < nbytes / 2)
     alone.update("a")
     assert held("RssShmem") >= nbytes
     os.kill(alone.ranks[0].pid, signal.SIGKILL)

@@ -61,6 +61,7 @@ class Ack(Message):
     type: Literal["ack"] = "ack"
     start: float = 0  # When a bucket was loaded, by `time.perf_counter`, which the processes of a host share.
     end: float = 0
+    hooked: bool = False  # After opening: whether the worker has a post-hook.
     version: str | None = None  # After the post-hook: what the worker now holds.
 
 

@@ -54,6 +54,10 @@ class Outcome(wire.Message):
     spans: list[Span]  # By the wall clock.
 
 
+class _Ready(wire.Message):
+    hooked: bool
+
+
 class _Budget(wire.Message):
     bucket_bytes: int
 
@@ -83,10 +87,10 @@ class Pass:
             checks = encode_checks(wanted, steps, self._digests(key, wanted)) if self._terms.verify else b""
             ring = self._outfit.rings.acquire(steps.ring_bytes)
             segment = self._segments(steps)
-            if channel:
-                self._open(channel, steps, ring, checks)
+            hooked = self._open(channel, steps, ring, checks) if channel else False
             self._go_round = call.rounds_closed
-            call.barrier()  # No weight has changed yet, and none does unless every worker is ready.
+            # No weight has changed yet, and none does unless every worker is ready.
+            hooked = any(reply.hooked for reply in call.exchange(_Ready(hooked=hooked)))
 
         memory = ring.memory if ring else host.NO_BYTES
         sender = self._sender = Sender(call, steps, channel, segment, memory, self._outfit.copier, network, self._spans)
@@ -97,7 +101,8 @@ class Pass:
                 channel.send(messages.RELEASE)
                 channel.expect(Ack, "it did not close the ring")
             self._outfit.rings.release()
-            call.barrier()  # Post-hooks may wait for each other, so none starts unless all will.
+            if hooked:
+                call.barrier()  # Post-hooks may wait for each other, so none starts unless all will.
         version = None
         with self._stage("post-hook"):
             if channel:
@@ -214,14 +219,15 @@ class Pass:
         refs, own = self._terms.manifest.segments, self._terms.own_segment
         foreign = {number: refs[number].handle for number in steps.segments if refs[number].owner != self._call.rank}
         mapped = self._outfit.mappings.open(foreign, lambda numbers: [self._open_segment(n) for n in numbers])
-        memories = {number: mapped[number] if number in mapped else own(number) for number in steps.segments}
+        memories = {number: mapped[number].memory if number in mapped else own(number) for number in steps.segments}
         return memories.__getitem__
 
     def _open_segment(self, number: int) -> int:
         ref = self._terms.manifest.segments[number]
         return os.open(f"/proc/{self._call.control.members[ref.owner].process.pid}/fd/{ref.fd}", os.O_RDONLY)
 
-    def _open(self, channel: Channel, steps: Plan, ring: Buffer | None, checks: bytes) -> None:
+    def _open(self, channel: Channel, steps: Plan, ring: Buffer | None, checks: bytes) -> bool:
+        """Returns whether the worker has a post-hook."""
         assert channel.worker is not None
         table, refs = steps.table, self._terms.manifest.segments
         handles = {number: ring.handle if ring and number == RING else refs[number].handle for number in table.memories}
@@ -237,5 +243,6 @@ class Pass:
         key = f"{self._terms.manifest.layout.key}/{table.key}"
         encoded = b"" if key in channel.worker.hello.cached else table.encoded
         channel.send(Open(table=key, memories=handles, verify=self._terms.verify), encoded, checks)
-        channel.expect(Ack, "it did not open the memory")
+        opened = channel.expect(Ack, "it did not open the memory")[0]
         channel.open_memory = None
+        return opened.hooked

@@ -1,10 +1,8 @@
 """The worker's side of one pass."""
 
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import numpy as np
@@ -16,21 +14,16 @@ from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.delivery.checks import Checks
 from checkpoint_engine.delivery.line import Ended, Line
-from checkpoint_engine.delivery.mappings import Mappings
+from checkpoint_engine.delivery.memos import Memo, memo_of
 from checkpoint_engine.delivery.messages import Abort, Ack, Bucket, Contents, Failed, Open, Wanted
 from checkpoint_engine.delivery.views import Views, Weights
 from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Want
 from checkpoint_engine.layout.table import Table
-from checkpoint_engine.lru import Recent
-from checkpoint_engine.process import Process
 from checkpoint_engine.wire import Ints
 
 WORKERS_FAILED = "Some workers failed to update weights"
-
-_SWEEPER = "checkpoint-engine-sweeper"
-_SWEEP_S = 1.0
 
 
 class Loader(NamedTuple):
@@ -39,47 +32,12 @@ class Loader(NamedTuple):
     post_hook: Callable[[], object] | None
 
 
-@dataclass
-class _Memo:
-    """What a worker keeps of one server between updates."""
-
-    rank: Process | None = None
-    catalogues: Recent[str, Catalogue] = field(default_factory=Recent)
-    views: Recent[str, Views] = field(default_factory=Recent)
-    mappings: Mappings = field(default_factory=Mappings)
-
-
-_memos: Recent[str, _Memo] = Recent(8)
-_memos_lock = threading.Lock()
-
-
-@contextmanager
-def _memo(server: str) -> Iterator[_Memo]:
-    """Held by one call at a time, since a loader's writes show in its mappings. A failure discards it."""
-    with _memos_lock:
-        memo = _memos.held.pop(server, _Memo())
-    yield memo
-    with _memos_lock:
-        _memos.get(server, lambda: memo)
-        if memo.rank != Process.current() and not any(thread.name == _SWEEPER for thread in threading.enumerate()):
-            threading.Thread(target=_sweep, name=_SWEEPER, daemon=True).start()
-
-
-def _sweep() -> None:
-    """A rank that is killed cannot free its memory, and these mappings would hold it while its successor needs it."""
-    while True:
-        time.sleep(_SWEEP_S)
-        with _memos_lock:
-            for server in [server for server, memo in _memos.held.items() if memo.rank and memo.rank.dead]:
-                _memos.drop(server)
-
-
 def receive(
     context: "zmq.Context[zmq.Socket[bytes]] | None", handle: str, device_index: int | None, loader: Loader
 ) -> str:
     """Returns the version that the worker now holds."""
     address = Address.parse(handle)
-    with _memo(address.server) as memo, closing(Line(context or zmq.Context.instance(), address)) as line:
+    with memo_of(address.server) as memo, closing(Line(context or zmq.Context.instance(), address)) as line:
         memo.rank = line.greet([*memo.catalogues.held, *memo.views.held]).process
         own_error = None
         try:
@@ -99,7 +57,7 @@ def receive(
         raise _error(abort, own_error)
 
 
-def _receive(line: Line, memo: _Memo, device_index: int | None, loader: Loader) -> str:
+def _receive(line: Line, memo: Memo, device_index: int | None, loader: Loader) -> str:
     line.step = "open"
     device = devices.for_worker(line.rank.device_id, device_index)
     contents, (blob, selected) = line.expect(Contents)
@@ -111,12 +69,13 @@ def _receive(line: Line, memo: _Memo, device_index: int | None, loader: Loader) 
     views = memo.views.get(opening.table, lambda: Views(catalogue, Table.decode(blob, catalogue)))
     checks = Checks(digests, catalogue, views.table) if opening.verify else None
     with ExitStack() as opened:
-        memories = memo.mappings.open({n: h for n, h in opening.memories.items() if not h.on_gpu}, line.descriptors)
+        mapped = memo.mappings.open({n: h for n, h in opening.memories.items() if not h.on_gpu}, line.descriptors)
+        memories = {number: mapping.lend() for number, mapping in mapped.items()}
         for number, handle in opening.memories.items():
             if handle.on_gpu:
                 memories[number] = opened.enter_context(closing(device.open(handle))).memory
         weights_of = views.over(memories, device.torch_device)
-        line.send(Ack())
+        line.send(Ack(hooked=loader.post_hook is not None))
 
         buckets = len(views.table.bounds) - 1
         for index in range(buckets):
@@ -143,7 +102,6 @@ def _receive(line: Line, memo: _Memo, device_index: int | None, loader: Loader) 
         device.callers_stream().finish()
     line.state = "complete"
     line.send(Ack(version=contents.version))
-    memo.mappings.shed_writes()
     line.expect_signal(messages.DONE)
     return contents.version
 

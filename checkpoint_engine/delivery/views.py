@@ -1,6 +1,8 @@
 """Make a bucket's tensors from a table. They are new objects each time, since a loader may alter them."""
 
 from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,17 @@ from checkpoint_engine.layout.table import Table
 Weights = list[tuple[str, Tensor]]
 
 _NOWHERE = -2  # The memory of an empty tensor.
+_STACK = 32
+
+_Form = tuple[int, tuple[int, ...], tuple[int, ...]]  # Its base, shape and strides.
+
+
+class _Run(NamedTuple):
+    base: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    stacked: bool
 
 
 class Views:
@@ -37,8 +50,11 @@ class Views:
             (base[key[0], key[1]], key[3 : 3 + key[2]], tuple(stride[: key[2]]))
             for key, stride in zip(numbers, strides, strict=True)
         ]
-        columns = zip(table.tensor.tolist(), form, (offset // itemsize).tolist(), strict=True)
-        self._rows = [(catalogue.names[tensor], *forms[number], at) for tensor, number, at in columns]
+        names, at = [catalogue.names[tensor] for tensor in table.tensor.tolist()], (offset // itemsize).tolist()
+        self._buckets = [
+            (names[low:high], *_runs([forms[number] for number in form[low:high]], at[low:high]))
+            for low, high in pairwise(table.bounds)
+        ]
         if unknown := {code for _, code in self._bases} - set(dtypes.TORCH):
             raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[min(unknown)]}")
 
@@ -54,10 +70,32 @@ class Views:
             else:
                 memory = memories[number]
                 cuts.append(memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype).as_strided)
-        rows, bounds = self._rows, self.table.bounds
 
         def bucket(index: int) -> Weights:
-            of_bucket = rows[bounds[index] : bounds[index + 1]]
-            return [(name, cuts[base](shape, stride, at)) for name, base, shape, stride, at in of_bucket]
+            names, runs, order = self._buckets[index]
+            made: list[Tensor] = []
+            for base, shape, stride, at, stacked in runs:
+                tensor = cuts[base](shape, stride, at)
+                made += tensor.unbind() if stacked else (tensor,)
+            return list(zip(names, map(made.__getitem__, order), strict=True))
 
         return bucket
+
+
+def _runs(forms: list[_Form], offsets: list[int]) -> tuple[list[_Run], list[int]]:
+    """How to make a bucket's tensors, and where each comes among those made.
+
+    Many of one form at even distances, as experts are, come from one stack: that takes half the time.
+    """
+    rows_of: dict[_Form, list[int]] = {}
+    for row, form in enumerate(forms):
+        rows_of.setdefault(form, []).append(row)
+    runs = []
+    for (base, shape, stride), rows in rows_of.items():
+        at = [offsets[row] for row in rows]
+        gaps = {later - earlier for earlier, later in pairwise(at)}
+        if len(rows) >= _STACK and len(gaps) == 1 and min(gaps) > 0:
+            runs.append(_Run(base, (len(rows), *shape), (*gaps, *stride), at[0], True))
+        else:
+            runs += [_Run(base, shape, stride, offset, False) for offset in at]
+    return runs, np.argsort([row for rows in rows_of.values() for row in rows]).tolist()

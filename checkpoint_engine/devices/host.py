@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +22,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK, _MAP_NORESERVE = 1, 2, 1033, 2, 0x4000
 
 
-def as_tensor(mapping: mmap.mmap) -> Tensor:
+def as_tensor(mapping: mmap.mmap | memoryview) -> Tensor:
     """The mapping lasts as long as any view of it. So none is ever closed by hand, and no view can dangle."""
     with torch.inference_mode(False):
         return torch.frombuffer(mapping, dtype=torch.uint8)
@@ -97,11 +98,21 @@ class Mapping:
         private = mmap.MAP_PRIVATE | _MAP_NORESERVE
         self._mapping = mmap.mmap(fd, handle.nbytes, flags=mmap.MAP_SHARED if shared else private)
         self._shared = shared
-        self.memory = as_tensor(self._mapping)
+        self._loans: list[weakref.ref[memoryview]] = []
+        self.memory = as_tensor(self._mapping)  # For those who do not write.
+        self._address = self.memory.data_ptr()
+
+    def lend(self) -> Tensor:
+        """For those who may write. The loan lasts as long as any view of this tensor."""
+        self.forget_writes()
+        loan = memoryview(self._mapping)
+        self._loans.append(weakref.ref(loan))
+        return as_tensor(loan)
 
     def forget_writes(self) -> None:
         """A page written here is a private copy, which would hide the owner's later bytes."""
-        if not self._shared and self._written():
+        loans, self._loans = self._loans, [loan for loan in self._loans if loan() is not None]
+        if loans and not self._shared and self._written():
             self._mapping.madvise(mmap.MADV_DONTNEED)
 
     def _written(self) -> bool:
@@ -109,7 +120,7 @@ class Mapping:
         pages = -(-len(self._mapping) // mmap.PAGESIZE)
         try:
             with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-                pagemap.seek(self.memory.data_ptr() // mmap.PAGESIZE * 8)
+                pagemap.seek(self._address // mmap.PAGESIZE * 8)
                 while pages:
                     count = pagemap.readinto(entries[:pages].data) // 8
                     flags = entries[:count] >> np.uint64(61)  # Present, swapped, backed by the file.

@@ -22,6 +22,7 @@ from checkpoint_engine.store.segments import Arena
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_HIGH_ADDRESS = 1 << 40  # Above any offset into a storage, and so not one counted from a null pointer.
 _SMALL_BYTES = 1 << 16  # Below this, making a view to copy into costs more than the copy.
 
 
@@ -137,7 +138,8 @@ class Snapshot:
                 if not (nbytes := tensor.nbytes):
                     continue
                 plain = type(tensor) in _PLAIN
-                if plain and (address := tensor.data_ptr()) == tensor.storage_offset() * tensor.itemsize:
+                address = tensor.data_ptr() if plain else _HIGH_ADDRESS
+                if address < _HIGH_ADDRESS and address == tensor.storage_offset() * tensor.itemsize:
                     raise SourceError(f"tensor {name!r} has no data: its storage has been freed")
                 if (
                     plain

@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -18,14 +19,13 @@ _COPY = "one plain copy"
 
 
 def rows(options: Options) -> Iterator[Row]:
-    yield from run_ranks(1, _large_model, options)[0]
     yield from run_ranks(2, _large_model, options)[0]
     yield from run_ranks(2, _many_tensors, options)[0]
     yield from run_ranks(2, _fixed_cost, options)[0]
 
 
-def plain_copy(tensors: Mapping[str, Tensor]) -> Callable[[], None]:
-    pairs = [(torch.zeros_like(tensor), tensor) for tensor in tensors.values()]
+def plain_copy(targets: Iterable[Tensor], tensors: Mapping[str, Tensor]) -> Callable[[], None]:
+    pairs = list(zip(targets, tensors.values(), strict=True))
 
     def copy() -> None:
         for target, source in pairs:
@@ -35,54 +35,62 @@ def plain_copy(tensors: Mapping[str, Tensor]) -> Callable[[], None]:
 
 
 def _large_model(options: Options) -> list[Row]:
+    """Rank 0 is first a job of its own. The jobs and the baselines share their tensors, since new pages are slow."""
     torch.set_num_threads(1)
-    shapes = qwen(options.scale)
-    with Child(Worker, shapes) as worker, ParameterServer(device="cpu") as ps:
+    shapes, found = qwen(options.scale), []
+    with Child(Worker, shapes) as worker, ParameterServer(device="cpu") as pair:
         tensors = filled(shapes, 1)
-        copy_here, alone = plain_copy(tensors), ps.world_size == 1
-        copy = copy_here if ps.rank == 0 else lambda: None  # While all else is idle.
-        ranks = "1 rank" if alone else f"{ps.world_size} ranks"
+        flat = torch.zeros(total_bytes(tensors) // 2, dtype=torch.bfloat16)
+        parts = flat.split([tensor.numel() for tensor in tensors.values()])
+        copy_here = plain_copy(map(Tensor.view, parts, shapes.values()), tensors)
+        copy = copy_here if pair.rank == 0 else lambda: None  # While all else is idle.
 
-        def register() -> None:
+        def register(ps: ParameterServer) -> None:
             ps.register_checkpoint("bench", named_tensors=tensors, use_shared_memory_pool=True, replicated=True)
 
-        def again() -> None:
+        def again(ps: ParameterServer) -> None:
             ps.unregister_checkpoint("bench")
-            register()
+            register(ps)
 
-        def measure(route: str, *baselines: Callable[[], object]) -> list[float]:
+        def measure(ps: ParameterServer, route: str, *baselines: Callable[[], object]) -> list[float]:
             os.environ["PS_ROUTE"] = route
-            update = lambda: ps.update("bench", asking(worker, ps.rank))  # noqa: E731
+            ps.gather_metas("bench")
+            update = partial(ps.update, "bench", asking(worker, ps.rank))
             times = best_of(options.repeats, update, copy, *baselines, before=ps.store_based_barrier)
             worker.call("check", 1)
             return times
 
-        before, found = resident_bytes(), []
-        register()
-        if alone:
-            registering, copying = best_of(options.repeats, again, copy)
-            held = (resident_bytes() - before) / 1e6
-            found.append(Row("register into a warm pool", registering, _COPY, copying, 1.5))
-            found.append(Row("host memory of the pool", held, "the checkpoint", total_bytes(tensors) / 1e6, 1.05, "MB"))
-        ps.gather_metas("bench")
-
-        def copy_on_all() -> None:
+        def copy_on_both() -> None:
             copy_here()
-            ps.store_based_barrier()
+            pair.store_based_barrier()
 
-        updating, copying, together = measure("direct", copy_on_all)
-        found.append(Row(f"update, direct, {ranks}", updating, _COPY, copying, 1.3))
-        if not alone:  # Workers share the memory's bandwidth, which may not be enough for two.
-            found.append(Row(f"update, direct, {ranks}", updating, "a plain copy on each rank at once", together))
-        else:
-            updating, copying = measure("streamed")
-            return [*found, Row(f"update, streamed, {ranks}", updating, _COPY, copying, 2.3)]
+        def row(name: str, times: list[float], target: float) -> Row:
+            return Row(name, times[0], _COPY, times[1], target)
 
-        ps.init_process_group()
-        flat = torch.ones(total_bytes(tensors), dtype=torch.uint8)
-        updating, copying, broadcasting = measure("streamed", lambda: dist.broadcast(flat, 0))
-        baseline = "a gloo broadcast and a copy"
-        return [*found, Row(f"update, streamed, {ranks}", updating, baseline, broadcasting + copying, 1.3)]
+        worker.call("check", 0)
+        pair.store_based_barrier()
+        if pair.rank == 0:
+            with ParameterServer(world_size=1, device="cpu") as alone:
+                before = resident_bytes()
+                register(alone)
+                found.append(
+                    row("register into a warm pool", best_of(options.repeats, partial(again, alone), copy), 1.5)
+                )
+                held, size = (resident_bytes() - before) / 1e6, total_bytes(tensors) / 1e6
+                found.append(Row("host memory of the pool", held, "the checkpoint", size, 1.05, "MB"))
+                found.append(row("update, direct, 1 rank", measure(alone, "direct"), 1.3))
+                found.append(row("update, streamed, 1 rank", measure(alone, "streamed"), 2.3))
+        pair.init_process_group()
+        register(pair)
+        direct = measure(pair, "direct", copy_on_both)
+        streamed, copying, broadcasting = measure(pair, "streamed", lambda: dist.broadcast(flat.view(torch.uint8), 0))
+    return [
+        *found,
+        row("update, direct, 2 ranks", direct, 1.3),
+        # Workers share the memory's bandwidth, which may not be enough for two.
+        Row("update, direct, 2 ranks", direct[0], "a plain copy on each rank at once", direct[2]),
+        Row("update, streamed, 2 ranks", streamed, "a gloo broadcast and a copy", broadcasting + copying, 1.3),
+    ]
 
 
 def _many_tensors(options: Options) -> list[Row]:
@@ -93,15 +101,15 @@ def _many_tensors(options: Options) -> list[Row]:
         tensors = filled(shapes, 1)
         mine = dict(list(tensors.items())[len(tensors) * ps.rank // 2 : len(tensors) * (ps.rank + 1) // 2])
 
+        copy = plain_copy(map(torch.zeros_like, tensors.values()), tensors) if ps.rank == 0 else lambda: None
+
         def step() -> None:
             ps.register_checkpoint("bench", named_tensors=mine, use_shared_memory_pool=True)
             ps.gather_metas("bench")
             ps.update("bench", asking(worker, ps.rank))
             ps.unregister_checkpoint("bench")
 
-        stepping, copying = best_of(
-            options.repeats, step, plain_copy(tensors if ps.rank == 0 else {}), before=ps.store_based_barrier
-        )
+        stepping, copying = best_of(options.repeats, step, copy, before=ps.store_based_barrier)
         worker.call("check", 1)
     name = f"{len(shapes):,} tiny tensors, 2 ranks: register, gather, update"
     return [Row(name, stepping, "a Python loop of copy_", copying, 6)]
@@ -109,7 +117,7 @@ def _many_tensors(options: Options) -> list[Row]:
 
 def _fixed_cost(options: Options) -> list[Row]:
     torch.set_num_threads(1)
-    shapes, calls = {"weight": (4,)}, 20 * options.repeats
+    shapes, calls = {"weight": (4,)}, 50
     with Child(Worker, shapes) as worker, Child(_Echo) as echo, ParameterServer(device="cpu") as ps:
         ps.init_process_group()
         ps.register_checkpoint("bench", named_tensors=filled(shapes, 1), replicated=True)

@@ -69,7 +69,7 @@ class Worker:
     def check(self, value: float) -> None:
         """Fails the benchmark unless the timed updates did their job. Clears the weights for the next ones."""
         for name, tensor in self._weights.items():
-            if tensor.min() != value or tensor.max() != value:
+            if any(bound != value for bound in tensor.aminmax()):
                 raise VerificationError(f"the benchmark's worker did not get {name}")
             tensor.zero_()
 
