@@ -46,7 +46,7 @@ def send(
     transport = httpx.HTTPTransport(uds=uds, verify=not url.startswith("http://"))
     try:
         with httpx.Client(transport=transport, timeout=timeout_s, headers=headers) as client:
-            response = client.request(method, url, json=body)
+            response = client.request(method, json=body, **split_credentials(url))
     except httpx.LocalProtocolError:  # Its text quotes the header.
         raise RemoteError(redact(f"{method} {url} cannot be sent: a header is malformed")) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -60,6 +60,14 @@ def send(
     except ValueError:
         return {}
     return answer if isinstance(answer, dict) else {}
+
+
+def split_credentials(url: str) -> dict[str, Any]:
+    """As arguments for httpx, which would log a password that is in the URL."""
+    import httpx
+
+    whole = httpx.URL(url)
+    return {"url": whole.copy_with(userinfo=b""), "auth": (whole.username, whole.password) if whole.userinfo else None}
 
 
 def rpc_results(answer: Mapping[str, Any]) -> list[Any]:

@@ -94,8 +94,8 @@ class ServerWriter(StorageWriter):
                     flat[fqn] = _value(data.getvalue())
                     results.append(WriteResult(item.index, len(data.getvalue()), name))
                 else:
-                    final = self._options.final_name(fqn)
-                    flat[fqn] = None if final is None else nesting.TensorName(final)
+                    if (final := self._options.final_name(fqn)) is not None:
+                        flat[fqn] = nesting.TensorName(final)
                     results.append(WriteResult(item.index, data.nbytes, name))
                     yield fqn, _piece(item, data)
 

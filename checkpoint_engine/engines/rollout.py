@@ -1,8 +1,10 @@
 """An update of engines: pause, deliver, resume. None resumes unless it holds one whole version."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -57,7 +59,6 @@ class Rollouts:
         self._find = find
         self._deliver = deliver
         self._held: dict[str, _Release] = {}
-        self._ever_sent: set[str] = set()  # Tensors that engines are known to have.
 
     def run(self, name: str, engines: Sequence[Engine], delivery: Delivery) -> Report:
         start = time.perf_counter()
@@ -68,6 +69,9 @@ class Rollouts:
             call.step = "wait for engines"
             fleet = Fleet(call, engines, target_ranks(delivery.ranks, self._cluster.world_size))
             fleet.meet(call)
+            torn = [label for label, status in fleet.statuses.items() if status.version == INCOMPLETE]
+            if torn and release.only is not None:
+                raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without only=")
             call.barrier()
         labels, ready, touched = list(fleet.ranks), time.perf_counter(), False
         try:
@@ -84,7 +88,7 @@ class Rollouts:
             with self._cluster.call("update", delivery.timeout) as call:
                 require_none(_seal(call, fleet, labels, release.version))
         except CheckpointEngineError as error:
-            outcome = self._recover(fleet, release if touched else None, delivery)
+            outcome = self._recover(fleet, release if touched else None, error, delivery)
             error.args = (f"{error}\n{outcome}",)
             raise
         except BaseException:
@@ -96,7 +100,6 @@ class Rollouts:
             require_none(_resume(call, fleet, labels))
             end = time.perf_counter()
             pause_s = max(reply.seconds for reply in call.exchange(_Paused(seconds=end - ready)))
-        self._ever_sent.update(release.tensors)
         stages = {"ready": ready - start, "pause": paused - ready, **report.stages, "resume": end - loaded}
         return replace(report, seconds=time.perf_counter() - start, pause_seconds=pause_s, stages=stages)
 
@@ -112,14 +115,16 @@ class Rollouts:
         delivery = delivery._replace(ranks=fleet.targets(labels), only=release.only)
         return self._deliver(release.name, lambda update: partial(fleet.load, labels, update), delivery)
 
-    def _recover(self, fleet: Fleet, failed: _Release | None, delivery: Delivery) -> str:
+    def _recover(self, fleet: Fleet, failed: _Release | None, error: CheckpointEngineError, delivery: Delivery) -> str:
         """Bring back all engines that can be. `failed` is None if no weight has changed. Says where each stands."""
         outcomes: dict[str, str] = {}
         groups: dict[str, list[str]] = {}  # By the version to go back to.
         for label, status in fleet.statuses.items():
             if failed is None and not status.serving:
                 outcomes[label] = "stays paused, as it was before"
-            elif failed is not None and (obstacle := self._obstacle(label, failed)):
+                with suppress(CheckpointEngineError), self._cluster.call("restore", delivery.timeout) as call:
+                    _seal(call, fleet, [label], status.version, flush=False)
+            elif failed is not None and (obstacle := self._obstacle(label, failed, error)):
                 outcomes[label] = _stays_paused(obstacle)
             else:
                 groups.setdefault(status.version if failed is None else self._held[label].version, []).append(label)
@@ -131,10 +136,10 @@ class Rollouts:
                 outcomes[label] = _stays_paused(troubles[label]) if label in troubles else success
         return "\n".join(f"{label} {outcome}." for label, outcome in outcomes.items())
 
-    def _obstacle(self, label: str, failed: _Release) -> str | None:
+    def _obstacle(self, label: str, failed: _Release, error: CheckpointEngineError) -> str | None:
         if (previous := self._held.get(label)) is None:
             return "this server has given it no earlier version to restore"
-        if stale := self._ever_sent.intersection(failed.tensors).difference(previous.tensors):
+        if stale := _unrestorable(failed.tensors, previous.tensors, error):
             return f"its last update, {previous.name!r}, left out {name_some(sorted(stale))}"
         return None
 
@@ -151,6 +156,7 @@ class Rollouts:
                 with self._cluster.call("restore", delivery.timeout) as call:
                     self._require_unchanged(previous)
                     troubles |= fleet.tell(call, labels, lambda _, engine: engine.status(call.timeout_s))
+                    troubles |= fleet.tell(call, sound(), lambda _, e: e.set_version(INCOMPLETE, call.timeout_s))
                 if sound():
                     self._send(fleet, sound(), previous, delivery)
             with self._cluster.call("restore", delivery.timeout) as call:
@@ -167,6 +173,17 @@ class Rollouts:
         except UsageError:
             pass
         raise UsageError(f"{previous.name!r}, which it held before, is no longer registered")
+
+
+def _unrestorable(failed: list[str], previous: list[str], error: CheckpointEngineError) -> set[str]:
+    """The tensors that may have changed, and that the previous update did not have.
+
+    One that a worker refused is not among them. Engines shorten names, so it is known by a part of its name that
+    the error has and no earlier tensor had.
+    """
+    causes = " ".join(failure.cause for failure in error.failures if failure.party == "worker")
+    refused = set(re.findall(r"\w+", causes)) - {part for name in previous for part in name.split(".")}
+    return {name for name in set(failed).difference(previous) if refused.isdisjoint(name.split("."))}
 
 
 def _pause(fleet: Fleet, timeout_s: float, label: str, engine: Engine) -> None:

@@ -19,6 +19,7 @@ from checkpoint_engine.replication.pieces import BLOCK_BYTES, PARCEL_BYTES
 from checkpoint_engine.replication.stock import Shelf, Stock
 from checkpoint_engine.settings import Settings
 from checkpoint_engine.sockets import Router, tcp_endpoint
+from checkpoint_engine.sources.safetensors_file import OpenFile
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,13 @@ class _Lease:
     stock: Stock
     until: ExitStack
     deadline: Deadline
+    files: list[OpenFile]  # Mapped, so they can change under the lease.
     session: str | None = None
+
+
+def _check(files: list[OpenFile]) -> None:
+    for file in files:
+        file.check_unchanged()
 
 
 class Depot:
@@ -121,9 +128,8 @@ class Depot:
             for held in self._shelf.held():
                 key = held.manifest.name, held.manifest.version, held.manifest.layout.key
                 if key == request.key and (stock := self._shelf.lease(held, until)):
-                    for file in held.checkpoint.open_files:
-                        file.check_unchanged()
-                    return _Lease(stock, until.pop_all(), Deadline(self._lease_s))
+                    _check(files := held.checkpoint.open_files)
+                    return _Lease(stock, until.pop_all(), Deadline(self._lease_s), files)
         name, version, _ = request.key
         raise ProtocolError(f"the metas are stale: it no longer holds version {version} of checkpoint {name!r}")
 
@@ -140,9 +146,11 @@ class Depot:
             or pieces.block_bytes[blocks].sum() > PARCEL_BYTES + BLOCK_BYTES
         ):
             raise ProtocolError("the request is for blocks that this rank does not own, or for too many")
+        _check(lease.files)
         forms, patch = self._encode(stock, blocks, request.bases)
         whole = [stock.data(block) for block, form in zip(blocks, forms, strict=True) if form >= Form.WHOLE]
         reply: dict[str, Any] = {"digests": [stock.digest(block) for block in blocks], "forms": forms}
+        _check(lease.files)  # The digests are of what was registered, whatever becomes of the bytes.
         if whole and request.fabric and lease.session is None:
             lease.session = ""
             if self._mooncake.start(Settings.read(), self._address) == request.fabric:
@@ -167,6 +175,8 @@ class Depot:
                 lacking = [row for row, form in enumerate(forms) if form is Form.NO_BASE]
                 other = self._shelf.lease(held, until) if lacking else None
                 if other is None or other is stock:
+                    continue
+                if any(file.current_stamp() != file.stamp for file in held.checkpoint.open_files):
                     continue
                 counterparts = stock.pieces.counterparts(other.pieces)
                 for row in lacking:

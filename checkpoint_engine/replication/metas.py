@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from checkpoint_engine import wire
+from checkpoint_engine.api import split_credentials
 from checkpoint_engine.errors import ProtocolError, RemoteError, UsageError
 from checkpoint_engine.settings import Settings
 
@@ -112,7 +113,7 @@ def _download(url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[s
         sent.setdefault("Authorization", f"Bearer {token}")
     try:
         with httpx.Client(transport=httpx.HTTPTransport(), timeout=timeout_s) as client:
-            response = client.get(parts.geturl(), headers=sent)
+            response = client.get(headers=sent, **split_credentials(parts.geturl()))
     except (httpx.InvalidURL, httpx.LocalProtocolError):  # Their text may quote a password or a header.
         raise UsageError(f"cannot GET {shown}: the URL or a header is malformed") from None
     except httpx.HTTPError as error:

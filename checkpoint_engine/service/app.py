@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
@@ -82,8 +82,11 @@ class _Service:
         await self._change("gather", lambda: self._ps.gather_metas(name))
 
     async def update(self, name: str, body: UpdateBody) -> dict[str, Any]:
-        if strays := [rank for rank in body.inference_group_ranks if not 0 <= rank < self._ps.world_size]:
-            raise errors.UsageError(f"inference_group_ranks has {strays[0]}, which is no rank of this job")
+        def ranks() -> Iterator[int]:
+            """Read within the collective call, so that a mistake here fails it on all ranks."""
+            if strays := [rank for rank in body.inference_group_ranks if not 0 <= rank < self._ps.world_size]:
+                raise errors.UsageError(f"inference_group_ranks has {strays[0]}, which is no rank of this job")
+            yield from body.ranks
 
         def req_func(paths: Paths) -> None:
             if body.update_url is not None:
@@ -91,7 +94,7 @@ class _Service:
                 request_inference_to_update(body.update_url, dict(group), body.timeout, body.uds)
 
         def update() -> Report:
-            self._report = self._ps.update(name, req_func, body.timeout, body.ranks, verify=body.verify)
+            self._report = self._ps.update(name, req_func, body.timeout, ranks(), verify=body.verify)
             self._metrics.updated(self._report)
             return self._report
 

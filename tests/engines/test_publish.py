@@ -239,3 +239,23 @@ def test_request_inference_to_update(ps, vllm, form):
     assert server.weights == [fingerprints(A)]
     with pytest.raises(CheckpointEngineError, match="zmq_handle must be"):  # It came back as a value.
         request_inference_to_update(url, form([("CPU-0", "ipc://nothing")]))
+
+
+@pytest.mark.parametrize("first", [{"source": A, "only": ["w0"]}, {"source": {"w0": A["w0"]}}])
+def test_a_part_neither_restores_nor_resumes_a_whole(ps, vllm, first):
+    server = vllm()
+    engine = VllmEngine(server.url)
+    ps.publish("a", target=engine, **first)
+    server.fail_on("w5")
+    with pytest.raises(WorkerError, match="stays paused"):
+        ps.publish("b", B, engine)
+    with pytest.raises(UsageError, match="without only="):
+        ps.publish("c", C, engine, only=["w0"])
+    assert (server.paused, len(server.served)) == (True, 1)
+
+
+def test_a_password_in_a_url_stays_out_of_the_log(ps, vllm, caplog):
+    caplog.set_level("INFO")
+    ps.publish("a", A, VllmEngine(vllm().url.replace("://", "://me:hunter2@")))
+    assert "/resume" in caplog.text
+    assert "hunter2" not in caplog.text

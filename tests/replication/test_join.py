@@ -144,3 +144,18 @@ def test_calls_in_the_wrong_order_are_refused(source, ps):
     with pytest.raises(UsageError, match="already registered"):
         ps.fetch("a", metas)
     assert delivered(ps, "a") == fingerprints(model(2))
+
+
+def test_a_base_whose_file_was_truncated_is_passed_over(ps, shm):
+    save_file(old := model(0, shape=(300, 300)), path := shm / "w.safetensors")
+    new = {name: tensor.clone() for name, tensor in old.items()}
+    new["w3"][0, 0] = 1
+    with ParameterServer(device="cpu") as theirs:
+        theirs.register_checkpoint("a", files=[path])
+        theirs.gather_metas("a")
+        ps.fetch("a", theirs.get_metas())
+        path.write_bytes(b"")
+        theirs.register_checkpoint("b", named_tensors=new)
+        theirs.gather_metas("b")
+        assert ps.fetch("b", theirs.get_metas(), base="a").whole_bytes == new["w3"].nbytes
+    assert delivered(ps, "b") == fingerprints(new)

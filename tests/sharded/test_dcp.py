@@ -93,6 +93,8 @@ def test_a_rank_alone_and_the_life_of_a_save_id(ps):
     writer = ServerWriter(ps, "a", dtype=torch.bfloat16, rename=lambda name: name[6:] if "model" in name else None)
     dcp.save(nested(TENSORS, VALUES), storage_writer=writer, no_dist=True)
     assert delivered(ps, "a") == fingerprints({name: TENSORS[f"model.{name}"].bfloat16() for name in ("w", "one")})
+    with pytest.raises(CheckpointException, match="Missing key"):
+        dcp.load({"step": torch.tensor(0)}, storage_reader=ServerReader(ps, "a"), no_dist=True)
     first = writer.storage_meta()
 
     ps.unregister_checkpoint("a")

@@ -13,13 +13,13 @@ from tqdm import tqdm
 from checkpoint_engine.cli import positive
 from checkpoint_engine.cli.bench.measuring import Options, Row
 
-_SUITES = ("core", "alternatives", "sharded", "replication", "persistence", "growth", "planning", "gpu")
+_SUITES = ("core", "overhead", "alternatives", "sharded", "replication", "persistence", "growth", "planning", "gpu")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--suite", action="append", choices=[*_SUITES, "all"], help="may be repeated (default: core)")
     parser.add_argument("--scale", type=_scale, default=1.0, help="multiplies the size of every workload")
-    parser.add_argument("--repeats", type=positive, default=5, help="timed runs of each figure; the best counts")
+    parser.add_argument("--repeats", type=positive, default=4, help="timed runs of each figure; the best counts")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from checkpoint_engine.cli.bench.measuring import Options, Row, best_of
+from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, empty_folder
 from checkpoint_engine.cli.bench.workloads import Worker, asking, filled, qwen
 from checkpoint_engine.cli.launch import Child, run_ranks
 from checkpoint_engine.ps import ParameterServer
@@ -54,6 +54,6 @@ def _compare(options: Options, folder: Path) -> list[Row]:
             "one dist.broadcast per tensor": broadcast_each,
             "dcp.save to /dev/shm and dcp.load": save_and_load,
         }
-        ours, *theirs = best_of(options.repeats, publish, *others.values(), before=ps.store_based_barrier)
+        ours, *theirs = best_of(options.repeats, publish, *others.values(), before=lambda: empty_folder(folder, ps))
         worker.call("check", 1)
     return [Row("publish, 2 ranks", ours, way, s, higher_is_better=True) for way, s in zip(others, theirs, strict=True)]

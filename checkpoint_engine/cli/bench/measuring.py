@@ -1,9 +1,12 @@
 """Rows, and how their times are taken."""
 
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+from checkpoint_engine.ps import ParameterServer
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,14 @@ def best_of(repeats: int, *runs: Callable[[], object], before: Callable[[], obje
             run()
             taken.append(time.perf_counter() - start)
     return [min(taken[1:]) for taken in times]
+
+
+def empty_folder(folder: Path, ps: ParameterServer) -> None:
+    """Before each run, so that no baseline is timed removing its last files."""
+    if ps.rank == 0:
+        shutil.rmtree(folder)
+        folder.mkdir()
+    ps.store_based_barrier()
 
 
 def resident_bytes(pid: int | str = "self", fields: tuple[str, ...] = ("RssAnon", "RssShmem")) -> int:

@@ -1,7 +1,6 @@
 """Sharded trainers and workers, against gathering first and against going through DCP's files."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from itertools import count
@@ -12,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, resident_bytes
+from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, empty_folder, resident_bytes
 from checkpoint_engine.cli.bench.workloads import Worker, asking, filled, qwen, total_bytes
 from checkpoint_engine.cli.launch import Child, run_ranks
 from checkpoint_engine.ps import ParameterServer
@@ -69,18 +68,15 @@ def _fsdp(options: Options, folder: Path) -> list[Row]:
             dcp.save(state, checkpoint_id=folder / "step")
             dcp.load(loaded, checkpoint_id=folder / "step")
 
-        def tidy() -> None:
-            if ps.rank == 0:
-                shutil.rmtree(folder / "step", ignore_errors=True)
-            ps.store_based_barrier()
-
         before = _own_bytes()
         for _ in range(2 * _KEPT):
             publish()
         extra = _own_bytes() - before
         worker.call("check", 1)
         allowed = _KEPT * total_bytes(loaded) / ps.world_size + reports[-1].ring_bytes
-        times = best_of(options.repeats, publish, gather_and_publish, through_files, before=tidy)
+        times = best_of(
+            options.repeats, publish, gather_and_publish, through_files, before=lambda: empty_folder(folder, ps)
+        )
     name = "publish from 2 FSDP ranks"
     return [
         Row(name, times[0], "full_tensor(), then publish", times[1], 2, higher_is_better=True),
@@ -88,7 +84,7 @@ def _fsdp(options: Options, folder: Path) -> list[Row]:
         Row(
             "a rank's extra memory",
             extra / 1e6,
-            "its shard for each kept version, and the ring",
+            "its shards kept, and the ring",
             allowed / 1e6,
             1.05,
             "MB",
