@@ -12,9 +12,9 @@ import torch
 from checkpoint_engine.delivery.outfit import Outfit
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.request import ReqFunc
-from checkpoint_engine.delivery.update import HEADLINE, Update
+from checkpoint_engine.delivery.update import HEADLINE, Delivery, Update
 from checkpoint_engine.engines.engine import Engine
-from checkpoint_engine.engines.rollout import Delivery, Rollouts
+from checkpoint_engine.engines.rollout import Rollouts
 from checkpoint_engine.errors import Failure, UsageError
 from checkpoint_engine.gather import Gatherer
 from checkpoint_engine.store.checkpoint import Files, as_paths
@@ -50,7 +50,7 @@ class Publisher:
         ):
             manifest, checkpoint = self._gatherer.find(name)
             req_func = req_func_for(update)
-            return update.run(call, manifest, checkpoint, req_func, delivery.ranks, delivery.only, delivery.verify)
+            return update.run(call, manifest, checkpoint, req_func, delivery)
 
     def publish(
         self,

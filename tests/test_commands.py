@@ -98,6 +98,7 @@ def test_the_doctor(route, status):
     assert doctor.returncode == (status == "failed")
 
 
+@pytest.mark.slow
 def test_the_other_suites_run():
     suites = [f"--suite={suite}" for suite in ("overhead", "alternatives", "sharded", "growth", "planning")]
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1", *suites])
@@ -106,6 +107,7 @@ def test_the_other_suites_run():
     assert [row["met"] for row in rows if "quarter" in row["name"]] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_the_rl_loop_learns(small_model, ranks):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port(2)}"]

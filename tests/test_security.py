@@ -115,7 +115,7 @@ def test_a_table_that_points_astray_is_refused(ready, route, monkeypatch, change
     assert raised.value.workers == {0: "untouched"}
 
 
-def test_the_incumbents_address_gets_an_explanation():
+def test_the_other_packages_address_gets_an_explanation():
     with pytest.raises(errors.UsageError, match="must run this package too"):
         load("ipc://@checkpoint-engine-GPU-1234-0.sock")
 

@@ -95,11 +95,11 @@ class Call:
                 progress = self.control.progress
                 deadline.renew()
             # Ranks that wait for this one time out at about the moment that it does, and may be first.
-            abort = self.control.aborts.get(self._number)
-            if blame and (deadline.expired or (abort and abort.stalled and deadline.waited_s > self.timeout_s / 2)):
+            abort, expired = self.control.aborts.get(self._number), deadline.expired
+            if blame and (expired or (abort and abort.stalled and deadline.waited_s > self.timeout_s / 2)):
                 raise Fault(Failure(self.rank, blame[0], "timeout", self.step, timed_out(blame[1], self.timeout_s)))
             self._check()
-            if deadline.expired:
+            if expired:
                 cause = timed_out("the other ranks made no progress", self.timeout_s)
                 raise Fault(Failure(self.rank, "rank", "stalled", self.step, cause))
             self.control.sleep(min(deadline.left_s, max(0.0, self._next_tick - time.monotonic())))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,11 +22,21 @@ from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.request import ReqFunc, Request
 from checkpoint_engine.errors import UsageError, WorkerState, name_ranks
 from checkpoint_engine.gather import Manifest, require_same
+from checkpoint_engine.settings import Timeout
 from checkpoint_engine.store.checkpoint import Checkpoint
 
 HEADLINE = "Failed to update weights due to remote errors"
 
 _STRAGGLERS_S = 5.0  # How long a further pass waits for the workers that have not called again.
+
+
+class Delivery(NamedTuple):
+    """The options of `update`."""
+
+    timeout: Timeout
+    ranks: Iterable[int] | None
+    only: Iterable[str] | None
+    verify: bool
 
 
 class _Begin(wire.Message):
@@ -54,17 +64,10 @@ class Update:
         self._served: set[int] = set()  # Ranks whose workers have been through a whole pass.
 
     def run(
-        self,
-        call: Call,
-        manifest: Manifest,
-        checkpoint: Checkpoint | None,
-        req_func: ReqFunc,
-        ranks: Iterable[int] | None,
-        only: Iterable[str] | None,
-        verify: bool,
+        self, call: Call, manifest: Manifest, checkpoint: Checkpoint | None, req_func: ReqFunc, delivery: Delivery
     ) -> Report:
         start = time.perf_counter()
-        terms, paths = self._begin(call, manifest, checkpoint, req_func, ranks, only, verify)
+        terms, paths = self._begin(call, manifest, checkpoint, req_func, delivery)
         call.step = "connect"
         if channel := self._channel:
             request = self._request = Request(call, req_func, paths, channel.tick, self._outfit.request_thread_name)
@@ -79,16 +82,10 @@ class Update:
         return _report(terms, passes, time.perf_counter() - start)
 
     def _begin(
-        self,
-        call: Call,
-        manifest: Manifest,
-        checkpoint: Checkpoint | None,
-        req_func: ReqFunc,
-        ranks: Iterable[int] | None,
-        only: Iterable[str] | None,
-        verify: bool,
+        self, call: Call, manifest: Manifest, checkpoint: Checkpoint | None, req_func: ReqFunc, delivery: Delivery
     ) -> tuple[Terms, list[tuple[str, str]]]:
         outfit, members, settings = self._outfit, call.control.members, call.settings
+        _, ranks, only, verify = delivery
         self._targets = target_ranks(ranks, len(members))
         selected = None
         if only is not None:

@@ -14,23 +14,13 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.request import ReqFunc
-from checkpoint_engine.delivery.update import Update, target_ranks
+from checkpoint_engine.delivery.update import Delivery, Update, target_ranks
 from checkpoint_engine.engines.engine import INCOMPLETE, Engine
 from checkpoint_engine.engines.fleet import Fleet, Troubles, require_none
 from checkpoint_engine.errors import CheckpointEngineError, UsageError, name_some
 from checkpoint_engine.gather import Manifest
-from checkpoint_engine.settings import Timeout
 
 logger = logging.getLogger(__name__)
-
-
-class Delivery(NamedTuple):
-    """The options of `update`."""
-
-    timeout: Timeout
-    ranks: Iterable[int] | None
-    only: Iterable[str] | None
-    verify: bool
 
 
 class _Release(NamedTuple):

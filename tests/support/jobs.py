@@ -3,20 +3,22 @@
 import random
 import socket
 from contextlib import suppress
+from itertools import cycle
 
 from checkpoint_engine import ParameterServer, update_weights_from_ipc
 from tests.support.tensors import fingerprints
 
-_ports = random.SystemRandom()
+_ports = cycle(random.SystemRandom().sample(range(20_000, 32_000, 2), 6000))
 
 
 def free_port(count=1):
-    """The first of some free ports in a row. They lie below those that the kernel hands out unasked."""
+    """The first of one or two free ports in a row, never the same twice, and below those that the kernel hands out."""
     while True:
-        first = _ports.randrange(20_000, 32_000)
+        first = next(_ports)
         with suppress(OSError):
             for port in range(first, first + count):
-                socket.create_server(("127.0.0.1", port)).close()
+                with socket.socket() as probe:  # Without SO_REUSEADDR, so that a lingering connection counts.
+                    probe.bind(("127.0.0.1", port))
             return first
 
 
