@@ -167,6 +167,10 @@ class Update:
         replies = call.exchange(_Present(present=bool(channel and channel.worker)))
         return tuple(rank for rank, reply in enumerate(replies) if reply.present)
 
+    def has_served(self, rank: int) -> bool:
+        """Safe to ask from any thread: it is true before that rank's worker returns."""
+        return rank in self._served
+
     def worker_state(self) -> WorkerState | None:
         rank = self._outfit.cluster.rank
         if rank not in self._targets:

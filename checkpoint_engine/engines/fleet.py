@@ -143,7 +143,7 @@ class Fleet:
                 by_position = self._devices[self._rank].startswith("CPU-")
                 ranks = self.ranks[label] if by_position else [*self.targets(labels), *self.ranks[label]]
                 self._start(label, partial(self._own[label].load, dict(paths[rank] for rank in ranks))).result()
-                if update.worker_state() != "complete":
+                if not update.has_served(self._rank):
                     raise RemoteError(f"{label} answered, but its worker did not take the update: see its log")
 
 

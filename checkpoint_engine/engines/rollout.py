@@ -129,7 +129,7 @@ class Rollouts:
     def _obstacle(self, label: str, failed: _Release, error: CheckpointEngineError) -> str | None:
         if (previous := self._held.get(label)) is None:
             return "this server has given it no earlier version to restore"
-        if stale := _unrestorable(failed.tensors, previous.tensors, error):
+        if stale := _unrestorable(failed, previous, error):
             return f"its last update, {previous.name!r}, left out {name_some(sorted(stale))}"
         return None
 
@@ -165,15 +165,18 @@ class Rollouts:
         raise UsageError(f"{previous.name!r}, which it held before, is no longer registered")
 
 
-def _unrestorable(failed: list[str], previous: list[str], error: CheckpointEngineError) -> set[str]:
+def _unrestorable(failed: _Release, previous: _Release, error: CheckpointEngineError) -> set[str]:
     """The tensors that may have changed, and that the previous update did not have.
 
-    One that a worker refused is not among them. Engines shorten names, so it is known by a part of its name that
-    the error has and no earlier tensor had.
+    If that was a whole model, one that a worker refused is not among them. Engines shorten names, so it is known by
+    a part of its name that the error has and no earlier tensor had.
     """
+    new = set(failed.tensors).difference(previous.tensors)
+    if previous.only is not None:
+        return new
     causes = " ".join(failure.cause for failure in error.failures if failure.party == "worker")
-    refused = set(re.findall(r"\w+", causes)) - {part for name in previous for part in name.split(".")}
-    return {name for name in set(failed).difference(previous) if refused.isdisjoint(name.split("."))}
+    refused = set(re.findall(r"\w+", causes)) - {part for name in previous.tensors for part in name.split(".")}
+    return {name for name in new if refused.isdisjoint(name.split("."))}
 
 
 def _pause(fleet: Fleet, timeout_s: float, label: str, engine: Engine) -> None:

@@ -6,8 +6,10 @@ import threading
 import pytest
 
 from checkpoint_engine import CheckpointEngineError, ParameterServer, VllmEngine, request_inference_to_update
+from checkpoint_engine.delivery import messages
 from checkpoint_engine.errors import MismatchError, PeerTimeoutError, RemoteError, UsageError, WorkerError
-from tests.support.actors import causes
+from checkpoint_engine.sockets import Router
+from tests.support.actors import causes, wait_until
 from tests.support.jobs import free_port
 from tests.support.tensors import fingerprints, model, noise
 
@@ -138,7 +140,7 @@ def test_a_failed_update_is_rolled_back(ps, vllm, route):
         (lambda ps, engine: (ps.publish("a", A, engine), ps.unregister_checkpoint("a")), "no longer registered"),
         (
             lambda ps, engine: (ps.publish("a", A, engine), ps.publish("c", C, engine, only=["w0"])),
-            "'c', left out w1",
+            "'c', left out bad, w1",
         ),
     ],
 )
@@ -197,6 +199,35 @@ def test_a_pause_that_never_ends_is_taken_back(ps, vllm):
     with pytest.raises(RemoteError, match=r"(?s)at step 'pause'.*is unchanged, and serves"):
         ps.publish("a", A, VllmEngine(server.url), timeout=2)
     assert server.served == [[{}]]
+
+
+def test_after_a_subset_a_tensor_that_the_error_names_may_have_changed(ps, vllm):
+    server = vllm()
+    engine = VllmEngine(server.url)
+    ps.publish("a", A, engine)
+    ps.publish("c", C, engine, only=["w0"])
+    server.fail_on("w1")
+    with pytest.raises(WorkerError, match=r"stays paused .*'c', left out w1"):
+        ps.publish("b", B, engine, only=["w0", "w1"])
+    assert server.weights[0]["w1"] == fingerprints(B)["w1"]
+    assert server.paused
+
+
+def test_an_engine_may_answer_before_its_rank_has_moved_on(ps, vllm, monkeypatch):
+    send, held = Router.send, []
+
+    def send_and_stall(self, peer, frames, **options):
+        sent = send(self, peer, frames, **options)
+        if frames == [messages.DONE.encode()]:
+            held.append(peer)
+            wait_until(lambda: all(t.name != ps._outfit.request_thread_name for t in threading.enumerate()))
+        return sent
+
+    monkeypatch.setattr(Router, "send", send_and_stall)
+    server = vllm()
+    ps.publish("a", A, VllmEngine(server.url))
+    assert len(held) == 1
+    assert server.served == [[fingerprints(A)]]
 
 
 def test_a_cache_that_cannot_be_reset_fails_the_update(ps, vllm):
