@@ -65,7 +65,7 @@ class Checkpoint:
             expected = snapshot.nbytes + sum(aligned(t.nbytes) for _, index in indexed for t in index.tensors)
             arena = self.new_arena(expected)
             try:
-                snapshot.copy(arena, wait=False)
+                snapshot.copy(arena, progress, wait=False)
             finally:
                 snapshot.finish()
         else:
@@ -74,7 +74,7 @@ class Checkpoint:
                 if not isinstance(pair, tuple | list) or len(pair) != 2:
                     raise UsageError(f"named_tensors must yield (name, tensor) pairs, not {type(pair).__name__}")
                 snapshot.place([pair])
-                snapshot.copy(arena, wait=True)
+                snapshot.copy(arena, progress, wait=True)
                 progress(1)
                 del pair  # The caller may be counting on that memory for its next tensor.
         self.replicated_digest, self.outline = snapshot.replicated_digest, snapshot.outline

@@ -1,7 +1,7 @@
 """Copy tensors from memory into an arena."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from operator import itemgetter
 from typing import Any
@@ -17,6 +17,7 @@ from checkpoint_engine.layout.holdings import MAX_DIMS, MAX_TENSORS, Holdings, K
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.shards import Piece, Replicas, is_sharded, shards_of
 from checkpoint_engine.store.options import Options
+from checkpoint_engine.store.reading import Progress
 from checkpoint_engine.store.segments import Arena
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -124,7 +125,7 @@ class Snapshot:
         self.nbytes = offset + ((form[1] + ALIGN_BYTES - 1) & -ALIGN_BYTES)
         self._pending.append(tensor)
 
-    def copy(self, arena: Arena, wait: bool, progress: Callable[[int], None] = lambda nbytes: None) -> None:
+    def copy(self, arena: Arena, progress: Progress, wait: bool) -> None:
         """Copy what has been placed. Unless `wait`, copies from a GPU are only complete after `finish`."""
         arena.take(self.nbytes - arena.used_bytes)
         if not wait and self._pending and self._pending[0].is_cuda:

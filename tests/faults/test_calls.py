@@ -238,6 +238,27 @@ def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
     assert reports[0].seconds > 2
 
 
+@pytest.mark.parametrize("form", [dict, list])
+def test_a_slow_snapshot_is_no_timeout(job, form):
+    def publish(state):
+        class Slow(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                due = time.monotonic() + 0.15 * state.rank * (function is torch.Tensor.copy_)
+                wait_until(lambda: time.monotonic() >= due)
+                return super().__torch_function__(function, types, args, kwargs)
+
+        def req_func(paths):
+            got.update(load(paths[state.rank][1]))
+
+        got, tensors = {}, form((name, tensor.as_subclass(Slow)) for name, tensor in part(state.rank).items())
+        return state.ps.publish("a", tensors, req_func, timeout=1.2).stages["register"], got
+
+    seconds, got = zip(*job(2, workers=[None] * 2).each(publish), strict=True)
+    assert seconds[1] > 1.2
+    assert list(got) == EXPECTED
+
+
 def test_a_worker_that_fails_in_a_second_pass_is_not_complete(ps):
     def req_func(paths):
         load(paths[0][1])
