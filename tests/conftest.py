@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from contextlib import closing
 from functools import partial
@@ -19,6 +20,9 @@ hypothesis.settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("PS_")]:
     del os.environ[variable]
+
+# A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
