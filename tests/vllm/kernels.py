@@ -1,7 +1,7 @@
 """A vLLM plug-in for the tests: plain torch in place of the CPU kernels that the official wheel lacks.
 
 It leaves weight loading alone. Like the real kernels, the linear and expert ones work on repacked copies of the
-weights, so a reload that does not repack gives wrong answers here too. Greedy decoding only.
+weights, so a reload that does not repack gives wrong answers here too.
 """
 
 import torch
@@ -42,6 +42,12 @@ def experts(output, hidden, up, down, up_bias, down_bias, weights, chosen, *args
         output[token] += (result * weights[token, choice, None]).to(output.dtype)
 
 
+def sample(logits, seeds):
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
+    rows = zip(logits.softmax(-1), generators, strict=True)
+    return torch.cat([row.multinomial(1, generator=generator) for row, generator in rows])
+
+
 def install():
     from vllm import _custom_ops as ops
     from vllm import envs
@@ -53,6 +59,7 @@ def install():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.silu_and_mul = None  # Looked up, but not called.
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).flatten()
+    torch.ops._C.fused_gumbel_argmax = sample
     cpu_triton_utils._compute_slot_mapping_kernel_impl = map_slots
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = store

@@ -1,10 +1,15 @@
 """SmolLM2-135M at TP=1."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from checkpoint_engine import VllmEngine
+from checkpoint_engine.replication.metas import write_metas
 from tests.support.jobs import bucket_setting
 from tests.vllm import models
 from tests.vllm.servers import DUMMY, WITH_EXTENSION
@@ -42,3 +47,37 @@ def test_a_server_without_the_receiver_is_refused_and_unharmed(smol, ps):
     with pytest.raises(RuntimeError, match="--worker-extension-cls"):
         ps.publish("b", {}, VllmEngine(smol.plain.url))
     assert smol.plain.answer() == smol.short
+
+
+def test_the_join_command_brings_a_server_up_to_date(smol, ps, tmp_path):
+    ps.publish("b", smol.b, VllmEngine(smol.server.url))
+    ps.register_checkpoint("a", files=[smol.a])
+    ps.gather_metas("a")
+    write_metas(tmp_path / "metas.json", ps.get_metas())
+    assert smol.server.answer() != smol.short
+    python("-m", "checkpoint_engine", "join", tmp_path / "metas.json", "--endpoint", smol.server.url)
+    assert smol.server.answer() == smol.short
+
+
+def test_the_rl_loop_rolls_out_on_the_server(smol):
+    """The loop itself fails if the server's log-probabilities are not the trainer's."""
+    script = Path(__file__).parents[2] / "examples/rl_loop.py"
+    output = python(script, "--steps", "2", "--model", smol.a, "--endpoint", smol.server.url)
+    first, last = re.findall(r"version (\w+)", output)
+    assert first != last
+    assert smol.server.get("/weight_info").startswith(last)
+    print(output)
+
+
+def test_a_saved_folder_loads_as_it_is(smol, ps, serve, tmp_path):
+    ps.register_checkpoint("a", files=[smol.a])
+    ps.gather_metas("a")
+    ps.save("a", tmp_path / "saved", extra_files=[smol.a / "config.json"]).result()
+    (server,) = serve(tmp_path / "saved", ())
+    assert server.answer() == smol.short
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
