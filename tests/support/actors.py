@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import signal
 import tempfile
 import threading
 import time
@@ -102,7 +101,6 @@ def _serve(path, env, announce):
     os.environ.clear()
     os.environ.update(env)
     torch.set_num_threads(1)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.freeze()  # Or each collection would walk, and so copy, all that torch has imported.
     state = SimpleNamespace()
     with Listener(path, backlog=16) as listener:

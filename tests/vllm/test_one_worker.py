@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -55,14 +54,15 @@ def test_the_join_command_brings_a_server_up_to_date(smol, ps, tmp_path):
     ps.gather_metas("a")
     write_metas(tmp_path / "metas.json", ps.get_metas())
     assert smol.server.answer() != smol.short
-    python("-m", "checkpoint_engine", "join", tmp_path / "metas.json", "--endpoint", smol.server.url)
+    arguments = [tmp_path / "metas.json", "--endpoint", smol.server.url]
+    subprocess.run([sys.executable, "-m", "checkpoint_engine", "join", *arguments], check=True)
     assert smol.server.answer() == smol.short
 
 
 def test_the_rl_loop_rolls_out_on_the_server(smol):
     """The loop itself fails if the server's log-probabilities are not the trainer's."""
-    script = Path(__file__).parents[2] / "examples/rl_loop.py"
-    output = python(script, "--steps", "2", "--model", smol.a, "--endpoint", smol.server.url)
+    flags = ["--steps", "2", "--model", smol.a, "--endpoint", smol.server.url]
+    output = subprocess.check_output([sys.executable, "examples/rl_loop.py", *flags], text=True)
     first, last = re.findall(r"version (\w+)", output)
     assert first != last
     assert smol.server.get("/weight_info").startswith(last)
@@ -75,9 +75,3 @@ def test_a_saved_folder_loads_as_it_is(smol, ps, serve, tmp_path):
     ps.save("a", tmp_path / "saved", extra_files=[smol.a / "config.json"]).result()
     (server,) = serve(tmp_path / "saved", ())
     assert server.answer() == smol.short
-
-
-def python(*arguments):
-    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
