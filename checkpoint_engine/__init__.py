@@ -11,7 +11,7 @@ _HOMES = {
     "VllmEngine": "engines",
     "SglangEngine": "engines",
     "Piece": "sources.shards",
-    "read_checkpoint": "persistence.reading",
+    "read_checkpoint": "sources.read_checkpoint",
     "receive_into": "worker",
     "update_weights_from_ipc": "worker",
     "request_inference_to_update": "api",

@@ -18,17 +18,17 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from checkpoint_engine import wire
-from checkpoint_engine.delivery.request import Paths
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.settings import Timeout
+from checkpoint_engine.delivery.rank.req_func import Paths
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.outlines import gather_outline
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.publishing import Delivery
-from checkpoint_engine.settings import Timeout
+from checkpoint_engine.publishing import UpdateOptions
+from checkpoint_engine.registry.outlines import gather_outline
 from checkpoint_engine.sources import nesting
+from checkpoint_engine.sources.options import Options, Rename
 from checkpoint_engine.sources.shards import Piece, Shards
-from checkpoint_engine.store.options import Options, Rename
 from checkpoint_engine.worker import receive_into
 
 __all__ = ["ServerReader", "ServerWriter"]
@@ -204,7 +204,7 @@ class ServerReader(StorageReader):
             receive_into(state, paths[self._ps.rank][1], strict=False)
 
         with self._ps._in_use():
-            self._ps._publisher.update(self._name, receive, Delivery(self._timeout, None, None, False))
+            self._ps._publisher.update(self._name, receive, UpdateOptions(self._timeout, None, None, False))
         for item, target in zip(items, targets, strict=True):
             planner.commit_tensor(item, target)
         for item in plan.items:

@@ -17,24 +17,25 @@ import torch
 
 from checkpoint_engine import devices
 from checkpoint_engine.api import request_inference_to_update
+from checkpoint_engine.base.settings import Settings, Timeout
+from checkpoint_engine.base.threads import in_background
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.default_group import DefaultGroup
 from checkpoint_engine.cluster.identity import identify
-from checkpoint_engine.delivery.outfit import Outfit
+from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.delivery.rank.update import HEADLINE
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.update import HEADLINE
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.gather import Gatherer
-from checkpoint_engine.persistence.applying import apply_delta
-from checkpoint_engine.persistence.saver import Name, Saver
-from checkpoint_engine.publishing import Delivery, Publisher, Source, Target
+from checkpoint_engine.publishing import Publisher, Source, Target, UpdateOptions
+from checkpoint_engine.registry.applying import apply_delta
+from checkpoint_engine.registry.gather import Gatherer
 from checkpoint_engine.replication.fetch import Origin
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.replication.report import FetchReport
-from checkpoint_engine.settings import Settings, Timeout
+from checkpoint_engine.saving.saver import Name, Saver
+from checkpoint_engine.sources.options import Options, Rename
 from checkpoint_engine.store.checkpoint import Files, as_paths
-from checkpoint_engine.store.options import Options, Rename
 from checkpoint_engine.store.snapshot import NamedTensors
 from checkpoint_engine.store.store import Store
 
@@ -86,10 +87,10 @@ class ParameterServer:
         self._store = parts.enter_context(closing(Store(self._device, self.rank, self.world_size)))
         self._default_group = parts.enter_context(closing(DefaultGroup()))
         cluster = Cluster(self._device, self.rank, self.world_size, master, timeout_s)
-        self._outfit = parts.enter_context(closing(Outfit(cluster, self._device, mem_fraction)))
+        self._resources = parts.enter_context(closing(Resources(cluster, self._device, mem_fraction)))
         self._cluster = parts.enter_context(closing(cluster))
         self._gatherer = Gatherer(cluster, self._store, self._device)
-        self._publisher = Publisher(self._outfit, self._store, self._gatherer)
+        self._publisher = Publisher(self._resources, self._store, self._gatherer)
         replicator = Replicator(cluster, self._device, self._store, self._gatherer, self._publisher.unregister)
         self._replicator = parts.enter_context(closing(replicator))
         if self.world_size > 1:
@@ -168,7 +169,7 @@ class ParameterServer:
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
         """
-        delivery = Delivery(timeout, ranks, only, verify)
+        delivery = UpdateOptions(timeout, ranks, only, verify)
         with self._in_use():
             if (metas := self._replicator.loaded) is None:
                 return self._publisher.update(checkpoint_name, req_func, delivery)
@@ -198,7 +199,7 @@ class ParameterServer:
 
         If it fails, the name is free again. Old checkpoints are dropped first, so with `keep=1` none is left.
         """
-        delivery = Delivery(timeout, ranks, only, verify)
+        delivery = UpdateOptions(timeout, ranks, only, verify)
         with self._in_use():
             self._replicator.forget_loaded()
             return self._publisher.publish(checkpoint_name, source, register_options, keep, target, delivery)
@@ -282,7 +283,7 @@ class ParameterServer:
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        if threading.current_thread().name == self._outfit.request_thread_name:
+        if threading.current_thread().name == self._resources.request_thread_name:
             raise UsageError("req_func cannot call its own server, which is busy until req_func has returned")
         with self._lock:
             if not self._finalizer.alive:
@@ -305,7 +306,7 @@ def _including(fetched: FetchReport | None, report: Report) -> Report:
 def _close(parts: ExitStack, pid: int) -> None:
     if os.getpid() != pid:
         return  # A forked child must not free its parent's memory.
-    if threading.current_thread().name.startswith("checkpoint-engine"):
+    if in_background():
         threading.Thread(target=parts.close).start()  # The garbage collector ran on a thread that closing joins.
     else:
         parts.close()

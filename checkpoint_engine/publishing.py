@@ -9,43 +9,43 @@ from typing import Any
 
 import torch
 
-from checkpoint_engine.delivery.outfit import Outfit
+from checkpoint_engine.delivery.rank.req_func import ReqFunc
+from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.delivery.rank.update import HEADLINE, Update, UpdateOptions
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.request import ReqFunc
-from checkpoint_engine.delivery.update import HEADLINE, Delivery, Update
 from checkpoint_engine.engines.engine import Engine
 from checkpoint_engine.engines.rollout import Rollouts
 from checkpoint_engine.errors import Failure, UsageError
-from checkpoint_engine.gather import Gatherer
+from checkpoint_engine.registry.gather import Gatherer
+from checkpoint_engine.sources.options import Options
 from checkpoint_engine.store.checkpoint import Files, as_paths
-from checkpoint_engine.store.options import Options
 from checkpoint_engine.store.segments import in_memory
 from checkpoint_engine.store.snapshot import NamedTensors
 from checkpoint_engine.store.store import Store
 
-__all__ = ["Delivery", "Publisher", "Source", "Target"]
+__all__ = ["Publisher", "Source", "Target", "UpdateOptions"]
 
 Source = torch.nn.Module | NamedTensors | Files
 Target = ReqFunc | Engine | Sequence[Engine]
 
 
 class Publisher:
-    def __init__(self, outfit: Outfit, store: Store, gatherer: Gatherer) -> None:
-        self._outfit = outfit
-        self._cluster = outfit.cluster
+    def __init__(self, resources: Resources, store: Store, gatherer: Gatherer) -> None:
+        self._resources = resources
+        self._cluster = resources.cluster
         self._store = store
         self._gatherer = gatherer
         self._published: list[str] = []  # Oldest first.
         self._rollouts = Rollouts(self._cluster, lambda name: gatherer.find(name)[0], self._deliver)
 
-    def update(self, name: str, target: Target, delivery: Delivery) -> Report:
+    def update(self, name: str, target: Target, delivery: UpdateOptions) -> Report:
         if isinstance(target, Engine | Sequence):
             return self._rollouts.run(name, [target] if isinstance(target, Engine) else target, delivery)
         return self._deliver(name, lambda update: target, delivery)
 
-    def _deliver(self, name: str, req_func_for: Callable[[Update], ReqFunc], delivery: Delivery) -> Report:
+    def _deliver(self, name: str, req_func_for: Callable[[Update], ReqFunc], delivery: UpdateOptions) -> Report:
         with (
-            closing(Update(self._outfit)) as update,
+            closing(Update(self._resources)) as update,
             self._cluster.call("update", delivery.timeout, HEADLINE, update) as call,
         ):
             manifest, checkpoint = self._gatherer.find(name)
@@ -59,7 +59,7 @@ class Publisher:
         options: Mapping[str, Any],
         keep: int,
         target: Target,
-        delivery: Delivery,
+        delivery: UpdateOptions,
     ) -> Report:
         start, claimed = time.perf_counter(), False
         try:

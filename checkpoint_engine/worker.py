@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
-from checkpoint_engine.delivery.filling import Filler
-from checkpoint_engine.delivery.receiver import Loader, receive
-from checkpoint_engine.engines.vllm_worker import VllmColocateWorkerExtension
+from checkpoint_engine.delivery.worker.filling import Filler
+from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
 from checkpoint_engine.layout.demand import Slices, Want
 
 __all__ = ["VllmColocateWorkerExtension", "receive_into", "update_weights_from_ipc"]

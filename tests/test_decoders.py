@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
 
-from checkpoint_engine import errors, wire
+from checkpoint_engine import errors
+from checkpoint_engine.base import wire
 from checkpoint_engine.cluster import messages as control
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.checks import Checks, encode_checks
-from checkpoint_engine.delivery.views import Views
+from checkpoint_engine.delivery.worker.views import Views
 from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue

@@ -10,8 +10,8 @@ import pytest
 
 import checkpoint_engine
 from checkpoint_engine import ParameterServer
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cli import COMMANDS
-from checkpoint_engine.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from checkpoint_engine import Piece, errors, update_weights_from_ipc
 from checkpoint_engine.cli.bench.measuring import resident_bytes
-from checkpoint_engine.delivery.sender import Sender
+from checkpoint_engine.delivery.rank.sender import Sender
 from tests.faults.scripting import resources
 from tests.support.files import write_folder
 from tests.support.jobs import delivered, update

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from checkpoint_engine import Piece, devices, update_weights_from_ipc
-from checkpoint_engine.delivery import receiver, sender
-from checkpoint_engine.delivery.line import Line
 from checkpoint_engine.delivery.messages import Ack
+from checkpoint_engine.delivery.rank import sender
+from checkpoint_engine.delivery.worker import receiver
+from checkpoint_engine.delivery.worker.connection import RankConnection
 from checkpoint_engine.devices import cpu, lane
 from checkpoint_engine.devices.interface import Stream
 from tests.support.jobs import bucket_setting
@@ -78,7 +79,7 @@ def late_device(slow_stage):
 def take(state, address):
     """The loader only queues its reads, as one on a GPU does. A slot is poisoned as it is acknowledged."""
     stream, got, lent = devices.for_worker("CPU-0", None).callers_stream(), {}, queue.SimpleQueue()
-    send = Line.send
+    send = RankConnection.send
 
     def poisoning_send(line, message, *frames):
         with suppress(queue.Empty):
@@ -90,11 +91,11 @@ def take(state, address):
         lent.put(weights)
         stream.queued.append(lambda: got.update(fingerprints(weights)))
 
-    Line.send = poisoning_send
+    RankConnection.send = poisoning_send
     try:
         update_weights_from_ipc(None, address, run=run)
     finally:
-        Line.send = send
+        RankConnection.send = send
     stream.finish()
     return got
 

@@ -11,10 +11,10 @@ import torch
 from tqdm import tqdm
 
 from checkpoint_engine.cli.launch import Child, free_port
-from checkpoint_engine.delivery.filling import Filler
-from checkpoint_engine.delivery.receiver import Loader, receive
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.views import Weights
+from checkpoint_engine.delivery.worker.filling import Filler
+from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import ResourceError, SourceError
 from checkpoint_engine.ps import ParameterServer
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from checkpoint_engine.cli.inspect import existing, table
 from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.regions import Part, blocks
 from checkpoint_engine.layout.tiling import Region
-from checkpoint_engine.persistence.delta_file import HEADER_BYTES, Change, Form, encode
-from checkpoint_engine.persistence.reader import Reader, as_bytes
-from checkpoint_engine.persistence.regions import Part, blocks
+from checkpoint_engine.saving.writer.delta_file import HEADER_BYTES, Change, TensorSpec, encode
 from checkpoint_engine.sources import nesting
+from checkpoint_engine.sources.reader import Reader, as_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,8 +65,11 @@ def _compare(old: Reader, new: Reader) -> dict[str, Any]:
     }
 
 
-def _forms(reader: Reader) -> dict[str, Form]:
-    return {name: Form(dtypes.NAMES[first.kind.dtype], first.kind.shape) for name, (first, *_) in reader.pieces.items()}
+def _forms(reader: Reader) -> dict[str, TensorSpec]:
+    return {
+        name: TensorSpec(dtypes.NAMES[first.kind.dtype], first.kind.shape)
+        for name, (first, *_) in reader.pieces.items()
+    }
 
 
 def _part(reader: Reader, name: str, region: Region) -> Part:

@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 import torch
 import torch.distributed as dist
 
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cli.bench.workloads import Shapes, Worker, asking, filled
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.devices.cuda import cupy_package
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.settings import Settings
 
 
 class Finding(NamedTuple):

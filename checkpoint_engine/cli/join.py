@@ -5,13 +5,13 @@ import logging
 import os
 import time
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cli import launch, seconds
 from checkpoint_engine.cli.update import ENDPOINT, ENGINES
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, RemoteError, UsageError
 from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.replication.metas import Metas, read_metas, write_metas
-from checkpoint_engine.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cli import launch
 from checkpoint_engine.cluster.rendezvous import is_loopback
 from checkpoint_engine.errors import ResourceError, UsageError
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.settings import Settings
 
 logger = logging.getLogger(__name__)
 

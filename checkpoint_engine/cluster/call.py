@@ -6,14 +6,14 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
+from checkpoint_engine.base.settings import Settings
+from checkpoint_engine.base.wire import M
 from checkpoint_engine.cluster.control import Control
 from checkpoint_engine.cluster.messages import Beat, Offer, Status, Verdict
-from checkpoint_engine.cluster.referee import GONE, INQUEST_S, SILENT
-from checkpoint_engine.deadline import TICK_S, Deadline, timed_out
+from checkpoint_engine.cluster.referee import GONE, SILENT, VERDICT_S
 from checkpoint_engine.errors import Failure, Fault, Party, WorkerState
-from checkpoint_engine.settings import Settings
-from checkpoint_engine.wire import M
 
 _DEFAULTS = Settings.model_validate({})
 
@@ -137,7 +137,7 @@ class Call:
         self.control.link.send(Status(call=self._number, step=self.step, failure=failure, worker=worker))
         # Rank 0 gets the full timeout to answer, unless that has run out already or the user is waiting to quit.
         impatient = not isinstance(error, Exception) or (failure is not None and failure.kind in ("stalled", "timeout"))
-        deadline = Deadline(INQUEST_S + (0 if impatient else self.timeout_s))
+        deadline = Deadline(VERDICT_S + (0 if impatient else self.timeout_s))
         while True:
             self.control.listen()
             if verdict := self.control.verdicts.get(self._number):
@@ -146,7 +146,7 @@ class Call:
                 self.rounds_offered = self.rounds_closed  # Any other was not closed, and now never will be.
                 return verdict
             # A referee that has answered will rule when its inquest ends.
-            overdue = deadline.waited_s > deadline.seconds + INQUEST_S * (self._number in self.control.aborts)
+            overdue = deadline.waited_s > deadline.seconds + VERDICT_S * (self._number in self.control.aborts)
             if self._hub_missed > 1 or overdue:
                 break
             if time.monotonic() >= self._next_tick:

@@ -7,7 +7,11 @@ from typing import Any, Protocol, TypeVar
 
 import zmq
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.process import Process, host_id
+from checkpoint_engine.base.settings import Settings, Timeout
+from checkpoint_engine.base.sockets import tcp_endpoint
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.control import Control
 from checkpoint_engine.cluster.groups import Groups
@@ -16,17 +20,13 @@ from checkpoint_engine.cluster.messages import Status, Verdict, Withdrawal
 from checkpoint_engine.cluster.rendezvous import Member, host_meeting, join_meeting
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import Failure, Fault, WorkerState, explain
-from checkpoint_engine.lru import Recent
-from checkpoint_engine.process import Process, host_id
-from checkpoint_engine.settings import Settings, Timeout
-from checkpoint_engine.sockets import tcp_endpoint
 
 T = TypeVar("T")
 
 _BLOCK = 1 << 20
 
 
-class Stake(Protocol):
+class WorkerSide(Protocol):
     """The part of a call that has workers to answer for."""
 
     def worker_state(self) -> WorkerState | None: ...
@@ -128,7 +128,9 @@ class Cluster:
         raise explain(f"{headline}: this server has lost a rank, so create a new one", failures, {})
 
     @contextmanager
-    def call(self, verb: str, timeout: Timeout, headline: str = "", stake: Stake | None = None) -> Iterator[Call]:
+    def call(
+        self, verb: str, timeout: Timeout, headline: str = "", workers: WorkerSide | None = None
+    ) -> Iterator[Call]:
         """If the block raises on any rank, it raises on all. It must end with a round."""
         headline = headline or f"{verb} failed"
         # Each sequence has its own block of numbers, so that ranks which leave one at different calls stay in step.
@@ -142,13 +144,13 @@ class Cluster:
             yield call
         except BaseException as error:
             try:
-                verdict = call.fail(error, stake.worker_state() if stake else None)
+                verdict = call.fail(error, workers.worker_state() if workers else None)
             finally:
                 stuck = self.groups.abandon()
             if verdict.fatal:
                 self._fatal = verdict
-            if stake is not None:
-                verdict = stake.failed(call, verdict, stuck)
+            if workers is not None:
+                verdict = workers.failed(call, verdict, stuck)
             if not isinstance(error, Exception):
                 raise
             cause = error.__cause__ if isinstance(error, Fault) else error if error.args else None

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.groups import Groups, serve_store
 from checkpoint_engine.errors import DisagreementError

@@ -3,7 +3,7 @@
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,15 +14,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Deadline
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.cluster.referee import INQUEST_S
+from checkpoint_engine.cluster.referee import VERDICT_S
 from checkpoint_engine.cluster.rendezvous import Member
-from checkpoint_engine.deadline import Deadline
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.errors import Failure, Fault
-from checkpoint_engine.lru import Recent
 
 _ABORT_S = 0.5
 _CLOSE_S = 10.0  # A thread that is still inside NCCL when the interpreter exits can crash it.
@@ -44,6 +45,8 @@ class Group:
     def __init__(self, device: Device, ranks: tuple[int, ...]) -> None:
         self.id = ""
         self.store: dist.TCPStore | None = None  # On the first member.
+        self.sends_linked: set[int] = set()
+        self.receives_linked: set[int] = set()
         self._position = {rank: position for position, rank in enumerate(ranks)}
         self._backend = device.new_backend()
         self.ending: threading.Thread | None = None
@@ -72,17 +75,15 @@ class Group:
             self.store = None
 
         self._aborted = True
-        thread = threading.Thread(target=end, name="checkpoint-engine-abort", daemon=True)
         with suppress(RuntimeError):  # No thread starts while the interpreter exits, and none need.
-            thread.start()
-            self.ending = thread
+            self.ending = start_loop("abort", end)
 
 
-class _Held(wire.Message):
+class _GroupId(wire.Message):
     group: str | None
 
 
-class _Venue(wire.Message):
+class _StoreAddress(wire.Message):
     group: str
     port: int
 
@@ -113,7 +114,7 @@ class Groups:
     def get(self, call: Call, ranks: tuple[int, ...]) -> Group | None:
         """Called by all ranks. None on those outside the group."""
         held = self._groups.held.get(ranks)
-        replies = call.exchange(_Held(group=held.id if held else None))
+        replies = call.exchange(_GroupId(group=held.id if held else None))
         ids = {replies[rank].group for rank in ranks}
         connected = len(ids) == 1 and None not in ids
         if not connected:
@@ -124,16 +125,34 @@ class Groups:
         return group
 
     def _connect(self, call: Call, group: Group | None, host: Member) -> None:
-        venue = _Venue(group="", port=0)
+        venue = _StoreAddress(group="", port=0)
         if group is not None and self._rank == host.rank:
             group.store = serve_store(host.address)
-            venue = _Venue(group=secrets.token_hex(8), port=group.store.port)
+            venue = _StoreAddress(group=secrets.token_hex(8), port=group.store.port)
         venue = call.exchange(venue)[host.rank]
         if group is not None:
-            timeout = timedelta(seconds=call.timeout_s + 2 * INQUEST_S)
+            timeout = timedelta(seconds=call.timeout_s + 2 * VERDICT_S)
             me = self._members[self._rank]
             self.run(call, lambda stream: group.connect(me, host.address, venue.port, timeout))
             group.id = venue.group
+
+    def link(self, call: Call, group: Group, send_to: Set[int], receive_from: Set[int]) -> None:
+        """Make the links that `exchange` will need. Called by all members, with sets that mirror each other.
+
+        NCCL makes a link, and takes memory for it, at its first use. That must not be in mid-update.
+        """
+        sends, receives = sorted(send_to - group.sends_linked), sorted(receive_from - group.receives_linked)
+
+        def greet(stream: Stream) -> None:
+            data = torch.empty(len(sends) + len(receives), 1, dtype=torch.uint8, device=self._device.torch_device)
+            transfers = list(zip(data, sends + receives, strict=True))
+            group.exchange(transfers[: len(sends)], transfers[len(sends) :])
+            stream.finish()
+
+        if sends or receives:
+            self.run(call, greet)
+            group.sends_linked.update(sends)
+            group.receives_linked.update(receives)
 
     def all_gather(self, call: Call, blob: bytes) -> list[bytes]:
         """A broadcast from each rank, since padding all to the largest could take far more memory."""

@@ -1,7 +1,6 @@
 """A rank's line to the referee, and the thread on rank 0 that runs it."""
 
 import secrets
-import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -10,12 +9,13 @@ from typing import Protocol
 import zmq
 import zstandard
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import TICK_S
+from checkpoint_engine.base.sockets import Dealer, Router, tcp_endpoint
+from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.cluster.messages import TO_RANK, TO_REFEREE, ToRank, ToReferee
 from checkpoint_engine.cluster.referee import Referee
-from checkpoint_engine.deadline import TICK_S
 from checkpoint_engine.errors import ProtocolError
-from checkpoint_engine.sockets import Dealer, Router, tcp_endpoint
 
 _STOP = b"stop"
 
@@ -94,8 +94,7 @@ class Hub:
         self._ranks = {_identity(self.secret, rank): rank for rank in range(world_size)}
         self._compressor = zstandard.ZstdCompressor(1)
         self._heard: dict[bytes, int] = {}
-        self._thread = threading.Thread(target=self._serve, name="checkpoint-engine-hub", daemon=True)
-        self._thread.start()
+        self._thread = start_loop("hub", self._serve)
 
     def _serve(self) -> None:
         try:

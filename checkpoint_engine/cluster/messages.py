@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from checkpoint_engine.base.wire import Message
 from checkpoint_engine.errors import Failure, WorkerState
-from checkpoint_engine.wire import Message
 
 
 class Offer(Message):

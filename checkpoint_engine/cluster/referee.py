@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import get_args
 
+from checkpoint_engine.base.deadline import TICK_S
 from checkpoint_engine.cluster.messages import (
     Abort,
     Beat,
@@ -15,10 +16,9 @@ from checkpoint_engine.cluster.messages import (
     Verdict,
     Withdrawal,
 )
-from checkpoint_engine.deadline import TICK_S
 from checkpoint_engine.errors import Failure, FailureKind
 
-INQUEST_S = 1.0
+VERDICT_S = 1.0
 """How long a failed call waits to hear from every rank."""
 
 _INQUEST_AFTER_DEATH_S = 0.5
@@ -31,7 +31,7 @@ SILENT = (
 
 
 @dataclass
-class _Inquest:
+class _FailedCall:
     opened_at: float
     statuses: dict[int, Status] = field(default_factory=dict)
     failures: list[Failure] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Referee:
         self._world_size = world_size
         self._rounds: dict[tuple[int, int], dict[int, Offer]] = {}
         self._closed = (-1, 0)
-        self._inquests: dict[int, _Inquest] = {}
+        self._inquests: dict[int, _FailedCall] = {}
         self._gone: dict[int, tuple[FailureKind, str]] = {}
         self._withdrawn: dict[int, Withdrawal] = {}
         self._progress = 0
@@ -118,22 +118,22 @@ class Referee:
         if (call, _FOREVER) <= self._closed:
             return []
         self._close((call, _FOREVER))
-        self._inquests[call] = _Inquest(now)
+        self._inquests[call] = _FailedCall(now)
         return [Abort(call=call, stalled=stalled)]
 
     def rule(self, now: float) -> list[ToRank]:
         verdicts: list[ToRank] = []
         for call, inquest in list(self._inquests.items()):
             silent = set(range(self._world_size)) - set(inquest.statuses) - set(self._gone)
-            if not silent or now - inquest.opened_at >= (_INQUEST_AFTER_DEATH_S if self._death(inquest) else INQUEST_S):
+            if not silent or now - inquest.opened_at >= (_INQUEST_AFTER_DEATH_S if self._death(inquest) else VERDICT_S):
                 verdicts.append(self._verdict(call, self._inquests.pop(call), silent))
         return verdicts
 
-    def _death(self, inquest: _Inquest) -> bool:
+    def _death(self, inquest: _FailedCall) -> bool:
         failures = [status.failure for status in inquest.statuses.values()]
         return bool(self._gone) or any(failure and failure.kind == "died" for failure in failures)
 
-    def _verdict(self, call: int, inquest: _Inquest, silent: set[int]) -> Verdict:
+    def _verdict(self, call: int, inquest: _FailedCall, silent: set[int]) -> Verdict:
         statuses = inquest.statuses
         failures = inquest.failures + [status.failure for status in statuses.values() if status.failure]
         causes = [failure for failure in failures if failure.kind not in ("network", "stalled")]

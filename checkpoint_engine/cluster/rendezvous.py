@@ -12,10 +12,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Literal
 
-from checkpoint_engine import errors, wire
-from checkpoint_engine.deadline import Deadline, timed_out
+from checkpoint_engine import errors
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Deadline, timed_out
+from checkpoint_engine.base.process import Process
 from checkpoint_engine.errors import name_ranks
-from checkpoint_engine.process import Process
 
 _MAX_GREETING_BYTES = 1 << 16
 _MAX_ROSTER_BYTES = 1 << 26

@@ -5,15 +5,16 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from checkpoint_engine import wire
-from checkpoint_engine.devices.digests import digests
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.devices.digests import regions
+from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import ProtocolError, VerificationError, name_some
 from checkpoint_engine.layout.boxes import Boxes, row_major
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.layout.table import Table
-from checkpoint_engine.wire import Ints
 
 
 def encode_checks(demand: Demand, plan: Plan, fragment_digests: Ints) -> bytes:
@@ -33,6 +34,8 @@ def encode_checks(demand: Demand, plan: Plan, fragment_digests: Ints) -> bytes:
 
 
 class Checks:
+    """The checks as a worker has them: where each fragment lies in its buckets, and the digest it must have."""
+
     def __init__(self, blob: bytes, catalogue: Catalogue, table: Table) -> None:
         _, columns = wire.unpack(blob, wire.Message, row=1, start=2, size=2, digest=1)
         row, start, size = columns["row"], columns["start"], columns["size"]
@@ -52,10 +55,11 @@ class Checks:
         self._bounds = np.searchsorted(row, table.bounds)
         self._names = catalogue.names
 
-    def verify(self, bucket: int, memory: Callable[[int], Tensor]) -> None:
+    def verify(self, bucket: int, memory: Callable[[int], Tensor], device: Device) -> None:
         rows = slice(self._bounds[bucket], self._bounds[bucket + 1])
         boxes = self._boxes.take(rows)
-        wrong = np.unique(boxes.tensor[digests(boxes, memory, lambda nbytes: None) != self._digests[rows]])
+        found = device.digests(regions(boxes, memory), lambda nbytes: None)
+        wrong = np.unique(boxes.tensor[found != self._digests[rows]])
         if len(wrong):
             names = name_some([repr(self._names[tensor]) for tensor in wrong])
             raise VerificationError(f"the bytes of {names} differ from their owner's, and were not loaded")

@@ -23,10 +23,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, TypeAdapter
 
+from checkpoint_engine.base.process import Process
+from checkpoint_engine.base.wire import Message
 from checkpoint_engine.devices.interface import Handle
 from checkpoint_engine.errors import Failure, WorkerState
-from checkpoint_engine.process import Process
-from checkpoint_engine.wire import Message
 
 MAX_DESCRIPTORS = 200  # In one datagram; Linux takes 253.
 

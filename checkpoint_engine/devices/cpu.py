@@ -1,7 +1,7 @@
 """The CPU: shared memory and gloo."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from os import environ
@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices import host
-from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Stream, post_broadcasts
+from checkpoint_engine.devices.digests import xxh3_digests
+from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Stream, copyable, post_broadcasts
 
 _UNUSED_TAG = 1 << 30
 
@@ -41,6 +43,9 @@ class CpuDevice(Device):
     def pin(self, memory: Tensor) -> Callable[[], None]:
         return lambda: None
 
+    def digests(self, regions: Iterable[Tensor], progress: Callable[[int], None]) -> Ints:
+        return xxh3_digests(regions, progress)
+
     def new_stream(self) -> Stream:
         return _Immediate()
 
@@ -56,7 +61,7 @@ class _Immediate(Stream):
         return nullcontext()
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source)
+        Tensor.copy_(*copyable(target, source))
 
     def finish(self) -> None:
         pass

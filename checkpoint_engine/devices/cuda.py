@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -18,7 +18,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Handle, Stream, post_broadcasts
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.devices.digests import xxh3_digests
+from checkpoint_engine.devices.interface import (
+    NEVER,
+    Backend,
+    Buffer,
+    Device,
+    Handle,
+    Stream,
+    copyable,
+    post_broadcasts,
+)
 from checkpoint_engine.errors import ProtocolError, ResourceError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -153,6 +164,9 @@ class CudaDevice(Device):
 
         return unpin
 
+    def digests(self, regions: Iterable[Tensor], progress: Callable[[int], None]) -> Ints:
+        return xxh3_digests(regions, progress)
+
     def new_stream(self) -> Stream:
         return _CudaStream(torch.cuda.Stream(self._index), self._index)
 
@@ -186,7 +200,11 @@ class _CudaStream(Stream):
         return self._current()
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        target.copy_(source, non_blocking=True)
+        target, source = copyable(target, source)
+        # Torch would conjugate or negate on the host without waiting for the bytes to arrive.
+        ours = self._stream.device
+        later = ours in (target.device, source.device) and not (source.is_conj() or source.is_neg())
+        target.copy_(source, non_blocking=later)
 
     def finish(self) -> None:
         self._stream.synchronize()

@@ -1,37 +1,44 @@
-"""xxh3-64 of the bytes of regions, in row-major order."""
+"""Regions of segments as tensors, and digests of their bytes."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
+import torch
 import xxhash
-from numpy.typing import NDArray
 from torch import Tensor
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import Boxes, is_dense
-from checkpoint_engine.layout.copies import Span, span
-from checkpoint_engine.wire import Ints
+from checkpoint_engine.layout.copies import ByteView, byte_view
 
 
-def view(memory: Tensor, where: Span) -> Tensor:
+def view(memory: Tensor, where: ByteView) -> Tensor:
     return memory.as_strided(where.shape, where.strides, memory.storage_offset() + where.offset_bytes)
 
 
-def digests(boxes: Boxes, memory: Callable[[int], Tensor], progress: Callable[[int], None]) -> Ints:
-    """`memory` gives each segment's bytes."""
-
-    @cache
-    def on_host(segment: int) -> NDArray[np.uint8] | None:
-        return memory(segment).numpy() if memory(segment).is_cpu else None
-
-    found = []
+def regions(boxes: Boxes, memory: Callable[[int], Tensor]) -> Iterator[Tensor]:
+    """The bytes of each box, as a view. `memory` gives each segment's bytes."""
     columns = (boxes.segment, boxes.offset, boxes.nbytes, is_dense(boxes.size, boxes.stride))
     for row, (segment, offset, nbytes, dense) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
-        if dense and (array := on_host(segment)) is not None:
-            data = array[offset : offset + nbytes]
+        if dense:
+            yield memory(segment)[offset : offset + nbytes]
         else:
-            where = span(offset, boxes.size[row].tolist(), boxes.stride[row].tolist())
-            data = view(memory(segment), where).contiguous().cpu().numpy()
-        found.append(xxhash.xxh3_64_intdigest(data.data))
-        progress(nbytes)
+            yield view(memory(segment), byte_view(offset, boxes.size[row].tolist(), boxes.stride[row].tolist()))
+
+
+def dense_bytes(region: Tensor) -> Tensor:
+    """A tensor's bytes in row-major order, on its own device. They are copied only if they do not lie so."""
+    if region.itemsize == 1:
+        return region.view(torch.uint8).contiguous().view(-1)
+    dense = region.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def xxh3_digests(regions: Iterable[Tensor], progress: Callable[[int], None]) -> Ints:
+    """xxh3-64 of each region, on the host."""
+    found = []
+    for region in regions:
+        ready = region.dtype is torch.uint8 and region.is_cpu and region.is_contiguous()
+        found.append(xxhash.xxh3_64_intdigest((region if ready else dense_bytes(region).cpu()).numpy().data))
+        progress(region.nbytes)
     return np.array(found, np.uint64).view(np.int64)

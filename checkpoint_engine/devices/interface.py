@@ -1,7 +1,7 @@
 """What the pipeline needs of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, ClassVar, Protocol
@@ -11,10 +11,11 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 from torch.distributed import BroadcastOptions, Store
 
-from checkpoint_engine.wire import Message
+from checkpoint_engine.base.wire import Ints, Message
 
 NEVER = timedelta(days=365)
 """The timeout given to torch. Deadlines are kept outside it, where they cannot end the process."""
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 class Handle(Message):
@@ -46,7 +47,8 @@ class Stream(ABC):
         """Collectives issued within run on this stream."""
 
     @abstractmethod
-    def copy(self, target: Tensor, source: Tensor) -> None: ...
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """`target.copy_(source)`, for tensors of one shape and any dtypes, strides and devices."""
 
     @abstractmethod
     def finish(self) -> None: ...
@@ -68,6 +70,14 @@ class Backend(ABC):
     @abstractmethod
     def abort(self) -> None:
         """From any thread: end pending calls and free the group. Buffers in flight hold garbage."""
+
+
+def copyable(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """The same tensors; as bytes if they are of one 8-bit float dtype, since some of those have no copy kernel."""
+    dtype = source.dtype
+    if dtype.itemsize == 1 and dtype.is_floating_point and dtype is target.dtype and type(source) in PLAIN_TENSORS:
+        return target.view(torch.uint8), source.view(torch.uint8)
+    return target, source
 
 
 def post_broadcasts(group: Any, parts: Sequence[tuple[Tensor, int]]) -> list[Any]:
@@ -103,6 +113,13 @@ class Device(ABC):
     @abstractmethod
     def pin(self, memory: Tensor) -> Callable[[], None]:
         """Make copies from host memory fast. Returns the undoing, which must come before the unmapping."""
+
+    @abstractmethod
+    def digests(self, regions: Iterable[Tensor], progress: Callable[[int], None]) -> Ints:
+        """A 64-bit digest of each tensor's bytes in row-major order, wherever it lies.
+
+        Digests are comparable between devices of one type. `progress` is told the bytes done.
+        """
 
     @abstractmethod
     def new_stream(self) -> Stream: ...

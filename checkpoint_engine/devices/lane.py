@@ -4,11 +4,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import torch
 from torch.profiler import record_function
 
+from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.devices.interface import Device, Stream
 
 
@@ -31,22 +34,19 @@ class _Job(NamedTuple):
 class Lane:
     """Runs jobs in order, so that the caller stays free to watch for failures.
 
-    A job's future resolves when its work on the device is done. The thread is a daemon, unlike an executor's:
-    one stuck in a driver must not keep the process from exiting.
+    A job's future resolves when its work on the device is done.
     """
 
     def __init__(self, device: Device, name: str) -> None:
         self._device = device
-        self._name = f"checkpoint-engine-{name}"
+        self._name = name
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._unfinished: list[Pending] = []
 
     def submit(self, work: Callable[[Stream], None], after: Pending | None = None) -> Pending:
         if self._thread is None:
-            arguments = (self._jobs, self._device.new_stream())
-            self._thread = threading.Thread(target=_serve, args=arguments, name=self._name, daemon=True)
-            self._thread.start()
+            self._thread = start_loop(self._name, partial(_serve, self._jobs, self._device.new_stream()))
         future: Pending = Future()
         self._unfinished = [*(earlier for earlier in self._unfinished if not earlier.done()), future]
         self._jobs.put(_Job(work, after, future))
@@ -77,7 +77,7 @@ def _run(job: _Job, stream: Stream) -> Worked:
     if job.after is not None:
         job.after.result()
     start = time.perf_counter()
-    with stream.current(), record_function(threading.current_thread().name):
+    with torch.no_grad(), stream.current(), record_function(threading.current_thread().name):
         try:
             job.work(stream)
         finally:

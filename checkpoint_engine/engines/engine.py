@@ -7,7 +7,8 @@ from urllib.parse import urlsplit
 
 from pydantic import PositiveInt
 
-from checkpoint_engine import api, wire
+from checkpoint_engine import api
+from checkpoint_engine.base import wire
 from checkpoint_engine.errors import UsageError
 
 INCOMPLETE = "incomplete"

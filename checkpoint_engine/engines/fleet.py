@@ -1,18 +1,18 @@
 """The engines of one update, as all ranks know them. One rank speaks to each, and tells the others the outcome."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from checkpoint_engine import wire
 from checkpoint_engine.api import HttpError
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Deadline, timed_out
+from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.deadline import Deadline, timed_out
-from checkpoint_engine.delivery.request import Paths
-from checkpoint_engine.delivery.update import Update
+from checkpoint_engine.delivery.rank.req_func import Paths
+from checkpoint_engine.delivery.rank.update import Update
 from checkpoint_engine.engines.engine import Engine, Status
 from checkpoint_engine.engines.pairing import pair
 from checkpoint_engine.errors import PeerTimeoutError, RemoteError, UsageError
@@ -118,19 +118,14 @@ class Fleet:
     def _start(self, label: str, work: Callable[[], Any]) -> "Future[Any]":
         """After the last work on this engine, even if that was given up on, so that its steps stay in order."""
         earlier = self._latest.get(label)
-        future = self._latest[label] = Future()
 
-        def run() -> None:
+        def run() -> Any:
             if earlier:
                 earlier.exception()
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
+            return work()
 
-        # A daemon: an engine that never answers must not keep the process from exiting.
-        threading.Thread(target=run, name="engine request", daemon=True).start()
-        return future
+        self._latest[label] = Background("engine-request", run).future
+        return self._latest[label]
 
     def targets(self, labels: Iterable[str]) -> list[int]:
         return sorted(rank for label in labels for rank in self.ranks[label])

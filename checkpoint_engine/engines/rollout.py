@@ -9,16 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.delivery.rank.req_func import ReqFunc
+from checkpoint_engine.delivery.rank.update import Update, UpdateOptions, target_ranks
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.request import ReqFunc
-from checkpoint_engine.delivery.update import Delivery, Update, target_ranks
 from checkpoint_engine.engines.engine import INCOMPLETE, Engine
 from checkpoint_engine.engines.fleet import Fleet, Troubles, require_none
 from checkpoint_engine.errors import CheckpointEngineError, UsageError, name_some
-from checkpoint_engine.gather import Manifest
+from checkpoint_engine.registry.gather import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +43,14 @@ class Rollouts:
         self,
         cluster: Cluster,
         find: Callable[[str], Manifest],
-        deliver: Callable[[str, Callable[[Update], ReqFunc], Delivery], Report],
+        deliver: Callable[[str, Callable[[Update], ReqFunc], UpdateOptions], Report],
     ) -> None:
         self._cluster = cluster
         self._find = find
         self._deliver = deliver
         self._held: dict[str, _Release] = {}
 
-    def run(self, name: str, engines: Sequence[Engine], delivery: Delivery) -> Report:
+    def run(self, name: str, engines: Sequence[Engine], delivery: UpdateOptions) -> Report:
         start = time.perf_counter()
         with self._cluster.call("update", delivery.timeout) as call:
             release = self._release(name, delivery.only)
@@ -101,11 +101,13 @@ class Rollouts:
         manifest.layout.catalogue.find(names)  # A wrong name need pause no engine.
         return _Release(name, manifest.version, names, names)
 
-    def _send(self, fleet: Fleet, labels: list[str], release: _Release, delivery: Delivery) -> Report:
+    def _send(self, fleet: Fleet, labels: list[str], release: _Release, delivery: UpdateOptions) -> Report:
         delivery = delivery._replace(ranks=fleet.targets(labels), only=release.only)
         return self._deliver(release.name, lambda update: partial(fleet.load, labels, update), delivery)
 
-    def _recover(self, fleet: Fleet, failed: _Release | None, error: CheckpointEngineError, delivery: Delivery) -> str:
+    def _recover(
+        self, fleet: Fleet, failed: _Release | None, error: CheckpointEngineError, delivery: UpdateOptions
+    ) -> str:
         """Bring back all engines that can be. `failed` is None if no weight has changed. Says where each stands."""
         outcomes: dict[str, str] = {}
         groups: dict[str, list[str]] = {}  # By the version to go back to.
@@ -134,7 +136,7 @@ class Rollouts:
         return None
 
     def _restore(
-        self, fleet: Fleet, labels: list[str], version: str, previous: _Release | None, delivery: Delivery
+        self, fleet: Fleet, labels: list[str], version: str, previous: _Release | None, delivery: UpdateOptions
     ) -> Troubles:
         troubles: Troubles = {}
 

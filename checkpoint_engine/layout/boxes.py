@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from checkpoint_engine.wire import Ints
+from checkpoint_engine.base.wire import Ints
 
 ALIGN_BYTES = 64
 """Tensors start at multiples of this in a ring, and in the segments that a server fills itself."""

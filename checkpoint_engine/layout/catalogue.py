@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import describe
-from checkpoint_engine.wire import Ints
 
 
 class _Header(wire.Message):

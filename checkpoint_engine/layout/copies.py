@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import aligned, is_dense
-from checkpoint_engine.wire import Ints
 
 RING = -1
 """Stands where a segment's number would, for bytes that lie in the ring."""
 
 
-class Span(NamedTuple):
+class ByteView(NamedTuple):
     """A strided view of bytes."""
 
     offset_bytes: int
@@ -23,8 +23,8 @@ class Copy(NamedTuple):
     """From a segment or the ring, into the ring."""
 
     segment: int
-    source: Span
-    target: Span
+    source: ByteView
+    target: ByteView
 
 
 class Side(NamedTuple):
@@ -32,8 +32,8 @@ class Side(NamedTuple):
     stride: Ints
 
 
-def span(offset_bytes: int, size: list[int], stride: list[int]) -> Span:
-    return Span(offset_bytes, (*size, stride[-1]), (*stride, 1))
+def byte_view(offset_bytes: int, size: list[int], stride: list[int]) -> ByteView:
+    return ByteView(offset_bytes, (*size, stride[-1]), (*stride, 1))
 
 
 def copies(
@@ -59,13 +59,13 @@ def copies(
     columns = (firsts, lengths, step[firsts], segment[firsts], source.offset[firsts], target.offset[firsts])
     for row, length, number, origin, read, write in zip(*(c.tolist() for c in columns), strict=True):
         if dense[row]:
-            copy = Copy(origin, Span(read, (length,), (1,)), Span(write, (length,), (1,)))
+            copy = Copy(origin, ByteView(read, (length,), (1,)), ByteView(write, (length,), (1,)))
         else:
             box = size[row].tolist()
             copy = Copy(
                 origin,
-                span(read, box, source.stride[row].tolist()),
-                span(write, box, target.stride[row].tolist()),
+                byte_view(read, box, source.stride[row].tolist()),
+                byte_view(write, box, target.stride[row].tolist()),
             )
         result[number].append(copy)
     return result

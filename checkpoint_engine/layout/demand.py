@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import MismatchError, ProtocolError
 from checkpoint_engine.layout.boxes import Boxes, group_starts, padded
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.layout import Layout
-from checkpoint_engine.wire import Ints
 
 Slices = tuple[slice, ...] | slice | None
 

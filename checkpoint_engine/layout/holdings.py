@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeInt
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
 from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.layout import dtypes
 

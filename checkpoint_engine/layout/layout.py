@@ -7,13 +7,13 @@ from math import prod
 
 import numpy as np
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import Boxes, describe, padded, row_major
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.holdings import MAX_TENSORS, Holdings, Kind
 from checkpoint_engine.layout.tiling import Region, Tiling, tile
-from checkpoint_engine.wire import Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import aligned, group_starts, is_dense, row_major
 from checkpoint_engine.layout.copies import RING, Copy, Side, copies
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.ring import Slot, place
 from checkpoint_engine.layout.table import Table
-from checkpoint_engine.wire import Ints
 
 _MAX_BUCKET_TENSORS = 2048
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.wire import Ints
 
 
 @dataclass(frozen=True, eq=False)

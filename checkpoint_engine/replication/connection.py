@@ -11,10 +11,10 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
+from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
+from checkpoint_engine.base.wire import MAX_MESSAGE_BYTES
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.deadline import TICK_S, Deadline, timed_out
 from checkpoint_engine.errors import PeerDiedError, PeerTimeoutError, ProtocolError
-from checkpoint_engine.wire import MAX_MESSAGE_BYTES
 
 _MORE, _LONG, _COMMAND = 1, 2, 4
 _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")

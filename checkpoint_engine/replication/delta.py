@@ -33,7 +33,7 @@ _DENSE = 3  # A span in which more than one in this many elements changed is lef
 _MOSTLY_HUFFMAN = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
-class Span(NamedTuple):
+class Patched(NamedTuple):
     """Two runs of bytes of one length. `apply` writes `new`, which may be `old` itself."""
 
     old: Bytes
@@ -41,7 +41,7 @@ class Span(NamedTuple):
     itemsize: int
 
 
-def encode(spans: Sequence[Span]) -> tuple[list[bool], bytes]:
+def encode(spans: Sequence[Patched]) -> tuple[list[bool], bytes]:
     """Which spans the patch covers, and the patch, which is smaller than they are. The rest are best sent whole."""
     if sum(len(span.new) for span in spans) > MAX_BYTES:
         raise ValueError("too many bytes for one patch")
@@ -71,7 +71,7 @@ def encode(spans: Sequence[Span]) -> tuple[list[bool], bytes]:
     return covered, patch
 
 
-def apply(patch: bytes | memoryview, spans: Sequence[Span]) -> None:
+def apply(patch: bytes | memoryview, spans: Sequence[Patched]) -> None:
     """`spans` are those that the patch covers, in order. It is for the caller to check digests."""
     reader = _Reader(patch)
     if reader.take(len(_MAGIC)) != _MAGIC:
@@ -99,7 +99,7 @@ def apply(patch: bytes | memoryview, spans: Sequence[Span]) -> None:
         raise ProtocolError("malformed delta: it goes on after its end")
 
 
-def _of_width(spans: Sequence[Span], width: int) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+def _of_width(spans: Sequence[Patched], width: int) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
     dtype = np.dtype(f"<u{width}")
     for number, (old, new, itemsize) in enumerate(spans):
         if min(itemsize, _WIDTHS[-1]) == width:

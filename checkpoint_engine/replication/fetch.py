@@ -1,34 +1,33 @@
 """`fetch`: copy another job's checkpoint into this job's store, and gather it."""
 
 import os
-import threading
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import ProtocolError, UsageError, VerificationError
-from checkpoint_engine.gather import Gatherer, Manifest, require_same
-from checkpoint_engine.lru import Recent
+from checkpoint_engine.registry.gather import Gatherer, Manifest, require_same
+from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks, Held
 from checkpoint_engine.replication.delta import Bytes
-from checkpoint_engine.replication.messages import Form
+from checkpoint_engine.replication.messages import Encoding
 from checkpoint_engine.replication.metas import Metas, Place, read_metas
 from checkpoint_engine.replication.mooncake import Mooncake
 from checkpoint_engine.replication.pieces import Pieces
 from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.replication.share import Share, divide
 from checkpoint_engine.replication.source import Source
-from checkpoint_engine.replication.stock import Held, Shelf, Stock
 from checkpoint_engine.replication.transfer import Tally, Transfer
+from checkpoint_engine.sources.options import Options
 from checkpoint_engine.store.checkpoint import Checkpoint
-from checkpoint_engine.store.options import Options
 from checkpoint_engine.store.store import Store
 
 Origin = Mapping[str, Any] | Place
@@ -43,11 +42,11 @@ class _Terms(wire.Message):
 
 
 class Fetcher:
-    def __init__(self, device: Device, store: Store, gatherer: Gatherer, shelf: Shelf, mooncake: Mooncake) -> None:
+    def __init__(self, device: Device, store: Store, gatherer: Gatherer, index: BlockIndex, mooncake: Mooncake) -> None:
         self._device = device
         self._store = store
         self._gatherer = gatherer
-        self._shelf = shelf
+        self._index = index
         self._mooncake = mooncake
         self._described: Recent[str, Pieces] = Recent()
         self._shares: Recent[tuple[str, str | None], Share] = Recent()
@@ -61,7 +60,7 @@ class Fetcher:
             source = until.enter_context(closing(Source(call, metas)))
             call.step = "describe"
             pieces = self._describe(call, source, metas)
-            old = self._shelf.pieces(base.layout) if base else None
+            old = self._index.pieces(base.layout) if base else None
             key, ranks = (pieces.key, old.key if old else None), len(call.control.members)
             share = self._shares.get(key, lambda: divide(pieces, old, call.rank, ranks))
             source.hold({pieces.block_owner.item(blocks[0]) for blocks in share.parcels})
@@ -144,13 +143,13 @@ class Fetcher:
         arena.pin()
         return checkpoint
 
-    def _lease(self, manifest: Manifest | None, until: ExitStack) -> Stock | None:
+    def _lease(self, manifest: Manifest | None, until: ExitStack) -> CheckpointBlocks | None:
         checkpoint = manifest and self._store.checkpoints.get(manifest.name)
         if not manifest or not checkpoint:
             return None
         for file in checkpoint.open_files:
             file.check_unchanged()
-        return self._shelf.lease(Held(manifest, checkpoint), until)
+        return self._index.lease(Held(manifest, checkpoint), until)
 
     def _pull(
         self,
@@ -163,22 +162,16 @@ class Fetcher:
         targets: list[Bytes],
     ) -> None:
         """A read cannot be stopped. One that is given up keeps the arena from other uses until it ends."""
-        done: Future[None] = Future()
         with ExitStack() as stack:
             stack.enter_context(checkpoint.lease())
             stack.enter_context(self._mooncake.registered([memory]))
             held = stack.pop_all()
 
         def read() -> None:
-            try:
-                with held:
-                    self._mooncake.read(session, addresses, targets)
-                done.set_result(None)
-            except BaseException as error:
-                done.set_exception(error)
+            with held:
+                self._mooncake.read(session, addresses, targets)
 
-        threading.Thread(target=read, name="checkpoint-engine-mooncake", daemon=True).start()
-        source.wait(owner, done)
+        source.wait(owner, Background("mooncake", read).future)
 
 
 def _unasked(*_: object) -> None:
@@ -188,12 +181,12 @@ def _unasked(*_: object) -> None:
 def _report(
     manifest: Manifest, tallies: list[Tally], stages: dict[str, float], base: str | None, held: bool, resharded: bool
 ) -> FetchReport:
-    nbytes = {form: sum(tally.form_bytes[form] for tally in tallies) for form in Form}
-    whole, saved = nbytes[Form.WHOLE] + nbytes[Form.NO_BASE], nbytes[Form.SAME] + nbytes[Form.PATCHED]
+    nbytes = {form: sum(tally.form_bytes[form] for tally in tallies) for form in Encoding}
+    whole, saved = nbytes[Encoding.WHOLE] + nbytes[Encoding.NO_BASE], nbytes[Encoding.SAME] + nbytes[Encoding.PATCHED]
     reasons = {
         f"this job holds no checkpoint {base!r}": base is not None and not held,
         f"{base!r} is sharded differently": resharded,
-        f"the source holds nothing with the digests of {base!r}": nbytes[Form.NO_BASE],
+        f"the source holds nothing with the digests of {base!r}": nbytes[Encoding.NO_BASE],
     }
     fallback = "; ".join(reason for reason, applies in reasons.items() if applies)
     if base is not None and whole and not saved and not fallback:
@@ -205,8 +198,8 @@ def _report(
         transport="mooncake" if any(tally.pulled for tally in tallies) else "zmq",
         seconds=sum(stages.values()),
         total_bytes=manifest.layout.catalogue.total_bytes,
-        unchanged_bytes=nbytes[Form.SAME],
-        patched_bytes=nbytes[Form.PATCHED],
+        unchanged_bytes=nbytes[Encoding.SAME],
+        patched_bytes=nbytes[Encoding.PATCHED],
         whole_bytes=whole,
         network_bytes=whole + sum(tally.patch_bytes for tally in tallies),
         fallback=fallback or None,

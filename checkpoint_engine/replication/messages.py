@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
 
 PROTOCOL = 1
 MAX_REQUEST_BYTES = 1 << 20
@@ -21,7 +21,7 @@ class Greeting(wire.Message):
     secret: str = Field(repr=False)
 
 
-class Request(Greeting):
+class BlockRequest(Greeting):
     """Each takes or renews the lease that it names, or ends it."""
 
     verb: Literal["hold", "describe", "read", "renew", "release"]
@@ -32,7 +32,7 @@ class Request(Greeting):
     bases: list[int | None] = Field(default_factory=list)  # The digest of what the joiner holds of each block.
 
 
-class Form(IntEnum):
+class Encoding(IntEnum):
     """How a block travels."""
 
     SAME = 0
@@ -47,6 +47,6 @@ class Reply(wire.Message):
     refusal: str | None = None
     checksum: str = ""  # Of the frames of a description.
     digests: list[int] = Field(default_factory=list)
-    forms: list[Form] = Field(default_factory=list)
+    forms: list[Encoding] = Field(default_factory=list)
     session: str | None = None  # Mooncake's, with an address for each whole block.
     addresses: list[NonNegativeInt] = Field(default_factory=list)

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, ValidationError
 
-from checkpoint_engine import wire
 from checkpoint_engine.api import split_credentials
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.errors import ProtocolError, RemoteError, UsageError
-from checkpoint_engine.settings import Settings
 
 FORMAT = 1
 ROUTE = "/v1/metas"

@@ -14,10 +14,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.errors import RemoteError, ResourceError
 from checkpoint_engine.replication.delta import Bytes
 from checkpoint_engine.replication.messages import Fabric
-from checkpoint_engine.settings import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ from functools import cached_property
 
 import numpy as np
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.holdings import Kind
-from checkpoint_engine.lru import Recent
-from checkpoint_engine.wire import Ints
 
 BLOCK_BYTES = 1 << 20
 PARCEL_BYTES = 8 << 20

@@ -7,24 +7,24 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.gather import Gatherer, require_same
-from checkpoint_engine.replication.depot import Depot
+from checkpoint_engine.registry.gather import Gatherer, require_same
+from checkpoint_engine.replication.blocks import BlockIndex
 from checkpoint_engine.replication.fetch import Fetcher, Origin
 from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.replication.mooncake import Mooncake
 from checkpoint_engine.replication.report import FetchReport
-from checkpoint_engine.replication.stock import Shelf
-from checkpoint_engine.settings import Settings, Timeout
+from checkpoint_engine.replication.server import BlockServer
 from checkpoint_engine.store.store import Store
 
 _LOADED = "<loaded metas>"  # The name of the copy that `update` makes after `load_metas`.
 
 
-class _Door(wire.Message):
+class _Endpoint(wire.Message):
     endpoint: str
     secret: str
 
@@ -46,18 +46,18 @@ class Replicator:
         self._me = cluster.members[cluster.rank]
         neighbours = [member.rank for member in cluster.members if member.host == self._me.host]
         self._mooncake = Mooncake(neighbours.index(cluster.rank), len(neighbours))
-        self._shelf = Shelf(store, gatherer, cluster.rank)
-        self._fetcher = Fetcher(device, store, gatherer, self._shelf, self._mooncake)
-        self._depot: Depot | None = None
-        self._doors: list[_Door] = []
+        self._index = BlockIndex(store, gatherer, cluster.rank)
+        self._fetcher = Fetcher(device, store, gatherer, self._index, self._mooncake)
+        self._server: BlockServer | None = None
+        self._endpoints: list[_Endpoint] = []
 
     def open(self, timeout: Timeout) -> None:
         """Start serving. Collective, so ranks do it as they meet; a rank alone waits until its metas are asked for."""
         with self._cluster.call("ParameterServer", timeout) as call:
-            secret = call.exchange(_Door(endpoint="", secret=secrets.token_hex(32)))[0].secret
+            secret = call.exchange(_Endpoint(endpoint="", secret=secrets.token_hex(32)))[0].secret
             address, lease_s = self._address(call.settings), call.settings.lease_seconds
-            self._depot = Depot(self._shelf, self._mooncake, call.rank, address, secret, lease_s)
-            self._doors = call.exchange(_Door(endpoint=self._depot.endpoint, secret=secret))
+            self._server = BlockServer(self._index, self._mooncake, call.rank, address, secret, lease_s)
+            self._endpoints = call.exchange(_Endpoint(endpoint=self._server.endpoint, secret=secret))
 
     def _address(self, settings: Settings) -> str:
         if settings.serve_address is None:
@@ -77,15 +77,17 @@ class Replicator:
         if not self._gatherer.manifests:
             raise UsageError("there are no metas before a checkpoint has been gathered: call gather_metas first")
         manifest, _ = self._gatherer.find(next(reversed(self._gatherer.manifests)))
-        if not self._doors:
+        if not self._endpoints:
             self.open(None)
         return Metas(
             name=manifest.name,
             version=manifest.version,
             layout=manifest.layout.key,
             total_bytes=manifest.layout.catalogue.total_bytes,
-            ranks=[held and door.endpoint for door, held in zip(self._doors, manifest.registrations, strict=True)],
-            secret=self._doors[0].secret,
+            ranks=[
+                held and served.endpoint for served, held in zip(self._endpoints, manifest.registrations, strict=True)
+            ],
+            secret=self._endpoints[0].secret,
         ).model_dump()
 
     def load_metas(self, metas: Mapping[str, Any]) -> None:
@@ -134,6 +136,6 @@ class Replicator:
             raise
 
     def close(self) -> None:
-        if self._depot is not None:
-            self._depot.close()
+        if self._server is not None:
+            self._server.close()
         self._mooncake.close()

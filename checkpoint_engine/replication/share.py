@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import aligned, group_starts
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.replication.pieces import Pieces
-from checkpoint_engine.wire import Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from concurrent.futures import Future, wait
 from typing import Any
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.deadline import TICK_S, Deadline, timed_out
 from checkpoint_engine.errors import PeerTimeoutError, ProtocolError
 from checkpoint_engine.replication.connection import Connection
-from checkpoint_engine.replication.messages import Reply, Request
+from checkpoint_engine.replication.messages import BlockRequest, Reply
 from checkpoint_engine.replication.metas import Metas
 
 
@@ -37,7 +37,7 @@ class Source:
             self.reply(rank)
 
     def ask(self, rank: int, **fields: Any) -> None:
-        self.ranks[rank].send(Request(**self._common, **fields).encode())
+        self.ranks[rank].send(BlockRequest(**self._common, **fields).encode())
 
     def reply(self, rank: int) -> Reply:
         """To the oldest request that a rank has not answered. The caller reads the frames that follow."""
@@ -62,4 +62,4 @@ class Source:
 
     def close(self) -> None:
         for connection in self.ranks.values():
-            connection.close(Request(**self._common, verb="release").encode())
+            connection.close(BlockRequest(**self._common, verb="release").encode())

@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
 from checkpoint_engine.errors import ResourceError, VerificationError
 from checkpoint_engine.replication import delta
+from checkpoint_engine.replication.blocks import CheckpointBlocks, digest
 from checkpoint_engine.replication.delta import Bytes
-from checkpoint_engine.replication.messages import Fabric, Form
+from checkpoint_engine.replication.messages import Encoding, Fabric
 from checkpoint_engine.replication.pieces import Pieces
 from checkpoint_engine.replication.share import Share
 from checkpoint_engine.replication.source import Source
-from checkpoint_engine.replication.stock import Stock, digest
 
 _WINDOW = 3  # Requests in flight to each source rank,
 _MOST_IN_FLIGHT = 16  # and to all together.
@@ -29,14 +29,16 @@ class Tally(wire.Message):
 
 
 class Transfer:
-    def __init__(self, source: Source, pieces: Pieces, share: Share, base: Stock | None, memory: Bytes) -> None:
+    def __init__(
+        self, source: Source, pieces: Pieces, share: Share, base: CheckpointBlocks | None, memory: Bytes
+    ) -> None:
         self.digests: dict[int, int] = {}  # By offset in the arena.
         self._source = source
         self._pieces = pieces
         self._share = share
         self._base = base
         self._memory = memory
-        self._form_bytes = [0] * len(Form)
+        self._form_bytes = [0] * len(Encoding)
         self._patch_bytes = 0
         self._pulled = False
 
@@ -63,7 +65,7 @@ class Transfer:
         if not connection.more or not len(blocks) == len(reply.forms) == len(reply.digests):
             raise connection.malformed()
         patch = connection.receive()
-        whole = [target for target, form in zip(targets, reply.forms, strict=True) if form >= Form.WHOLE]
+        whole = [target for target, form in zip(targets, reply.forms, strict=True) if form >= Encoding.WHOLE]
         if reply.session is not None:
             if len(reply.addresses) != len(whole):
                 raise connection.malformed()
@@ -75,16 +77,16 @@ class Transfer:
                 "Both sides must have RDMA cards, or neither"
             )
 
-        patched = [row for row, form in enumerate(reply.forms) if form is Form.PATCHED]
+        patched = [row for row, form in enumerate(reply.forms) if form is Encoding.PATCHED]
         if patched:
             itemsize = self._pieces.block_itemsize
-            spans = [delta.Span(self._old(owner, blocks[r]), targets[r], itemsize.item(blocks[r])) for r in patched]
+            spans = [delta.Patched(self._old(owner, blocks[r]), targets[r], itemsize.item(blocks[r])) for r in patched]
             delta.apply(memoryview(patch), spans)
             self._patch_bytes += len(patch)
         for block, offset, target, form, due in zip(blocks, offsets, targets, reply.forms, reply.digests, strict=True):
-            if form is Form.SAME:
+            if form is Encoding.SAME:
                 np.copyto(target, self._old(owner, block))
-            elif form >= Form.WHOLE and reply.session is None:
+            elif form >= Encoding.WHOLE and reply.session is None:
                 connection.receive_into(target.data)
             if digest(target) != due:
                 name = self._pieces.regions[self._pieces.block_piece[block]][0]

@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field
 
 from checkpoint_engine import __version__, errors
 from checkpoint_engine.api import redact, request_inference_to_update
+from checkpoint_engine.delivery.rank.req_func import Paths
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.request import Paths
 from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.service.access import Access, ForbiddenError
 from checkpoint_engine.service.metrics import Metrics

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
 from checkpoint_engine.errors import SourceError, name_some
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.safetensors_file import MAX_HEADER_BYTES, Index, Stored

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
+from checkpoint_engine.base.wire import Message
 from checkpoint_engine.errors import SourceError
-from checkpoint_engine.wire import Message
 
 INDEX = "model.safetensors.index.json"
 KEY = "checkpoint_engine"

@@ -19,11 +19,11 @@ from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.sources import folder, nesting
 from checkpoint_engine.sources.formats import index_path
 from checkpoint_engine.sources.nesting import Outline
+from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.reading import Progress, read_all
 from checkpoint_engine.sources.safetensors_file import Index, OpenFile, Stored
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.store.options import Options
 from checkpoint_engine.store.pool import Pool
-from checkpoint_engine.store.reading import Progress, read_all
 from checkpoint_engine.store.segments import Arena, MappedFile, Segment, in_memory
 from checkpoint_engine.store.snapshot import NamedTensors, Snapshot
 
@@ -146,7 +146,7 @@ class Checkpoint:
             as_stored = all(dtypes.CODE[dtype] == t.kind.dtype and t.fill is None for t, dtype in listed)
             if options.in_place and as_stored and MappedFile.possible(self._device, file):
                 segment = len(self.segments) + len(mapped)
-                mapped.append(MappedFile(self._device, file))
+                mapped.append(MappedFile(self._device, file, [(t.offset_bytes, t.nbytes) for t, _ in listed]))
                 rows += [(tensor, dtype, segment, tensor.offset_bytes) for tensor, dtype in listed]
                 continue
             for tensor, dtype in listed:

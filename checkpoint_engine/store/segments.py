@@ -18,16 +18,18 @@ class _Pinnable:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._unpin: Callable[[], None] | None = None
+        self._unpins: list[Callable[[], None]] = []
+
+    def _in_use(self) -> list[slice]:
+        return [slice(0, len(self.memory))] if len(self.memory) else []
 
     def pin(self) -> None:
-        if self._unpin is None and len(self.memory):
-            self._unpin = self._device.pin(self.memory)
+        if not self._unpins:
+            self._unpins += map(self._device.pin, (self.memory[pages] for pages in self._in_use()))
 
     def unpin(self) -> None:
-        unpin, self._unpin = self._unpin, None
-        if unpin is not None:
-            unpin()
+        while self._unpins:
+            self._unpins.pop()()
 
 
 class Arena(_Pinnable):
@@ -67,8 +69,10 @@ class Arena(_Pinnable):
 class MappedFile(_Pinnable):
     """A file in memory, such as under /dev/shm. It is never written, though CUDA pins only writable pages."""
 
-    def __init__(self, device: Device, file: OpenFile) -> None:
+    def __init__(self, device: Device, file: OpenFile, held: list[tuple[int, int]]) -> None:
+        """`held` has the offsets and lengths of this rank's tensors. Only their pages are pinned."""
         super().__init__(device)
+        self._held = held
         self.file = file
         self.fd = file.fd
         self.handle = Handle(key=host.file_key(file.fd), nbytes=file.nbytes, users_file=True)
@@ -77,6 +81,16 @@ class MappedFile(_Pinnable):
                 self.memory = host.as_tensor(mmap.mmap(writable.fileno(), file.nbytes))
         else:
             self.memory = host.Mapping(file.fd, self.handle, shared=False).memory
+
+    def _in_use(self) -> list[slice]:
+        runs: list[slice] = []
+        for offset, nbytes in sorted(self._held):
+            low, high = offset & -mmap.PAGESIZE, offset + nbytes
+            if runs and low <= runs[-1].stop:
+                runs[-1] = slice(runs[-1].start, max(runs[-1].stop, high))
+            elif nbytes:
+                runs.append(slice(low, high))
+        return runs
 
     @staticmethod
     def possible(device: Device, file: OpenFile) -> bool:

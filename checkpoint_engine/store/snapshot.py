@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import ALIGN_BYTES
 from checkpoint_engine.layout.holdings import MAX_DIMS, MAX_TENSORS, Holdings, Kind
 from checkpoint_engine.sources import nesting
+from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.reading import Progress
 from checkpoint_engine.sources.shards import Piece, Replicas, is_sharded, shards_of
-from checkpoint_engine.store.options import Options
-from checkpoint_engine.store.reading import Progress
 from checkpoint_engine.store.segments import Arena
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import Failure, UsageError
+from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.reading import Progress
 from checkpoint_engine.sources.safetensors_file import OpenFile
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.checkpoint import Checkpoint
-from checkpoint_engine.store.options import Options
 from checkpoint_engine.store.pool import Pool
-from checkpoint_engine.store.reading import Progress
 from checkpoint_engine.store.snapshot import NamedTensors
 
 

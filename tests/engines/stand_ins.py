@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import zmq
 
-from checkpoint_engine.engines.vllm_client import EXTENSION
+from checkpoint_engine.engines.vllm.client import EXTENSION
 from checkpoint_engine.worker import update_weights_from_ipc
 from tests.support.tensors import fingerprints
 

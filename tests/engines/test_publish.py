@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from checkpoint_engine import CheckpointEngineError, ParameterServer, VllmEngine, request_inference_to_update
+from checkpoint_engine.base.sockets import Router
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.errors import MismatchError, PeerTimeoutError, RemoteError, UsageError, WorkerError
-from checkpoint_engine.sockets import Router
 from tests.support.actors import causes, wait_until
 from tests.support.jobs import free_port
 from tests.support.tensors import fingerprints, model, noise
@@ -220,7 +220,7 @@ def test_an_engine_may_answer_before_its_rank_has_moved_on(ps, vllm, monkeypatch
         sent = send(self, peer, frames, **options)
         if frames == [messages.DONE.encode()]:
             held.append(peer)
-            wait_until(lambda: all(t.name != ps._outfit.request_thread_name for t in threading.enumerate()))
+            wait_until(lambda: all(t.name != ps._resources.request_thread_name for t in threading.enumerate()))
         return sent
 
     monkeypatch.setattr(Router, "send", send_and_stall)

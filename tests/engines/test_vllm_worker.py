@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from checkpoint_engine.engines import vllm_worker
+from checkpoint_engine.engines.vllm import worker as vllm_worker
 from checkpoint_engine.worker import VllmColocateWorkerExtension
 from tests.support.tensors import fingerprints, model
 

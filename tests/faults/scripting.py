@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 from checkpoint_engine import update_weights_from_ipc
 from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.channel import Channel
-from checkpoint_engine.delivery.line import Line
-from checkpoint_engine.delivery.views import Views
+from checkpoint_engine.delivery.rank.channel import Channel
+from checkpoint_engine.delivery.worker.connection import RankConnection
+from checkpoint_engine.delivery.worker.views import Views
 from tests.support.actors import causes
 from tests.support.tensors import fingerprints
 
@@ -81,9 +81,9 @@ def take_update(state, address, trigger):
 
     try:
         with (
-            _before(Line, "expect", lambda expected: expected is messages.Contents and trigger("connect")),
+            _before(RankConnection, "expect", lambda expected: expected is messages.Contents and trigger("connect")),
             _before(Views, "over", lambda *args: trigger("open")),
-            _before(Line, "expect_signal", lambda signal: signal == messages.RELEASE and trigger("release")),
+            _before(RankConnection, "expect_signal", lambda signal: signal == messages.RELEASE and trigger("release")),
         ):
             update_weights_from_ipc(None, address, None, run=run, post_hook=post_hook)
     except BaseException as error:

@@ -11,8 +11,9 @@ from datetime import timedelta
 import pytest
 import torch
 
-from checkpoint_engine import ParameterServer, errors, update_weights_from_ipc, wire
-from checkpoint_engine.delivery.receiver import Loader, receive
+from checkpoint_engine import ParameterServer, errors, update_weights_from_ipc
+from checkpoint_engine.base import wire
+from checkpoint_engine.delivery.worker.receiver import Loader, receive
 from checkpoint_engine.devices import host
 from tests.support.actors import wait_until
 from tests.support.jobs import bucket_setting, free_port, load, update

@@ -38,7 +38,7 @@ def fetch(state, *args, **kwargs):
 
 
 def leases(ps):
-    return len(ps._replicator._depot._leases)
+    return len(ps._replicator._server._leases)
 
 
 @contextmanager

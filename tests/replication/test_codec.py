@@ -17,7 +17,7 @@ def changed(count, itemsize, fraction, seed=0):
     old = rng.integers(0, 256, (count, itemsize), np.uint8)
     new, at = old.copy(), rng.random(count) < fraction
     new[at] = rng.integers(0, 256, new[at].shape, np.uint8)
-    return delta.Span(old.reshape(-1), new.reshape(-1), itemsize)
+    return delta.Patched(old.reshape(-1), new.reshape(-1), itemsize)
 
 
 def applied(patch, spans):
@@ -64,7 +64,7 @@ def test_small_steps_of_either_sign_take_few_bits_and_wrap_around():
     new, rng = old.copy(), np.random.default_rng(0)
     at = rng.choice(len(old), 5000, replace=False)
     new[at] += rng.choice(np.array([1, 0xFFFF], np.uint16), len(at))
-    span = delta.Span(old.view(np.uint8), new.view(np.uint8), 2)
+    span = delta.Patched(old.view(np.uint8), new.view(np.uint8), 2)
     _, patch = delta.encode([span])
     assert len(patch) < 1.5 * len(at)  # A gap takes a byte; a step, if all its bits were sent, two.
     assert applied(patch, [span]) == [new.tobytes()]
@@ -93,7 +93,7 @@ def fixture_spans():
     olds = [np.arange(1000).astype(f"<u{width}") for width in (2, 1, 8, 4, 2)]
     news = [np.where(np.arange(1000) % 331 == 5, ~old, old) for old in olds]
     return [
-        delta.Span(old.view(np.uint8), new.view(np.uint8), old.itemsize) for old, new in zip(olds, news, strict=True)
+        delta.Patched(old.view(np.uint8), new.view(np.uint8), old.itemsize) for old, new in zip(olds, news, strict=True)
     ]
 
 

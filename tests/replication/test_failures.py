@@ -14,13 +14,13 @@ import pytest
 import zmq
 from safetensors.torch import save_file
 
-from checkpoint_engine import wire
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.errors import DisagreementError, PeerTimeoutError, ProtocolError, ResourceError
 from checkpoint_engine.replication import mooncake
-from checkpoint_engine.replication.depot import Depot
-from checkpoint_engine.replication.messages import Form, Reply, Request
+from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply
 from checkpoint_engine.replication.pieces import Pieces
-from checkpoint_engine.settings import Settings
+from checkpoint_engine.replication.server import BlockServer
 from tests.replication.steps import fetch, is_blank, leases, metas_of, midway, offer
 from tests.support.actors import ActorDied, wait_until
 from tests.support.jobs import delivered
@@ -110,7 +110,7 @@ def test_another_program_at_the_port_is_told_no_secret(source, ps):
 
     def answer(listener):
         with listener.accept()[0] as connection, suppress(ConnectionError):
-            connection.sendall(b"HTTP/1.1 400 Bad Request\r\n".ljust(64))
+            connection.sendall(b"HTTP/1.1 400 Bad BlockRequest\r\n".ljust(64))
             while data := connection.recv(4096):
                 heard.extend(data)
 
@@ -127,7 +127,7 @@ def test_another_program_at_the_port_is_told_no_secret(source, ps):
 
 def test_bad_requests_are_refused_and_the_source_serves_on(source, ps):
     metas = offer(source, "a", model())
-    good = Request(
+    good = BlockRequest(
         secret=metas["secret"], verb="read", key=(metas["name"], metas["version"], metas["layout"]), lease=""
     )
     refusals = {
@@ -160,13 +160,13 @@ def _changed(frames, **fields):
         lambda frames: [*frames, b"more"],
         lambda frames: [*frames[:-1], bytes(frames[-1]) + b"longer"],
         lambda frames: _changed(frames, digests=[]),
-        lambda frames: _changed(frames, forms=[Form.SAME]),
+        lambda frames: _changed(frames, forms=[Encoding.SAME]),
         lambda frames: _changed(frames, session="127.0.0.1:1", addresses=[0]),
     ],
 )
 def test_a_reply_that_does_not_fit_is_refused(source, ps, monkeypatch, spoil):
-    read = Depot._read
-    monkeypatch.setattr(Depot, "_read", lambda *args: spoil(read(*args)))
+    read = BlockServer._read
+    monkeypatch.setattr(BlockServer, "_read", lambda *args: spoil(read(*args)))
     with pytest.raises(ProtocolError, match=r"does not fit the request|not asked for"):
         ps.fetch("a", offer(source, "a", model()))
     assert is_blank(ps)
@@ -175,7 +175,7 @@ def test_a_reply_that_does_not_fit_is_refused(source, ps, monkeypatch, spoil):
 @pytest.mark.parametrize(("column", "value"), [("tensor", 12), ("owner", 1), ("start", 1), ("size", 1), ("size", -1)])
 def test_a_description_that_is_out_of_bounds_is_refused(source, column, value):
     metas = offer(source, "a", model())
-    pieces = source._replicator._shelf.pieces(source._gatherer.manifests["a"].layout)
+    pieces = source._replicator._index.pieces(source._gatherer.manifests["a"].layout)
     columns = {name: np.copy(getattr(pieces, name)) for name in ("tensor", "owner", "start", "size")}
     columns[column][0] = value
     frames = [pieces.catalogue.encoded, wire.pack(wire.Message(), **columns)]
@@ -232,17 +232,17 @@ def test_a_name_in_use_on_one_rank_stays_as_it_was_on_all(source, job):
 
 
 def test_leases_are_renewed_while_a_read_outside_the_connection_lasts(source, ps, monkeypatch):
-    metas, answer, read = offer(source, "a", model()), Depot._answer, Future()
+    metas, answer, read = offer(source, "a", model()), BlockServer._answer, Future()
 
-    def spy(depot, body):
-        before = [lease.deadline._start for lease in depot._leases.values()]
-        frames = answer(depot, body)
-        if wire.decode(Request, body).verb == "renew" and not read.done():
-            (lease,) = depot._leases.values()
+    def spy(server, body):
+        before = [lease.deadline._start for lease in server._leases.values()]
+        frames = answer(server, body)
+        if wire.decode(BlockRequest, body).verb == "renew" and not read.done():
+            (lease,) = server._leases.values()
             read.set_result(lease.deadline._start > before[0])
         return frames
 
-    monkeypatch.setattr(Depot, "_answer", spy)
+    monkeypatch.setattr(BlockServer, "_answer", spy)
     with midway(lambda transfer: transfer._source.wait(0, read)):
         ps.fetch("a", metas)
     assert read.result()

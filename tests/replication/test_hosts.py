@@ -178,7 +178,7 @@ def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, t
     assert joiner.each(lambda state: is_blank(state.ps)) == [True]
     released(source)
 
-    source.each(lambda state: setattr(state.ps._replicator._depot, "_lease_s", 60))
+    source.each(lambda state: setattr(state.ps._replicator._server, "_lease_s", 60))
     hosts[0].ip("link set wire up")
     hosts[1].ip("neighbour flush dev wire")  # A look-up from before could still fail.
     joiner.each(fetch, "a", metas)

@@ -120,7 +120,7 @@ def test_the_source_is_fetched_from_in_the_middle_of_its_own_update(source, ps):
 def test_a_lone_rank_listens_only_once_asked_and_only_on_loopback(source):
     source.register_checkpoint("a", named_tensors=model())
     source.gather_metas("a")
-    assert source._replicator._depot is None
+    assert source._replicator._server is None
     assert source.get_metas()["ranks"][0].startswith("tcp://127.0.0.1:")
 
 

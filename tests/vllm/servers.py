@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from checkpoint_engine.engines.vllm_client import BACKEND, EXTENSION
+from checkpoint_engine.engines.vllm.client import BACKEND, EXTENSION
 
 WITH_EXTENSION = ("--worker-extension-cls", EXTENSION)
 WITH_BACKEND = ("--weight-transfer-config", f'{{"backend": "{BACKEND}"}}')

@@ -63,27 +63,27 @@ def _change(tensors: Tensors, percent: float, rng: np.random.Generator) -> None:
         flat[at] ^= rng.integers(1, 1 << 16, len(at), np.uint16)
 
 
-def _parcels(old: Tensors, new: Tensors) -> list[list[delta.Span]]:
+def _parcels(old: Tensors, new: Tensors) -> list[list[delta.Patched]]:
     """Cut as a fetch cuts them."""
-    parcels: list[list[delta.Span]] = []
+    parcels: list[list[delta.Patched]] = []
     passed = 0
     for name in new:
         before, after = (tensors[name].view(-1).view(torch.uint8).numpy() for tensors in (old, new))
         for low in range(0, len(after), BLOCK_BYTES):
             if passed >= len(parcels) * PARCEL_BYTES:
                 parcels.append([])
-            parcels[-1].append(delta.Span(before[low : low + BLOCK_BYTES], after[low : low + BLOCK_BYTES], 2))
+            parcels[-1].append(delta.Patched(before[low : low + BLOCK_BYTES], after[low : low + BLOCK_BYTES], 2))
             passed += len(parcels[-1][-1].new)
     return parcels
 
 
-def _xor_encode(parcels: list[list[delta.Span]]) -> list[bytes]:
+def _xor_encode(parcels: list[list[delta.Patched]]) -> list[bytes]:
     compressor, scratch = zstandard.ZstdCompressor(level=1), np.empty(BLOCK_BYTES, np.uint8)
     spans = (span for parcel in parcels for span in parcel)
     return [compressor.compress(np.bitwise_xor(old, new, out=scratch[: len(new)]).data) for old, new, _ in spans]
 
 
-def _xor_apply(frames: list[bytes], parcels: list[list[delta.Span]]) -> None:
+def _xor_apply(frames: list[bytes], parcels: list[list[delta.Patched]]) -> None:
     decompressor = zstandard.ZstdDecompressor()
     for frame, (old, new, _) in zip(frames, (span for parcel in parcels for span in parcel), strict=True):
         np.bitwise_xor(old, np.frombuffer(decompressor.decompress(frame), np.uint8), out=new)

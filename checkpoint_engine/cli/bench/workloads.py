@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.cli.launch import Child
-from checkpoint_engine.delivery.views import Weights
+from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.worker import update_weights_from_ipc
 

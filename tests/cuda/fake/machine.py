@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from checkpoint_engine.process import Process
+from checkpoint_engine.base.process import Process
 
 UUIDS = ["aaaaaaaa-0000-4000-8000-000000000000", "bbbbbbbb-1111-4000-8000-111111111111"]
 GPU_BYTES = 1 << 30

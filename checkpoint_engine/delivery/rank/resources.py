@@ -1,0 +1,51 @@
+"""What a rank keeps from one update to the next, so that a steady step moves bytes and little else."""
+
+import os
+import secrets
+from functools import cached_property
+
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.delivery.mappings import Mappings
+from checkpoint_engine.delivery.rank.rings import Rings
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.devices.lane import Lane
+from checkpoint_engine.layout.demand import Demand
+from checkpoint_engine.layout.plan import Plan
+
+STOP_S = 0.5
+
+
+class Resources:
+    def __init__(self, cluster: Cluster, device: Device, mem_fraction: float | None) -> None:
+        self.cluster = cluster
+        self.device = device
+        self.mem_fraction = mem_fraction
+        self.server_id = secrets.token_hex(4)
+        self.request_thread_name = f"req_func-{self.server_id}"
+        self.copier = Lane(device, "copy")
+        self.rings = Rings(device)
+        self.mappings = Mappings()
+        self.demands: Recent[str, tuple[str, Demand]] = Recent()
+        self.plans: Recent[tuple[object, ...], Plan] = Recent()
+        self.digests: Recent[tuple[str, ...], Ints] = Recent()
+
+    @cached_property
+    def out_of_reach(self) -> frozenset[int]:
+        """The ranks whose segments this one cannot open."""
+        me = self.cluster.members[self.cluster.rank]
+        return frozenset(
+            member.rank
+            for member in self.cluster.members
+            if member.host != me.host
+            or not member.process.visible
+            or not os.access(f"/proc/{member.process.pid}/root", os.F_OK)
+        )
+
+    def close(self) -> None:
+        self.copier.stop(STOP_S)
+        self.rings.close()
+        self.mappings.clear()
+        for cache in (self.demands, self.plans, self.digests):
+            cache.clear()

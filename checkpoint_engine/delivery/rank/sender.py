@@ -1,0 +1,106 @@
+"""The pipeline of one rank: copy in, carry over the network, offer to the worker."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.cluster.groups import Group, on_network
+from checkpoint_engine.delivery.messages import Ack, Bucket
+from checkpoint_engine.delivery.rank.channel import Channel
+from checkpoint_engine.delivery.trace import Span
+from checkpoint_engine.devices.digests import view
+from checkpoint_engine.devices.interface import Stream
+from checkpoint_engine.devices.lane import Lane, Pending
+from checkpoint_engine.layout.plan import Plan, Step, Transfer
+
+
+class Network(NamedTuple):
+    lane: Lane
+    everyone: Group | None = None
+    targets: Group | None = None
+
+
+@dataclass
+class Sender:
+    """Copying and carrying each have a lane. This thread starts their jobs and talks to the worker."""
+
+    call: Call
+    plan: Plan
+    channel: Channel | None
+    segment: Callable[[int], Tensor]
+    ring: Tensor
+    copier: Lane
+    network: Network
+    spans: list[Span]  # Added to.
+    offered_any: bool = False
+    _filling: deque[dict[str, Pending]] = field(default_factory=deque)
+    _filled: int = 0
+    _loading: deque[int] = field(default_factory=deque)  # Steps that the worker has yet to acknowledge.
+
+    def run(self) -> None:
+        for step in self.plan.steps:
+            self._wait_for_steps(step.slot.after)
+            self._filling.append(self._fill(step))
+        self._wait_for_steps(len(self.plan.steps))
+
+    def _fill(self, step: Step) -> dict[str, Pending]:
+        """The jobs of a step, by stage. The last one ends last."""
+        jobs = {}
+        if step.reads:
+            jobs["copy_in"] = self.copier.submit(partial(self._copy_in, step))
+        if step.sends or step.receives or step.broadcasts or step.assemblies:
+            jobs["network"] = self.network.lane.submit(partial(self._carry, step), after=jobs.get("copy_in"))
+        for last in list(jobs.values())[-1:]:
+            last.add_done_callback(self.call.control.wake)
+        return jobs
+
+    def _copy_in(self, step: Step, stream: Stream) -> None:
+        for segment, source, target in step.reads:
+            stream.copy(view(self.ring, target), view(self.segment(segment), source))
+
+    def _carry(self, step: Step, stream: Stream) -> None:
+        with on_network(self.call):
+            if self.network.everyone and (step.sends or step.receives):
+                self.network.everyone.exchange(self._parts(step.sends), self._parts(step.receives))
+            if self.network.targets:
+                self.network.targets.broadcast(self._parts(step.broadcasts))
+        for _, source, target in step.assemblies:
+            stream.copy(view(self.ring, target), view(self.ring, source))
+
+    def _parts(self, transfers: list[Transfer]) -> list[tuple[Tensor, int]]:
+        return [(self.ring[offset : offset + nbytes], peer) for peer, offset, nbytes in transfers]
+
+    def _wait_for_steps(self, count: int) -> None:
+        """Until the first `count` steps need their slots no longer."""
+        self._advance()
+        while (oldest := self._loading[0] if self._loading else self._filled) < count:
+            self.call.step = f"bucket {oldest + 1} of {len(self.plan.steps)}"
+            self.call.wait(self._can_advance, ("worker", "it did not load a bucket") if self._loading else None)
+            self._advance()
+            self.call.progress()
+
+    def _next_is_filled(self) -> bool:
+        return bool(self._filling) and all(job.done() for job in self._filling[0].values())
+
+    def _acknowledged(self) -> bool:
+        return bool(self.channel and self.channel.worker and self.channel.worker.replies and self._loading)
+
+    def _can_advance(self) -> bool:
+        return self._next_is_filled() or self._acknowledged()
+
+    def _advance(self) -> None:
+        while self._next_is_filled():
+            self.spans += [Span(stage, self._filled, *job.result()) for stage, job in self._filling.popleft().items()]
+            if self.channel and (bucket := self.plan.steps[self._filled].bucket) is not None:
+                self.offered_any = True
+                self.channel.send(Bucket(index=bucket))
+                self._loading.append(self._filled)
+            self._filled += 1
+        while self.channel and self._acknowledged():
+            ack = self.channel.expect(Ack, "it did not load a bucket")[0]
+            self.spans.append(Span("load", self._loading.popleft(), ack.start, ack.end))

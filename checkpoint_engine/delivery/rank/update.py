@@ -1,0 +1,245 @@
+"""One call of `update` on one rank, from agreeing on its terms to agreeing on its outcome."""
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from operator import index
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Deadline
+from checkpoint_engine.base.settings import Timeout
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.cluster.messages import Verdict
+from checkpoint_engine.delivery import messages
+from checkpoint_engine.delivery.address import Address
+from checkpoint_engine.delivery.rank.channel import Channel
+from checkpoint_engine.delivery.rank.passes import Outcome, Pass, Terms
+from checkpoint_engine.delivery.rank.req_func import ReqFunc, ReqFuncThread
+from checkpoint_engine.delivery.rank.resources import STOP_S, Resources
+from checkpoint_engine.delivery.report import Report
+from checkpoint_engine.errors import UsageError, WorkerState, name_ranks
+from checkpoint_engine.registry.gather import Manifest, require_same
+from checkpoint_engine.store.checkpoint import Checkpoint
+
+HEADLINE = "Failed to update weights due to remote errors"
+
+_STRAGGLERS_S = 5.0  # How long a further pass waits for the workers that have not called again.
+
+
+class UpdateOptions(NamedTuple):
+    """The options of `update`."""
+
+    timeout: Timeout
+    ranks: Iterable[int] | None
+    only: Iterable[str] | None
+    verify: bool
+
+
+class _Begin(wire.Message):
+    terms: dict[str, str]
+    address: str
+    in_reach: bool
+
+
+class _End(wire.Message):
+    again: bool
+
+
+class _Present(wire.Message):
+    present: bool
+
+
+class Update:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._cleanup = ExitStack()
+        self._targets: tuple[int, ...] = ()
+        self._channel: Channel | None = None
+        self._request: ReqFuncThread | None = None
+        self._pass: Pass | None = None
+        self._served: set[int] = set()  # Ranks whose workers have been through a whole pass.
+
+    def run(
+        self, call: Call, manifest: Manifest, checkpoint: Checkpoint | None, req_func: ReqFunc, delivery: UpdateOptions
+    ) -> Report:
+        start = time.perf_counter()
+        terms, paths = self._begin(call, manifest, checkpoint, req_func, delivery)
+        call.step = "connect"
+        if channel := self._channel:
+            request = self._request = ReqFuncThread(
+                call, req_func, paths, channel.tick, self._resources.request_thread_name
+            )
+            call.watchers.append(request)
+            call.wait(lambda: channel.waiting, ("worker", "none connected to the address given to req_func"))
+            channel.answer()
+        passes = [self._serve(call, terms, self._targets, start)]
+        while self._called_again(call):
+            called = time.perf_counter()
+            if present := self._wait_for_stragglers(call):
+                passes.append(self._serve(call, terms, present, called))
+        return _report(terms, passes, time.perf_counter() - start)
+
+    def _begin(
+        self, call: Call, manifest: Manifest, checkpoint: Checkpoint | None, req_func: ReqFunc, delivery: UpdateOptions
+    ) -> tuple[Terms, list[tuple[str, str]]]:
+        resources, members, settings = self._resources, call.control.members, call.settings
+        _, ranks, only, verify = delivery
+        self._targets = target_ranks(ranks, len(members))
+        selected = None
+        if only is not None:
+            selected = np.unique(manifest.layout.catalogue.find([only] if isinstance(only, str) else only))
+        if checkpoint is not None:
+            self._cleanup.enter_context(checkpoint.lease())
+            for file in checkpoint.open_files:
+                file.check_unchanged()
+        address, in_reach = Address.new(resources.server_id, None, call.timeout_s), True
+        if call.rank in self._targets:
+            if not callable(req_func):
+                raise UsageError(f"req_func must be callable, not {req_func!r}")
+            self._channel = Channel(call, resources.cluster.context, resources.server_id, settings.socket_dir)
+            self._cleanup.callback(self._channel.close)
+            call.watchers.append(self._channel)
+            address = self._channel.address
+            in_reach = not any(ref.owner in resources.out_of_reach for ref in manifest.segments)
+
+        terms = {
+            "the checkpoint's name": manifest.name,
+            "the checkpoint's version": manifest.version,
+            "the target ranks": "all" if len(self._targets) == len(members) else name_ranks(list(self._targets)),
+            "ranks= or only=": wire.digest(
+                repr((self._targets, selected is None)), b"" if selected is None else selected.tobytes()
+            )[:8],
+            "verify=": str(bool(verify)),
+            "PS_ROUTE": settings.route,
+        }
+        replies = call.exchange(_Begin(terms=terms, address=address.reveal(), in_reach=in_reach))
+        for what in terms:
+            require_same(what, [reply.terms.get(what) for reply in replies])
+        possible = resources.device.torch_device.type == "cpu" and all(reply.in_reach for reply in replies)
+        if settings.route == "direct" and not possible:
+            raise UsageError("PS_ROUTE=direct needs the CPU, and all ranks on one host, in one PID namespace")
+        direct = possible and settings.route != "streamed"
+        paths = [(member.device_id, reply.address) for member, reply in zip(members, replies, strict=True)]
+        return Terms(manifest, manifest.memory_of(checkpoint, call.rank), selected, bool(verify), direct), paths
+
+    def _serve(self, call: Call, terms: Terms, targets: tuple[int, ...], since: float) -> list[Outcome]:
+        channel = self._channel if call.rank in targets else None
+        if channel and channel.worker:
+            self._resources.rings.sweep(channel.worker.hello.process)
+        self._pass = Pass(call, self._resources, terms, targets, channel)
+        outcomes = self._pass.run(since)
+        self._pass = None
+        self._served.update(targets)
+        if channel:
+            channel.dismiss()
+        return outcomes
+
+    def _called_again(self, call: Call) -> bool:
+        """False once every rank's `req_func` has returned; true as soon as any worker calls again."""
+        call.step = "req_func"
+        channel, request = self._channel, self._request
+
+        def calling() -> bool:
+            return bool(channel and channel.waiting)
+
+        if request:
+            call.wait(
+                lambda: call.round_closed() or calling() or request.returned,
+                ("req_func", "it did not return"),
+            )
+            request.listen()
+        if not calling():
+            call.offer(_End(again=False))
+            call.wait(lambda: call.round_closed() or calling())
+        if not call.round_closed():
+            call.offer(_End(again=True), decisive=True)
+            call.wait(call.round_closed)
+        return any(reply.again for reply in call.take_round(_End) if reply)
+
+    def _wait_for_stragglers(self, call: Call) -> tuple[int, ...]:
+        call.step = "connect"
+        patience = Deadline(min(_STRAGGLERS_S, call.timeout_s / 2))
+        if channel := self._channel:
+            call.wait(lambda: channel.waiting or patience.expired)
+            channel.answer()
+        replies = call.exchange(_Present(present=bool(channel and channel.worker)))
+        return tuple(rank for rank, reply in enumerate(replies) if reply.present)
+
+    def has_served(self, rank: int) -> bool:
+        """Safe to ask from any thread: it is true before that rank's worker returns."""
+        return rank in self._served
+
+    def worker_state(self) -> WorkerState | None:
+        rank = self._resources.cluster.rank
+        if rank not in self._targets:
+            return None
+        if self._pass and rank in self._pass.targets and self._pass.own_state != "untouched":
+            return self._pass.own_state
+        return self._state_between_passes(rank, calling=bool(self._channel and self._channel.worker))
+
+    def _state_between_passes(self, rank: int, calling: bool) -> WorkerState:
+        """A worker that has called for a further pass lacks what that would bring."""
+        return "untouched" if rank not in self._served else "partly written" if calling else "complete"
+
+    def failed(self, call: Call, verdict: Verdict, stuck: "list[Future[Any]]") -> Verdict:
+        in_pass = self._pass.targets if self._pass else ()
+        presumed = {rank: self._state_between_passes(rank, rank in in_pass) for rank in self._targets}
+        if self._pass and self._pass.may_have_started:
+            presumed.update(dict.fromkeys(in_pass, "partly written"))
+        verdict = verdict.model_copy(update={"workers": {**presumed, **verdict.workers}})
+        channel, request, holder = self._channel, self._request, None
+        if channel:
+            channel.abort(messages.Abort(failures=verdict.failures, workers=verdict.workers))
+            # Stay a moment, for a worker that is just calling to learn the cause and for the others to leave.
+            moment = Deadline(STOP_S)
+            while not moment.expired:
+                told = channel.worker or channel.waiting or self._served
+                if channel.worker_left() and (request is None or (request.returned and told)):
+                    break
+                call.control.sleep(0.005)
+            if channel.worker and not channel.worker_left():
+                holder = channel.worker.hello.process
+        self._resources.rings.abandon(stuck + self._resources.copier.stop(call.timeout_s), holder)
+        return verdict
+
+    def close(self) -> None:
+        self._cleanup.close()
+        if self._request:
+            self._request.join()
+
+
+def target_ranks(ranks: Iterable[int] | None, world_size: int) -> tuple[int, ...]:
+    try:
+        targets = sorted({index(rank) for rank in (() if ranks is None else ranks)})
+    except TypeError:
+        raise UsageError(f"ranks must be a list of integers, not {ranks!r}") from None
+    if targets and not 0 <= targets[0] <= targets[-1] < world_size:
+        raise UsageError(f"ranks={targets}, but the ranks of this job are 0 to {world_size - 1}")
+    return tuple(targets or range(world_size))
+
+
+def _report(terms: Terms, passes: list[list[Outcome]], seconds: float) -> Report:
+    outcomes = [outcome for of_pass in passes for outcome in of_pass]
+    workers = tuple(outcome.worker for outcome in outcomes if outcome.worker)
+    stages = {
+        stage: sum(max(outcome.stages[stage] for outcome in of_pass) for of_pass in passes)
+        for stage in outcomes[0].stages
+    }
+    return Report(
+        name=terms.manifest.name,
+        version=terms.manifest.version,
+        route="direct" if terms.direct else "streamed",
+        seconds=seconds,
+        pause_seconds=seconds,
+        total_bytes=terms.manifest.layout.catalogue.total_bytes,
+        delivered_bytes=sum(worker.delivered_bytes for worker in workers),
+        network_bytes=sum(outcome.network_bytes for outcome in outcomes),
+        ring_bytes=max(outcome.ring_bytes for outcome in outcomes),
+        stages=stages,
+        workers=workers,
+        spans={rank: [span for of_pass in passes for span in of_pass[rank].spans] for rank in range(len(passes[0]))},
+    )

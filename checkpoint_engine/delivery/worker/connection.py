@@ -1,0 +1,163 @@
+"""The worker's end of the socket to its rank."""
+
+import os
+import secrets
+import socket
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import zmq
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
+from checkpoint_engine.base.process import Process
+from checkpoint_engine.base.sockets import Dealer
+from checkpoint_engine.delivery import messages
+from checkpoint_engine.delivery.address import Address
+from checkpoint_engine.delivery.messages import Abort, Credentials, FromRank, Hello, Need, Signal, Welcome
+from checkpoint_engine.errors import (
+    DisagreementError,
+    Failure,
+    FailureKind,
+    PeerTimeoutError,
+    ProtocolError,
+    WorkerState,
+)
+
+Expected = TypeVar("Expected", bound=wire.Message)
+
+_MARGIN_S = 1.0  # Beyond the timeout. A rank that is waiting pings, so only a frozen one is silent for so long.
+
+
+class Ended(Exception):
+    """The update has failed, here or elsewhere."""
+
+    def __init__(self, abort: Abort) -> None:
+        self.abort = abort
+
+
+class RankConnection:
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: Address) -> None:
+        self.step = "connect"
+        self.state: WorkerState = "untouched"
+        self._address = address
+        self._dealer = Dealer(context, address.endpoint)
+        self._poller = zmq.Poller()
+        self._poller.register(self._dealer.socket, zmq.POLLIN)
+        self._poller.register(self._dealer.monitor, zmq.POLLIN)
+        self._inbox: deque[tuple[FromRank, list[bytes]]] = deque()
+        self._silence = Deadline(address.timeout_s + _MARGIN_S)
+        self._tick = Deadline(TICK_S)
+        self._found_dead = False
+        self._linger_ms = 0
+
+    def greet(self, cached: list[str]) -> Welcome:
+        nonce, address = secrets.token_hex(16), self._address
+        proof = address.proof("worker", nonce)
+        self.send(Hello(protocol=wire.PROTOCOL, nonce=nonce, proof=proof, process=Process.current(), cached=cached))
+        while True:
+            lost = self._dealer.lost
+            if frames := self._dealer.receive():
+                break
+            if lost:
+                raise ProtocolError(
+                    f"no update is served at {address.endpoint}: it has ended or failed, its rank is not among the "
+                    "targets, or the rank is in another network namespace (then set PS_SOCKET_DIR to a shared volume)"
+                )
+            if self._silence.expired:
+                raise PeerTimeoutError(timed_out(f"the rank at {address.endpoint} did not answer", address.timeout_s))
+            self._poller.poll(int(TICK_S * 1000))
+        try:
+            claim = wire.decode(Credentials, frames[0])
+        except ProtocolError:
+            claim = None
+        if claim is None or not address.proves("rank", nonce, claim.proof):
+            raise ProtocolError(f"whoever listens at {address.endpoint} does not have the secret in this address")
+        if claim.protocol != wire.PROTOCOL:
+            raise DisagreementError(f"the rank speaks protocol version {claim.protocol}, this worker {wire.PROTOCOL}")
+        self.rank = wire.decode(Welcome, frames[0])
+        return self.rank
+
+    def send(self, message: wire.Message, *frames: bytes) -> None:
+        self._dealer.send([message.encode(), *frames])
+
+    def expect(self, expected: type[Expected]) -> tuple[Expected, list[bytes]]:
+        self._silence.renew()
+        self._listen()
+        while not self._inbox:
+            self._poller.poll(int(TICK_S * 1000))
+            self._listen()
+        message, frames = self._inbox.popleft()
+        if not isinstance(message, expected):
+            raise ProtocolError(f"the rank sent {message.type!r} out of turn")
+        return message, frames
+
+    def expect_signal(self, signal: Signal) -> None:
+        if (found := self.expect(Signal)[0]).type != signal.type:
+            raise ProtocolError(f"the rank sent {found.type!r} in place of {signal.type!r}")
+
+    def await_verdict(self) -> NoReturn:
+        self._silence.renew()
+        while True:
+            self._listen()
+            self._inbox.clear()
+            self._poller.poll(int(TICK_S * 1000))
+
+    def _listen(self) -> None:
+        """Read all that has come, so that an abort overtakes the buckets before it."""
+        gone = self._dealer.lost
+        if self._tick.expired:
+            self._tick.renew()
+            gone |= self._found_dead  # Its last words have had a tick to arrive.
+            self._found_dead = self.rank.process.dead
+        while frames := self._dealer.receive():
+            self._silence.renew()
+            message = wire.decode(messages.FROM_RANK, frames[0])
+            if isinstance(message, Abort):
+                raise Ended(message)
+            if message.type != "ping":
+                self._inbox.append((message, frames[1:]))
+        if gone and not (self._inbox and self._inbox[-1][0].type == "done"):
+            self._give_up("died", "its process exited, or it closed the connection")
+        if self._silence.expired:
+            self._give_up("timeout", timed_out("it sent nothing", self._address.timeout_s))
+
+    def _give_up(self, kind: FailureKind, cause: str) -> NoReturn:
+        failure = Failure(self.rank.rank, "rank", kind, self.step, cause)
+        raise Ended(Abort(failures=(failure,), workers={self.rank.rank: self.state}))
+
+    def descriptors(self, memories: list[int]) -> list[int]:
+        """ZeroMQ cannot carry descriptors, so they come over a socket of their own."""
+        token = secrets.token_hex(4)
+        name = self._address.inbox(token)
+        with ExitStack() as stack:
+            inbox = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            inbox.bind(name)
+            if name.startswith("/"):
+                stack.callback(Path(name).unlink, missing_ok=True)
+            self._poller.register(inbox.fileno(), zmq.POLLIN)
+            stack.callback(self._poller.unregister, inbox.fileno())
+            self.send(Need(memories=memories, inbox=token))
+            self._silence.renew()
+            while True:
+                if inbox.fileno() in dict(self._poller.poll(int(TICK_S * 1000))):
+                    proof, fds, _, _ = socket.recv_fds(inbox, 256, len(memories))
+                    genuine = self._address.proves("rank", token, proof.decode("latin-1"))
+                    if genuine and len(fds) == len(memories):
+                        return fds
+                    for fd in fds:
+                        os.close(fd)
+                    if genuine:
+                        raise ProtocolError(
+                            "descriptors were lost on the way: is this worker at its limit of open files?"
+                        )
+                self._listen()
+
+    def linger(self) -> None:
+        """Let what has been sent get out after closing."""
+        self._linger_ms = 1000
+
+    def close(self) -> None:
+        self._dealer.close(self._linger_ms)

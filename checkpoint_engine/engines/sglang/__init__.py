@@ -1,0 +1,1 @@
+"""SGLang: the client that a rank uses."""

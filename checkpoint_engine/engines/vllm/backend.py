@@ -1,0 +1,54 @@
+"""The same receiver as one of vLLM's own weight-transfer backends. Only vLLM imports this module."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.weight_transfer.base import (
+    WeightTransferEngine,
+    WeightTransferInitInfo,
+    WeightTransferUpdateInfo,
+)
+
+from checkpoint_engine.api import Handles
+from checkpoint_engine.engines.vllm.worker import log_failure, take_update
+
+
+@dataclass
+class InitInfo(WeightTransferInitInfo):
+    pass
+
+
+@dataclass
+class UpdateInfo(WeightTransferUpdateInfo):
+    zmq_handles: Handles
+
+
+class Backend(WeightTransferEngine):
+    """A whole update happens within `/update_weights`, so that the ranks hear of a failure at any step of it."""
+
+    init_info_cls = InitInfo
+    update_info_cls = UpdateInfo
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        try:
+            self.receive_weights(self.parse_update_info(update_info))
+        except Exception as error:
+            log_failure(error)  # Raising could kill the engine, and this route takes no value back.
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        model = self._default_model
+        draft = None if self.model is model else self.model
+        config, rank = self.vllm_config, self.parallel_config.rank
+        take_update(update_info.zmq_handles, config, rank, self.device, model, draft, draft_only=draft is not None)
+
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        pass
+
+    def start_weight_update(self) -> None:
+        pass
+
+    def finish_weight_update(self) -> None:
+        pass
+
+    def shutdown(self) -> None:
+        pass

@@ -1,0 +1,110 @@
+"""One rank's gathered checkpoints, seen as blocks."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import xxhash
+
+from checkpoint_engine.devices.digests import view
+from checkpoint_engine.errors import UsageError
+from checkpoint_engine.layout.boxes import is_dense
+from checkpoint_engine.layout.copies import byte_view
+from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.registry.gather import Gatherer, Manifest
+from checkpoint_engine.replication.delta import Bytes
+from checkpoint_engine.replication.messages import Encoding
+from checkpoint_engine.replication.pieces import Pieces
+from checkpoint_engine.store.checkpoint import Checkpoint
+from checkpoint_engine.store.store import Store
+
+
+def digest(data: Bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data.data)
+
+
+class CheckpointBlocks:
+    """This rank's blocks of one checkpoint. They may be read only under a lease."""
+
+    def __init__(self, pieces: Pieces, manifest: Manifest, checkpoint: Checkpoint, rank: int) -> None:
+        self.pieces = pieces
+        self.digests: dict[int, int] = {}  # By block.
+        self.patches: dict[str, tuple[list[Encoding], bytes]] = {}  # By request.
+        self.patch_bytes = 0
+        boxes, memory = manifest.layout.pieces, manifest.memory_of(checkpoint, rank)
+        own = boxes.owner == rank
+        self.nbytes = int(pieces.nbytes[own].sum())
+        segment, offset = boxes.segment.copy(), boxes.offset.copy()
+        # A piece that lost some columns to an overlapping one is no run of bytes, so it is served from a copy.
+        strided = np.flatnonzero(own & ~is_dense(boxes.size, boxes.stride))
+        self.memories: dict[int, Bytes] = {n: memory(n).numpy() for n in np.unique(segment[own]).tolist()}
+        for row in strided.tolist():
+            where = byte_view(int(offset[row]), boxes.size[row].tolist(), boxes.stride[row].tolist())
+            self.memories[-1 - row] = view(memory(int(segment[row])), where).contiguous().view(-1).numpy()
+            segment[row], offset[row] = -1 - row, 0
+        self._segment = segment[pieces.block_piece]
+        self._offset = offset[pieces.block_piece] + pieces.block_offset
+
+    def data(self, block: int) -> Bytes:
+        offset = self._offset.item(block)
+        return self.memories[self._segment.item(block)][offset : offset + self.pieces.block_bytes.item(block)]
+
+    def digest(self, block: int) -> int:
+        if block not in self.digests:
+            self.digests[block] = digest(self.data(block))
+        return self.digests[block]
+
+    def learn(self, digests: dict[int, int]) -> None:
+        """Of a checkpoint that has just been fetched into one arena, by offset."""
+        own = np.flatnonzero(np.isin(self._segment, list(self.memories)))
+        self.digests.update(zip(own.tolist(), map(digests.__getitem__, self._offset[own].tolist()), strict=True))
+
+
+class Held(NamedTuple):
+    manifest: Manifest
+    checkpoint: Checkpoint
+
+
+class BlockIndex:
+    """For any thread. What is computed of a checkpoint is forgotten with it."""
+
+    def __init__(self, store: Store, gatherer: Gatherer, rank: int) -> None:
+        self._store = store
+        self._gatherer = gatherer
+        self._rank = rank
+        self._lock = threading.RLock()
+        self._pieces: WeakKeyDictionary[Layout, Pieces] = WeakKeyDictionary()
+        self._stocks: WeakKeyDictionary[Checkpoint, CheckpointBlocks] = WeakKeyDictionary()
+
+    def held(self) -> Iterator[Held]:
+        """The checkpoints of which this rank has a part, newest first."""
+        newest = self._gatherer.newest
+        for manifest in dict.fromkeys([newest, *reversed(self._gatherer.manifests.copy().values())]):
+            checkpoint = manifest and self._store.checkpoints.get(manifest.name)
+            if manifest and checkpoint and checkpoint.id == manifest.registrations[self._rank]:
+                yield Held(manifest, checkpoint)
+
+    def pieces(self, layout: Layout) -> Pieces:
+        with self._lock:
+            if layout not in self._pieces:
+                boxes = layout.pieces
+                self._pieces[layout] = Pieces(
+                    layout.key, layout.catalogue, boxes.tensor, boxes.owner, boxes.start, boxes.size
+                )
+            return self._pieces[layout]
+
+    def lease(self, held: Held, until: ExitStack) -> CheckpointBlocks | None:
+        """None if the checkpoint has gone meanwhile."""
+        manifest, checkpoint = held
+        try:
+            until.enter_context(checkpoint.lease())
+        except UsageError:
+            return None
+        with self._lock:
+            stock = self._stocks.get(checkpoint)
+            if stock is None or stock.pieces.key != manifest.layout.key:
+                stock = self._stocks[checkpoint] = CheckpointBlocks(self.pieces(manifest.layout), *held, self._rank)
+            return stock

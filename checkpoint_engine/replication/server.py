@@ -1,0 +1,199 @@
+"""The source's side: a thread that serves this rank's blocks to other jobs, whatever the rank itself is doing."""
+
+import hmac
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Deadline
+from checkpoint_engine.base.settings import Settings
+from checkpoint_engine.base.sockets import Router, tcp_endpoint
+from checkpoint_engine.base.threads import start_loop
+from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, ResourceError
+from checkpoint_engine.replication import delta, messages
+from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
+from checkpoint_engine.replication.messages import BlockRequest, Encoding, Greeting, Reply
+from checkpoint_engine.replication.mooncake import Mooncake
+from checkpoint_engine.replication.pieces import BLOCK_BYTES, PARCEL_BYTES
+from checkpoint_engine.sources.safetensors_file import OpenFile
+
+logger = logging.getLogger(__name__)
+
+_STOP_S = 10.0
+
+Frames = list[bytes | memoryview]
+
+
+@dataclass
+class _Lease:
+    stock: CheckpointBlocks
+    until: ExitStack
+    deadline: Deadline
+    files: list[OpenFile]  # Mapped, so they can change under the lease.
+    session: str | None = None
+
+
+def _check(files: list[OpenFile]) -> None:
+    for file in files:
+        file.check_unchanged()
+
+
+class BlockServer:
+    def __init__(
+        self, index: BlockIndex, mooncake: Mooncake, rank: int, address: str, secret: str, lease_s: float
+    ) -> None:
+        self._index = index
+        self._mooncake = mooncake
+        self._rank = rank
+        self._address = address
+        self._secret = secret.encode()
+        self._lease_s = lease_s
+        self._leases: dict[tuple[str, ...], _Lease] = {}
+        # A context of its own, so that the job's control messages never queue behind weights.
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._router = Router(self._context, ipv6=":" in address)
+        socket = self._router.socket
+        socket.set(zmq.MAXMSGSIZE, messages.MAX_REQUEST_BYTES)
+        socket.set(zmq.LINGER, 0)
+        socket.set(zmq.TCP_KEEPALIVE, 1)
+        socket.set(zmq.TCP_MAXRT, int(max(lease_s, 60) * 1000))  # Drops what is queued for a host that has gone.
+        try:
+            socket.bind(tcp_endpoint(address, "*"))
+        except zmq.ZMQError as error:
+            self._context.destroy(0)
+            raise ResourceError(f"cannot listen at {address}: {error.strerror}. See PS_SERVE_ADDRESS") from error
+        self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
+        self._thread = start_loop("serve-blocks", self._serve)
+
+    def close(self) -> None:
+        self._context.term()
+        self._thread.join(_STOP_S)
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                waits = [int(lease.deadline.left_s * 1000) + 1 for lease in self._leases.values()]
+                if self._router.socket.poll(min(waits, default=None)):
+                    self._take_request()
+                for key in [key for key, lease in self._leases.items() if lease.deadline.expired]:
+                    self._release(key)
+        except zmq.ContextTerminated:
+            pass
+        finally:
+            self._router.close()
+            for key in list(self._leases):
+                self._release(key)
+
+    def _take_request(self) -> None:
+        peer, body, *_ = self._router.receive() or (b"", b"")
+        try:
+            frames = self._answer(body)
+        except CheckpointEngineError as error:
+            frames = [Reply(refusal=str(error)).encode()]
+        except Exception as error:
+            logger.exception("cannot serve a joining job")
+            frames = [Reply(refusal=repr(error)).encode()]
+        if frames:
+            self._router.send(peer, frames, copy=False)
+
+    def _answer(self, body: bytes) -> Frames:
+        greeting = wire.decode(Greeting, body)
+        if not hmac.compare_digest(greeting.secret.encode(), self._secret):
+            raise ProtocolError("wrong secret: the metas have been altered, or are those of an earlier job")
+        if greeting.protocol != messages.PROTOCOL:
+            raise ProtocolError(f"it speaks protocol version {messages.PROTOCOL}, not {greeting.protocol}")
+        request = wire.decode(BlockRequest, body)
+        key = (request.lease, *request.key)
+        if request.verb == "release":
+            self._release(key)
+            return []
+        if request.verb == "renew":
+            if key in self._leases:
+                self._leases[key].deadline.renew()
+            return []
+        lease = self._leases[key] = self._leases.get(key) or self._new_lease(request)
+        try:
+            if request.verb == "describe":
+                frames = lease.stock.pieces.encoded
+                return [Reply(checksum=wire.digest(*frames)).encode(), *frames]
+            return self._read(request, lease) if request.verb == "read" else [Reply().encode()]
+        finally:
+            lease.deadline.renew()
+
+    def _new_lease(self, request: BlockRequest) -> _Lease:
+        with ExitStack() as until:
+            for held in self._index.held():
+                key = held.manifest.name, held.manifest.version, held.manifest.layout.key
+                if key == request.key and (stock := self._index.lease(held, until)):
+                    _check(files := held.checkpoint.open_files)
+                    return _Lease(stock, until.pop_all(), Deadline(self._lease_s), files)
+        name, version, _ = request.key
+        raise ProtocolError(f"the metas are stale: it no longer holds version {version} of checkpoint {name!r}")
+
+    def _release(self, key: tuple[str, ...]) -> None:
+        if lease := self._leases.pop(key, None):
+            lease.until.close()
+
+    def _read(self, request: BlockRequest, lease: _Lease) -> Frames:
+        stock, blocks, pieces = lease.stock, request.blocks, lease.stock.pieces
+        if (
+            len(blocks) != len(request.bases)
+            or max(blocks, default=0) >= len(pieces.block_owner)
+            or (pieces.block_owner[blocks] != self._rank).any()
+            or pieces.block_bytes[blocks].sum() > PARCEL_BYTES + BLOCK_BYTES
+        ):
+            raise ProtocolError("the request is for blocks that this rank does not own, or for too many")
+        _check(lease.files)
+        forms, patch = self._encode(stock, blocks, request.bases)
+        whole = [stock.data(block) for block, form in zip(blocks, forms, strict=True) if form >= Encoding.WHOLE]
+        reply: dict[str, Any] = {"digests": [stock.digest(block) for block in blocks], "forms": forms}
+        _check(lease.files)  # The digests are of what was registered, whatever becomes of the bytes.
+        if whole and request.fabric and lease.session is None:
+            lease.session = ""
+            if self._mooncake.start(Settings.read(), self._address) == request.fabric:
+                lease.until.enter_context(self._mooncake.registered(stock.memories.values()))
+                lease.session = self._mooncake.session
+        if whole and lease.session:
+            addresses = [data.ctypes.data for data in whole]
+            return [Reply(**reply, session=lease.session, addresses=addresses).encode(), patch]
+        return [Reply(**reply).encode(), patch, *(data.data for data in whole)]
+
+    def _encode(
+        self, stock: CheckpointBlocks, blocks: list[int], bases: list[int | None]
+    ) -> tuple[list[Encoding], bytes]:
+        key = wire.digest(repr((blocks, bases)))
+        if key in stock.patches:
+            return stock.patches[key]
+        forms = [
+            Encoding.WHOLE if base is None else Encoding.SAME if base == stock.digest(block) else Encoding.NO_BASE
+            for block, base in zip(blocks, bases, strict=True)
+        ]
+        spans: dict[int, delta.Patched] = {}
+        with ExitStack() as until:
+            for held in self._index.held():
+                lacking = [row for row, form in enumerate(forms) if form is Encoding.NO_BASE]
+                other = self._index.lease(held, until) if lacking else None
+                if other is None or other is stock:
+                    continue
+                if any(file.current_stamp() != file.stamp for file in held.checkpoint.open_files):
+                    continue
+                counterparts = stock.pieces.counterparts(other.pieces)
+                for row in lacking:
+                    block, old = blocks[row], counterparts.item(blocks[row])
+                    if old >= 0 and other.pieces.block_owner[old] == self._rank and other.digest(old) == bases[row]:
+                        forms[row] = Encoding.WHOLE
+                        itemsize = stock.pieces.block_itemsize.item(block)
+                        spans[row] = delta.Patched(other.data(old), stock.data(block), itemsize)
+            if not spans:
+                return forms, b""
+            covered, patch = delta.encode([spans[row] for row in sorted(spans)])
+        for row, inside in zip(sorted(spans), covered, strict=True):
+            forms[row] = Encoding.PATCHED if inside else Encoding.WHOLE
+        if stock.patch_bytes + len(patch) <= stock.nbytes:  # Joiners with many bases could fill any memory.
+            stock.patches[key] = forms, patch
+            stock.patch_bytes += len(patch)
+        return forms, patch
