@@ -20,11 +20,11 @@ from torch.futures import Future
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Timeout
+from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.req_func import Paths
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.publishing import UpdateOptions
+from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.registry.outlines import gather_outline
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.options import Options, Rename
@@ -56,7 +56,7 @@ class ServerWriter(StorageWriter):
         rename: Rename | None = None,
         timeout: Timeout = None,
     ) -> None:
-        self._ps = ps
+        self._runtime = runtime_of(ps)
         self._name = name
         self._options = Options(use_shared_memory_pool=True, dtype=dtype, rename=rename)
         self._timeout = timeout
@@ -83,7 +83,7 @@ class ServerWriter(StorageWriter):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         """All the work is here, since only the coordinator gets to `finish`. A failure reaches every rank."""
-        ps, name, claimed = self._ps, self._name, False
+        runtime, name = self._runtime, self._name
         flat: dict[str, Any] = {}
         results: list[WriteResult] = []
 
@@ -99,21 +99,18 @@ class ServerWriter(StorageWriter):
                     results.append(WriteResult(item.index, data.nbytes, name))
                     yield fqn, _piece(item, data)
 
-        with ps._in_use():
-            try:
-                with ps._cluster.call("dcp.save", self._timeout) as call:
-                    call.step = "register"
-                    ps._replicator.forget_loaded()
-                    with ps._store.registering(name):
-                        claimed = True
-                        ps._store.register(name, [], pieces(), self._options, call.progress)
-                    ps._store.checkpoints[name].outline = _outline(flat, getattr(planner, "mappings", {}))
-                    replies = call.exchange(_SaveId(of_coordinator=self._save_id if self._coordinates else None))
-                    ps._gatherer.gather(call, name, next(filter(None, (r.of_coordinator for r in replies)), None))
-            except BaseException as error:
-                if claimed:
-                    ps._publisher.abandon(name, error)
-                raise
+        with (
+            runtime.in_use(),
+            runtime.cluster.call("dcp.save", self._timeout) as call,
+            runtime.registry.claim(name, self._options) as part,
+        ):
+            call.step = "register"
+            replies = call.exchange(_SaveId(of_coordinator=self._save_id if self._coordinates else None))
+            runtime.replicator.forget_loaded()
+            runtime.registry.place(part, [], pieces(), call.progress)
+            part.fill(call.progress)
+            part.outline = _outline(flat, getattr(planner, "mappings", {}))
+            runtime.registry.gather(call, name, part, next(filter(None, (r.of_coordinator for r in replies)), None))
         self._spent = True
         return _done(results)
 
@@ -153,7 +150,7 @@ class ServerReader(StorageReader):
     """`dcp.load(state, storage_reader=ServerReader(ps, name))` fills any sharding from a gathered checkpoint."""
 
     def __init__(self, ps: ParameterServer, name: str, *, timeout: Timeout = None) -> None:
-        self._ps = ps
+        self._runtime = runtime_of(ps)
         self._name = name
         self._timeout = timeout
         self._values: dict[str, Any] = {}
@@ -164,10 +161,10 @@ class ServerReader(StorageReader):
 
     def read_metadata(self) -> meta.Metadata:
         """Each tensor is shown as one chunk, since the server cuts regions itself."""
-        ps = self._ps
-        with ps._in_use(), ps._cluster.call("dcp.load", self._timeout) as call:
-            manifest, checkpoint = ps._gatherer.find(self._name)
-            state = gather_outline(ps._cluster, call, checkpoint)
+        runtime = self._runtime
+        with runtime.in_use(), runtime.cluster.call("dcp.load", self._timeout) as call:
+            manifest, checkpoint = runtime.registry.find(self._name)
+            state = gather_outline(runtime.cluster, call, checkpoint)
             call.barrier()
         some_tensor = torch.empty(0)  # DCP flattens a list only if it holds tensors.
         state = nesting.restore(nesting.outline(state, "", lambda name, _: name), lambda name: some_tensor)
@@ -201,10 +198,10 @@ class ServerReader(StorageReader):
                 targets.append(planner.resolve_tensor(item).detach())
                 piece = Piece.of_chunk(targets[-1], item.storage_offsets, self._shapes[fqn])
                 state.setdefault(fqn, Shards([])).pieces.append(piece)
-            receive_into(state, paths[self._ps.rank][1], strict=False)
+            receive_into(state, paths[self._runtime.cluster.rank][1], strict=False)
 
-        with self._ps._in_use():
-            self._ps._publisher.update(self._name, receive, UpdateOptions(self._timeout, None, None, False))
+        with self._runtime.in_use():
+            self._runtime.publisher.update(self._name, receive, UpdateOptions(self._timeout))
         for item, target in zip(items, targets, strict=True):
             planner.commit_tensor(item, target)
         for item in plan.items:

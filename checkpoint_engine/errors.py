@@ -1,7 +1,7 @@
 """Every error that this package raises, and the record of who failed where."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,6 +29,11 @@ class Failure:
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         trace = "".join(traceback.format_exception(error))
         return cls(rank, party, kind, step, _sendable(cause), _sendable(trace))
+
+    def as_error(self) -> "CheckpointEngineError":
+        """The error that was caught, for another process to raise. One that is not ours becomes a `RemoteError`."""
+        error_type = _type_for(self)
+        return error_type(self.cause.removeprefix(f"{error_type.__name__}: "))
 
     def __str__(self) -> str:
         who = f"rank {self.rank}" if self.party == "rank" else f"the {self.party} of rank {self.rank}"
@@ -144,6 +149,18 @@ def _type_for(failure: Failure) -> type[CheckpointEngineError]:
     for known in ours:
         ours += known.__subclasses__()
     return next((known for known in ours if failure.cause.startswith(f"{known.__name__}: ")), RemoteError)
+
+
+def require_same(what: str, values: Sequence[object]) -> None:
+    """`values` has one for each rank."""
+    for rank, value in enumerate(values):
+        if value != values[0]:
+            raise DisagreementError(f"ranks disagree on {what}: {values[0]!r} on rank 0, {value!r} on rank {rank}")
+
+
+def require_same_terms(terms: Sequence[Mapping[str, object]]) -> None:
+    for what in terms[0]:
+        require_same(what, [of_rank.get(what) for of_rank in terms])
 
 
 def name_ranks(ranks: list[int]) -> str:

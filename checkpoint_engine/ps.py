@@ -3,13 +3,9 @@
 import logging
 import os
 import runpy
-import threading
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +14,20 @@ import torch
 from checkpoint_engine import devices
 from checkpoint_engine.api import request_inference_to_update
 from checkpoint_engine.base.settings import Settings, Timeout
-from checkpoint_engine.base.threads import in_background
-from checkpoint_engine.cluster.cluster import Cluster
-from checkpoint_engine.cluster.default_group import DefaultGroup
 from checkpoint_engine.cluster.identity import identify
-from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.update import HEADLINE
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.publishing import Publisher, Source, Target, UpdateOptions
-from checkpoint_engine.registry.applying import apply_delta
-from checkpoint_engine.registry.gather import Gatherer
+from checkpoint_engine.publishing import Source, Target
 from checkpoint_engine.replication.fetch import Origin
-from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.replication.report import FetchReport
-from checkpoint_engine.saving.saver import Name, Saver
-from checkpoint_engine.sources.options import Options, Rename
-from checkpoint_engine.store.checkpoint import Files, as_paths
-from checkpoint_engine.store.snapshot import NamedTensors
-from checkpoint_engine.store.store import Store
+from checkpoint_engine.runtime import Runtime
+from checkpoint_engine.saving.saver import Name
+from checkpoint_engine.sources.options import Rename
+from checkpoint_engine.sources.tensors import NamedTensors
+from checkpoint_engine.store.checkpoint import Files
 
 __all__ = ["ParameterServer", "_get_physical_gpu_id", "request_inference_to_update"]
 
@@ -76,27 +66,13 @@ class ParameterServer:
         timeout_s = Settings.read().seconds(timeout)
         if mem_fraction is not None and not 0 < mem_fraction <= 1:
             raise UsageError(f"mem_fraction must be above 0 and at most 1, not {mem_fraction!r}")
-        self.rank, self.world_size, master = identify(rank, world_size, master_addr, master_port)
-        self._device = devices.for_rank(device, self.rank, gpu_count)
-        self.device_manager = DeviceManager(self._device.torch_device.type)
+        identity = identify(rank, world_size, master_addr, master_port)
+        self.rank, self.world_size = identity.rank, identity.world_size
+        chosen = devices.for_rank(device, self.rank, gpu_count)
+        self.device_manager = DeviceManager(chosen.torch_device.type)
         if device is None and self.device_manager.device_type == "cuda":
-            torch.cuda.set_device(self._device.torch_device)
-        self._lock = threading.RLock()
-        parts = ExitStack()
-        self._finalizer = weakref.finalize(self, _close, parts, os.getpid())
-        self._store = parts.enter_context(closing(Store(self._device, self.rank, self.world_size)))
-        self._default_group = parts.enter_context(closing(DefaultGroup()))
-        cluster = Cluster(self._device, self.rank, self.world_size, master, timeout_s)
-        self._resources = parts.enter_context(closing(Resources(cluster, self._device, mem_fraction)))
-        self._cluster = parts.enter_context(closing(cluster))
-        self._gatherer = Gatherer(cluster, self._store, self._device)
-        self._publisher = Publisher(self._resources, self._store, self._gatherer)
-        replicator = Replicator(cluster, self._device, self._store, self._gatherer, self._publisher.unregister)
-        self._replicator = parts.enter_context(closing(replicator))
-        if self.world_size > 1:
-            replicator.open(timeout_s)
-        self._store.apply_delta = partial(apply_delta, self._gatherer)
-        self._saver = parts.enter_context(closing(Saver(cluster, self._device, self._gatherer, timeout_s)))
+            torch.cuda.set_device(chosen.torch_device)
+        self._runtime = Runtime(identity, chosen, mem_fraction, timeout_s)
 
     def register_checkpoint(
         self,
@@ -127,27 +103,31 @@ class ParameterServer:
             rename: A function or a dict that gives a tensor's new name, or None to drop it.
             base: The gathered checkpoint to apply a delta to. `files` is then the delta's folder, on every rank.
         """
-        with self._in_use(), self._store.registering(checkpoint_name):
-            options = Options(
-                use_shared_memory_pool, use_inplace_pin_memory, unlink_files, replicated, dtype, rename, base
-            )
-            self._store.register(
-                checkpoint_name, as_paths(files), {} if named_tensors is None else named_tensors, options
+        options = {
+            "use_shared_memory_pool": use_shared_memory_pool,
+            "use_inplace_pin_memory": use_inplace_pin_memory,
+            "replicated": replicated,
+            "unlink_files": unlink_files,
+            "dtype": dtype,
+            "rename": rename,
+            "base": base,
+        }
+        with self._runtime.in_use():
+            self._runtime.registry.register(
+                checkpoint_name, files, {} if named_tensors is None else named_tensors, options
             )
 
     def unregister_checkpoint(self, checkpoint_name: str, force: bool = False) -> None:
         """Drop this rank's part. Local. With `force`, also free the pool."""
-        with self._in_use():
-            if not self._publisher.unregister(checkpoint_name):
+        with self._runtime.in_use():
+            if not self._runtime.registry.unregister(checkpoint_name):
                 logger.warning("cannot unregister checkpoint %r: there is none of that name", checkpoint_name)
             if force:
-                self._store.pool.clear()
+                self._runtime.registry.pool.clear()
 
     def gather_metas(self, checkpoint_name: str, *, timeout: Timeout = None) -> None:
         """Learn what every rank has registered under a name. Collective; a rank may have registered nothing."""
-        with self._in_use(), self._cluster.call("gather_metas", timeout) as call:
-            self._replicator.forget_loaded()
-            self._gatherer.gather(call, checkpoint_name)
+        self._runtime.gather(checkpoint_name, timeout)
 
     def update(
         self,
@@ -169,12 +149,14 @@ class ParameterServer:
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
         """
-        delivery = UpdateOptions(timeout, ranks, only, verify)
-        with self._in_use():
-            if (metas := self._replicator.loaded) is None:
-                return self._publisher.update(checkpoint_name, req_func, delivery)
-            name, fetched = self._replicator.hold_loaded(timeout, HEADLINE)
-            return _including(fetched, replace(self._publisher.update(name, req_func, delivery), name=metas.name))
+        options = UpdateOptions(timeout, ranks, only, verify)
+        with self._runtime.in_use():
+            if (metas := self._runtime.replicator.loaded) is None:
+                return self._runtime.publisher.update(checkpoint_name, req_func, options)
+            name, fetched = self._runtime.replicator.hold_loaded(timeout, HEADLINE)
+            return _including(
+                fetched, replace(self._runtime.publisher.update(name, req_func, options), name=metas.name)
+            )
 
     def publish(
         self,
@@ -199,10 +181,9 @@ class ParameterServer:
 
         If it fails, the name is free again. Old checkpoints are dropped first, so with `keep=1` none is left.
         """
-        delivery = UpdateOptions(timeout, ranks, only, verify)
-        with self._in_use():
-            self._replicator.forget_loaded()
-            return self._publisher.publish(checkpoint_name, source, register_options, keep, target, delivery)
+        options = UpdateOptions(timeout, ranks, only, verify)
+        with self._runtime.in_use():
+            return self._runtime.publisher.publish(checkpoint_name, source, register_options, keep, target, options)
 
     def save(
         self,
@@ -224,23 +205,23 @@ class ParameterServer:
             base: Write only the changes from this checkpoint, for `register_checkpoint(files=, base=)`.
             extra_files: Copied into the folder, such as the model's config and tokenizer.
         """
-        return self._saver.save(checkpoint_name, folder, base, extra_files, timeout)
+        return self._runtime.saver.save(checkpoint_name, folder, base, extra_files, timeout)
 
     def get_metas(self) -> dict[str, Any]:
         """What another job needs to fetch the checkpoint gathered last: plain data, with a secret in it.
 
         Local, and one rank's suffice. All ranks serve that checkpoint, unprompted, until it is unregistered.
         """
-        with self._in_use():
-            return self._replicator.get_metas()
+        with self._runtime.in_use():
+            return self._runtime.replicator.get_metas()
 
     def load_metas(self, metas: Mapping[str, Any]) -> None:
         """Until the next gather, every `update` delivers the checkpoint of `metas`, whatever name it is given.
 
         Local, on all ranks. The first such `update` fetches the checkpoint, unless this job has it.
         """
-        with self._in_use():
-            self._replicator.load_metas(metas)
+        with self._runtime.in_use():
+            self._runtime.replicator.load_metas(metas)
 
     def fetch(
         self, checkpoint_name: str, metas_or_url: Origin, base: str | None = None, timeout: Timeout = None
@@ -253,27 +234,24 @@ class ParameterServer:
 
         If it fails, the name is free again.
         """
-        with self._in_use():
-            self._replicator.forget_loaded()
-            return self._replicator.fetch(checkpoint_name, metas_or_url, base, timeout)
+        with self._runtime.in_use():
+            return self._runtime.replicator.fetch(checkpoint_name, metas_or_url, base, timeout)
 
     def init_process_group(self, *, timeout: Timeout = None) -> None:
         """Create torch.distributed's default group, unless there is one. Collective. The server needs none."""
-        with self._in_use(), self._cluster.call("init_process_group", timeout) as call:
+        with self._runtime.in_use(), self._runtime.cluster.call("init_process_group", timeout) as call:
             if self.device_manager.device_type == "cuda":
-                torch.cuda.set_device(self._device.torch_device)
-            self._default_group.ensure(call, self._cluster.groups, self._device.backend_name)
+                torch.cuda.set_device(self._runtime.device.torch_device)
+            self._runtime.default_group.ensure(call, self._runtime.cluster.groups, self._runtime.device.backend_name)
 
     def store_based_barrier(self, timeout: Timeout = None) -> None:
         """Wait for all ranks, with no process group."""
-        with self._in_use(), self._cluster.call("store_based_barrier", timeout) as call:
+        with self._runtime.in_use(), self._runtime.cluster.call("store_based_barrier", timeout) as call:
             call.barrier()
 
     def close(self) -> None:
         """Finish pending saves, and free everything. Local. Other ranks' collective calls fail from then on."""
-        self._saver.close()  # Without the lock: a save may be waiting for a call on another thread.
-        with self._lock:
-            self._finalizer()
+        self._runtime.close()
 
     def __enter__(self) -> "ParameterServer":
         return self
@@ -281,15 +259,10 @@ class ParameterServer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        if threading.current_thread().name == self._resources.request_thread_name:
-            raise UsageError("req_func cannot call its own server, which is busy until req_func has returned")
-        with self._lock:
-            if not self._finalizer.alive:
-                raise UsageError("this ParameterServer has been closed")
-            with self._cluster.sequence():
-                yield
+
+def runtime_of(server: ParameterServer) -> Runtime:
+    """For this package's other faces, which need more of a server than its public methods. Not public itself."""
+    return server._runtime
 
 
 def _including(fetched: FetchReport | None, report: Report) -> Report:
@@ -301,15 +274,6 @@ def _including(fetched: FetchReport | None, report: Report) -> Report:
         network_bytes=fetched.network_bytes + report.network_bytes,
         stages={"fetch": fetched.seconds, **report.stages},
     )
-
-
-def _close(parts: ExitStack, pid: int) -> None:
-    if os.getpid() != pid:
-        return  # A forked child must not free its parent's memory.
-    if in_background():
-        threading.Thread(target=parts.close).start()  # The garbage collector ran on a thread that closing joins.
-    else:
-        parts.close()
 
 
 if __name__ == "__main__":

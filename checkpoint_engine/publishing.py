@@ -1,106 +1,166 @@
-"""`publish`: register, gather and update in one call, keeping the last few versions."""
+"""`publish`: register, gather and update in one call, keeping the last few versions. And `update`, for any target."""
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
 
-from checkpoint_engine.delivery.rank.req_func import ReqFunc
+from checkpoint_engine.base import wire
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.delivery.rank.options import UpdateOptions
+from checkpoint_engine.delivery.rank.req_func import ReqFunc, require_callable
 from checkpoint_engine.delivery.rank.resources import Resources
-from checkpoint_engine.delivery.rank.update import HEADLINE, Update, UpdateOptions
+from checkpoint_engine.delivery.rank.update import deliver
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.engines.engine import Engine
 from checkpoint_engine.engines.rollout import Rollouts
-from checkpoint_engine.errors import Failure, UsageError
-from checkpoint_engine.registry.gather import Gatherer
+from checkpoint_engine.errors import UsageError, require_same_terms
+from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
+from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.store.checkpoint import Files, as_paths
+from checkpoint_engine.sources.tensors import NamedTensors
+from checkpoint_engine.store.checkpoint import Checkpoint, Files, as_paths
 from checkpoint_engine.store.segments import in_memory
-from checkpoint_engine.store.snapshot import NamedTensors
-from checkpoint_engine.store.store import Store
-
-__all__ = ["Publisher", "Source", "Target", "UpdateOptions"]
 
 Source = torch.nn.Module | NamedTensors | Files
 Target = ReqFunc | Engine | Sequence[Engine]
 
 
+class _Placed(wire.Message):
+    terms: dict[str, str]
+    unconsumed: bool  # This rank's source is an iterator.
+
+
 class Publisher:
-    def __init__(self, resources: Resources, store: Store, gatherer: Gatherer) -> None:
+    """Gives checkpoints to a `req_func`'s workers or to engines. Its methods are collective."""
+
+    def __init__(self, resources: Resources, registry: Registry, replicator: Replicator) -> None:
         self._resources = resources
         self._cluster = resources.cluster
-        self._store = store
-        self._gatherer = gatherer
-        self._published: list[str] = []  # Oldest first.
-        self._rollouts = Rollouts(self._cluster, lambda name: gatherer.find(name)[0], self._deliver)
+        self._registry = registry
+        self._replicator = replicator
+        self._rollouts = Rollouts(resources, registry)
 
-    def update(self, name: str, target: Target, delivery: UpdateOptions) -> Report:
-        if isinstance(target, Engine | Sequence):
-            return self._rollouts.run(name, [target] if isinstance(target, Engine) else target, delivery)
-        return self._deliver(name, lambda update: target, delivery)
-
-    def _deliver(self, name: str, req_func_for: Callable[[Update], ReqFunc], delivery: UpdateOptions) -> Report:
-        with (
-            closing(Update(self._resources)) as update,
-            self._cluster.call("update", delivery.timeout, HEADLINE, update) as call,
-        ):
-            manifest, checkpoint = self._gatherer.find(name)
-            req_func = req_func_for(update)
-            return update.run(call, manifest, checkpoint, req_func, delivery)
+    def update(self, name: str, target: Target, options: UpdateOptions) -> Report:
+        if not isinstance(target, Engine | Sequence):
+            return deliver(self._resources, lambda: self._registry.find(name), target, options)
+        start, stages = time.perf_counter(), defaultdict[str, float](float)
+        with _timed(stages, "ready"), self._cluster.call("update", options.timeout) as call:
+            gathered, options = self._registry.find(name), options.checked(self._cluster.world_size)
+            options.selected(gathered.manifest.layout.catalogue)  # A wrong name need pause no engine.
+            fleet = self._rollouts.meet(call, target, options)
+            call.barrier()
+        return _including(stages, start, self._rollouts.run(fleet, options, gathered))
 
     def publish(
-        self,
-        name: str,
-        source: Source,
-        options: Mapping[str, Any],
-        keep: int,
-        target: Target,
-        delivery: UpdateOptions,
+        self, name: str, source: Source, given: Mapping[str, Any], keep: int, target: Target, options: UpdateOptions
     ) -> Report:
-        start, claimed = time.perf_counter(), False
-        try:
-            with self._cluster.call("publish", delivery.timeout) as call:
-                call.step = "register"
-                if keep < 1:
-                    raise UsageError(f"keep must be at least 1, not {keep}")
-                while len(self._published) >= keep:  # First, so that the pool needs only `keep` arenas.
-                    self.unregister(self._published[0])
-                with self._store.registering(name):
-                    claimed = True
+        """`given` has the options of registering. All that can be refused unread is refused before any eviction."""
+        registry, start, stages = self._registry, time.perf_counter(), defaultdict[str, float](float)
+        with ExitStack() as until_the_end:
+            with self._cluster.call("publish", options.timeout) as call:
+                with _timed(stages, "register", call):
+                    options, surplus = options.checked(self._cluster.world_size), self._surplus(keep)
                     files, tensors = _split(source)
                     paths = as_paths(files)
-                    pooled = not any(path.exists() and in_memory(path) for path in paths)
-                    chosen = Options(**{"use_shared_memory_pool": pooled, **options})
-                    self._store.register(name, paths, tensors, chosen, call.progress)
-                registered = time.perf_counter()
-                self._gatherer.gather(call, name)
-            gathered = time.perf_counter()
-            report = self.update(name, target, delivery)
-        except BaseException as error:
-            if claimed:
-                self.abandon(name, error)
-            raise
-        self._published.append(name)
-        stages = {"register": registered - start, "gather": gathered - registered, **report.stages}
-        return replace(report, seconds=time.perf_counter() - start, stages=stages)
+                    pooled = keep > 0 and not any(path.exists() and in_memory(path) for path in paths)
+                    chosen = Options.of({"use_shared_memory_pool": pooled, **given})
+                    part = until_the_end.enter_context(registry.claim(name, chosen, surplus))
+                    registry.place(part, paths, tensors, call.progress)
+                    if part.uncopied:
+                        part.uncopied.require_data()
+                    terms = {"the checkpoint's name": name, "keep=0": str(keep == 0), **options.terms()}
+                    placed = call.exchange(_Placed(terms=terms, unconsumed=part.unconsumed))
+                    require_same_terms([reply.terms for reply in placed])
+                send = self._prepare(call, target, options, stages)
+                if any(reply.unconsumed for reply in placed):  # What an iterator yields must be copied at once.
+                    with _timed(stages, "register", call):
+                        self._evict(surplus)
+                        if part.unconsumed:
+                            part.fill(call.progress)
+                with _timed(stages, "gather", call):
+                    gathering = registry.lay_out(call, name, part)
+                    options.selected(gathering.layout.catalogue)
+                with _timed(stages, "register", call):
+                    self._evict(surplus)  # Before the filling, so that the pool needs only `keep` arenas.
+                    snapshot = self._fill(call, part, keep, until_the_end)
+                with _timed(stages, "gather", call):
+                    gathered = gathering.finish(registry.entries)
+                    if keep and not gathering.any_borrowed:
+                        registry.commit(call, gathering, gathered, published=True)
+                    else:
+                        call.barrier()
 
-    def abandon(self, name: str, error: BaseException) -> None:
-        """Free the name after a failed call. Other ranks may have finished an interrupted one and kept their parts,
-        which must not be gathered alone."""
-        self.unregister(name)
-        if not isinstance(error, Exception):
-            self._store.failures[name] = Failure.caught(error, self._cluster.rank, "rank", f"publish {name}")
+            report = send(gathered)
+            if keep and gathering.any_borrowed:
+                headline = f"The workers hold all of {name!r}, but its snapshot failed"
+                with self._cluster.call("publish", options.timeout, headline) as call, _timed(stages, "snapshot", call):
+                    if snapshot is not None:
+                        snapshot.wait(call)
+                    call.barrier()
+                    registry.commit(call, gathering, gathered, published=True)
+        return _including(stages, start, report)
 
-    def unregister(self, name: str) -> bool:
-        """Drop all that is known of a name. False if nothing was."""
-        if name in self._published:
-            self._published.remove(name)
-        registered = self._store.unregister(name)
-        return self._gatherer.manifests.pop(name, None) is not None or registered
+    def _surplus(self, keep: int) -> list[str]:
+        """The published checkpoints that one more leaves no room for."""
+        if not isinstance(keep, Real) or not (keep == 0 or keep >= 1):
+            raise UsageError(f"keep must be a number of checkpoints, 0 or more, not {keep!r}")
+        published = self._registry.published
+        return [name for age, name in zip(range(len(published), 0, -1), published, strict=True) if age >= keep]
+
+    def _prepare(
+        self, call: Call, target: Target, options: UpdateOptions, stages: dict[str, float]
+    ) -> Callable[[Gathered], Report]:
+        """Check the target, and wait until its engines are up. Returns the update itself."""
+        if isinstance(target, Engine | Sequence):
+            with _timed(stages, "ready"):
+                return partial(self._rollouts.run, self._rollouts.meet(call, target, options), options)
+        if call.rank in options.targets:
+            require_callable(target)
+        return lambda gathered: deliver(self._resources, lambda: gathered, target, options)
+
+    def _evict(self, names: list[str]) -> None:
+        self._replicator.forget_loaded()
+        for name in names:
+            self._registry.unregister(name)
+
+    def _fill(self, call: Call, part: Checkpoint, keep: int, until: ExitStack) -> BackgroundSnapshot | None:
+        """Make the part deliverable: from the caller's own tensors where that is faster, or else from a copy.
+
+        Workers that can map the arena load from it with no ring in between, so for them the copy comes first.
+        """
+        device, source = self._resources.device, part.uncopied
+        if source and not keep:
+            part.borrow(with_arena=False)
+        elif source and source.any_on(device.torch_device) and not self._resources.may_be_mapped(call.settings):
+            part.borrow(with_arena=True)
+            return until.enter_context(closing(BackgroundSnapshot(part, self._resources.snapshot_lane, call.timeout_s)))
+        else:
+            part.fill(call.progress)
+        return None
+
+
+@contextmanager
+def _timed(stages: dict[str, float], stage: str, call: Call | None = None) -> Iterator[None]:
+    """Add the block's seconds to a stage, which is also the step that a failure of `call` names."""
+    start = time.perf_counter()
+    if call is not None:
+        call.step = stage
+    yield
+    stages[stage] += time.perf_counter() - start
+
+
+def _including(stages: Mapping[str, float], start: float, report: Report) -> Report:
+    return replace(report, seconds=time.perf_counter() - start, stages={**stages, **report.stages})
 
 
 def _split(source: Any) -> tuple[Files, NamedTensors]:

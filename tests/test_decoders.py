@@ -24,7 +24,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Want, demand
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import join
-from checkpoint_engine.layout.plan import plan
+from checkpoint_engine.layout.plan import direct_plan
 from checkpoint_engine.layout.table import Table
 from checkpoint_engine.sources.safetensors_file import OpenFile, read_index
 
@@ -112,7 +112,7 @@ for number, shape in enumerate([(2, 3), (), (0, 4), (5,)]):
 LAYOUT = join("key", [HOLDINGS])
 CATALOGUE = LAYOUT.catalogue
 DEMAND = demand(LAYOUT, {(0,): Want.everything(CATALOGUE)})
-PLAN = plan(DEMAND, 0, True, 100, 1000)
+PLAN = direct_plan(DEMAND, 0, 100, 1000)
 MEMORY = torch.zeros(256, dtype=torch.uint8)
 
 

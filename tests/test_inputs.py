@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint_engine import ParameterServer, Piece, errors
-from checkpoint_engine.store import snapshot
+from checkpoint_engine.sources import tensors as tensor_source
 from tests.support.files import write_folder, write_raw, write_unaligned
 from tests.support.jobs import delivered
 from tests.support.tensors import ALL_DTYPES, FILE_DTYPES, fingerprints, model, noise
@@ -151,7 +151,7 @@ def test_ranks_divide_a_folder_even_with_more_ranks_than_files(job, route, place
     trio.each(lambda state: state.ps.register_checkpoint("a", files=[folder]))
     trio.each(lambda state: state.ps.gather_metas("a"))
     assert trio.update("a") == [fingerprints(model())] * 3
-    assert trio.each(lambda state: len(state.ps._store.checkpoints["a"].holdings.names)) == [4, 4, 4]
+    assert trio.each(lambda state: len(state.ps._runtime.registry.entries["a"].part.holdings.names)) == [4, 4, 4]
 
     trio.ranks[2].run(lambda state: state.ps.unregister_checkpoint("a"))
     assert all("unregistered its share" in str(e) for e in trio.errors(lambda state: state.ps.gather_metas("a")))
@@ -262,7 +262,7 @@ def test_bad_tensors(ps, cause, form):
 
 
 def test_too_many_tensors(ps, monkeypatch):
-    monkeypatch.setattr(snapshot, "MAX_TENSORS", 20)
+    monkeypatch.setattr(tensor_source, "MAX_TENSORS", 20)
     assert_refused(ps, ["limit of 20"], named_tensors=model(count=21))
 
 

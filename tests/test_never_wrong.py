@@ -31,7 +31,7 @@ def test_a_flipped_bit_in_the_store_is_caught_and_named(job, route):
     ] * 2
 
     def flip(state):
-        checkpoint = state.ps._store.checkpoints["a"]
+        checkpoint = state.ps._runtime.registry.entries["a"].part
         checkpoint.segments[0].memory[checkpoint.holdings.offset[5] + 77] ^= 4
 
     pair.ranks[1].run(flip)

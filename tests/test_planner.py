@@ -13,7 +13,7 @@ from checkpoint_engine.layout.copies import RING
 from checkpoint_engine.layout.demand import Want, demand
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import join
-from checkpoint_engine.layout.plan import plan
+from checkpoint_engine.layout.plan import direct_plan, peers, streamed_plan
 from checkpoint_engine.layout.ring import STAGES, place
 from tests.test_round_trip import SHAPES, cut, region
 
@@ -99,7 +99,11 @@ def test_every_wanted_element_is_delivered_exactly_once(forms, ranks, direct, bu
     wanted = demand(layout, {(rank,): Want.of(catalogue, slices[rank]) for rank in targets})
     assert (np.bincount(wanted.item, wanted.fragments.nbytes, len(wanted.item_bytes)) == wanted.item_bytes).all()
 
-    plans = [plan(wanted, rank, direct, bucket_bytes, rng.choice([0, 5000, 1 << 30])) for rank in range(ranks)]
+    plan = direct_plan if direct else streamed_plan
+    plans = [plan(wanted, rank, bucket_bytes, rng.choice([0, 5000, 1 << 30])) for rank in range(ranks)]
+    for rank, of_rank in enumerate(() if direct else plans):
+        sent_to = {send.peer for step in of_rank.steps for send in step.sends}
+        assert peers(wanted, rank) == (sent_to, {part.peer for step in of_rank.steps for part in step.receives})
     rings, seen, moved = [np.zeros(p.ring_bytes, np.int64) for p in plans], Counter(), np.zeros(ranks, np.int64)
     for steps in zip(*(p.steps for p in plans), strict=True):
         moved += carry_out(steps, rings, segments, direct, targets)
@@ -133,6 +137,6 @@ def test_three_stages_overlap_and_all_owners_copy_in_each_step():
         for index in range(40):
             held.add(f"{rank}.{index}", held.number(Kind.whole(1, (1024,))), 0, 1024 * index)
     layout = join("key", holdings)
-    steps = plan(demand(layout, {(0, 1, 2, 3): Want.everything(layout.catalogue)}), 2, False, 8192, 1 << 30).steps
+    steps = streamed_plan(demand(layout, {(0, 1, 2, 3): Want.everything(layout.catalogue)}), 2, 8192, 1 << 30).steps
     assert [step.slot.after for step in steps] == [max(0, index - 2) for index in range(20)]
     assert {(len(step.reads), tuple(part.peer for part in step.broadcasts)) for step in steps} == {(1, (0, 1, 2, 3))}

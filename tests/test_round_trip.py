@@ -120,7 +120,7 @@ def test_replicated_tensors_are_stored_once_and_evenly(job, route, lazy):
         replicated=True,
     )
     assert job.update("a") == [fingerprints(model())] * 3
-    assert job.each(lambda state: len(state.ps._store.checkpoints["a"].holdings.names)) == [4, 4, 4]
+    assert job.each(lambda state: len(state.ps._runtime.registry.entries["a"].part.holdings.names)) == [4, 4, 4]
 
 
 def test_a_large_tensor_goes_whole_through_small_buckets(job, route):

@@ -32,7 +32,7 @@ def costs(monkeypatch):
         (os, "posix_fallocate"),
         (cpu.CpuDevice, "pin"),
         (host.Mapping, "__init__"),
-        (planner, "_divide"),
+        (planner, "divide"),
     ]:
         original = getattr(owner, name)
 
@@ -79,7 +79,7 @@ def test_files_in_memory_are_not_copied_unless_asked(ps, route, shm, costs):
 
 def test_leased_memory_is_not_reused(ps):
     ps.register_checkpoint("a", named_tensors={"w": torch.ones(99)}, use_shared_memory_pool=True)
-    checkpoint = ps._store.checkpoints["a"]
+    checkpoint = ps._runtime.registry.entries["a"].part
     with checkpoint.lease():
         ps.unregister_checkpoint("a")
         ps.register_checkpoint("a", named_tensors={"w": torch.zeros(99)}, use_shared_memory_pool=True)

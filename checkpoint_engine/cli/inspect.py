@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from checkpoint_engine.errors import SourceError, VerificationError
+from checkpoint_engine.formats.saved import KEY, Saved
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.regions import blocks, common, whole
 from checkpoint_engine.layout.tiling import Region
@@ -18,7 +19,6 @@ from checkpoint_engine.registry.applying import open_delta
 from checkpoint_engine.sources.folder import find_saved, read_outline
 from checkpoint_engine.sources.reader import Reader, as_bytes
 from checkpoint_engine.sources.safetensors_file import OpenFile, read_index
-from checkpoint_engine.sources.saved import KEY, Saved
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cli import launch, seconds
 from checkpoint_engine.cli.update import ENDPOINT, ENGINES
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, RemoteError, UsageError
-from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.replication.metas import Metas, read_metas, write_metas
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class _Joiner:
             time.sleep(rest_s)
 
     def _look(self) -> tuple[Metas | None, bool]:
-        with self._ps._cluster.call("join", self._args.timeout) as call:
+        with runtime_of(self._ps).cluster.call("join", self._args.timeout) as call:
             metas, lapsed = None, False
             if call.rank == 0:
                 try:

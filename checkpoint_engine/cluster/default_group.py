@@ -21,7 +21,7 @@ class DefaultGroup:
         self._store: dist.TCPStore | None = None
 
     def ensure(self, call: Call, groups: Groups, backend: str) -> None:
-        members, timeout = call.control.members, timedelta(seconds=call.timeout_s)
+        members, timeout = call.members, timedelta(seconds=call.timeout_s)
         served = serve_store(members[0].address) if call.rank == 0 and not dist.is_initialized() else None
         offers = call.exchange(_Offer(initialized=dist.is_initialized(), port=served.port if served else 0))
         if len({offer.initialized for offer in offers}) > 1:

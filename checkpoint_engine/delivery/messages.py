@@ -47,6 +47,7 @@ class Hello(Credentials):
 
 class Wanted(Message):
     type: Literal["wanted"] = "wanted"
+    holds_layers: bool = False  # Its loader keeps a layer's tensors until it has them all.
 
 
 class Need(Message):
@@ -84,6 +85,7 @@ class Contents(Message):
     version: str
     catalogue: str
     partial: bool
+    rollback: bool  # The worker is to refuse unless this overwrites all that its failed updates wrote.
 
 
 class Open(Message):

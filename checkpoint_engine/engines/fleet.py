@@ -12,7 +12,6 @@ from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery.rank.req_func import Paths
-from checkpoint_engine.delivery.rank.update import Update
 from checkpoint_engine.engines.engine import Engine, Status
 from checkpoint_engine.engines.pairing import pair
 from checkpoint_engine.errors import PeerTimeoutError, RemoteError, UsageError
@@ -45,12 +44,12 @@ class Fleet:
         self.statuses: dict[str, Status] = {}  # Before the update.
         self.ranks: dict[str, list[int]] = {}
         self._rank = call.rank
-        self._devices = {rank: call.control.members[rank].device_id for rank in candidates}
+        self._devices = {rank: call.members[rank].device_id for rank in candidates}
         self._own: dict[str, Engine] = {}
         self._given_by: dict[str, list[int]] = {}
         self._latest: dict[str, Future[Any]] = {}
         given = call.exchange(_Given(engines=[(repr(engine), engine.is_local) for engine in engines]))
-        hosts = [member.host for member in call.control.members]
+        hosts = [member.host for member in call.members]
         for rank in candidates:
             for position, (label, is_local) in enumerate(given[rank].engines):
                 if is_local and hosts[rank] != hosts[0]:
@@ -97,7 +96,7 @@ class Fleet:
         own = [label for label in labels if self._speaker[label] == self._rank]
         futures = {label: self._start(label, partial(action, label, self._own[label])) for label in own}
         for future in futures.values():
-            future.add_done_callback(call.control.wake)
+            future.add_done_callback(call.wake)
         _wait(call, lambda: all(future.done() for future in futures.values()), call.timeout_s)
         statuses, troubles, absent = {}, {}, []
         for label, future in futures.items():
@@ -130,16 +129,17 @@ class Fleet:
     def targets(self, labels: Iterable[str]) -> list[int]:
         return sorted(rank for label in labels for rank in self.ranks[label])
 
-    def load(self, labels: Sequence[str], update: Update, paths: Paths) -> None:
-        """The `req_func`. A rank speaks for at most one engine, the one that its worker belongs to."""
-        for label in labels:
-            if self._speaker[label] == self._rank:
-                # Workers on GPUs choose by device id, so there it is enough to know the targets as a whole.
-                by_position = self._devices[self._rank].startswith("CPU-")
-                ranks = self.ranks[label] if by_position else [*self.targets(labels), *self.ranks[label]]
-                self._start(label, partial(self._own[label].load, dict(paths[rank] for rank in ranks))).result()
-                if not update.has_served(self._rank):
-                    raise RemoteError(f"{label} answered, but its worker did not take the update: see its log")
+    def spoken_for(self, labels: Sequence[str]) -> str | None:
+        """A rank speaks for at most one engine in an update: the one that its worker belongs to."""
+        return next((label for label in labels if self._speaker[label] == self._rank), None)
+
+    def load(self, labels: Sequence[str], paths: Paths) -> None:
+        """The `req_func` of an update of these engines."""
+        if (label := self.spoken_for(labels)) is not None:
+            # Workers on GPUs choose by device id, so there it is enough to know the targets as a whole.
+            by_position = self._devices[self._rank].startswith("CPU-")
+            ranks = self.ranks[label] if by_position else [*self.targets(labels), *self.ranks[label]]
+            self._start(label, partial(self._own[label].load, dict(paths[rank] for rank in ranks))).result()
 
 
 def require_none(troubles: Troubles) -> None:

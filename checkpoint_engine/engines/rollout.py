@@ -1,9 +1,8 @@
 """An update of engines: pause, deliver, resume. None resumes unless it holds one whole version."""
 
 import logging
-import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,14 +10,15 @@ from typing import NamedTuple
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.cluster.cluster import Cluster
-from checkpoint_engine.delivery.rank.req_func import ReqFunc
-from checkpoint_engine.delivery.rank.update import Update, UpdateOptions, target_ranks
+from checkpoint_engine.delivery.rank.options import UpdateOptions
+from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.delivery.rank.update import deliver
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.engines.engine import INCOMPLETE, Engine
 from checkpoint_engine.engines.fleet import Fleet, Troubles, require_none
 from checkpoint_engine.errors import CheckpointEngineError, UsageError, name_some
-from checkpoint_engine.registry.gather import Manifest
+from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ class _Release(NamedTuple):
 
     name: str
     version: str
-    only: list[str] | None
-    tensors: list[str]
+    only: Iterable[str] | None
 
 
 class _Paused(wire.Message):
@@ -39,46 +38,44 @@ class _Paused(wire.Message):
 class Rollouts:
     """Updates engines, and remembers what each was last given. All ranks take the same steps and keep the same."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        find: Callable[[str], Manifest],
-        deliver: Callable[[str, Callable[[Update], ReqFunc], UpdateOptions], Report],
-    ) -> None:
-        self._cluster = cluster
-        self._find = find
-        self._deliver = deliver
+    def __init__(self, resources: Resources, registry: Registry) -> None:
+        self._resources = resources
+        self._cluster = resources.cluster
+        self._registry = registry
         self._held: dict[str, _Release] = {}
 
-    def run(self, name: str, engines: Sequence[Engine], delivery: UpdateOptions) -> Report:
-        start = time.perf_counter()
-        with self._cluster.call("update", delivery.timeout) as call:
-            release = self._release(name, delivery.only)
-            if strays := [engine for engine in engines if not isinstance(engine, Engine)]:
-                raise UsageError(f"expected engines, such as VllmEngine(url), but got a {type(strays[0]).__name__}")
-            call.step = "wait for engines"
-            fleet = Fleet(call, engines, target_ranks(delivery.ranks, self._cluster.world_size))
-            fleet.meet(call)
-            torn = [label for label, status in fleet.statuses.items() if status.version == INCOMPLETE]
-            if torn and release.only is not None:
-                raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without only=")
-            call.barrier()
+    def meet(self, call: Call, target: Engine | Sequence[Engine], options: UpdateOptions) -> Fleet:
+        """Wait until the engines are up, and refuse them if they cannot take the update. It changes nothing."""
+        engines = [target] if isinstance(target, Engine) else target
+        if strays := [engine for engine in engines if not isinstance(engine, Engine)]:
+            raise UsageError(f"expected engines, such as VllmEngine(url), but got a {type(strays[0]).__name__}")
+        call.step = "wait for engines"
+        fleet = Fleet(call, engines, options.targets)
+        fleet.meet(call)
+        torn = [label for label, status in fleet.statuses.items() if status.version == INCOMPLETE]
+        if torn and options.only is not None:
+            raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without only=")
+        return fleet
+
+    def run(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered) -> Report:
+        name = gathered.manifest.name
+        release = _Release(name, gathered.manifest.version, options.only)
         labels, ready, touched = list(fleet.ranks), time.perf_counter(), False
         try:
-            with self._cluster.call("update", delivery.timeout) as call:
+            with self._cluster.call("update", options.timeout) as call:
                 call.step = "pause"
                 require_none(fleet.tell(call, labels, partial(_pause, fleet, call.timeout_s)))
             paused, touched = time.perf_counter(), True
             try:
-                report = self._send(fleet, labels, release, delivery)
+                report = self._send(fleet, labels, gathered, options)
             except CheckpointEngineError as error:
                 touched = any(state != "untouched" for state in error.workers.values())
                 raise
             loaded = time.perf_counter()
-            with self._cluster.call("update", delivery.timeout) as call:
+            with self._cluster.call("update", options.timeout) as call:
                 require_none(_seal(call, fleet, labels, release.version))
         except CheckpointEngineError as error:
-            outcome = self._recover(fleet, release if touched else None, error, delivery)
+            outcome = self._recover(fleet, touched, options)
             error.args = (f"{error}\n{outcome}",)
             raise
         except BaseException:
@@ -86,57 +83,40 @@ class Rollouts:
             raise
         self._held.update(dict.fromkeys(labels, release))
         headline = f"The engines hold all of {name!r}, but some may stay paused"
-        with self._cluster.call("update", delivery.timeout, headline) as call:
+        with self._cluster.call("update", options.timeout, headline) as call:
             require_none(_resume(call, fleet, labels))
             end = time.perf_counter()
             pause_s = max(reply.seconds for reply in call.exchange(_Paused(seconds=end - ready)))
-        stages = {"ready": ready - start, "pause": paused - ready, **report.stages, "resume": end - loaded}
-        return replace(report, seconds=time.perf_counter() - start, pause_seconds=pause_s, stages=stages)
+        stages = {"pause": paused - ready, **report.stages, "resume": end - loaded}
+        return replace(report, pause_seconds=pause_s, stages=stages)
 
-    def _release(self, name: str, only: Iterable[str] | None) -> _Release:
-        manifest = self._find(name)
-        if only is None:
-            return _Release(name, manifest.version, None, manifest.layout.catalogue.names)
-        names = [only] if isinstance(only, str) else list(only)
-        manifest.layout.catalogue.find(names)  # A wrong name need pause no engine.
-        return _Release(name, manifest.version, names, names)
+    def _send(self, fleet: Fleet, labels: list[str], gathered: Gathered, options: UpdateOptions) -> Report:
+        options = replace(options, ranks=fleet.targets(labels), engine=fleet.spoken_for(labels))
+        return deliver(self._resources, lambda: gathered, partial(fleet.load, labels), options)
 
-    def _send(self, fleet: Fleet, labels: list[str], release: _Release, delivery: UpdateOptions) -> Report:
-        delivery = delivery._replace(ranks=fleet.targets(labels), only=release.only)
-        return self._deliver(release.name, lambda update: partial(fleet.load, labels, update), delivery)
-
-    def _recover(
-        self, fleet: Fleet, failed: _Release | None, error: CheckpointEngineError, delivery: UpdateOptions
-    ) -> str:
-        """Bring back all engines that can be. `failed` is None if no weight has changed. Says where each stands."""
+    def _recover(self, fleet: Fleet, touched: bool, options: UpdateOptions) -> str:
+        """Bring back all engines that can be, and say where each stands. `touched`: weights may have changed."""
         outcomes: dict[str, str] = {}
         groups: dict[str, list[str]] = {}  # By the version to go back to.
         for label, status in fleet.statuses.items():
-            if failed is None and not status.serving:
+            if not touched and not status.serving:
                 outcomes[label] = "stays paused, as it was before"
-                with suppress(CheckpointEngineError), self._cluster.call("restore", delivery.timeout) as call:
+                with suppress(CheckpointEngineError), self._cluster.call("restore", options.timeout) as call:
                     _seal(call, fleet, [label], status.version, flush=False)
-            elif failed is not None and (obstacle := self._obstacle(label, failed, error)):
-                outcomes[label] = _stays_paused(obstacle)
+            elif touched and label not in self._held:
+                outcomes[label] = _stays_paused("this server has given it no earlier version to restore")
             else:
-                groups.setdefault(status.version if failed is None else self._held[label].version, []).append(label)
+                groups.setdefault(self._held[label].version if touched else status.version, []).append(label)
         for version, labels in groups.items():
-            previous = None if failed is None else self._held[labels[0]]
-            troubles = self._restore(fleet, labels, version, previous, delivery)
+            previous = self._held[labels[0]] if touched else None
+            troubles = self._restore(fleet, labels, version, previous, options)
             success = f"was restored to {previous.name!r}, and serves" if previous else "is unchanged, and serves"
             for label in labels:
                 outcomes[label] = _stays_paused(troubles[label]) if label in troubles else success
         return "\n".join(f"{label} {outcome}." for label, outcome in outcomes.items())
 
-    def _obstacle(self, label: str, failed: _Release, error: CheckpointEngineError) -> str | None:
-        if (previous := self._held.get(label)) is None:
-            return "this server has given it no earlier version to restore"
-        if stale := _unrestorable(failed, previous, error):
-            return f"its last update, {previous.name!r}, left out {name_some(sorted(stale))}"
-        return None
-
     def _restore(
-        self, fleet: Fleet, labels: list[str], version: str, previous: _Release | None, delivery: UpdateOptions
+        self, fleet: Fleet, labels: list[str], version: str, previous: _Release | None, options: UpdateOptions
     ) -> Troubles:
         troubles: Troubles = {}
 
@@ -145,40 +125,27 @@ class Rollouts:
 
         try:
             if previous is not None:
-                with self._cluster.call("restore", delivery.timeout) as call:
-                    self._require_unchanged(previous)
+                with self._cluster.call("restore", options.timeout) as call:
+                    gathered = self._find(previous)
                     troubles |= fleet.tell(call, labels, lambda _, engine: engine.status(call.timeout_s))
                     troubles |= fleet.tell(call, sound(), lambda _, e: e.set_version(INCOMPLETE, call.timeout_s))
                 if sound():
-                    self._send(fleet, sound(), previous, delivery)
-            with self._cluster.call("restore", delivery.timeout) as call:
+                    self._send(fleet, sound(), gathered, replace(options, only=previous.only, rollback=True))
+            with self._cluster.call("restore", options.timeout) as call:
                 troubles |= _seal(call, fleet, sound(), version, flush=previous is not None)
                 troubles |= _resume(call, fleet, sound())
         except CheckpointEngineError as error:
             troubles |= dict.fromkeys(sound(), str(error).partition("\n")[0])
         return troubles
 
-    def _require_unchanged(self, previous: _Release) -> None:
-        try:
-            if self._find(previous.name).version == previous.version:
-                return
-        except UsageError:
-            pass
-        raise UsageError(f"{previous.name!r}, which it held before, is no longer registered")
-
-
-def _unrestorable(failed: _Release, previous: _Release, error: CheckpointEngineError) -> set[str]:
-    """The tensors that may have changed, and that the previous update did not have.
-
-    If that was a whole model, one that a worker refused is not among them. Engines shorten names, so it is known by
-    a part of its name that the error has and no earlier tensor had.
-    """
-    new = set(failed.tensors).difference(previous.tensors)
-    if previous.only is not None:
-        return new
-    causes = " ".join(failure.cause for failure in error.failures if failure.party == "worker")
-    refused = set(re.findall(r"\w+", causes)) - {part for name in previous.tensors for part in name.split(".")}
-    return {name for name in new if refused.isdisjoint(name.split("."))}
+    def _find(self, previous: _Release) -> Gathered:
+        found = self._registry.look_up(previous.name)
+        if found is None or found.manifest.version != previous.version:
+            raise UsageError(
+                f"{previous.name!r}, which it held before, is no longer registered "
+                "(a publish can be undone only if it and the one before kept their snapshots: pass keep=2)"
+            )
+        return found
 
 
 def _pause(fleet: Fleet, timeout_s: float, label: str, engine: Engine) -> None:

@@ -48,6 +48,17 @@ def group_starts(*keys: Ints) -> Ints:
     return np.flatnonzero(changed)
 
 
+def append(totals: Ints, group: Ints, nbytes: Ints) -> Ints:
+    """Put each size, aligned, at the end of its group, growing `totals`. Returns where each starts."""
+    order = np.argsort(group, kind="stable")
+    group, room = group[order], aligned(nbytes)[order]
+    before = np.cumsum(room) - room
+    offsets = np.empty_like(before)
+    offsets[order] = totals[group] + before - before[np.searchsorted(group, group)]
+    np.add.at(totals, group, room)
+    return offsets
+
+
 def describe(start: Sequence[int], size: Sequence[int]) -> str:
     return "[" + ", ".join(f"{low}:{low + count}" for low, count in zip(start, size, strict=True)) + "]"
 

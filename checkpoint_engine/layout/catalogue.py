@@ -10,6 +10,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
 from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout import names as naming
 from checkpoint_engine.layout.boxes import describe
 
 
@@ -19,6 +20,8 @@ class _Header(wire.Message):
 
 @dataclass(frozen=True, eq=False)
 class Catalogue:
+    """A row for each tensor. Its position here is a tensor's number everywhere else."""
+
     names: list[str]
     dtype: Ints
     ndim: Ints
@@ -42,6 +45,15 @@ class Catalogue:
     @cached_property
     def total_bytes(self) -> int:
         return int((self.shape.prod(1) * self.itemsize).sum())
+
+    @cached_property
+    def layer(self) -> Ints:
+        return naming.layers(self.names)
+
+    @cached_property
+    def bundle(self) -> Ints:
+        """Equal for tensors that a loader must see in one call."""
+        return naming.bundles(self.names)
 
     def find(self, names: Iterable[str]) -> Ints:
         names = list(names)

@@ -86,9 +86,18 @@ class Demand:
         return nbytes
 
     @cached_property
+    def fragment_counts(self) -> Ints:
+        """For each item."""
+        return np.bincount(self.item, minlength=len(self.items.tensor))
+
+    @cached_property
+    def bundle_bytes(self) -> Ints:
+        """What all workers together want of each bundle, by the number of its first tensor."""
+        return np.bincount(self.layout.catalogue.bundle[self.items.tensor], self.item_bytes, 1).astype(np.int64)
+
+    @cached_property
     def largest_bytes(self) -> int:
-        """The most that is wanted of any one tensor, by all workers together."""
-        return int(np.bincount(self.items.tensor, self.item_bytes, 1).max())
+        return int(self.bundle_bytes.max())
 
     @cached_property
     def total_bytes(self) -> int:

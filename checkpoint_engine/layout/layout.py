@@ -23,7 +23,8 @@ class Layout:
     key: str
     catalogue: Catalogue
     pieces: Boxes  # Non-empty, disjoint, sorted by tensor. Segments are numbered across ranks, in rank order.
-    twins: Boxes  # Rows 2i and 2i + 1 are one region held twice: their bytes must agree.
+    twins: Boxes  # Each copy of the regions that are held more than once.
+    twin_pairs: Ints  # Pairs of rows in `twins` whose bytes must agree.
 
 
 def join(key: str, holdings: Sequence[Holdings]) -> Layout:
@@ -64,7 +65,7 @@ def join(key: str, holdings: Sequence[Holdings]) -> Layout:
     return Layout(key, catalogue, *_resolve(catalogue, held_pieces, kind, kinds))
 
 
-def _resolve(catalogue: Catalogue, held: Boxes, kind: Ints, kinds: list[Kind]) -> tuple[Boxes, Boxes]:
+def _resolve(catalogue: Catalogue, held: Boxes, kind: Ints, kinds: list[Kind]) -> tuple[Boxes, Boxes, Ints]:
     """Choose a home for each element. Of equal pieces, the least burdened owner's is used."""
     bounds = np.searchsorted(held.tensor, np.arange(len(catalogue) + 1))
     whole = (np.diff(bounds) == 1) & (held.size[bounds[:-1]] == catalogue.shape).all(1)
@@ -97,7 +98,9 @@ def _resolve(catalogue: Catalogue, held: Boxes, kind: Ints, kinds: list[Kind]) -
 
     plain = np.flatnonzero(as_held[held.tensor] & (held.nbytes > 0))
     pieces = _cut(held, kept, plain)
-    return pieces.take(np.argsort(pieces.tensor, kind="stable")), _cut(held, twins, plain[:0])
+    distinct: dict[tuple[int, Region], int] = {}
+    pairs = np.array([distinct.setdefault(twin, len(distinct)) for twin in twins], np.int64).reshape(-1, 2)
+    return pieces.take(np.argsort(pieces.tensor, kind="stable")), _cut(held, list(distinct), plain[:0]), pairs
 
 
 def _tile(name: str, kinds: list[Kind], owners: Ints) -> tuple[list[list[int]], Tiling, bool]:

@@ -5,19 +5,18 @@ or receives, then the tensors that it assembles. A part is the fragments that on
 packed; it looks the same in every ring, so it travels in one transfer.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.layout.boxes import aligned, group_starts, is_dense, row_major
+from checkpoint_engine.layout.boxes import Boxes, aligned, append, group_starts, is_dense, row_major
 from checkpoint_engine.layout.copies import RING, Copy, Side, copies
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.ring import Slot, place
+from checkpoint_engine.layout.steps import divide, layers_are_shared
 from checkpoint_engine.layout.table import Table
-
-_MAX_BUCKET_TENSORS = 2048
 
 
 class Transfer(NamedTuple):
@@ -38,129 +37,141 @@ class Step(NamedTuple):
     bucket: int | None  # None if this rank's worker wants nothing of the step.
 
 
+class OwnFragments(NamedTuple):
+    """The fragments that a rank copies in on the streamed route. Each lies dense in the ring."""
+
+    boxes: Boxes
+    step: Ints
+    offset: Ints
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """All that one rank does in one pass, and the table that its worker is given."""
+
     steps: list[Step]
     table: Table
     items: Ints  # For each row of the table.
+    own: OwnFragments
     segments: list[int]  # Those that the steps read.
     ring_bytes: int
     delivered_bytes: int
     network_bytes: int  # Received by this rank.
 
 
-def plan(demand: Demand, rank: int, direct: bool, bucket_bytes: int, budget_bytes: int) -> Plan:
-    fragments, item, items = demand.fragments, demand.item, demand.items
-    nbytes, itemsize = fragments.nbytes, fragments.stride[:, -1]
-    count = np.bincount(item, minlength=len(items.tensor))
-    single = count[item] == 1
-    item_step = _divide(demand, count, direct, bucket_bytes)
-    steps = int(item_step.max(initial=-1)) + 1
-    step = item_step[item]
-    mine = demand.wanted_by(rank)
+def direct_plan(demand: Demand, rank: int, bucket_bytes: int, budget_bytes: int) -> Plan:
+    """The worker maps the owners' segments. Only items that it cannot use as they lie there are built in the ring."""
+    fragments, item = demand.fragments, demand.item
+    single = demand.fragment_counts[item] == 1
+    usable = single & is_dense(fragments.size, fragments.stride) & (fragments.offset % fragments.stride[:, -1] == 0)
+    ring = _RingLayout(demand, rank, divide(demand, bucket_bytes, by_layer=True, paced=False), usable)
+    ring.lay_out(np.empty(0, np.int64), budget_bytes)
+    loose = ring.loose
+    reads = ring.copies(loose, fragments.segment[loose], ring.in_segments(loose), ring.in_items(), single[loose])
+    return ring.plan(reads, memory=fragments.segment[usable], offset=fragments.offset[usable])
 
-    if direct:
-        usable = single & is_dense(fragments.size, fragments.stride) & (fragments.offset % itemsize == 0)
-        packed = np.empty(0, np.int64)
-    else:
-        usable = single
-        packed = np.flatnonzero(mine[item] | (fragments.owner == rank))
-        keys = (fragments.offset, fragments.segment, demand.audience[item], step)
-        packed = packed[np.lexsort([key[packed] for key in keys])]
-    loose = np.flatnonzero(mine[item] & ~usable)
-    built = np.unique(item[loose])
 
-    # Lay out each slot, then the slots in the ring.
-    slot_bytes = np.zeros(steps, np.int64)
-    fragment_at, item_at = np.zeros(len(item), np.int64), np.zeros(len(mine), np.int64)
-    fragment_at[packed] = _append(slot_bytes, step[packed], nbytes[packed])
-    item_at[built] = _append(slot_bytes, item_step[built], demand.item_bytes[built])
-    slots = place(slot_bytes.tolist(), budget_bytes)
-    slot_at = np.array([slot.offset_bytes for slot in slots], np.int64)
-    fragment_at += slot_at[step]
-    item_at += slot_at[item_step]
+def streamed_plan(demand: Demand, rank: int, bucket_bytes: int, budget_bytes: int, holds_layers: bool = False) -> Plan:
+    """Every byte passes through the ring. `holds_layers`: some worker keeps a layer's tensors until it has them all."""
+    fragments, item = demand.fragments, demand.item
+    usable = demand.fragment_counts[item] == 1
+    by_layer = holds_layers or layers_are_shared(demand)
+    ring = _RingLayout(demand, rank, divide(demand, bucket_bytes, by_layer, paced=True), usable)
+    packed = np.flatnonzero(ring.wanted[item] | (fragments.owner == rank))
+    keys = (fragments.offset, fragments.segment, demand.audience[item], ring.step)
+    packed = packed[np.lexsort([key[packed] for key in keys])]
+    ring.lay_out(packed, budget_bytes)
 
-    item_stride = row_major(items.size[item[loose]], itemsize[loose])
-    within = ((fragments.start[loose] - items.start[item[loose]]) * item_stride).sum(1)
-    in_item = Side(item_at[item[loose]] + within, item_stride)
-    reads: list[list[Copy]]
-    assemblies: list[list[Copy]]
-
-    def copy(rows: Ints, segment: Ints, source: Side, target: Side, may_pad: Any) -> list[list[Copy]]:
-        return copies(steps, step[rows], segment, fragments.size[rows], source, target, may_pad)
-
-    def in_segment(rows: Ints) -> Side:
-        return Side(fragments.offset[rows], fragments.stride[rows])
-
-    def in_part(rows: Ints) -> Side:
-        return Side(fragment_at[rows], row_major(fragments.size[rows], itemsize[rows]))
-
-    if direct:
-        reads = copy(loose, fragments.segment[loose], in_segment(loose), in_item, single[loose])
-        assemblies = [[] for _ in range(steps)]
-    else:
-        own = packed[fragments.owner[packed] == rank]
-        reads = copy(own, fragments.segment[own], in_segment(own), in_part(own), True)
-        assemblies = copy(loose, np.full(len(loose), RING), in_part(loose), in_item, False)
-    sends, receives, broadcasts = _transfers(demand, rank, steps, packed, step[packed], fragment_at[packed])
-
-    memory = np.full(len(mine), RING)
-    item_at[item[usable]] = (fragments.offset if direct else fragment_at)[usable]
-    if direct:
-        memory[item[usable]] = fragments.segment[usable]
-    item_at[count == 0] = 0
-    rows = np.flatnonzero(mine)
-    rows = rows[np.argsort(item_step[rows], kind="stable")]
-    offered, bucket = np.unique(item_step[rows], return_inverse=True)
-    numbers = {step: number for number, step in enumerate(offered.tolist())}
-    buckets = [numbers.get(step) for step in range(steps)]
-    return Plan(
-        steps=list(map(Step, slots, reads, sends, receives, broadcasts, assemblies, buckets)),
-        table=Table(items.tensor[rows], items.size[rows], memory[rows], item_at[rows], bucket),
-        items=rows,
-        segments=sorted({read.segment for of_step in reads for read in of_step}),
-        ring_bytes=int((slot_at + slot_bytes).max(initial=0)),
-        delivered_bytes=int(demand.item_bytes[rows].sum()),
-        network_bytes=int(nbytes[packed][fragments.owner[packed] != rank].sum()),
+    own, loose = packed[fragments.owner[packed] == rank], ring.loose
+    reads = ring.copies(own, fragments.segment[own], ring.in_segments(own), ring.in_parts(own), True)
+    assemblies = ring.copies(loose, np.full(len(loose), RING), ring.in_parts(loose), ring.in_items(), False)
+    transfers = _transfers(demand, rank, ring.steps, packed, ring.step[packed], ring.fragment_at[packed])
+    local = ring.plan(reads, memory=RING, offset=ring.fragment_at[usable])
+    return replace(
+        local,
+        steps=[
+            step._replace(sends=sends, receives=receives, broadcasts=broadcasts, assemblies=assembled)
+            for step, sends, receives, broadcasts, assembled in zip(local.steps, *transfers, assemblies, strict=True)
+        ],
+        own=OwnFragments(fragments.take(own), ring.step[own], ring.fragment_at[own]),
+        network_bytes=int(fragments.nbytes[packed][fragments.owner[packed] != rank].sum()),
     )
 
 
-def _divide(demand: Demand, count: Ints, direct: bool, bucket_bytes: int) -> Ints:
-    """The step of each item. The items of one tensor share a step, and fit any rank's slot together."""
-    tensor, fragments = demand.items.tensor, demand.fragments
-    room = np.bincount(demand.item, aligned(fragments.nbytes), len(tensor)).astype(np.int64)
-    room += np.where(count > 1, aligned(demand.item_bytes), 0)
-    tensors, number = np.unique(tensor, return_inverse=True)
-    cost = np.bincount(number, room).astype(np.int64)
-    cost = np.maximum(cost, max(1, bucket_bytes // _MAX_BUCKET_TENSORS))
+class _RingLayout:
+    """Where things lie in one rank's ring, on either route. Arrays of rows number the demand's fragments.
 
-    order = np.arange(len(tensors))
-    if not direct and len(fragments):
-        # Advance through all owners' tensors at the same pace, so that they all copy in at once.
-        owner = fragments.owner[np.minimum(np.searchsorted(fragments.tensor, tensors), len(fragments) - 1)]
-        total = np.zeros(int(owner.max()) + 1, np.int64)
-        order = np.argsort(_append(total, owner, cost) / total[owner], kind="stable")
+    A `usable` fragment is a whole item that the worker can take as it lies. The other fragments that this rank's worker
+    wants are `loose`, and their items are built in the slot.
+    """
 
-    ends = np.cumsum(cost[order])
-    step = np.empty(len(tensors), np.int64)
-    done = steps = 0
-    while done < len(tensors):
-        used = ends[done - 1] if done else 0
-        upto = max(done + 1, int(np.searchsorted(ends, used + bucket_bytes, "right")))
-        step[order[done:upto]] = steps
-        done, steps = upto, steps + 1
-    return step[number]
+    def __init__(self, demand: Demand, rank: int, item_step: Ints, usable: Any) -> None:
+        self.steps = int(item_step.max(initial=-1)) + 1
+        self.step = item_step[demand.item]
+        self.wanted = demand.wanted_by(rank)
+        self.loose = np.flatnonzero(self.wanted[demand.item] & ~usable)
+        self.fragment_at = np.zeros(len(demand.item), np.int64)
+        self._item_at = np.zeros(len(item_step), np.int64)
+        self._demand, self._fragments, self._item_step, self._usable = demand, demand.fragments, item_step, usable
+        self._slots: list[Slot] = []
+
+    def lay_out(self, packed: Ints, budget_bytes: int) -> None:
+        """Each slot holds its `packed` fragments, then its built items."""
+        demand, built = self._demand, np.unique(self._demand.item[self.loose])
+        slot_bytes = np.zeros(self.steps, np.int64)
+        self.fragment_at[packed] = append(slot_bytes, self.step[packed], self._fragments.nbytes[packed])
+        self._item_at[built] = append(slot_bytes, self._item_step[built], demand.item_bytes[built])
+        self._slots = place(slot_bytes.tolist(), budget_bytes)
+        slot_at = np.array([slot.offset_bytes for slot in self._slots], np.int64)
+        self.fragment_at += slot_at[self.step]
+        self._item_at += slot_at[self._item_step]
+
+    def in_segments(self, rows: Ints) -> Side:
+        return Side(self._fragments.offset[rows], self._fragments.stride[rows])
+
+    def in_parts(self, rows: Ints) -> Side:
+        return Side(self.fragment_at[rows], row_major(self._fragments.size[rows], self._fragments.stride[rows, -1]))
+
+    def in_items(self) -> Side:
+        """Of the loose fragments."""
+        items, item = self._demand.items, self._demand.item[self.loose]
+        stride = row_major(items.size[item], self._fragments.stride[self.loose, -1])
+        within = ((self._fragments.start[self.loose] - items.start[item]) * stride).sum(1)
+        return Side(self._item_at[item] + within, stride)
+
+    def copies(self, rows: Ints, segment: Ints, source: Side, target: Side, may_pad: Any) -> list[list[Copy]]:
+        return copies(self.steps, self.step[rows], segment, self._fragments.size[rows], source, target, may_pad)
+
+    def plan(self, reads: list[list[Copy]], memory: Ints | int, offset: Ints) -> Plan:
+        """A plan that only reads. `memory` and `offset` say where the usable fragments lie."""
+        demand, items, nothing = self._demand, self._demand.items, np.empty(0, np.int64)
+        item_memory, item_at = np.full(len(self.wanted), RING), self._item_at.copy()
+        item_memory[demand.item[self._usable]], item_at[demand.item[self._usable]] = memory, offset
+        item_at[demand.fragment_counts == 0] = 0
+        rows = np.flatnonzero(self.wanted)
+        rows = rows[np.argsort(self._item_step[rows], kind="stable")]
+        offered, bucket = np.unique(self._item_step[rows], return_inverse=True)
+        numbers = {step: number for number, step in enumerate(offered.tolist())}
+        return Plan(
+            steps=[Step(slot, reads[step], [], [], [], [], numbers.get(step)) for step, slot in enumerate(self._slots)],
+            table=Table(items.tensor[rows], items.size[rows], item_memory[rows], item_at[rows], bucket),
+            items=rows,
+            own=OwnFragments(self._fragments.take(nothing), nothing, nothing),
+            segments=sorted({read.segment for of_step in reads for read in of_step}),
+            ring_bytes=max((slot.offset_bytes + slot.nbytes for slot in self._slots), default=0),
+            delivered_bytes=int(demand.item_bytes[rows].sum()),
+            network_bytes=0,
+        )
 
 
-def _append(totals: Ints, group: Ints, nbytes: Ints) -> Ints:
-    """Put each size at the end of its group, growing `totals`, and say where each starts."""
-    order = np.argsort(group, kind="stable")
-    group, room = group[order], aligned(nbytes)[order]
-    before = np.cumsum(room) - room
-    offsets = np.empty_like(before)
-    offsets[order] = totals[group] + before - before[np.searchsorted(group, group)]
-    np.add.at(totals, group, room)
-    return offsets
+def peers(demand: Demand, rank: int) -> tuple[set[int], set[int]]:
+    """The ranks that this one sends to and receives from on the streamed route, broadcasts aside."""
+    owner, audience = demand.fragments.owner, demand.audience[demand.item]
+    rows = np.flatnonzero(demand.wanted_by(rank)[demand.item] | (owner == rank))
+    _, examples = np.unique(audience[rows] * (owner.max(initial=0) + 1) + owner[rows], return_index=True)
+    zeros = np.zeros_like(examples)  # A part for each audience and owner, as if all were in one step.
+    (sends,), (receives,), _ = _transfers(demand, rank, 1, rows[examples], zeros, zeros)
+    return {send.peer for send in sends}, {receive.peer for receive in receives}
 
 
 def _transfers(

@@ -11,12 +11,18 @@ UNLIMITED = 1 << 62
 
 _RING_BYTES = 1 << 30
 _MIN_BUCKET_BYTES = 1 << 26
+_MAX_GPU_BUCKET_BYTES = 1 << 32
 
 
-def bucket_bytes(total_bytes: int, room_bytes: int, setting_bytes: int | None) -> int:
-    """Many buckets keep the pipeline's filling and draining short; large ones keep the cost of each small."""
-    wanted = setting_bytes or min(max(total_bytes // 64, _MIN_BUCKET_BYTES), _RING_BYTES // STAGES)
-    return max(1, min(wanted, _steady(room_bytes) // STAGES))
+def bucket_bytes(total_bytes: int, room_bytes: int, setting_bytes: int | None, on_gpu: bool = False) -> int:
+    """Many buckets keep the pipeline's filling and draining short; large ones keep the cost of each small.
+
+    A GPU copies so fast that the cost of each step counts for more: a loader call, a collective and their waits.
+    """
+    wanted = min(max(total_bytes // 64, _MIN_BUCKET_BYTES), _RING_BYTES // STAGES)
+    if on_gpu:  # The ring leaves a quarter of the room to the loader.
+        wanted = max(wanted, min(total_bytes // 16, _MAX_GPU_BUCKET_BYTES, _steady(room_bytes) // (STAGES + 1)))
+    return max(1, min(setting_bytes or wanted, _steady(room_bytes) // STAGES))
 
 
 def ring_budget_bytes(largest_bytes: int, bucket: int, room_bytes: int) -> int:

@@ -27,6 +27,9 @@ class Table:
         bounds: list[int] = np.searchsorted(self.bucket, np.arange(self.bucket.max(initial=-1) + 2)).tolist()
         return bounds
 
+    def tensors_of(self, bucket: int) -> Ints:
+        return self.tensor[self.bounds[bucket] : self.bounds[bucket + 1]]
+
     @cached_property
     def memories(self) -> list[int]:
         """Those that hold any bytes."""

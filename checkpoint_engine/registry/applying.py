@@ -11,18 +11,18 @@ from xxhash import xxh3_64_hexdigest
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import ProtocolError, SourceError, UsageError, VerificationError
+from checkpoint_engine.formats import patching
+from checkpoint_engine.formats.saved import Saved
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned, describe
 from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
 from checkpoint_engine.layout.regions import BLOCK_BYTES, Part, common, whole
 from checkpoint_engine.layout.tiling import Region
-from checkpoint_engine.registry.gather import Gatherer, Manifest
-from checkpoint_engine.replication import delta
+from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.saving.writer.delta_file import Block, Parcel, Table, TensorSpec, digest
 from checkpoint_engine.sources.folder import find_saved, read_outline
 from checkpoint_engine.sources.reading import Progress
 from checkpoint_engine.sources.safetensors_file import OpenFile, read_index
-from checkpoint_engine.sources.saved import Saved
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.checkpoint import Checkpoint
 
@@ -90,25 +90,22 @@ def open_delta(folder: Path, saved: Saved, until: ExitStack) -> tuple[list[Delta
 
 
 def apply_delta(
-    gatherer: Gatherer, everyone: Replicas, checkpoint: Checkpoint, folder: Path, base_name: str, progress: Progress
+    gathered: Gathered, everyone: Replicas, checkpoint: Checkpoint, folder: Path, progress: Progress
 ) -> None:
     if not folder.exists():
         raise SourceError(f"{folder}: No such file or directory")
     saved = find_saved(folder)
     if saved is None or saved.base is None:
         raise UsageError(f"base= was given, but {folder} is not the folder of a delta")
-    manifest, held = gatherer.find(base_name)
+    manifest, held = gathered
     with ExitStack() as until:
         files, forms = open_delta(folder, saved, until)
-        if held is not None:
-            until.enter_context(held.lease())
-            for open_file in held.open_files:
-                open_file.check_unchanged()
+        until.enter_context(gathered.lease())
         base = _base_pieces(manifest, held, everyone.position, forms)
         new = _allocate(checkpoint, everyone, forms, base)
 
         def wrong_base(what: str) -> Exception:
-            return VerificationError(f"{base_name!r} is not the base of {folder}, version {saved.base}: {what}")
+            return VerificationError(f"{manifest.name!r} is not the base of {folder}, version {saved.base}: {what}")
 
         for file in files:
             for parcel, offset in file.parcels():
@@ -116,7 +113,6 @@ def apply_delta(
                 progress(1)
     checkpoint.outline = read_outline(folder, saved)
     checkpoint.shares = {wire.digest(*saved.files): everyone}  # Gathering fails unless every rank has its share.
-    checkpoint.segments[0].pin()
 
 
 _Base = dict[str, list[tuple[Region, Part | None]]]
@@ -150,8 +146,7 @@ def _allocate(
             holdings.add(name, holdings.number(kind), 0, end)
             placed.append((name, region, end, kind.nbytes))
             end += aligned(kind.nbytes)
-    arena = checkpoint.new_arena(end)
-    arena.take(end)
+    arena = checkpoint.allocate(end)
     memory, new = arena.memory.numpy(), dict[str, list[Part]]()
     for name, region, offset, nbytes in placed:
         if nbytes:
@@ -192,13 +187,13 @@ def _apply(
         nbytes = file.nbytes(block)
         if block.patched:  # Another rank's block is patched too, and thrown away.
             results.append(np.empty(nbytes, np.uint8))
-            spans.append(delta.Patched(results[-1] if old is None else old, results[-1], nbytes // prod(block.size)))
+            spans.append(patching.Patched(results[-1] if old is None else old, results[-1], nbytes // prod(block.size)))
         else:
             results.append(np.frombuffer(rest[:nbytes], np.uint8))
             rest = rest[nbytes:]
     try:
         if spans:
-            delta.apply(data[: parcel.patch_bytes], spans)
+            patching.apply(data[: parcel.patch_bytes], spans)
     except ProtocolError as error:
         raise SourceError(f"{file.file.path}: {error}") from None
     for (block, _, targets), result in zip(rows, results, strict=True):

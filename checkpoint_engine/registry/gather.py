@@ -1,13 +1,11 @@
 """Make a manifest from what every rank has registered."""
 
+import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
-from torch import Tensor
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
@@ -15,169 +13,164 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.rendezvous import Member
-from checkpoint_engine.devices.digests import regions
 from checkpoint_engine.devices.host import file_key
-from checkpoint_engine.devices.interface import Device, Handle
-from checkpoint_engine.errors import DisagreementError, Failure, Fault, SourceError, UsageError, name_ranks
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import (
+    DisagreementError,
+    Failure,
+    Fault,
+    SourceError,
+    name_ranks,
+    require_same,
+)
 from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
+from checkpoint_engine.registry.manifest import Gathered, Manifest, SegmentRef
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.checkpoint import Checkpoint, Folder
-from checkpoint_engine.store.store import Store
+
+logger = logging.getLogger(__name__)
 
 
-class SegmentRef(wire.Message):
-    """A segment, as a rank on the same host can find it."""
+@dataclass(frozen=True)
+class Entry:
+    """All that one rank knows of a name."""
 
-    owner: int
-    fd: int
-    handle: Handle
-
-
-@dataclass(frozen=True, eq=False)
-class Manifest:
-    name: str
-    version: str
-    layout: Layout
-    registrations: list[str | None]  # By rank.
-    segments: list[SegmentRef]
-
-    @cached_property
-    def _first_segment(self) -> list[int]:
-        counts = np.bincount([segment.owner for segment in self.segments], minlength=len(self.registrations))
-        return list(accumulate(counts.tolist(), initial=0))
-
-    def memory_of(self, checkpoint: Checkpoint | None, rank: int) -> Callable[[int], Tensor]:
-        """Finds a rank's own segments by their numbers in the layout."""
-        segments, first = checkpoint.segments if checkpoint else [], self._first_segment[rank]
-        return lambda number: segments[number - first].memory
+    part: Checkpoint | None = None
+    manifest: Manifest | None = None
+    failure: Failure | None = None  # Why registering it failed here.
+    owners: tuple[int, ...] = ()  # If a collective call made the part: the ranks that got pieces in that call.
+    published: int = 0  # If `publish` made it: the higher, the newer.
 
 
 class _Registered(wire.Message):
     name: str
     registration: str | None
+    has_pieces: bool
+    owners: tuple[int, ...]
     gathered: str | None  # The contents at its last gathering on this rank.
     failure: Failure | None
     replicated_digest: str | None
     unread_folders: dict[str, str]  # From fingerprints to digests of the files' sizes and times of change.
     shares: dict[str, tuple[int, int]]
+
+
+class _Filled(wire.Message):
+    segments: list[SegmentRef]
+    borrowed: bool
     all_names: list[str]
 
 
-class _Segments(wire.Message):
-    segments: list[SegmentRef]
+class Gathering:
+    """One rank's steps in gathering a name. Both are collective.
 
+    Creating it joins the ranks' tables of pieces into `layout` and reads no tensor, so that a caller can still back
+    out. `finish` reads what is unread, and makes the manifest.
+    """
 
-class Gatherer:
-    def __init__(self, cluster: Cluster, store: Store, device: Device) -> None:
-        self.manifests: dict[str, Manifest] = {}  # In the order of their gathering.
-        self.newest: Manifest | None = None  # Set before any rank returns, and so before its metas can be used.
-        self._cluster = cluster
-        self._store = store
-        self._device = device
-        self._layouts: Recent[str, Layout] = Recent()
-
-    def find(self, name: str) -> tuple[Manifest, Checkpoint | None]:
-        """A gathered checkpoint, and this rank's part of it."""
-        manifest, checkpoint = self.manifests.get(name), self._store.checkpoints.get(name)
-        if manifest is None:
-            raise UsageError(f"checkpoint {name!r} has not been gathered: call gather_metas on all ranks first")
-        if manifest.registrations[self._cluster.rank] != (checkpoint.id if checkpoint else None):
-            raise UsageError(f"checkpoint {name!r} was registered after it was gathered: call gather_metas again")
-        if not any(manifest.registrations):
-            raise UsageError(f"no rank has registered a checkpoint named {name!r}")
-        return manifest, checkpoint
-
-    def look_up(self, name: str) -> Manifest | None:
-        """None where `find` would raise."""
-        try:
-            return self.find(name)[0]
-        except UsageError:
-            return None
-
-    def gather(self, call: Call, name: str, version: str | None = None) -> Manifest:
-        checkpoint, rank = self._store.checkpoints.get(name), call.rank
-        for file in checkpoint.open_files if checkpoint else ():
-            file.check_unchanged()
-        ranks = call.exchange(self._registered(name, checkpoint))
+    def __init__(
+        self, cluster: Cluster, device: Device, call: Call, name: str, entry: Entry, layouts: Recent[str, Layout]
+    ) -> None:
+        self._cluster, self._device, self._call, self._name = cluster, device, call, name
+        part = self._part = entry.part
+        if part is not None:
+            part.check_files()
+        ranks = call.exchange(_registered(name, entry))
         _check_agreement(ranks)
-        call.step = "read"
-        if checkpoint is not None and checkpoint.folders:
-            checkpoint.read_folders(_turns(ranks, call.control.members, rank), call.progress)
-        own = [SegmentRef(owner=rank, fd=s.fd, handle=s.handle) for s in checkpoint.segments] if checkpoint else []
-        segments = [ref for reply in call.exchange(_Segments(segments=own)) for ref in reply.segments]
-        if self._device.pins and (files := {ref.handle.key for ref in segments if ref.handle.users_file}):
-            self._pin_files(call, checkpoint, files)
-
+        self.registrations = [reply.registration for reply in ranks]
+        self.owners = tuple(rank for rank, reply in enumerate(ranks) if reply.has_pieces)
+        self.registered_anywhere: set[str] = set()  # This and the next are known after `finish`.
+        self.any_borrowed = False
+        self._contents = _contents(self.registrations)
+        self._known = entry.manifest if all(reply.gathered == self._contents for reply in ranks) else None
+        if part is not None and part.folders:
+            part.place_folders(_turns(ranks, call.members, call.rank))
         call.step = "gather"
-        holdings = checkpoint.holdings if checkpoint else Holdings()
-        layout = self._cluster.combine(
-            call,
-            holdings.encode(),
-            "",
-            self._layouts,
-            lambda key, blobs: join(key, list(map(Holdings.decode, blobs))),
-        )
-        registrations = [reply.registration for reply in ranks]
-        contents = _contents(registrations)
-        known = all(reply.gathered == contents for reply in ranks)
-        version = self.manifests[name].version if known else version or contents
-        manifest = Manifest(name, version, layout, registrations, segments)
-        if len(layout.twins) and not known:
-            self._compare_twins(call, manifest, checkpoint)
-        self.newest = manifest
-        call.barrier()
-        # A rank that registered nothing has no reason to unregister, so manifests go when their owners' parts do.
-        live = {other for reply in ranks for other in reply.all_names}
-        self.manifests = {
-            **{n: m for n, m in self.manifests.items() if n in live and n != name},
-            name: manifest,
-        }
-        return manifest
+        holdings = part.holdings if part else Holdings()
+        self.layout = cluster.combine(call, holdings.encode(), "", layouts, self._join)
 
-    def _pin_files(self, call: Call, checkpoint: Checkpoint | None, files: set[str]) -> None:
+    def _join(self, key: str, blobs: list[bytes]) -> Layout:
+        layout = join(key, list(map(Holdings.decode, blobs)))
+        copies = layout.twins.nbytes.sum() / max(1, layout.catalogue.total_bytes)
+        if self._call.rank == 0 and copies > 1.5 and self._part and self._part.from_memory:
+            logger.warning(
+                "several ranks gave the same tensors for %r, so each copies and hashes them all. If all ranks have "
+                "the same model, as with DDP, pass replicated=True: then each takes only a share",
+                self._name,
+            )
+        return layout
+
+    def finish(self, entries: Mapping[str, Entry], version: str | None = None) -> Gathered:
+        """`entries` are this rank's. Without a `version`, it follows from the registrations."""
+        call, part = self._call, self._part
+        call.step = "read"
+        if part is not None and not part.borrowed:
+            part.fill(call.progress)
+        own = _Filled(
+            segments=[SegmentRef(owner=call.rank, fd=s.fd, handle=s.handle) for s in part.segments] if part else [],
+            borrowed=bool(part and part.borrowed),
+            all_names=[name for name, entry in entries.items() if entry.part],
+        )
+        replies = call.exchange(own)
+        self.any_borrowed = any(reply.borrowed for reply in replies)
+        self.registered_anywhere = {name for reply in replies for name in reply.all_names}
+        segments = [ref for reply in replies for ref in reply.segments]
+        if self._device.pins and (files := {ref.handle.key for ref in segments if ref.handle.users_file}):
+            self._pin_files({part, *(entry.part for entry in entries.values())}, files)
+        call.step = "gather"
+        version = self._known.version if self._known else version or self._contents
+        gathered = Gathered(Manifest(self._name, version, self.layout, self.registrations, segments), part)
+        if len(self.layout.twins) and not self._known:
+            self._compare_twins(gathered)
+        return gathered
+
+    def _pin_files(self, parts: set[Checkpoint | None], keys: set[str]) -> None:
         """Pinning a file touches its time of change, which other ranks and checkpoints that map it rely on. So all
         look before any pins, and look again when all have."""
-        sound = [file for file in self._store.sound_files() if file_key(file.fd) in files]
+        files = [file for part in parts if part for file in part.open_files if file_key(file.fd) in keys]
+        sound = [file for file in files if file.current_stamp() == file.stamp]
         try:
-            call.barrier()
-            for mapped in checkpoint.mapped_files if checkpoint else ():
+            self._call.barrier()
+            for mapped in self._part.mapped_files if self._part else ():
                 mapped.pin()
-                call.progress()
-            call.barrier()
+                self._call.progress()
+            self._call.barrier()
         finally:
             for file in sound:
                 file.restamp()
 
-    def _registered(self, name: str, checkpoint: Checkpoint | None) -> _Registered:
-        return _Registered(
-            name=name,
-            registration=checkpoint.id if checkpoint else None,
-            gathered=_contents(self.manifests[name].registrations) if name in self.manifests else None,
-            failure=self._store.failures.get(name),
-            replicated_digest=checkpoint.replicated_digest if checkpoint else None,
-            unread_folders={folder.fingerprint: _stamps(folder) for folder in checkpoint.folders} if checkpoint else {},
-            shares={key: (s.position, s.holders) for key, s in checkpoint.shares.items()} if checkpoint else {},
-            all_names=list(self._store.checkpoints),
-        )
-
-    def _compare_twins(self, call: Call, manifest: Manifest, checkpoint: Checkpoint | None) -> None:
-        twins = manifest.layout.twins
-        own = regions(twins.take(twins.owner == call.rank), manifest.memory_of(checkpoint, call.rank))
-        found = gather_digests(self._cluster, call, twins, self._device.digests(own, call.progress))
-        differing = 2 * np.flatnonzero(found[::2] != found[1::2])
+    def _compare_twins(self, gathered: Gathered) -> None:
+        call, twins, pairs, catalogue = self._call, self.layout.twins, self.layout.twin_pairs, self.layout.catalogue
+        own = self._device.digests(gathered.own_regions(twins, call.rank), call.progress)
+        found = gather_digests(self._cluster, call, twins, own)[pairs]
+        differing = pairs[found[:, 0] != found[:, 1]]
         if not len(differing):
             return
-        row, catalogue = int(differing[0]), manifest.layout.catalogue
-        tensor, owners = int(twins.tensor[row]), sorted(set(twins.owner[row : row + 2].tolist()))
+        row = int(differing[0, 0])
+        tensor, owners = int(twins.tensor[row]), sorted(set(twins.owner[differing[0]].tolist()))
         message = f"{catalogue.describe(tensor, twins.start[row], twins.size[row])} is given twice with different bytes"
         message += f", on {name_ranks(owners)}"
-        if checkpoint is not None and call.rank in owners:
-            message += f" (on rank {call.rank} by {' and '.join(checkpoint.origins(catalogue.names[tensor]))})"
-        if others := len(set(twins.tensor[differing].tolist())) - 1:
+        if self._part is not None and call.rank in owners:
+            message += f" (on rank {call.rank} by {' and '.join(self._part.origins(catalogue.names[tensor]))})"
+        if others := len(set(twins.tensor[differing[:, 0]].tolist())) - 1:
             message += f"; so are {others} more"
         raise SourceError(message)
+
+
+def _registered(name: str, entry: Entry) -> _Registered:
+    part = entry.part
+    return _Registered(
+        name=name,
+        registration=part.id if part else None,
+        has_pieces=bool(part and (part.holdings.names or part.folders)),
+        owners=entry.owners,
+        gathered=_contents(entry.manifest.registrations) if entry.manifest else None,
+        failure=entry.failure,
+        replicated_digest=part.replicated_digest if part else None,
+        unread_folders={folder.fingerprint: _stamps(folder) for folder in part.folders} if part else {},
+        shares={key: (share.position, share.holders) for key, share in part.shares.items()} if part else {},
+    )
 
 
 def gather_digests(cluster: Cluster, call: Call, boxes: Boxes, own: Ints) -> Ints:
@@ -197,6 +190,13 @@ def _check_agreement(ranks: list[_Registered]) -> None:
     for reply in ranks:
         if reply.failure is not None:
             raise Fault(reply.failure)
+    # A rank that is interrupted as a collective call ends drops its part, while the others return with theirs.
+    owners = {owner for listed in {reply.owners for reply in ranks} for owner in listed}
+    if lacking := sorted(owner for owner in owners if ranks[owner].registration is None):
+        raise DisagreementError(
+            f"the part of {ranks[0].name!r} on {name_ranks(lacking)} is gone: the call that made it was interrupted "
+            "there, or it was unregistered there. Unregister it on all ranks, and make it again"
+        )
     if odd := [rank for rank, reply in enumerate(ranks) if reply.replicated_digest != ranks[0].replicated_digest]:
         raise DisagreementError(
             "with replicated=True every rank must register the same tensors (from an iterable, in the same "
@@ -223,9 +223,3 @@ def _turns(ranks: list[_Registered], members: list[Member], rank: int) -> dict[s
         alike = len(seen) == len({host for host, _ in seen})
         turns[fingerprint] = Replicas(readers.index(rank), len(readers)) if alike else Replicas(0, 1)
     return turns
-
-
-def require_same(what: str, values: Sequence[object]) -> None:
-    for rank, value in enumerate(values):
-        if value != values[0]:
-            raise DisagreementError(f"ranks disagree on {what}: {values[0]!r} on rank 0, {value!r} on rank {rank}")

@@ -1,9 +1,7 @@
 """One rank's gathered checkpoints, seen as blocks."""
 
 import threading
-from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,15 +9,15 @@ import xxhash
 
 from checkpoint_engine.devices.digests import view
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.layout.boxes import is_dense
 from checkpoint_engine.layout.copies import byte_view
 from checkpoint_engine.layout.layout import Layout
-from checkpoint_engine.registry.gather import Gatherer, Manifest
-from checkpoint_engine.replication.delta import Bytes
+from checkpoint_engine.registry.manifest import Gathered, Manifest
+from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.messages import Encoding
 from checkpoint_engine.replication.pieces import Pieces
 from checkpoint_engine.store.checkpoint import Checkpoint
-from checkpoint_engine.store.store import Store
 
 
 def digest(data: Bytes) -> int:
@@ -27,7 +25,7 @@ def digest(data: Bytes) -> int:
 
 
 class CheckpointBlocks:
-    """This rank's blocks of one checkpoint. They may be read only under a lease."""
+    """One rank's part of a checkpoint, cut into blocks that another job fetches by number. Read it under a lease."""
 
     def __init__(self, pieces: Pieces, manifest: Manifest, checkpoint: Checkpoint, rank: int) -> None:
         self.pieces = pieces
@@ -63,29 +61,19 @@ class CheckpointBlocks:
         self.digests.update(zip(own.tolist(), map(digests.__getitem__, self._offset[own].tolist()), strict=True))
 
 
-class Held(NamedTuple):
-    manifest: Manifest
-    checkpoint: Checkpoint
-
-
 class BlockIndex:
-    """For any thread. What is computed of a checkpoint is forgotten with it."""
+    """Finds a rank's checkpoints as blocks, for any thread. What is computed of one is forgotten with it."""
 
-    def __init__(self, store: Store, gatherer: Gatherer, rank: int) -> None:
-        self._store = store
-        self._gatherer = gatherer
+    def __init__(self, registry: Registry, rank: int) -> None:
+        self._registry = registry
         self._rank = rank
         self._lock = threading.RLock()
         self._pieces: WeakKeyDictionary[Layout, Pieces] = WeakKeyDictionary()
         self._stocks: WeakKeyDictionary[Checkpoint, CheckpointBlocks] = WeakKeyDictionary()
 
-    def held(self) -> Iterator[Held]:
+    def held(self) -> list[Gathered]:
         """The checkpoints of which this rank has a part, newest first."""
-        newest = self._gatherer.newest
-        for manifest in dict.fromkeys([newest, *reversed(self._gatherer.manifests.copy().values())]):
-            checkpoint = manifest and self._store.checkpoints.get(manifest.name)
-            if manifest and checkpoint and checkpoint.id == manifest.registrations[self._rank]:
-                yield Held(manifest, checkpoint)
+        return [gathered for gathered in self._registry.gathered() if gathered.checkpoint]
 
     def pieces(self, layout: Layout) -> Pieces:
         with self._lock:
@@ -96,9 +84,10 @@ class BlockIndex:
                 )
             return self._pieces[layout]
 
-    def lease(self, held: Held, until: ExitStack) -> CheckpointBlocks | None:
+    def lease(self, held: Gathered, until: ExitStack) -> CheckpointBlocks | None:
         """None if the checkpoint has gone meanwhile."""
         manifest, checkpoint = held
+        assert checkpoint is not None
         try:
             until.enter_context(checkpoint.lease())
         except UsageError:
@@ -106,5 +95,7 @@ class BlockIndex:
         with self._lock:
             stock = self._stocks.get(checkpoint)
             if stock is None or stock.pieces.key != manifest.layout.key:
-                stock = self._stocks[checkpoint] = CheckpointBlocks(self.pieces(manifest.layout), *held, self._rank)
+                stock = self._stocks[checkpoint] = CheckpointBlocks(
+                    self.pieces(manifest.layout), manifest, checkpoint, self._rank
+                )
             return stock

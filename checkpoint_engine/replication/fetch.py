@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -13,11 +13,11 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.devices.interface import Device
-from checkpoint_engine.errors import ProtocolError, UsageError, VerificationError
-from checkpoint_engine.registry.gather import Gatherer, Manifest, require_same
-from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks, Held
-from checkpoint_engine.replication.delta import Bytes
+from checkpoint_engine.errors import ProtocolError, UsageError, VerificationError, require_same
+from checkpoint_engine.formats.patching import Bytes
+from checkpoint_engine.registry.manifest import Manifest
+from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
 from checkpoint_engine.replication.messages import Encoding
 from checkpoint_engine.replication.metas import Metas, Place, read_metas
 from checkpoint_engine.replication.mooncake import Mooncake
@@ -28,7 +28,6 @@ from checkpoint_engine.replication.source import Source
 from checkpoint_engine.replication.transfer import Tally, Transfer
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.store.checkpoint import Checkpoint
-from checkpoint_engine.store.store import Store
 
 Origin = Mapping[str, Any] | Place
 
@@ -42,17 +41,32 @@ class _Terms(wire.Message):
 
 
 class Fetcher:
-    def __init__(self, device: Device, store: Store, gatherer: Gatherer, index: BlockIndex, mooncake: Mooncake) -> None:
-        self._device = device
-        self._store = store
-        self._gatherer = gatherer
+    """A rank's side of `fetch`."""
+
+    def __init__(self, registry: Registry, index: BlockIndex, mooncake: Mooncake) -> None:
+        self._registry = registry
         self._index = index
         self._mooncake = mooncake
         self._described: Recent[str, Pieces] = Recent()
         self._shares: Recent[tuple[str, str | None], Share] = Recent()
 
-    def fetch(self, call: Call, name: str, origin: Origin, base_name: str | None, address: str) -> FetchReport:
-        """The name must have been claimed. If this raises, the caller unregisters it."""
+    def fetch(
+        self, call: Call, name: str, origin: Origin, base_name: str | None, address: str, make_room: Callable[[], None]
+    ) -> FetchReport:
+        """Claim the name, fill it and commit it. `make_room` is called once the source has answered."""
+        with self._registry.claim(name, Options(use_shared_memory_pool=True)) as part:
+            return self._fetch(call, name, part, origin, base_name, address, make_room)
+
+    def _fetch(
+        self,
+        call: Call,
+        name: str,
+        checkpoint: Checkpoint,
+        origin: Origin,
+        base_name: str | None,
+        address: str,
+        make_room: Callable[[], None],
+    ) -> FetchReport:
         marks = [time.perf_counter()]
         call.step = "metas"
         metas, base = self._agree(call, name, origin, base_name)
@@ -61,14 +75,17 @@ class Fetcher:
             call.step = "describe"
             pieces = self._describe(call, source, metas)
             old = self._index.pieces(base.layout) if base else None
-            key, ranks = (pieces.key, old.key if old else None), len(call.control.members)
+            key, ranks = (pieces.key, old.key if old else None), len(call.members)
             share = self._shares.get(key, lambda: divide(pieces, old, call.rank, ranks))
             source.hold({pieces.block_owner.item(blocks[0]) for blocks in share.parcels})
             marks.append(time.perf_counter())
 
             call.step = "allocate"
-            checkpoint = self._register(name, share)
-            memory = checkpoint.segments[0].memory.numpy()
+            make_room()
+            checkpoint.holdings = share.holdings
+            arena = checkpoint.allocate(share.nbytes)
+            arena.pin()
+            memory = arena.memory.numpy()
             fabric = self._mooncake.start(call.settings, address)
             if fabric and share.nbytes:
                 until.enter_context(self._mooncake.registered([memory]))
@@ -81,7 +98,7 @@ class Fetcher:
         tallies = call.exchange(tally)
         marks.append(time.perf_counter())
 
-        manifest = self._gatherer.gather(call, name, metas.version)
+        manifest = self._registry.gather(call, name, checkpoint, metas.version)
         with ExitStack() as until:
             if stock := self._lease(manifest, until):
                 stock.learn(transfer.digests)
@@ -97,13 +114,14 @@ class Fetcher:
             metas = Metas.parse(read_metas(origin, timeout_s=min(30, call.timeout_s / 2)))
         if not isinstance(base, str | None):
             raise UsageError(f"base must be the name of a checkpoint of this job, not {base!r}")
-        manifest = None if base is None else self._gatherer.look_up(base)
+        found = None if base is None else self._registry.look_up(base)
+        manifest, entry = found.manifest if found else None, self._registry.entries.get(base or "")
         replies = call.exchange(
             _Terms(
                 name=name,
                 metas=metas,
                 base=base,
-                base_registered=base in self._store.checkpoints,
+                base_registered=base is not None and entry is not None and entry.part is not None,
                 base_gathered=manifest.layout.key + manifest.version if manifest else None,
             )
         )
@@ -114,12 +132,12 @@ class Fetcher:
         require_same("base=", [reply.base for reply in replies])
         gathered = {reply.base_gathered for reply in replies}
         if base is not None and gathered == {None} and any(reply.base_registered for reply in replies):
-            return metas, self._gatherer.gather(call, base)
+            return metas, self._registry.gather(call, base)
         return metas, manifest if len(gathered) == 1 else None
 
     def _describe(self, call: Call, source: Source, metas: Metas) -> Pieces:
         owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
-        asked = owners[call.rank * len(owners) // len(call.control.members)]
+        asked = owners[call.rank * len(owners) // len(call.members)]
 
         def describe() -> Pieces:
             source.hold([asked])
@@ -132,24 +150,11 @@ class Fetcher:
 
         return self._described.get(metas.layout, describe)
 
-    def _register(self, name: str, share: Share) -> Checkpoint:
-        """Not yet filled. Nothing can read it before it is gathered."""
-        checkpoint = Checkpoint(self._device, self._store.pool, Options(use_shared_memory_pool=True))
-        with self._store.registering(name):
-            self._store.checkpoints[name] = checkpoint
-        checkpoint.holdings = share.holdings
-        arena = checkpoint.new_arena(share.nbytes)
-        arena.take(share.nbytes)
-        arena.pin()
-        return checkpoint
-
     def _lease(self, manifest: Manifest | None, until: ExitStack) -> CheckpointBlocks | None:
-        checkpoint = manifest and self._store.checkpoints.get(manifest.name)
-        if not manifest or not checkpoint:
+        gathered = self._registry.find(manifest.name) if manifest else None
+        if gathered is None or gathered.checkpoint is None:
             return None
-        for file in checkpoint.open_files:
-            file.check_unchanged()
-        return self._index.lease(Held(manifest, checkpoint), until)
+        return self._index.lease(until.enter_context(gathered.lease()), until)
 
     def _pull(
         self,

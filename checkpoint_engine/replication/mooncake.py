@@ -16,7 +16,7 @@ from typing import Any
 
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.errors import RemoteError, ResourceError
-from checkpoint_engine.replication.delta import Bytes
+from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.replication.messages import Fabric
 
 logger = logging.getLogger(__name__)

@@ -3,23 +3,20 @@
 import ipaddress
 import secrets
 import socket
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.cluster.cluster import Cluster
-from checkpoint_engine.devices.interface import Device
-from checkpoint_engine.errors import UsageError
-from checkpoint_engine.registry.gather import Gatherer, require_same
+from checkpoint_engine.errors import UsageError, require_same
+from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.blocks import BlockIndex
 from checkpoint_engine.replication.fetch import Fetcher, Origin
 from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.replication.mooncake import Mooncake
 from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.replication.server import BlockServer
-from checkpoint_engine.store.store import Store
 
 _LOADED = "<loaded metas>"  # The name of the copy that `update` makes after `load_metas`.
 
@@ -35,19 +32,17 @@ class _Loaded(wire.Message):
 
 
 class Replicator:
-    def __init__(
-        self, cluster: Cluster, device: Device, store: Store, gatherer: Gatherer, unregister: Callable[[str], object]
-    ) -> None:
+    """Serves this rank's checkpoints to other jobs, and fetches theirs. `loaded` has the metas of `load_metas`."""
+
+    def __init__(self, cluster: Cluster, registry: Registry) -> None:
         self.loaded: Metas | None = None
         self._cluster = cluster
-        self._store = store
-        self._gatherer = gatherer
-        self._unregister = unregister
+        self._registry = registry
         self._me = cluster.members[cluster.rank]
         neighbours = [member.rank for member in cluster.members if member.host == self._me.host]
         self._mooncake = Mooncake(neighbours.index(cluster.rank), len(neighbours))
-        self._index = BlockIndex(store, gatherer, cluster.rank)
-        self._fetcher = Fetcher(device, store, gatherer, self._index, self._mooncake)
+        self._index = BlockIndex(registry, cluster.rank)
+        self._fetcher = Fetcher(registry, self._index, self._mooncake)
         self._server: BlockServer | None = None
         self._endpoints: list[_Endpoint] = []
 
@@ -74,9 +69,10 @@ class Replicator:
     def get_metas(self) -> dict[str, Any]:
         if self.loaded is not None:
             return self.loaded.model_dump()
-        if not self._gatherer.manifests:
+        names = [name for name, entry in self._registry.entries.items() if entry.manifest]
+        if not names:
             raise UsageError("there are no metas before a checkpoint has been gathered: call gather_metas first")
-        manifest, _ = self._gatherer.find(next(reversed(self._gatherer.manifests)))
+        manifest, _ = self._registry.find(names[-1])
         if not self._endpoints:
             self.open(None)
         return Metas(
@@ -99,41 +95,26 @@ class Replicator:
     def forget_loaded(self) -> None:
         if self.loaded is not None:
             self.loaded = None
-            self._unregister(_LOADED)
+            self._registry.unregister(_LOADED)
 
     def hold_loaded(self, timeout: Timeout, headline: str) -> tuple[str, FetchReport | None]:
         """The local name of the checkpoint of the loaded metas. It is fetched unless this job has that version."""
         metas = self.loaded
         assert metas is not None
-        with ExitStack() as claim, self._cluster.call("update", timeout, headline) as call:
-            found = map(self._gatherer.look_up, list(self._gatherer.manifests))
-            held = [manifest.name for manifest in found if manifest and manifest.version == metas.version]
+        with self._cluster.call("update", timeout, headline) as call:
+            held = [manifest.name for manifest, _ in self._registry.gathered() if manifest.version == metas.version]
             replies = call.exchange(_Loaded(key=metas.key, held=held))
             require_same("the loaded metas", [reply.key for reply in replies])
             if common := set(held).intersection(*(reply.held for reply in replies)):
                 return min(common), None
-            self._unregister(_LOADED)
-            claim.enter_context(self._claim(_LOADED))
-            return _LOADED, self._fetcher.fetch(call, _LOADED, metas.model_dump(), None, self._address(call.settings))
+            self._registry.unregister(_LOADED)
+            return _LOADED, self._fetcher.fetch(
+                call, _LOADED, metas.model_dump(), None, self._address(call.settings), lambda: None
+            )
 
     def fetch(self, name: str, origin: Origin, base: str | None, timeout: Timeout) -> FetchReport:
-        with ExitStack() as claim, self._cluster.call("fetch", timeout) as call:
-            claim.enter_context(self._claim(name))
-            return self._fetcher.fetch(call, name, origin, base, self._address(call.settings))
-
-    @contextmanager
-    def _claim(self, name: str) -> Iterator[None]:
-        """If the block fails, nothing is left under the name."""
-        if not isinstance(name, str):
-            raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
-        if name in self._store.checkpoints:
-            raise UsageError(f"checkpoint {name!r} is already registered; unregister it first")
-        try:
-            yield
-        except BaseException:
-            if name in self._store.checkpoints:  # Not if the name turned out to be in use on another rank.
-                self._unregister(name)
-            raise
+        with self._cluster.call("fetch", timeout) as call:
+            return self._fetcher.fetch(call, name, origin, base, self._address(call.settings), self.forget_loaded)
 
     def close(self) -> None:
         if self._server is not None:

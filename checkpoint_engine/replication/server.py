@@ -14,7 +14,8 @@ from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.sockets import Router, tcp_endpoint
 from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, ResourceError
-from checkpoint_engine.replication import delta, messages
+from checkpoint_engine.formats import patching
+from checkpoint_engine.replication import messages
 from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
 from checkpoint_engine.replication.messages import BlockRequest, Encoding, Greeting, Reply
 from checkpoint_engine.replication.mooncake import Mooncake
@@ -129,7 +130,7 @@ class BlockServer:
             for held in self._index.held():
                 key = held.manifest.name, held.manifest.version, held.manifest.layout.key
                 if key == request.key and (stock := self._index.lease(held, until)):
-                    _check(files := held.checkpoint.open_files)
+                    _check(files := held.checkpoint.open_files if held.checkpoint else [])
                     return _Lease(stock, until.pop_all(), Deadline(self._lease_s), files)
         name, version, _ = request.key
         raise ProtocolError(f"the metas are stale: it no longer holds version {version} of checkpoint {name!r}")
@@ -172,14 +173,17 @@ class BlockServer:
             Encoding.WHOLE if base is None else Encoding.SAME if base == stock.digest(block) else Encoding.NO_BASE
             for block, base in zip(blocks, bases, strict=True)
         ]
-        spans: dict[int, delta.Patched] = {}
+        spans: dict[int, patching.Patched] = {}
         with ExitStack() as until:
             for held in self._index.held():
                 lacking = [row for row, form in enumerate(forms) if form is Encoding.NO_BASE]
                 other = self._index.lease(held, until) if lacking else None
                 if other is None or other is stock:
                     continue
-                if any(file.current_stamp() != file.stamp for file in held.checkpoint.open_files):
+                if any(
+                    file.current_stamp() != file.stamp
+                    for file in (held.checkpoint.open_files if held.checkpoint else [])
+                ):
                     continue
                 counterparts = stock.pieces.counterparts(other.pieces)
                 for row in lacking:
@@ -187,10 +191,10 @@ class BlockServer:
                     if old >= 0 and other.pieces.block_owner[old] == self._rank and other.digest(old) == bases[row]:
                         forms[row] = Encoding.WHOLE
                         itemsize = stock.pieces.block_itemsize.item(block)
-                        spans[row] = delta.Patched(other.data(old), stock.data(block), itemsize)
+                        spans[row] = patching.Patched(other.data(old), stock.data(block), itemsize)
             if not spans:
                 return forms, b""
-            covered, patch = delta.encode([spans[row] for row in sorted(spans)])
+            covered, patch = patching.encode([spans[row] for row in sorted(spans)])
         for row, inside in zip(sorted(spans), covered, strict=True):
             forms[row] = Encoding.PATCHED if inside else Encoding.WHOLE
         if stock.patch_bytes + len(patch) <= stock.nbytes:  # Joiners with many bases could fill any memory.

@@ -7,9 +7,9 @@ import numpy as np
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import ResourceError, VerificationError
-from checkpoint_engine.replication import delta
+from checkpoint_engine.formats import patching
+from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.replication.blocks import CheckpointBlocks, digest
-from checkpoint_engine.replication.delta import Bytes
 from checkpoint_engine.replication.messages import Encoding, Fabric
 from checkpoint_engine.replication.pieces import Pieces
 from checkpoint_engine.replication.share import Share
@@ -80,8 +80,10 @@ class Transfer:
         patched = [row for row, form in enumerate(reply.forms) if form is Encoding.PATCHED]
         if patched:
             itemsize = self._pieces.block_itemsize
-            spans = [delta.Patched(self._old(owner, blocks[r]), targets[r], itemsize.item(blocks[r])) for r in patched]
-            delta.apply(memoryview(patch), spans)
+            spans = [
+                patching.Patched(self._old(owner, blocks[r]), targets[r], itemsize.item(blocks[r])) for r in patched
+            ]
+            patching.apply(memoryview(patch), spans)
             self._patch_bytes += len(patch)
         for block, offset, target, form, due in zip(blocks, offsets, targets, reply.forms, reply.digests, strict=True):
             if form is Encoding.SAME:

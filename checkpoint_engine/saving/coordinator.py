@@ -2,14 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-
-import zmq
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline
@@ -17,9 +14,9 @@ from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
-from checkpoint_engine.errors import CheckpointEngineError, Failure, Fault, PeerTimeoutError
+from checkpoint_engine.errors import CheckpointEngineError, Failure, Fault, PeerTimeoutError, require_same
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.registry.gather import Manifest, require_same
+from checkpoint_engine.registry.manifest import Manifest
 from checkpoint_engine.saving.writer.job import Job, Names, Numbering, encode_path
 from checkpoint_engine.saving.writer_process import Writer
 from checkpoint_engine.sources import nesting
@@ -71,17 +68,17 @@ class SaveCoordinator:
                 if isinstance(request, Exception):
                     raise request
                 self._settings = call.settings
-                call.watchers.append(_Patience(self, call))
+                call.watch(_Patience(self, call))
                 call.step = "name"
                 for lease in request.leases:
-                    lease.add_done_callback(call.control.wake)
+                    lease.add_done_callback(call.wake)
                     call.wait(lease.done, ("rank", "the future of the checkpoint's name did not resolve"))
                 held = [lease.result() for lease in request.leases]
                 call.step = "start the writer"
                 writer = self._start(call)
                 call.step = "agree"
                 job, outline = _agree(call, request, held)
-                with _watching(call, writer):
+                with call.woken_by(writer.line.fileno()):
                     self._write(call, writer, job, held, outline)
         except BaseException:
             if job is not None or (self.writer and not self.writer.started):
@@ -169,7 +166,7 @@ class _Patience:
     """Ends the waits of a server that is closing, once no rank makes progress."""
 
     def __init__(self, coordinator: SaveCoordinator, call: Call) -> None:
-        self._coordinator, self._call, self._progress = coordinator, call, call.control.progress
+        self._coordinator, self._call, self._progress = coordinator, call, call.job_progress
 
     def listen(self) -> None:
         if self._coordinator.out_of_time:
@@ -177,19 +174,9 @@ class _Patience:
             raise Fault(Failure(self._call.rank, "rank", "timeout", self._call.step, cause))
 
     def tick(self) -> None:
-        if self._progress != self._call.control.progress:
-            self._progress = self._call.control.progress
+        if self._progress != self._call.job_progress:
+            self._progress = self._call.job_progress
             self._coordinator.progressed()
-
-
-@contextmanager
-def _watching(call: Call, writer: Writer) -> Iterator[None]:
-    """The writer's replies wake the call."""
-    call.control.poller.register(writer.line.fileno(), zmq.POLLIN)
-    try:
-        yield
-    finally:
-        call.control.poller.unregister(writer.line.fileno())
 
 
 def _agree(call: Call, request: SaveOrder, held: list[Held]) -> tuple[Job, bytes]:

@@ -16,7 +16,7 @@ from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.registry.gather import Gatherer
+from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.saving.backchannel import Backchannel
 from checkpoint_engine.saving.coordinator import Held, SaveCoordinator, SaveOrder
 from checkpoint_engine.store.checkpoint import Files, as_paths
@@ -34,9 +34,9 @@ class _Pending(NamedTuple):
 
 
 class Saver:
-    def __init__(self, cluster: Cluster, device: Device, gatherer: Gatherer, timeout_s: float) -> None:
+    def __init__(self, cluster: Cluster, device: Device, registry: Registry, timeout_s: float) -> None:
         """Collective."""
-        self._gatherer = gatherer
+        self._registry = registry
         self._connect: Callable[[], Backchannel] = lambda: Backchannel(cluster, device, timeout_s)
         self._channel = self._connect() if cluster.world_size > 1 else None  # A rank alone can wait until it saves.
         self.coordinator = SaveCoordinator()
@@ -85,6 +85,8 @@ class Saver:
             except BaseException as error:
                 lease.set_exception(error if isinstance(error, Exception) else UsageError(repr(error)))
 
+        if isinstance(name, str):
+            name = self._registry.awaited(name) or name
         if isinstance(name, Future):
             name.add_done_callback(when_named)
         else:
@@ -94,7 +96,7 @@ class Saver:
     def _hold(self, name: object) -> Held:
         if not isinstance(name, str):
             raise UsageError(f"a checkpoint's name must be a string, or a Future of one, not {name!r}")
-        manifest, checkpoint = self._gatherer.find(name)
+        manifest, checkpoint = self._registry.find(name)
         until = ExitStack()
         if checkpoint is not None:
             until.enter_context(checkpoint.lease())

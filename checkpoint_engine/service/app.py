@@ -17,7 +17,7 @@ from checkpoint_engine import __version__, errors
 from checkpoint_engine.api import redact, request_inference_to_update
 from checkpoint_engine.delivery.rank.req_func import Paths
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.service.access import Access, ForbiddenError
 from checkpoint_engine.service.metrics import Metrics
 
@@ -132,7 +132,7 @@ class _Service:
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def health(self) -> None:
-        if self._ps._cluster.broken:
+        if runtime_of(self._ps).cluster.broken:
             raise HTTPException(503, "the job has lost a rank; restart it")
 
 
@@ -141,17 +141,15 @@ def _as_json(report: Report) -> dict[str, Any]:
 
 
 def _overview(ps: ParameterServer) -> list[dict[str, Any]]:
-    """Takes no lock, and so reads copies."""
-    registered, manifests = dict(ps._store.checkpoints), dict(ps._gatherer.manifests)
-    listed = {
-        name: {"name": name, "registered": name in registered, "gathered": False} for name in registered | manifests
-    }
-    for name, manifest in manifests.items():
-        catalogue = manifest.layout.catalogue
-        listed[name].update(
-            gathered=True, version=manifest.version, tensors=len(catalogue), total_bytes=catalogue.total_bytes
-        )
-    return list(listed.values())
+    listed = []
+    for name, entry in runtime_of(ps).registry.entries.items():
+        row = {"name": name, "registered": entry.part is not None, "gathered": entry.manifest is not None}
+        if manifest := entry.manifest:
+            catalogue = manifest.layout.catalogue
+            row.update(version=manifest.version, tensors=len(catalogue), total_bytes=catalogue.total_bytes)
+        if entry.part or entry.manifest:
+            listed.append(row)
+    return listed
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -4,14 +4,16 @@ import json
 import os
 import re
 from collections.abc import Callable
+from itertools import compress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import SourceError, name_some
+from checkpoint_engine.formats.saved import INDEX, WORK, Saved
+from checkpoint_engine.layout.shares import deal_runs
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.safetensors_file import MAX_HEADER_BYTES, Index, Stored
-from checkpoint_engine.sources.saved import INDEX, WORK, Saved
 
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
@@ -76,14 +78,11 @@ def fingerprint(folder: Path, tensors: list[Stored]) -> str:
 
 
 def share(tensors: list[Stored], position: int, count: int) -> list[Stored]:
-    """One of `count` consecutive runs of about equal size."""
-    total = sum(tensor.nbytes for tensor in tensors) + 1
-    mine, before = [], 0
-    for tensor in tensors:
-        if (before + tensor.nbytes // 2) * count // total == position:
-            mine.append(tensor)
-        before += tensor.nbytes
-    return mine
+    """The tensors that fall to one of `count` readers, in the files' order."""
+    if count == 1:
+        return tensors
+    holders = deal_runs([tensor.name for tensor in tensors], [tensor.nbytes for tensor in tensors], count)
+    return list(compress(tensors, holders == position))
 
 
 def _visible(folder: Path, pattern: str) -> list[Path]:

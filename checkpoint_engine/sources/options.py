@@ -1,7 +1,8 @@
 """What a caller can ask of registering, under the names of `register_checkpoint`'s arguments."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -26,6 +27,13 @@ class Options:
             raise UsageError(f"dtype must be a floating-point torch.dtype, not {self.dtype!r}")
         if not isinstance(self.base, str | None):
             raise UsageError(f"base must be the name of a checkpoint, not {self.base!r}")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise UsageError(f"there is no option {unknown[0]}=; the options of registering are {', '.join(known)}")
+        return cls(**given)
 
     @property
     def in_place(self) -> bool:

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from checkpoint_engine.errors import SourceError
+from checkpoint_engine.formats.saved import KEY
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
-from checkpoint_engine.sources.saved import KEY
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 

@@ -220,7 +220,7 @@ def test_an_engine_may_answer_before_its_rank_has_moved_on(ps, vllm, monkeypatch
         sent = send(self, peer, frames, **options)
         if frames == [messages.DONE.encode()]:
             held.append(peer)
-            wait_until(lambda: all(t.name != ps._resources.request_thread_name for t in threading.enumerate()))
+            wait_until(lambda: all(t.name != "checkpoint-engine-req_func" for t in threading.enumerate()))
         return sent
 
     monkeypatch.setattr(Router, "send", send_and_stall)

@@ -38,7 +38,7 @@ def fetch(state, *args, **kwargs):
 
 
 def leases(ps):
-    return len(ps._replicator._server._leases)
+    return len(ps._runtime.replicator._server._leases)
 
 
 @contextmanager
@@ -60,4 +60,4 @@ def midway(action, parcel=2):
 
 def is_blank(ps):
     """Whether nothing is left of failed fetches."""
-    return not (ps._store.checkpoints or ps._store.failures or ps._gatherer.manifests)
+    return not ps._runtime.registry.entries

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checkpoint_engine.errors import ProtocolError
-from checkpoint_engine.replication import delta
+from checkpoint_engine.formats import patching
 
 
 def changed(count, itemsize, fraction, seed=0):
@@ -17,12 +17,12 @@ def changed(count, itemsize, fraction, seed=0):
     old = rng.integers(0, 256, (count, itemsize), np.uint8)
     new, at = old.copy(), rng.random(count) < fraction
     new[at] = rng.integers(0, 256, new[at].shape, np.uint8)
-    return delta.Patched(old.reshape(-1), new.reshape(-1), itemsize)
+    return patching.Patched(old.reshape(-1), new.reshape(-1), itemsize)
 
 
 def applied(patch, spans):
     blank = [span._replace(new=np.zeros_like(span.new)) for span in spans]
-    delta.apply(patch, blank)
+    patching.apply(patch, blank)
     return [span.new.tobytes() for span in blank]
 
 
@@ -39,7 +39,7 @@ def applied(patch, spans):
 )
 def test_what_a_patch_covers_comes_back_and_is_larger_than_it(forms, seed):
     spans = [changed(*form, seed) for form in forms]
-    covered, patch = delta.encode(spans)
+    covered, patch = patching.encode(spans)
     inside = [span for span, yes in zip(spans, covered, strict=True) if yes]
     assert bool(patch) == bool(inside)
     if patch:
@@ -50,8 +50,8 @@ def test_what_a_patch_covers_comes_back_and_is_larger_than_it(forms, seed):
 def test_a_long_span_is_patched_in_place_in_little_memory():
     span = changed(9_000_001, 2, 0.01)
     tracemalloc.start()
-    covered, patch = delta.encode([span])
-    delta.apply(patch, [span._replace(new=span.old)])
+    covered, patch = patching.encode([span])
+    patching.apply(patch, [span._replace(new=span.old)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert covered == [True]
@@ -64,15 +64,15 @@ def test_small_steps_of_either_sign_take_few_bits_and_wrap_around():
     new, rng = old.copy(), np.random.default_rng(0)
     at = rng.choice(len(old), 5000, replace=False)
     new[at] += rng.choice(np.array([1, 0xFFFF], np.uint16), len(at))
-    span = delta.Patched(old.view(np.uint8), new.view(np.uint8), 2)
-    _, patch = delta.encode([span])
+    span = patching.Patched(old.view(np.uint8), new.view(np.uint8), 2)
+    _, patch = patching.encode([span])
     assert len(patch) < 1.5 * len(at)  # A gap takes a byte; a step, if all its bits were sent, two.
     assert applied(patch, [span]) == [new.tobytes()]
 
 
 def test_a_damaged_patch_is_refused_or_stays_within_its_spans():
     spans = [changed(400, 2, 0.05)]
-    _, patch = delta.encode(spans)
+    _, patch = patching.encode(spans)
     for bad in (*(patch[:length] for length in range(len(patch))), patch + b"\0"):
         with pytest.raises(ProtocolError, match="malformed delta"):
             applied(bad, spans)
@@ -93,7 +93,8 @@ def fixture_spans():
     olds = [np.arange(1000).astype(f"<u{width}") for width in (2, 1, 8, 4, 2)]
     news = [np.where(np.arange(1000) % 331 == 5, ~old, old) for old in olds]
     return [
-        delta.Patched(old.view(np.uint8), new.view(np.uint8), old.itemsize) for old, new in zip(olds, news, strict=True)
+        patching.Patched(old.view(np.uint8), new.view(np.uint8), old.itemsize)
+        for old, new in zip(olds, news, strict=True)
     ]
 
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint_engine import Piece
-from checkpoint_engine.replication import delta
+from checkpoint_engine.formats import patching
 from tests.replication.steps import fetch, metas_of, offer, stepped
 from tests.support.jobs import delivered
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
@@ -26,7 +26,7 @@ def test_a_chain_of_50_deltas_ends_bit_exact(source, ps):
         for server in (source, ps):
             server.unregister_checkpoint(str(step - 1))
     assert delivered(ps, "50") == fingerprints(tensors)
-    assert len(ps._store.pool._idle) == len(source._store.pool._idle) == 1
+    assert len(ps._runtime.registry.pool._idle) == len(source._runtime.registry.pool._idle) == 1
 
 
 def test_unchanged_tensors_cost_nothing_and_dense_new_and_reshaped_ones_go_whole(source, ps):
@@ -89,8 +89,8 @@ def test_a_base_of_no_use_means_a_full_transfer_and_the_report_says_why(source, 
 
 
 def test_the_source_encodes_once_for_joiners_of_any_size(source, ps, job, monkeypatch):
-    encoded, encode = [], delta.encode
-    monkeypatch.setattr(delta, "encode", lambda spans: encoded.extend(len(s.new) for s in spans) or encode(spans))
+    encoded, encode = [], patching.encode
+    monkeypatch.setattr(patching, "encode", lambda spans: encoded.extend(len(s.new) for s in spans) or encode(spans))
     old, three = model(count=100) | {"large": noise((900, 1000))} | model(count=100, prefix="x"), job(3)
     metas = offer(source, "old", old)
     ps.fetch("old", metas)

@@ -72,7 +72,7 @@ def test_the_lease_of_a_killed_joiner_expires(source, job, monkeypatch):
 
     assert isinstance(job(1).errors(die_midway)[0], ActorDied)
     source.unregister_checkpoint("a")
-    wait_until(lambda: source._store.pool._idle, "the arena to return to the pool")
+    wait_until(lambda: source._runtime.registry.pool._idle, "the arena to return to the pool")
     assert leases(source) == 0
 
 
@@ -175,7 +175,7 @@ def test_a_reply_that_does_not_fit_is_refused(source, ps, monkeypatch, spoil):
 @pytest.mark.parametrize(("column", "value"), [("tensor", 12), ("owner", 1), ("start", 1), ("size", 1), ("size", -1)])
 def test_a_description_that_is_out_of_bounds_is_refused(source, column, value):
     metas = offer(source, "a", model())
-    pieces = source._replicator._index.pieces(source._gatherer.manifests["a"].layout)
+    pieces = source._runtime.replicator._index.pieces(source._runtime.registry.manifests["a"].layout)
     columns = {name: np.copy(getattr(pieces, name)) for name in ("tensor", "owner", "start", "size")}
     columns[column][0] = value
     frames = [pieces.catalogue.encoded, wire.pack(wire.Message(), **columns)]

@@ -103,7 +103,7 @@ def test_three_ranks_fetch_from_two_and_each_byte_crosses_once(hosts, source, tr
     assert (report.transport, report.network_bytes) == (transport, report.total_bytes)
     assert report.total_bytes < joiner.ranks[0].run(_received_bytes) < 1.5 * report.total_bytes
     assert joiner.update("a", verify=True) == [fingerprints(part(0) | part(1))] * 3
-    assert all(joiner.each(lambda state: state.ps._store.checkpoints["a"].holdings.names))
+    assert all(joiner.each(lambda state: state.ps._runtime.registry.entries["a"].part.holdings.names))
     released(source)
 
     def later(rank):
@@ -125,7 +125,9 @@ def test_a_wrong_secret_stale_metas_and_altered_bytes_are_refused(source, joiner
 
     joiner.each(fetch, "first", metas)  # The source now has its digests.
     joiner.each(lambda state: state.ps.unregister_checkpoint("first"))
-    source.ranks[1].run(lambda state: state.ps._store.checkpoints["a"].segments[0].memory[:1].add_(1).item())
+    source.ranks[1].run(
+        lambda state: state.ps._runtime.registry.entries["a"].part.segments[0].memory[:1].add_(1).item()
+    )
     (error,) = joiner.errors(fetch, "a", metas)
     assert isinstance(error, VerificationError)
     assert "'r1.0'" in str(error)
@@ -146,7 +148,9 @@ def test_a_fetch_outlasts_the_unregistering_of_its_checkpoint_and_the_reuse_of_t
 
     joiner.each(faulty_fetch, metas_of(source), move_on)
     assert joiner.update("a") == [fingerprints(part(0) | part(1))]
-    wait_until(lambda: source.each(lambda state: len(state.ps._store.pool._idle)) == [1, 1], "the arenas to be free")
+    wait_until(
+        lambda: source.each(lambda state: len(state.ps._runtime.registry.pool._idle)) == [1, 1], "the arenas to be free"
+    )
 
 
 def test_a_source_killed_in_mid_fetch_fails_it_and_leaves_nothing(source, joiner):
@@ -178,7 +182,7 @@ def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, t
     assert joiner.each(lambda state: is_blank(state.ps)) == [True]
     released(source)
 
-    source.each(lambda state: setattr(state.ps._replicator._server, "_lease_s", 60))
+    source.each(lambda state: setattr(state.ps._runtime.replicator._server, "_lease_s", 60))
     hosts[0].ip("link set wire up")
     hosts[1].ip("neighbour flush dev wire")  # A look-up from before could still fail.
     joiner.each(fetch, "a", metas)
@@ -192,4 +196,4 @@ def test_a_joiner_cannot_make_the_source_start_mooncake(hosts, joiner):
     (error,) = joiner.errors(fetch, "a", metas_of(source))
     assert isinstance(error, ResourceError)
     assert "does not offer it" in str(error)
-    assert source.each(lambda state: state.ps._replicator._mooncake.session) == [""]
+    assert source.each(lambda state: state.ps._runtime.replicator._mooncake.session) == [""]

@@ -53,7 +53,7 @@ def test_ranks_split_the_work_and_a_fetched_job_is_fetched_from(job, ps, tmp_pat
     expected = fingerprints(part(0) | part(2))
     assert second.update("b") == [expected] * 2
     assert [report.network_bytes for report in reports] == [reports[0].total_bytes] * 2
-    assert second.each(lambda state: len(state.ps._store.checkpoints["b"].holdings.names)) == [30, 30]
+    assert second.each(lambda state: len(state.ps._runtime.registry.entries["b"].part.holdings.names)) == [30, 30]
 
     first.each(lambda state: state.ps.close())
     assert ps.fetch("c", metas_of(second)).version == reports[0].version
@@ -71,7 +71,7 @@ def test_loaded_metas_apply_to_every_update_until_the_next_gather(source, ps, ca
     assert delivered(ps, "any name") == fingerprints(model(1))
     ps.gather_metas("own")
     assert delivered(ps, "own") == fingerprints(model(2))
-    assert list(ps._store.checkpoints) == ["own"]
+    assert list(ps._runtime.registry.entries) == ["own"]
 
 
 def test_a_job_with_nothing_registered_updates_some_ranks_from_loaded_metas(source, job):
@@ -102,7 +102,7 @@ def test_a_job_loads_its_own_metas_without_a_copy(job):
     job.register("b", lambda rank: model(5))
     job.each(lambda state: state.ps.load_metas(metas))
     assert job.update("b") == [fingerprints(model(0, prefix="r0.") | model(1, prefix="r1."))] * 2
-    assert job.each(lambda state: list(state.ps._store.checkpoints)) == [["a", "b"]] * 2
+    assert job.each(lambda state: list(state.ps._runtime.registry.entries)) == [["a", "b"]] * 2
 
 
 def test_the_source_is_fetched_from_in_the_middle_of_its_own_update(source, ps):
@@ -120,7 +120,7 @@ def test_the_source_is_fetched_from_in_the_middle_of_its_own_update(source, ps):
 def test_a_lone_rank_listens_only_once_asked_and_only_on_loopback(source):
     source.register_checkpoint("a", named_tensors=model())
     source.gather_metas("a")
-    assert source._replicator._server is None
+    assert source._runtime.replicator._server is None
     assert source.get_metas()["ranks"][0].startswith("tcp://127.0.0.1:")
 
 

@@ -24,7 +24,7 @@ CHANGES = ("replace", "symlink", "unlink", "mkdir", "rmdir", "pwrite", "ftruncat
 
 def write(ps, name, folder, extras, kill_at=None):
     """The writer's own code, in a fork that takes no time to start. Returns whether it was killed."""
-    manifest, checkpoint = ps._gatherer.find(name)
+    manifest, checkpoint = ps._runtime.registry.find(name)
     job = Job(
         folder=encode_path(folder),
         extra_files=[encode_path(path) for path in extras],

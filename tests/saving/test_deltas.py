@@ -28,7 +28,7 @@ def test_every_kind_of_change(ps, tmp_path):
     assert round_trip(ps, files=[tmp_path], base="old") == fingerprints(new)
     got = {}
     ps.publish("again", tmp_path, lambda paths: got.update(load(paths[0][1])), base="old")
-    assert (got, ps._store.checkpoints["again"].outline) == (fingerprints(new), {"epoch": 8})
+    assert (got, ps._runtime.registry.entries["again"].part.outline) == (fingerprints(new), {"epoch": 8})
 
 
 def test_a_chain_from_shards_to_other_ranks(job, ps, tmp_path):

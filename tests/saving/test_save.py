@@ -64,7 +64,7 @@ def test_the_lease_outlasts_the_name_and_the_pool_s_next_use(ps, tmp_path):
     gate.set_result(hold(ps, "b", model(1), use_shared_memory_pool=True))
     ps.unregister_checkpoint("b")
     assert [on_disk(future.result(WAIT_S)) for future in (first, second)] == [exact(model(1)), exact(model(0))]
-    assert len(ps._store.pool._idle) == 2
+    assert len(ps._runtime.registry.pool._idle) == 2
 
 
 def test_it_returns_and_finishes_while_the_server_is_busy(ps, tmp_path):

@@ -62,7 +62,7 @@ def test_nested_state_is_flattened_and_its_values_kept(ps, shm, form):
     got = delivered(ps, "a")
     assert got["first"] == fingerprints({"": training_state()["model"]["w0"].double()})[""]
     assert not {"model.w0", "model.w1"} & got.keys()
-    state = nesting.restore(ps._store.checkpoints["a"].outline)
+    state = nesting.restore(ps._runtime.registry.entries["a"].part.outline)
     assert (state["epoch"], state["model"]["w0"], state["model"]["w1"]) == (1, nesting.TensorName("first"), None)
     assert state["optimizer"]["param_groups"] == training_state()["optimizer"]["param_groups"]
 
@@ -89,7 +89,7 @@ def test_ranks_divide_a_dcp_folder_and_take_their_own_files(job, tmp_path):
     def register(state, path):
         state.ps.register_checkpoint(path.name, files=[path])
         state.ps.gather_metas(path.name)
-        return state.ps._store.checkpoints[path.name].segments[0].used_bytes
+        return state.ps._runtime.registry.entries[path.name].part.segments[0].used_bytes
 
     pair = job(2)
     pair.each(save)
@@ -116,7 +116,7 @@ def test_no_code_in_a_dcp_folder_runs(ps, tmp_path):
     folder = as_dcp({**model(), "args": Creates(tmp_path / "ran")}, tmp_path / "a")
     edit_metadata(folder, lambda metadata: setattr(metadata, "planner_data", Creates(tmp_path / "ran")))
     ps.register_checkpoint("b", files=folder)
-    assert list(ps._store.checkpoints["b"].outline["args"]) == ["$pickle"]
+    assert list(ps._runtime.registry.entries["b"].part.outline["args"]) == ["$pickle"]
     assert round_trip(ps, files=folder) == fingerprints(model())
     assert not (tmp_path / "ran").exists()
 

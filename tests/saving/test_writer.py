@@ -20,7 +20,7 @@ from tests.support.tensors import model
 
 
 def writer_pid(ps):
-    return ps._saver.coordinator.writer.pid
+    return ps._runtime.saver.coordinator.writer.pid
 
 
 def hangs_in_writing(sign):
@@ -40,7 +40,7 @@ def hung(sign):
 
 
 def test_one_light_writer_serves_every_save(ps, tmp_path):
-    assert ps._saver.coordinator.writer is None
+    assert ps._runtime.saver.coordinator.writer is None
     saved(ps, hold(ps, "a", model()), tmp_path)
     pid = writer_pid(ps)
     saved(ps, "a", tmp_path)

@@ -26,4 +26,6 @@ def four(_four, route):
     """Four ranks with a default group, and a 1-D and a 2-D mesh over it."""
     _four.each(lambda state: os.environ.update(PS_ROUTE=route))
     yield _four
-    _four.each(lambda state: [state.ps.unregister_checkpoint(name) for name in list(state.ps._store.checkpoints)])
+    _four.each(
+        lambda state: [state.ps.unregister_checkpoint(name) for name in list(state.ps._runtime.registry.entries)]
+    )

@@ -49,7 +49,7 @@ def test_every_pair_of_placements(four, source_placements):
             assert torch.equal(target[name].to_local(), place(state, whole(shape), wanted).to_local()), name
         assert torch.equal(target[name].full_tensor(), source[name].full_tensor())
         assert report.workers[state.rank].delivered_bytes == sum(t.to_local().nbytes for t in target.values())
-        holdings = state.ps._store.checkpoints["a"].holdings
+        holdings = state.ps._runtime.registry.entries["a"].part.holdings
         return sum(list(holdings.kinds)[kind].nbytes for kind in holdings.kind), report.total_bytes
 
     held, totals = zip(*four.each(run), strict=True)

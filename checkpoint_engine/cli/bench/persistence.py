@@ -19,7 +19,7 @@ from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, residen
 from checkpoint_engine.cli.bench.workloads import qwen, total_bytes
 from checkpoint_engine.cli.launch import run_ranks
 from checkpoint_engine.errors import VerificationError
-from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.saving.writer_process import Writer
 from checkpoint_engine.sources.read_checkpoint import read_checkpoint
 
@@ -85,7 +85,7 @@ def _memory(ps: ParameterServer, tensors: dict[str, Tensor], folder: Path) -> Ro
     with closing(Writer()) as fresh:
         fresh.finish(lambda writer: None if writer.news(60) else writer.close())
         start_up = resident_bytes(fresh.pid, private)
-    writer = ps._saver.coordinator.writer
+    writer = runtime_of(ps).saver.coordinator.writer
     assert writer is not None
     before, peak = resident_bytes(), 0
     future: Future[Path] = ps.save("bench", folder)

@@ -13,7 +13,8 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Demand, Want, demand
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import join
-from checkpoint_engine.layout.plan import Plan, plan
+from checkpoint_engine.layout.plan import Plan, streamed_plan
+from checkpoint_engine.layout.shares import deal_runs
 
 _RANKS = (16, 256, 1024)
 _PUBLISHED_S = {16: 14.4, 256: 16.0}  # Moonshot AI's figures for this model on H20 GPUs.
@@ -83,7 +84,7 @@ def _planned(blobs: list[bytes], wants: Callable[[Catalogue, int], _Wants]) -> t
     layout = join("", [Holdings.decode(blob) for blob in blobs])
     wanted = demand(layout, wants(layout.catalogue, len(blobs)))
     bucket = ring.bucket_bytes(wanted.total_bytes, ring.UNLIMITED, None)
-    steps = plan(wanted, 0, False, bucket, ring.ring_budget_bytes(wanted.largest_bytes, bucket, ring.UNLIMITED))
+    steps = streamed_plan(wanted, 0, bucket, ring.ring_budget_bytes(wanted.largest_bytes, bucket, ring.UNLIMITED))
     return time.perf_counter() - start, wanted, steps
 
 
@@ -108,15 +109,13 @@ def _shares(catalogue: Catalogue, ranks: int) -> _Wants:
 def _divided(kinds: dict[str, Kind], ranks: int, shard: bool = False) -> list[bytes]:
     """Each rank's holdings, as when all name one folder. With `shard`, all but the experts are cut as FSDP does."""
     holdings, used = [Holdings(segments=1) for _ in range(ranks)], [0] * ranks
-    sizes = [kind.nbytes for kind in kinds.values()]
-    total, before = sum(sizes) + 1, 0
-    for (name, kind), nbytes in zip(kinds.items(), sizes, strict=True):
-        pieces = {(before + nbytes // 2) * ranks // total: kind}
+    holders = deal_runs(list(kinds), [kind.nbytes for kind in kinds.values()], ranks).tolist()
+    for (name, kind), holder in zip(kinds.items(), holders, strict=True):
+        pieces = {holder: kind}
         if shard and _EXPERT not in name:
             cuts = enumerate(pairwise(kind.shape[0] * rank // ranks for rank in range(ranks + 1)))
             pieces = {r: kind._replace(start=(a, *kind.start[1:]), size=(b - a, *kind.size[1:])) for r, (a, b) in cuts}
         for rank, piece in pieces.items():
             holdings[rank].add(name, holdings[rank].number(piece), 0, used[rank])
             used[rank] += aligned(piece.nbytes)
-        before += nbytes
     return [held.encode() for held in holdings]

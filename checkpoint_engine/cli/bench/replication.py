@@ -24,8 +24,8 @@ from checkpoint_engine.cli.bench.workloads import qwen, total_bytes
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.devices.host import SharedMemory
 from checkpoint_engine.errors import VerificationError
-from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.replication import delta
+from checkpoint_engine.formats import patching
+from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.replication.pieces import BLOCK_BYTES, PARCEL_BYTES
 from checkpoint_engine.replication.report import FetchReport
 
@@ -63,27 +63,27 @@ def _change(tensors: Tensors, percent: float, rng: np.random.Generator) -> None:
         flat[at] ^= rng.integers(1, 1 << 16, len(at), np.uint16)
 
 
-def _parcels(old: Tensors, new: Tensors) -> list[list[delta.Patched]]:
+def _parcels(old: Tensors, new: Tensors) -> list[list[patching.Patched]]:
     """Cut as a fetch cuts them."""
-    parcels: list[list[delta.Patched]] = []
+    parcels: list[list[patching.Patched]] = []
     passed = 0
     for name in new:
         before, after = (tensors[name].view(-1).view(torch.uint8).numpy() for tensors in (old, new))
         for low in range(0, len(after), BLOCK_BYTES):
             if passed >= len(parcels) * PARCEL_BYTES:
                 parcels.append([])
-            parcels[-1].append(delta.Patched(before[low : low + BLOCK_BYTES], after[low : low + BLOCK_BYTES], 2))
+            parcels[-1].append(patching.Patched(before[low : low + BLOCK_BYTES], after[low : low + BLOCK_BYTES], 2))
             passed += len(parcels[-1][-1].new)
     return parcels
 
 
-def _xor_encode(parcels: list[list[delta.Patched]]) -> list[bytes]:
+def _xor_encode(parcels: list[list[patching.Patched]]) -> list[bytes]:
     compressor, scratch = zstandard.ZstdCompressor(level=1), np.empty(BLOCK_BYTES, np.uint8)
     spans = (span for parcel in parcels for span in parcel)
     return [compressor.compress(np.bitwise_xor(old, new, out=scratch[: len(new)]).data) for old, new, _ in spans]
 
 
-def _xor_apply(frames: list[bytes], parcels: list[list[delta.Patched]]) -> None:
+def _xor_apply(frames: list[bytes], parcels: list[list[patching.Patched]]) -> None:
     decompressor = zstandard.ZstdDecompressor()
     for frame, (old, new, _) in zip(frames, (span for parcel in parcels for span in parcel), strict=True):
         np.bitwise_xor(old, np.frombuffer(decompressor.decompress(frame), np.uint8), out=new)
@@ -113,7 +113,9 @@ class _Source:
         return self._ps.get_metas()
 
     def stream(self, port: int) -> None:
-        arena = self._ps._store.checkpoints[str(self._steps)].segments[0]
+        part = runtime_of(self._ps).registry.find(str(self._steps)).checkpoint
+        assert part is not None
+        arena = part.segments[0]
         with socket.create_connection(("127.0.0.1", port), _WAIT_S) as connection:
             connection.sendall(arena.memory.numpy().data[: total_bytes(self._tensors)])
 
@@ -135,16 +137,16 @@ class _Joiner:
 
     def _codec(self, label: str, old: Tensors, new: Tensors, out: Tensors, target: float | None) -> list[Row]:
         changed, rebuilt = _parcels(old, new), _parcels(old, out)
-        patches, frames = list(map(delta.encode, changed)), _xor_encode(changed)
+        patches, frames = list(map(patching.encode, changed)), _xor_encode(changed)
 
         def encode() -> None:
             for parcel in changed:
-                delta.encode(parcel)
+                patching.encode(parcel)
 
         def apply() -> None:
             for (covered, patch), parcel, truth in zip(patches, rebuilt, changed, strict=True):
                 if patch:
-                    delta.apply(patch, [span for span, inside in zip(parcel, covered, strict=True) if inside])
+                    patching.apply(patch, [span for span, inside in zip(parcel, covered, strict=True) if inside])
                 for span, whole, inside in zip(parcel, truth, covered, strict=True):
                     if not inside:
                         np.copyto(span.new, whole.new)
@@ -193,7 +195,7 @@ class _Joiner:
 
                 def before() -> None:
                     metas.update(source.call("step", 0))
-                    if "base" in ps._store.checkpoints:
+                    if "base" in runtime_of(ps).registry.entries:
                         ps.unregister_checkpoint("base", force=fresh)
                     if fresh:
                         memories.append(SharedMemory())
@@ -253,7 +255,7 @@ def _offer(ps: ParameterServer, name: str, tensors: Tensors) -> dict[str, Any]:
 
 def _follow(ps: ParameterServer, metas: Mapping[str, Any]) -> FetchReport:
     """From the one checkpoint that `ps` has to the next."""
-    (base,) = ps._store.checkpoints
+    (base,) = runtime_of(ps).registry.entries
     report = ps.fetch(metas["version"], metas, base)
     ps.unregister_checkpoint(base)
     return report

@@ -36,6 +36,8 @@ class Worker:
 
 
 class Channel:
+    """The socket of one update. It greets workers that know the secret, and talks to one of them at a time."""
+
     def __init__(self, call: Call, context: "zmq.Context[zmq.Socket[bytes]]", server: str, folder: Path | None) -> None:
         self.worker: Worker | None = None
         self.waiting: deque[Worker] = deque()
@@ -50,8 +52,7 @@ class Channel:
             self._router = Router(context)
             cleanup.callback(self._router.close)
             self._router.socket.bind(self.address.endpoint)
-            call.control.poller.register(self._router.socket, zmq.POLLIN)
-            cleanup.callback(call.control.poller.unregister, self._router.socket)
+            cleanup.enter_context(call.woken_by(self._router.socket))
             self._cleanup = cleanup.pop_all()
 
     def answer(self) -> None:
@@ -116,7 +117,7 @@ class Channel:
             nonce=claim.nonce,
             proof=self.address.proof("rank", claim.nonce),
             rank=self._call.rank,
-            device_id=self._call.control.members[self._call.rank].device_id,
+            device_id=self._call.members[self._call.rank].device_id,
             process=Process.current(),
         )
         self._router.send(identity, [welcome.encode()])

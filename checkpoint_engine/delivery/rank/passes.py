@@ -17,19 +17,20 @@ from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.checks import encode_checks
 from checkpoint_engine.delivery.messages import Ack, Contents, Open, Wanted
 from checkpoint_engine.delivery.rank.channel import Channel
+from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_tensors, tensor_reads
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.sender import Network, Sender
 from checkpoint_engine.delivery.report import WorkerReport
 from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices import host
-from checkpoint_engine.devices.digests import regions
 from checkpoint_engine.devices.interface import Buffer
 from checkpoint_engine.errors import ProtocolError, ResourceError, WorkerState
 from checkpoint_engine.layout import ring as sizing
 from checkpoint_engine.layout.copies import RING
 from checkpoint_engine.layout.demand import Demand, Want, demand
-from checkpoint_engine.layout.plan import Plan, plan
-from checkpoint_engine.registry.gather import Manifest, gather_digests
+from checkpoint_engine.layout.plan import Plan, direct_plan, peers, streamed_plan
+from checkpoint_engine.registry.gather import gather_digests
+from checkpoint_engine.registry.manifest import Gathered
 
 _STAGES = ("connect", "open", "copy_in", "network", "load", "release", "post_hook")
 _MAX_SHARED_STEPS = 8192  # Of all ranks together. Beyond it, a rank's trace has only its own spans.
@@ -39,10 +40,10 @@ _MAX_SHARED_STEPS = 8192  # Of all ranks together. Beyond it, a rank's trace has
 class Terms:
     """What all ranks have agreed to deliver, and how."""
 
-    manifest: Manifest
-    own_segment: Callable[[int], Tensor]
+    gathered: Gathered
     only: Ints | None
     verify: bool
+    rollback: bool
     direct: bool
 
 
@@ -60,13 +61,16 @@ class _Ready(wire.Message):
 
 class _Budget(wire.Message):
     bucket_bytes: int
+    holds_layers: bool
 
 
 class Pass:
+    """One rank's side of a pass: agree on a plan, open the ring, run the pipeline, release it, run post-hooks."""
+
     def __init__(
         self, call: Call, resources: Resources, terms: Terms, targets: tuple[int, ...], channel: Channel | None
     ) -> None:
-        """`channel` is given on the targets, with a worker on the line."""
+        """`channel` is given on the targets, with a worker connected."""
         self.targets = targets
         self.complete = False
         self._call = call
@@ -74,7 +78,8 @@ class Pass:
         self._terms = terms
         self._channel = channel
         self._sender: Sender | None = None
-        self._go_round: int | None = None
+        self._holds_layers = False  # As this rank's worker says.
+        self._others_may_go: Callable[[], bool] = lambda: False
         self._spans: list[Span] = []
 
     def run(self, since: float) -> list[Outcome]:
@@ -82,21 +87,23 @@ class Pass:
         self._spans.append(Span("connect", None, since, time.perf_counter()))
         with self._stage("open"):
             key, wanted = self._agree_on_demand()
-            network = self._network()  # First: NCCL takes memory, which the ring then cannot have.
+            network = self._network(key, wanted)  # First: NCCL takes memory, which the ring then cannot have.
             steps = self._plan(key, wanted)
             checks = encode_checks(wanted, steps, self._digests(key, wanted)) if self._terms.verify else b""
             ring = self._resources.rings.acquire(steps.ring_bytes)
-            segment = self._segments(steps)
+            memory = ring.memory if ring else host.NO_BYTES
+            copy_in = self._copy_in(steps, memory)
             hooked = self._open(channel, steps, ring, checks) if channel else False
-            self._go_round = call.rounds_closed
+            self._others_may_go = call.next_round()
             # No weight has changed yet, and none does unless every worker is ready.
             hooked = any(reply.hooked for reply in call.exchange(_Ready(hooked=hooked)))
 
-        memory = ring.memory if ring else host.NO_BYTES
         sender = self._sender = Sender(
-            call, steps, channel, segment, memory, self._resources.copier, network, self._spans
+            call, steps, channel, copy_in, memory, self._resources.copier, network, self._spans
         )
         sender.run()
+        if source := self._terms.gathered.borrowed:
+            source.require_unchanged()
 
         with self._stage("release"):
             if channel:
@@ -119,7 +126,7 @@ class Pass:
             stages[span.stage] += span.end - span.start
         worker = None
         if version is not None:
-            device_id, buckets = call.control.members[call.rank].device_id, len(steps.table.bounds) - 1
+            device_id, buckets = call.members[call.rank].device_id, len(steps.table.bounds) - 1
             verified = self._terms.verify
             worker = WorkerReport(
                 call.rank, device_id, version, verified, buckets, steps.delivered_bytes, stages["load"]
@@ -131,7 +138,7 @@ class Pass:
             stages=stages,
             spans=[Span(stage, step, start + shift, end + shift) for stage, step, start, end in self._spans],
         )
-        shared = (1 + len(steps.steps)) * len(call.control.members) <= _MAX_SHARED_STEPS
+        shared = (1 + len(steps.steps)) * len(call.members) <= _MAX_SHARED_STEPS
         outcomes = call.exchange(own if shared else own.model_copy(update={"spans": []}))
         outcomes[call.rank] = own
         return outcomes
@@ -146,7 +153,7 @@ class Pass:
     @property
     def may_have_started(self) -> bool:
         """Whether the workers of ranks that cannot be asked may have been written to."""
-        return self._go_round is not None and self._call.rounds_offered > self._go_round
+        return self._others_may_go()
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
@@ -156,13 +163,16 @@ class Pass:
         self._spans.append(Span(name.replace("-", "_"), None, start, time.perf_counter()))
 
     def _agree_on_demand(self) -> tuple[str, Demand]:
-        manifest, only, channel = self._terms.manifest, self._terms.only, self._channel
+        manifest, only, channel = self._terms.gathered.manifest, self._terms.only, self._channel
         layout, selected, want = manifest.layout, b"" if only is None else only.tobytes(), b""
         if channel and channel.worker:
             catalogue = b"" if layout.key in channel.worker.hello.cached else layout.catalogue.encoded
-            contents = Contents(version=manifest.version, catalogue=layout.key, partial=only is not None)
+            contents = Contents(
+                version=manifest.version, catalogue=layout.key, partial=only is not None, rollback=self._terms.rollback
+            )
             channel.send(contents, catalogue, selected)
-            want = b"".join(channel.expect(Wanted, "it did not say what it wants")[1])
+            reply, frames = channel.expect(Wanted, "it did not say what it wants")
+            want, self._holds_layers = b"".join(frames), reply.holds_layers
 
         def make(key: str, blobs: list[bytes]) -> tuple[str, Demand]:
             alike: dict[bytes, list[int]] = {}
@@ -175,24 +185,36 @@ class Pass:
         return self._resources.cluster.combine(self._call, want, salt, self._resources.demands, make)
 
     def _plan(self, key: str, wanted: Demand) -> Plan:
-        call, resources, settings, direct = self._call, self._resources, self._call.settings, self._terms.direct
-        fraction = resources.mem_fraction or settings.mem_fraction
+        call, resources, direct = self._call, self._resources, self._terms.direct
+        fraction = resources.mem_fraction or call.settings.mem_fraction
+        on_gpu, holds_layers = resources.device.torch_device.type != "cpu", self._holds_layers
 
-        def terms(bucket: int, room: int) -> tuple[int, bool, int, int]:
-            return call.rank, direct, bucket, sizing.ring_budget_bytes(wanted.largest_bytes, bucket, room)
+        def bucket_within(room: int) -> int:
+            return sizing.bucket_bytes(wanted.total_bytes, room, call.settings.bucket_bytes, on_gpu)
+
+        def arguments(bucket: int, room: int) -> tuple[int, int, int]:
+            return call.rank, bucket, sizing.ring_budget_bytes(wanted.largest_bytes, bucket, room)
 
         room = sizing.UNLIMITED
-        bucket = sizing.bucket_bytes(wanted.total_bytes, room, settings.bucket_bytes)
-        ideal = resources.plans.held.get((key, *terms(bucket, room)))
-        if ideal is None or ideal.ring_bytes > resources.rings.held_bytes:
-            ideal_ring = sizing.STAGES * max(bucket, wanted.largest_bytes)
-            room = int(fraction * resources.rings.free_bytes(int(ideal_ring / fraction)))
-            bucket = sizing.bucket_bytes(wanted.total_bytes, room, settings.bucket_bytes)
+        bucket = bucket_within(room)
+        ideal = resources.plans.held.get((key, direct, holds_layers, arguments(bucket, room)))
+        if ideal is None or ideal.ring_bytes > resources.rings.held_bytes:  # Asking for free memory takes time.
+            # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
+            small = sizing.bucket_bytes(wanted.total_bytes, room, call.settings.bucket_bytes)
+            needed = sizing.STAGES * max(small, wanted.largest_bytes)
+            room = int(fraction * resources.rings.free_bytes(int(needed / fraction)))
+            bucket = bucket_within(room)
         if not direct:
-            bucket = min(reply.bucket_bytes for reply in call.exchange(_Budget(bucket_bytes=bucket)))
-        steps = resources.plans.get((key, *terms(bucket, room)), lambda: plan(wanted, *terms(bucket, room)))
+            replies = call.exchange(_Budget(bucket_bytes=bucket, holds_layers=holds_layers))
+            bucket = min(reply.bucket_bytes for reply in replies)
+            holds_layers = any(reply.holds_layers for reply in replies)
+        given = arguments(bucket, room)
+        steps = resources.plans.get(
+            (key, direct, holds_layers, given),
+            lambda: direct_plan(wanted, *given) if direct else streamed_plan(wanted, *given, holds_layers),
+        )
         if steps.ring_bytes > room:
-            name = wanted.layout.catalogue.names[wanted.items.tensor[np.argmax(wanted.item_bytes)]]
+            name = wanted.layout.catalogue.names[np.argmax(wanted.bundle_bytes)]
             raise ResourceError(
                 f"tensor {name!r} needs a ring of {steps.ring_bytes:,} bytes, but only {room:,} may be used on "
                 f"{resources.device.torch_device} (PS_MEM_FRACTION={fraction:g} of what is free)"
@@ -200,40 +222,46 @@ class Pass:
         return steps
 
     def _digests(self, key: str, wanted: Demand) -> Ints:
-        call, fragments, memory = self._call, wanted.fragments, self._terms.own_segment
+        call, fragments, gathered = self._call, wanted.fragments, self._terms.gathered
         own = self._resources.digests.get(
-            (key, repr(self._terms.manifest.registrations[call.rank])),
-            lambda: self._resources.device.digests(
-                regions(fragments.take(fragments.owner == call.rank), memory), call.progress
-            ),
+            (key, repr(gathered.manifest.registrations[call.rank])),
+            lambda: self._resources.device.digests(gathered.own_regions(fragments, call.rank), call.progress),
         )
         return gather_digests(self._resources.cluster, call, fragments, own)
 
-    def _network(self) -> Network:
+    def _network(self, key: str, wanted: Demand) -> Network:
         groups = self._resources.cluster.groups
         if self._terms.direct or len(groups.everyone) == 1:
             return Network(groups.lane)
         everyone = groups.get(self._call, groups.everyone)
+        assert everyone is not None
+        groups.link(self._call, everyone, *self._resources.peers.get(key, lambda: peers(wanted, self._call.rank)))
         if len(self.targets) in (1, len(groups.everyone)):
             return Network(groups.lane, everyone, everyone)
         return Network(groups.lane, everyone, groups.get(self._call, self.targets))
 
+    def _copy_in(self, steps: Plan, ring: Tensor) -> CopyIn:
+        if (source := self._terms.gathered.borrowed) is None:
+            return from_segments(steps, self._segments(steps), ring)
+        return from_tensors(self._resources.tensor_reads.get(steps, lambda: tensor_reads(steps, source)), source, ring)
+
     def _segments(self, steps: Plan) -> Callable[[int], Tensor]:
         """Where this rank copies in from. On the direct route that includes other ranks' segments."""
-        refs, own = self._terms.manifest.segments, self._terms.own_segment
+        manifest, part = self._terms.gathered
+        refs, own = manifest.segments, manifest.memory_of(part, self._call.rank)
         foreign = {number: refs[number].handle for number in steps.segments if refs[number].owner != self._call.rank}
         mapped = self._resources.mappings.open(foreign, lambda numbers: [self._open_segment(n) for n in numbers])
         memories = {number: mapped[number].memory if number in mapped else own(number) for number in steps.segments}
         return memories.__getitem__
 
     def _open_segment(self, number: int) -> int:
-        ref = self._terms.manifest.segments[number]
-        return os.open(f"/proc/{self._call.control.members[ref.owner].process.pid}/fd/{ref.fd}", os.O_RDONLY)
+        ref = self._terms.gathered.manifest.segments[number]
+        return os.open(f"/proc/{self._call.members[ref.owner].process.pid}/fd/{ref.fd}", os.O_RDONLY)
 
     def _open(self, channel: Channel, steps: Plan, ring: Buffer | None, checks: bytes) -> bool:
         """Returns whether the worker has a post-hook."""
         assert channel.worker is not None
-        table, refs = steps.table, self._terms.manifest.segments
+        table, refs = steps.table, self._terms.gathered.manifest.segments
         handles = {number: ring.handle if ring and number == RING else refs[number].handle for number in table.memories}
 
         def open_memory(number: int) -> int:
@@ -244,7 +272,7 @@ class Pass:
             return self._open_segment(number)
 
         channel.open_memory = open_memory
-        key = f"{self._terms.manifest.layout.key}/{table.key}"
+        key = f"{self._terms.gathered.manifest.layout.key}/{table.key}"
         encoded = b"" if key in channel.worker.hello.cached else table.encoded
         channel.send(Open(table=key, memories=handles, verify=self._terms.verify), encoded, checks)
         opened = channel.expect(Ack, "it did not open the memory")[0]

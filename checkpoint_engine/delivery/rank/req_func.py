@@ -1,39 +1,45 @@
 """Run the caller's `req_func`, which may block until the update ends, or return at once."""
 
-import threading
+import asyncio
+import inspect
 from collections.abc import Callable
 
+from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.errors import Failure, Fault
+from checkpoint_engine.errors import Failure, Fault, UsageError
 
 Paths = list[tuple[str, str]]
 ReqFunc = Callable[[Paths], object]
 
 
+def require_callable(req_func: object) -> None:
+    if not callable(req_func):
+        raise UsageError(f"req_func must be callable, not {req_func!r}")
+
+
+def run_to_end(req_func: ReqFunc, paths: Paths) -> None:
+    """An `async def` gets an event loop of its own."""
+    if inspect.iscoroutine(result := req_func(paths)):
+        asyncio.run(result)
+
+
 class ReqFuncThread:
-    def __init__(
-        self, call: Call, req_func: ReqFunc, paths: Paths, check_worker: Callable[[], None], name: str
-    ) -> None:
-        self.returned = False
+    """The thread that runs `req_func`, as a watcher of the call: its error fails the update."""
+
+    def __init__(self, call: Call, work: Callable[[], None], check_worker: Callable[[], None]) -> None:
         self._call = call
         self._check_worker = check_worker
-        self._error: BaseException | None = None
-        # A daemon: one that never returns must not keep the process from exiting.
-        self._thread = threading.Thread(target=self._run, args=(req_func, paths), name=name, daemon=True)
-        self._thread.start()
+        self._thread = Background("req_func", work)
+        self._thread.future.add_done_callback(call.wake)
 
-    def _run(self, req_func: ReqFunc, paths: Paths) -> None:
-        try:
-            req_func(paths)
-        except BaseException as error:
-            self._error = error
-        self.returned = True
-        self._call.control.wake()
+    @property
+    def returned(self) -> bool:
+        return self._thread.future.done()
 
     def listen(self) -> None:
-        if self._error is not None:
+        if self.returned and (error := self._thread.future.exception()):
             self._check_worker()  # If that has died, this error is only the echo.
-            raise Fault(Failure.caught(self._error, self._call.rank, "req_func", self._call.step)) from self._error
+            raise Fault(Failure.caught(error, self._call.rank, "req_func", self._call.step)) from error
 
     def tick(self) -> None:
         pass

@@ -2,12 +2,15 @@
 
 import os
 import secrets
+from contextvars import ContextVar
 from functools import cached_property
 
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.delivery.mappings import Mappings
+from checkpoint_engine.delivery.rank.copy_in import TensorReads
 from checkpoint_engine.delivery.rank.rings import Rings
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.devices.lane import Lane
@@ -18,17 +21,22 @@ STOP_S = 0.5
 
 
 class Resources:
+    """A rank's lanes, rings and mappings, and its caches of all that depends only on a layout."""
+
     def __init__(self, cluster: Cluster, device: Device, mem_fraction: float | None) -> None:
         self.cluster = cluster
         self.device = device
         self.mem_fraction = mem_fraction
         self.server_id = secrets.token_hex(4)
-        self.request_thread_name = f"req_func-{self.server_id}"
+        self.in_req_func = ContextVar("in_req_func", default=False)  # True where this server's `req_func` runs.
         self.copier = Lane(device, "copy")
+        self.snapshot_lane = Lane(device, "snapshot")
         self.rings = Rings(device)
         self.mappings = Mappings()
         self.demands: Recent[str, tuple[str, Demand]] = Recent()
+        self.peers: Recent[str, tuple[set[int], set[int]]] = Recent()
         self.plans: Recent[tuple[object, ...], Plan] = Recent()
+        self.tensor_reads: Recent[Plan, TensorReads] = Recent()
         self.digests: Recent[tuple[str, ...], Ints] = Recent()
 
     @cached_property
@@ -43,9 +51,15 @@ class Resources:
             or not os.access(f"/proc/{member.process.pid}/root", os.F_OK)
         )
 
+    def may_be_mapped(self, settings: Settings) -> bool:
+        """Whether updates will take the direct route, as far as this rank can tell alone."""
+        on_cpu = self.device.torch_device.type == "cpu"
+        return on_cpu and (settings.route == "direct" or (settings.route == "auto" and not self.out_of_reach))
+
     def close(self) -> None:
+        self.snapshot_lane.stop(STOP_S)
         self.copier.stop(STOP_S)
         self.rings.close()
         self.mappings.clear()
-        for cache in (self.demands, self.plans, self.digests):
+        for cache in (self.demands, self.plans, self.tensor_reads, self.digests):
             cache.clear()

@@ -1,7 +1,6 @@
 """The pipeline of one rank: copy in, carry over the network, offer to the worker."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +11,7 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.groups import Group, on_network
 from checkpoint_engine.delivery.messages import Ack, Bucket
 from checkpoint_engine.delivery.rank.channel import Channel
+from checkpoint_engine.delivery.rank.copy_in import CopyIn
 from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices.digests import view
 from checkpoint_engine.devices.interface import Stream
@@ -32,7 +32,7 @@ class Sender:
     call: Call
     plan: Plan
     channel: Channel | None
-    segment: Callable[[int], Tensor]
+    copy_in: CopyIn
     ring: Tensor
     copier: Lane
     network: Network
@@ -43,25 +43,21 @@ class Sender:
     _loading: deque[int] = field(default_factory=deque)  # Steps that the worker has yet to acknowledge.
 
     def run(self) -> None:
-        for step in self.plan.steps:
+        for number, step in enumerate(self.plan.steps):
             self._wait_for_steps(step.slot.after)
-            self._filling.append(self._fill(step))
+            self._filling.append(self._fill(number, step))
         self._wait_for_steps(len(self.plan.steps))
 
-    def _fill(self, step: Step) -> dict[str, Pending]:
+    def _fill(self, number: int, step: Step) -> dict[str, Pending]:
         """The jobs of a step, by stage. The last one ends last."""
         jobs = {}
         if step.reads:
-            jobs["copy_in"] = self.copier.submit(partial(self._copy_in, step))
+            jobs["copy_in"] = self.copier.submit(partial(self.copy_in, number))
         if step.sends or step.receives or step.broadcasts or step.assemblies:
             jobs["network"] = self.network.lane.submit(partial(self._carry, step), after=jobs.get("copy_in"))
         for last in list(jobs.values())[-1:]:
-            last.add_done_callback(self.call.control.wake)
+            last.add_done_callback(self.call.wake)
         return jobs
-
-    def _copy_in(self, step: Step, stream: Stream) -> None:
-        for segment, source, target in step.reads:
-            stream.copy(view(self.ring, target), view(self.segment(segment), source))
 
     def _carry(self, step: Step, stream: Stream) -> None:
         with on_network(self.call):

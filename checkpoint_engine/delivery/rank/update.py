@@ -1,59 +1,55 @@
 """One call of `update` on one rank, from agreeing on its terms to agreeing on its outcome."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
-from operator import index
-from typing import Any, NamedTuple
-
-import numpy as np
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline
-from checkpoint_engine.base.settings import Timeout
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.messages import Verdict
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.delivery.rank.channel import Channel
+from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.passes import Outcome, Pass, Terms
-from checkpoint_engine.delivery.rank.req_func import ReqFunc, ReqFuncThread
+from checkpoint_engine.delivery.rank.req_func import Paths, ReqFunc, ReqFuncThread, require_callable, run_to_end
 from checkpoint_engine.delivery.rank.resources import STOP_S, Resources
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.errors import UsageError, WorkerState, name_ranks
-from checkpoint_engine.registry.gather import Manifest, require_same
-from checkpoint_engine.store.checkpoint import Checkpoint
+from checkpoint_engine.errors import RemoteError, UsageError, WorkerState, require_same_terms
+from checkpoint_engine.registry.manifest import Gathered
 
 HEADLINE = "Failed to update weights due to remote errors"
 
 _STRAGGLERS_S = 5.0  # How long a further pass waits for the workers that have not called again.
 
 
-class UpdateOptions(NamedTuple):
-    """The options of `update`."""
-
-    timeout: Timeout
-    ranks: Iterable[int] | None
-    only: Iterable[str] | None
-    verify: bool
-
-
 class _Begin(wire.Message):
     terms: dict[str, str]
     address: str
     in_reach: bool
-
-
-class _End(wire.Message):
-    again: bool
+    borrowed: bool
 
 
 class _Present(wire.Message):
     present: bool
 
 
+def deliver(resources: Resources, find: Callable[[], Gathered], req_func: ReqFunc, options: UpdateOptions) -> Report:
+    """One whole update, as a collective call. If `find` raises on a rank, the call fails on all."""
+    with (
+        closing(Update(resources)) as update,
+        resources.cluster.call("update", options.timeout, HEADLINE, update) as call,
+    ):
+        return update.run(call, find(), req_func, options.checked(resources.cluster.world_size))
+
+
 class Update:
+    """The state of one update: its socket, its `req_func` and its passes. After a failure it tells the worker."""
+
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self._cleanup = ExitStack()
@@ -63,17 +59,13 @@ class Update:
         self._pass: Pass | None = None
         self._served: set[int] = set()  # Ranks whose workers have been through a whole pass.
 
-    def run(
-        self, call: Call, manifest: Manifest, checkpoint: Checkpoint | None, req_func: ReqFunc, delivery: UpdateOptions
-    ) -> Report:
+    def run(self, call: Call, gathered: Gathered, req_func: ReqFunc, options: UpdateOptions) -> Report:
         start = time.perf_counter()
-        terms, paths = self._begin(call, manifest, checkpoint, req_func, delivery)
+        terms, paths = self._begin(call, gathered, req_func, options)
         call.step = "connect"
         if channel := self._channel:
-            request = self._request = ReqFuncThread(
-                call, req_func, paths, channel.tick, self._resources.request_thread_name
-            )
-            call.watchers.append(request)
+            self._request = ReqFuncThread(call, partial(self._ask, req_func, paths, options.engine), channel.tick)
+            call.watch(self._request)
             call.wait(lambda: channel.waiting, ("worker", "none connected to the address given to req_func"))
             channel.answer()
         passes = [self._serve(call, terms, self._targets, start)]
@@ -83,48 +75,40 @@ class Update:
                 passes.append(self._serve(call, terms, present, called))
         return _report(terms, passes, time.perf_counter() - start)
 
-    def _begin(
-        self, call: Call, manifest: Manifest, checkpoint: Checkpoint | None, req_func: ReqFunc, delivery: UpdateOptions
-    ) -> tuple[Terms, list[tuple[str, str]]]:
-        resources, members, settings = self._resources, call.control.members, call.settings
-        _, ranks, only, verify = delivery
-        self._targets = target_ranks(ranks, len(members))
-        selected = None
-        if only is not None:
-            selected = np.unique(manifest.layout.catalogue.find([only] if isinstance(only, str) else only))
-        if checkpoint is not None:
-            self._cleanup.enter_context(checkpoint.lease())
-            for file in checkpoint.open_files:
-                file.check_unchanged()
+    def _ask(self, req_func: ReqFunc, paths: Paths, engine: str | None) -> None:
+        self._resources.in_req_func.set(True)
+        run_to_end(req_func, paths)
+        if engine is not None and self._resources.cluster.rank not in self._served:
+            raise RemoteError(f"{engine} answered, but its worker did not take the update: see its log")
+
+    def _begin(self, call: Call, gathered: Gathered, req_func: ReqFunc, options: UpdateOptions) -> tuple[Terms, Paths]:
+        resources, members, settings, manifest = self._resources, call.members, call.settings, gathered.manifest
+        self._targets, selected = options.targets, options.selected(manifest.layout.catalogue)
+        self._cleanup.enter_context(gathered.lease())
         address, in_reach = Address.new(resources.server_id, None, call.timeout_s), True
         if call.rank in self._targets:
-            if not callable(req_func):
-                raise UsageError(f"req_func must be callable, not {req_func!r}")
+            require_callable(req_func)
             self._channel = Channel(call, resources.cluster.context, resources.server_id, settings.socket_dir)
             self._cleanup.callback(self._channel.close)
-            call.watchers.append(self._channel)
+            call.watch(self._channel)
             address = self._channel.address
             in_reach = not any(ref.owner in resources.out_of_reach for ref in manifest.segments)
 
         terms = {
             "the checkpoint's name": manifest.name,
             "the checkpoint's version": manifest.version,
-            "the target ranks": "all" if len(self._targets) == len(members) else name_ranks(list(self._targets)),
-            "ranks= or only=": wire.digest(
-                repr((self._targets, selected is None)), b"" if selected is None else selected.tobytes()
-            )[:8],
-            "verify=": str(bool(verify)),
+            **options.terms(),
             "PS_ROUTE": settings.route,
         }
-        replies = call.exchange(_Begin(terms=terms, address=address.reveal(), in_reach=in_reach))
-        for what in terms:
-            require_same(what, [reply.terms.get(what) for reply in replies])
+        borrowed = gathered.borrowed is not None
+        replies = call.exchange(_Begin(terms=terms, address=address.reveal(), in_reach=in_reach, borrowed=borrowed))
+        require_same_terms([reply.terms for reply in replies])
         possible = resources.device.torch_device.type == "cpu" and all(reply.in_reach for reply in replies)
         if settings.route == "direct" and not possible:
             raise UsageError("PS_ROUTE=direct needs the CPU, and all ranks on one host, in one PID namespace")
-        direct = possible and settings.route != "streamed"
+        direct = possible and settings.route != "streamed" and not any(reply.borrowed for reply in replies)
         paths = [(member.device_id, reply.address) for member, reply in zip(members, replies, strict=True)]
-        return Terms(manifest, manifest.memory_of(checkpoint, call.rank), selected, bool(verify), direct), paths
+        return Terms(gathered, selected, options.verify, options.rollback, direct), paths
 
     def _serve(self, call: Call, terms: Terms, targets: tuple[int, ...], since: float) -> list[Outcome]:
         channel = self._channel if call.rank in targets else None
@@ -143,22 +127,16 @@ class Update:
         call.step = "req_func"
         channel, request = self._channel, self._request
 
-        def calling() -> bool:
-            return bool(channel and channel.waiting)
-
-        if request:
-            call.wait(
-                lambda: call.round_closed() or calling() or request.returned,
-                ("req_func", "it did not return"),
-            )
+        def returned() -> bool:
+            if request is None:
+                return True
+            ended = request.returned
             request.listen()
-        if not calling():
-            call.offer(_End(again=False))
-            call.wait(lambda: call.round_closed() or calling())
-        if not call.round_closed():
-            call.offer(_End(again=True), decisive=True)
-            call.wait(call.round_closed)
-        return any(reply.again for reply in call.take_round(_End) if reply)
+            return ended
+
+        return call.finish_or_repeat(
+            returned, lambda: bool(channel and channel.waiting), ("req_func", "it did not return")
+        )
 
     def _wait_for_stragglers(self, call: Call) -> tuple[int, ...]:
         call.step = "connect"
@@ -168,10 +146,6 @@ class Update:
             channel.answer()
         replies = call.exchange(_Present(present=bool(channel and channel.worker)))
         return tuple(rank for rank, reply in enumerate(replies) if reply.present)
-
-    def has_served(self, rank: int) -> bool:
-        """Safe to ask from any thread: it is true before that rank's worker returns."""
-        return rank in self._served
 
     def worker_state(self) -> WorkerState | None:
         rank = self._resources.cluster.rank
@@ -200,7 +174,7 @@ class Update:
                 told = channel.worker or channel.waiting or self._served
                 if channel.worker_left() and (request is None or (request.returned and told)):
                     break
-                call.control.sleep(0.005)
+                call.sleep(0.005)
             if channel.worker and not channel.worker_left():
                 holder = channel.worker.hello.process
         self._resources.rings.abandon(stuck + self._resources.copier.stop(call.timeout_s), holder)
@@ -212,16 +186,6 @@ class Update:
             self._request.join()
 
 
-def target_ranks(ranks: Iterable[int] | None, world_size: int) -> tuple[int, ...]:
-    try:
-        targets = sorted({index(rank) for rank in (() if ranks is None else ranks)})
-    except TypeError:
-        raise UsageError(f"ranks must be a list of integers, not {ranks!r}") from None
-    if targets and not 0 <= targets[0] <= targets[-1] < world_size:
-        raise UsageError(f"ranks={targets}, but the ranks of this job are 0 to {world_size - 1}")
-    return tuple(targets or range(world_size))
-
-
 def _report(terms: Terms, passes: list[list[Outcome]], seconds: float) -> Report:
     outcomes = [outcome for of_pass in passes for outcome in of_pass]
     workers = tuple(outcome.worker for outcome in outcomes if outcome.worker)
@@ -230,12 +194,12 @@ def _report(terms: Terms, passes: list[list[Outcome]], seconds: float) -> Report
         for stage in outcomes[0].stages
     }
     return Report(
-        name=terms.manifest.name,
-        version=terms.manifest.version,
+        name=terms.gathered.manifest.name,
+        version=terms.gathered.manifest.version,
         route="direct" if terms.direct else "streamed",
         seconds=seconds,
         pause_seconds=seconds,
-        total_bytes=terms.manifest.layout.catalogue.total_bytes,
+        total_bytes=terms.gathered.manifest.layout.catalogue.total_bytes,
         delivered_bytes=sum(worker.delivered_bytes for worker in workers),
         network_bytes=sum(outcome.network_bytes for outcome in outcomes),
         ring_bytes=max(outcome.ring_bytes for outcome in outcomes),

@@ -18,6 +18,7 @@ from checkpoint_engine.delivery.messages import Abort, Ack, Bucket, Contents, Fa
 from checkpoint_engine.delivery.worker.cache import ServerCache, cache_of
 from checkpoint_engine.delivery.worker.connection import Ended, RankConnection
 from checkpoint_engine.delivery.worker.views import Views, Weights
+from checkpoint_engine.delivery.worker.written import Written
 from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Want
@@ -27,9 +28,13 @@ WORKERS_FAILED = "Some workers failed to update weights"
 
 
 class Loader(NamedTuple):
+    """What a worker does with an update."""
+
     choose: Callable[[Catalogue, Ints | None], Want | None]  # Given all tensors and, with only=, those selected.
     run: Callable[[Weights], object]
     post_hook: Callable[[], object] | None
+    holds_layers: bool = False  # `run` keeps a layer's tensors until it has them all.
+    refuses: Callable[[str], bool] | None = None  # Whether `run` is sure to write nothing for a name.
 
 
 def receive(
@@ -45,7 +50,7 @@ def receive(
         own_error = None
         try:
             try:
-                return _receive(connection, cache, device_index, loader)
+                return _receive(connection, address, cache, device_index, loader)
             except Ended:
                 raise
             except BaseException as error:
@@ -60,13 +65,20 @@ def receive(
         raise _error(abort, own_error)
 
 
-def _receive(connection: RankConnection, cache: ServerCache, device_index: int | None, loader: Loader) -> str:
+def _receive(
+    connection: RankConnection, address: Address, cache: ServerCache, device_index: int | None, loader: Loader
+) -> str:
     connection.step = "open"
     device = devices.for_worker(connection.rank.device_id, device_index)
     contents, (blob, selected) = connection.expect(Contents)
     catalogue = cache.catalogues.get(contents.catalogue, lambda: Catalogue.decode(blob))
-    want = loader.choose(catalogue, np.frombuffer(selected, np.int64) if contents.partial else None)
-    connection.send(Wanted(), b"" if want is None else want.encode())
+    only = np.frombuffer(selected, np.int64) if contents.partial else None
+    written = Written.of(address, contents.rollback)
+    if contents.rollback:
+        names = catalogue.names if only is None else [catalogue.names[tensor] for tensor in only.tolist()]
+        written.require_overwritten_by(names, loader.refuses)
+    want = loader.choose(catalogue, only)
+    connection.send(Wanted(holds_layers=loader.holds_layers), b"" if want is None else want.encode())
 
     opening, (blob, digests) = connection.expect(Open)
     views = cache.views.get(opening.table, lambda: Views(catalogue, Table.decode(blob, catalogue)))
@@ -90,6 +102,7 @@ def _receive(connection: RankConnection, cache: ServerCache, device_index: int |
             if checks is not None:
                 checks.verify(index, memories.__getitem__, device)
             connection.state = "partly written"
+            written.add(catalogue, views.table.tensors_of(index))
             with record_function("checkpoint_engine.load"):
                 loader.run(weights_of(index))
             device.callers_stream().finish()  # The slot is overwritten as soon as it is acknowledged.
@@ -105,7 +118,7 @@ def _receive(connection: RankConnection, cache: ServerCache, device_index: int |
     if loader.post_hook is not None:
         loader.post_hook()
         device.callers_stream().finish()
-    connection.state = "complete"
+    connection.state, written.complete = "complete", True
     connection.send(Ack(version=contents.version))
     connection.expect_signal(messages.DONE)
     return contents.version

@@ -13,9 +13,9 @@ from pydantic import NonNegativeInt
 from xxhash import xxh3_64_hexdigest
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.formats import patching
 from checkpoint_engine.layout.regions import BLOCK_BYTES, Bytes, Part, blocks, common
 from checkpoint_engine.layout.tiling import Region
-from checkpoint_engine.replication import delta
 from checkpoint_engine.saving.writer.job import Job, Progress, Tensors
 from checkpoint_engine.saving.writer.output import header, writing
 
@@ -65,7 +65,9 @@ def encode(forms: dict[str, TensorSpec], changes: Iterable[Change], emit: Callab
     """Gives the parcels' bytes to `emit`, and returns the table's."""
     parcels = []
     for batch in _batches(changes):
-        covered, patch = delta.encode([delta.Patched(c.old, c.new, c.itemsize) for c in batch if c.old is not None])
+        covered, patch = patching.encode(
+            [patching.Patched(c.old, c.new, c.itemsize) for c in batch if c.old is not None]
+        )
         inside = iter(covered)
         listed = [
             Block(tensor, *region, None if old is None else digest(old), digest(new), old is not None and next(inside))

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from checkpoint_engine.formats.saved import FORMAT, KEY
 from checkpoint_engine.saving.writer.job import Job, Progress
-from checkpoint_engine.sources.saved import FORMAT, KEY
 
 _FLUSH_BYTES = 16 << 20
 _BEHIND = 64  # Flushes that may be under way. Waiting for older ones keeps the last sync short.

@@ -19,9 +19,9 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from checkpoint_engine.errors import SourceError, UsageError, name_some
+from checkpoint_engine.formats.saved import FORMAT, INDEX, KEY, WORK, Saved
 from checkpoint_engine.saving.writer.job import Job, decode_path
 from checkpoint_engine.saving.writer.output import sync_folders, write_file
-from checkpoint_engine.sources.saved import FORMAT, INDEX, KEY, WORK, Saved
 
 _WORK = re.compile(re.escape(WORK) + "[0-9a-f]{16}")
 _OF_THE_FILE_SYSTEM = re.compile(r"\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+|lost\+found")

@@ -1,0 +1,174 @@
+"""The one owner of checkpoints' names on a rank.
+
+A name has an entry from `register` or a gather until `unregister`. A collective call that makes a checkpoint, such as
+`publish` or `fetch`, claims the name, fills a part that nobody else can see, and commits part and manifest together.
+So no reader finds a part half made, and a call that fails before its commit has changed nothing.
+
+Only the thread that holds the server's lock changes entries. It replaces the whole table, so any thread may read.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import Failure, UsageError
+from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.registry.applying import apply_delta
+from checkpoint_engine.registry.gather import Entry, Gathering
+from checkpoint_engine.registry.manifest import Gathered, Manifest
+from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.reading import Progress
+from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.tensors import NamedTensors
+from checkpoint_engine.store.checkpoint import Checkpoint, Files, as_paths
+from checkpoint_engine.store.pool import Pool
+
+
+class Registry:
+    """The checkpoints of one rank, by name. Methods that take a `call` are collective."""
+
+    def __init__(self, cluster: Cluster, device: Device) -> None:
+        self.entries: Mapping[str, Entry] = {}  # Those with a manifest are in the order of their gathering.
+        self.pool = Pool(device)
+        self._cluster = cluster
+        self._device = device
+        self._layouts: Recent[str, Layout] = Recent()
+        self._claimed: dict[str, Future[str]] = {}
+        self._serials = count(1)
+
+    def find(self, name: str) -> Gathered:
+        """A gathered checkpoint, or an error that says what is lacking."""
+        entry = self.entries.get(name, Entry())
+        if entry.manifest is None:
+            raise UsageError(f"checkpoint {name!r} has not been gathered: call gather_metas on all ranks first")
+        if entry.manifest.registrations[self._cluster.rank] != (entry.part.id if entry.part else None):
+            raise UsageError(f"checkpoint {name!r} was registered after it was gathered: call gather_metas again")
+        if not any(entry.manifest.registrations):
+            raise UsageError(f"no rank has registered a checkpoint named {name!r}")
+        return Gathered(entry.manifest, entry.part)
+
+    def look_up(self, name: str) -> Gathered | None:
+        """None where `find` would raise."""
+        try:
+            return self.find(name)
+        except UsageError:
+            return None
+
+    def gathered(self) -> list[Gathered]:
+        """All that `find` gives, newest first."""
+        return [found for name in reversed(list(self.entries)) if (found := self.look_up(name))]
+
+    def awaited(self, name: str) -> "Future[str] | None":
+        """If a call on another thread is still making this checkpoint: a future of the name, for when it has."""
+        claimed = self._claimed.get(name)
+        return None if self.look_up(name) else claimed
+
+    @property
+    def published(self) -> list[str]:
+        """The names that `publish` has left, oldest first."""
+        serials = {name: entry.published for name, entry in self.entries.items() if entry.published}
+        return sorted(serials, key=serials.__getitem__)
+
+    @contextmanager
+    def claim(self, name: str, options: Options, replacing: Collection[str] = ()) -> Iterator[Checkpoint]:
+        """An empty part for a name that is free, or among those that the caller is about to unregister.
+
+        The part is freed afterwards unless it has been committed. If the block raises, that commit is undone.
+        """
+        if name not in replacing:
+            self._require_free(name)
+        part, done = Checkpoint(self._device, self.pool, options), Future[str]()
+        try:
+            self._claimed = {name: done}
+            yield part
+        except BaseException as error:
+            if self.entries.get(name, Entry()).part is part:
+                self.unregister(name)
+            done.set_exception(error)
+            raise
+        else:
+            done.set_result(name)
+        finally:
+            self._claimed = {}
+            part.release()
+
+    def _require_free(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
+        if self.entries.get(name, Entry()).part is not None:
+            raise UsageError(f"checkpoint {name!r} is already registered; unregister it first")
+
+    def register(self, name: str, files: Files, tensors: NamedTensors, options: Mapping[str, Any]) -> None:
+        """Local. A failure stays under the name and fails its gather, so that other ranks' parts never ship alone."""
+        self._require_free(name)
+        before = self.entries.get(name, Entry())
+        try:
+            with self.claim(name, Options.of(options)) as part:
+                self.place(part, as_paths(files), tensors, lambda nbytes: None)
+                part.fill(lambda nbytes: None)
+                self.entries = {**self.entries, name: Entry(part.retain(), before.manifest)}
+        except BaseException as error:
+            failure = Failure.caught(error, self._cluster.rank, "rank", f"register {name}")
+            self.entries = {**self.entries, name: Entry(None, before.manifest, failure)}
+            raise
+
+    def place(self, part: Checkpoint, paths: list[Path], tensors: NamedTensors, progress: Progress) -> None:
+        """Give a claimed part its sources. A delta is applied at once, while its base is sure to be there."""
+        options, everyone = part.options, Replicas(self._cluster.rank, self._cluster.world_size)
+        if options.base is None:
+            part.place(paths, tensors, everyone)
+        elif len(paths) != 1 or tensors or options.dtype or options.rename or options.unlink_files:
+            raise UsageError("base= takes one delta's folder, and no named_tensors, dtype, rename or unlink_files")
+        else:
+            apply_delta(self.find(options.base), everyone, part, paths[0], progress)
+
+    def lay_out(self, call: Call, name: str, claimed: Checkpoint | None = None) -> Gathering:
+        """The first half of a gather, which reads no tensor and changes no entry."""
+        entry = self.entries.get(name, Entry()) if claimed is None else Entry(claimed)
+        return Gathering(self._cluster, self._device, call, name, entry, self._layouts)
+
+    def gather(self, call: Call, name: str, claimed: Checkpoint | None = None, version: str | None = None) -> Manifest:
+        """Gather and commit a claimed part, or else what is registered under the name."""
+        gathering = self.lay_out(call, name, claimed)
+        gathered = gathering.finish(self.entries, version)
+        self.commit(call, gathering, gathered)
+        return gathered.manifest
+
+    def commit(self, call: Call, gathering: Gathering, gathered: Gathered, published: bool = False) -> None:
+        """Enter a gathered checkpoint. No rank returns before all have, so its metas work as soon as one has them."""
+        manifest, part = gathered
+        before = self.entries.get(manifest.name, Entry())
+        # A rank that registered nothing has no reason to unregister, so manifests go when their owners' parts do.
+        entries = {
+            name: entry if name in gathering.registered_anywhere else replace(entry, manifest=None)
+            for name, entry in self.entries.items()
+            if name != manifest.name and (name in gathering.registered_anywhere or entry.part or entry.failure)
+        }
+        if part is None or part is before.part:
+            entries[manifest.name] = replace(before, manifest=manifest)
+        else:
+            serial = next(self._serials) if published else 0
+            entries[manifest.name] = Entry(part.retain(), manifest, owners=gathering.owners, published=serial)
+        self.entries = entries
+        call.barrier()
+
+    def unregister(self, name: str) -> bool:
+        """Drop all that is known of a name. False if nothing was."""
+        entries = dict(self.entries)
+        entry, self.entries = entries.pop(name, None), entries
+        if entry is not None and entry.part is not None:
+            entry.part.release()
+        return entry is not None
+
+    def close(self) -> None:
+        for name in self.entries:
+            self.unregister(name)
+        self.pool.clear()

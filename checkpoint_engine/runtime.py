@@ -1,0 +1,78 @@
+"""The working parts of one `ParameterServer`, and the lock under which they are used."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from checkpoint_engine.base.settings import Timeout
+from checkpoint_engine.base.threads import in_background
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.cluster.default_group import DefaultGroup
+from checkpoint_engine.cluster.identity import Identity
+from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import UsageError
+from checkpoint_engine.publishing import Publisher
+from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.replication.replicator import Replicator
+from checkpoint_engine.saving.saver import Saver
+
+
+class Runtime:
+    """One rank's parts, for the faces that drive them: `ParameterServer`, DCP's storage and the HTTP service.
+
+    Creating it is collective. Use the parts within `in_use`; only the saver, `registry.entries` and `cluster.broken`
+    are for any thread at any time.
+    """
+
+    def __init__(self, identity: Identity, device: Device, mem_fraction: float | None, timeout_s: float) -> None:
+        self.device = device
+        self._lock = threading.RLock()
+        parts = ExitStack()  # They close in the reverse of this order.
+        self._finalizer = weakref.finalize(self, _close, parts, os.getpid())
+        self.default_group = parts.enter_context(closing(DefaultGroup()))
+        cluster = Cluster(device, *identity, timeout_s)
+        self.registry = parts.enter_context(closing(Registry(cluster, device)))
+        self.resources = parts.enter_context(closing(Resources(cluster, device, mem_fraction)))
+        self.cluster = parts.enter_context(closing(cluster))
+        self.replicator = parts.enter_context(closing(Replicator(cluster, self.registry)))
+        if cluster.world_size > 1:
+            self.replicator.open(timeout_s)
+        self.publisher = Publisher(self.resources, self.registry, self.replicator)
+        self.saver = parts.enter_context(closing(Saver(cluster, device, self.registry, timeout_s)))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around one public method. Such methods take turns, from any thread."""
+        if self.resources.in_req_func.get():
+            raise UsageError("req_func cannot call its own server, which is busy until req_func has returned")
+        with self._lock:
+            if not self._finalizer.alive:
+                raise UsageError("this ParameterServer has been closed")
+            with self.cluster.sequence():
+                yield
+
+    def gather(self, name: str, timeout: Timeout, must_exist: bool = False) -> None:
+        """`gather_metas`. With `must_exist`, a name that no rank has registered is refused, and nothing changes."""
+        with self.in_use(), self.cluster.call("gather_metas", timeout) as call:
+            gathering = self.registry.lay_out(call, name)
+            if must_exist and not any(gathering.registrations):
+                raise UsageError(f"no rank has registered a checkpoint named {name!r}")
+            self.replicator.forget_loaded()
+            self.registry.commit(call, gathering, gathering.finish(self.registry.entries))
+
+    def close(self) -> None:
+        self.saver.close()  # Without the lock: a save may be waiting for a call on another thread.
+        with self._lock:
+            self._finalizer()
+
+
+def _close(parts: ExitStack, pid: int) -> None:
+    if os.getpid() != pid:
+        return  # A forked child must not free its parent's memory.
+    if in_background():  # The garbage collector ran on a thread that closing joins.
+        threading.Thread(target=parts.close).start()
+    else:
+        parts.close()
