@@ -132,9 +132,10 @@ def train(args: argparse.Namespace, ps: ParameterServer, worker: ProcessPoolExec
         worker.submit(Worker.take_update, paths[ps.rank][1]).result()  # sync
 
     target = VllmEngine(args.endpoint) if args.endpoint else ask_worker  # sync
+    weights = dict(model.named_parameters())  # sync
     for step in range(args.steps):
         start = time.perf_counter()
-        report = ps.publish(f"step-{step}", model.named_parameters(), target, dtype=torch.bfloat16)  # sync
+        report = ps.publish(f"step-{step}", weights, target, dtype=torch.bfloat16, keep=args.keep)  # sync
 
         pairs = [pair for _ in range(QUESTIONS) for pair in [rng.sample(range(10), 2)] * TRIES]
         prompts = tokenizer([f"max({a},{b})=" for a, b in pairs], return_tensors="pt").input_ids
@@ -166,6 +167,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="like Llama, a token a digit")
     parser.add_argument("--learning-rate", type=float, default=2e-5)
+    parser.add_argument("--keep", type=int, default=0, help="snapshots to keep; with 2, a failed update is undone")
     parser.add_argument("--endpoint", help="the URL of a vLLM server of the same model, to make the rollouts")
     args = parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""Workers with random weights take a real model from the server, and are compared with one loaded normally."""
+"""Workers with random weights take a real model from a trainer, and are compared with one loaded normally."""
 
 import argparse
 import os
@@ -75,16 +75,27 @@ def _find_model(model: str) -> Path:
         raise SourceError(f"{model} is not a folder, and cannot be downloaded: {error}") from error
 
 
+def _load(folder: Path, place: str | torch.device, dtype: str | torch.dtype = "auto") -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(place).eval()
+    for parameter in model.parameters():  # They may lie in a mapped file, and BLAS rounds by alignment.
+        parameter.data = parameter.data.clone()
+    return model
+
+
 class _Pair:
-    """A rank, and the handle to its worker."""
+    """A rank with a trainer's model, and the handle to its worker."""
 
     def __init__(self, rank: int, size: int, port: int, place: str, folder: Path, prompt: str) -> None:
-        self._folder = folder
         self._stack = ExitStack()
         self._worker = self._stack.enter_context(Child(_Worker, rank, size, place, folder, prompt))
         self._ps = self._stack.enter_context(
             ParameterServer(rank=rank, world_size=size, master_addr="127.0.0.1", master_port=port, device=place)
         )
+        self._trained = _load(folder, place)  # It stands for a trainer's model.
 
     def answer(self) -> Any:
         return self._worker.call("answer")
@@ -93,7 +104,7 @@ class _Pair:
         def req_func(paths: list[tuple[str, str]]) -> None:
             self._worker.call("take", paths[self._ps.rank][1])
 
-        return self._ps.publish("demo", self._folder, req_func, verify=True)
+        return self._ps.publish("demo", self._trained, req_func, keep=0, replicated=True, verify=True)
 
     def matches_reference(self) -> Any:
         return self._worker.call("matches_reference")
@@ -107,11 +118,11 @@ class _Worker:
         import transformers
 
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // size))
         torch.manual_seed(rank)
-        self._rank, self._folder, self._models = rank, folder, transformers.AutoModelForCausalLM
-        self._model = self._models.from_config(transformers.AutoConfig.from_pretrained(folder)).to(place).eval()
+        self._rank, self._folder = rank, folder
+        config = transformers.AutoConfig.from_pretrained(folder)
+        self._model = transformers.AutoModelForCausalLM.from_config(config).to(place).eval()
         self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": prompt}]
@@ -123,11 +134,9 @@ class _Worker:
         return self._tokenizer.decode(tokens[0, self._prompt.input_ids.shape[1] :], skip_special_tokens=True)
 
     def take(self, address: str) -> None:
-        """`receive_into`, with a progress bar. Some checkpoints hold buffers that the model no longer has."""
-        state = self._model.state_dict()
-        prefix = f"{self._model.base_model_prefix}."
-        filler = Filler({**{name.removeprefix(prefix): value for name, value in state.items()}, **state}, strict=False)
-        total = sum(parameter.nbytes for parameter in self._model.parameters())
+        """`receive_into`, with a progress bar."""
+        filler = Filler(self._model, strict=True)
+        total = sum(tensor.nbytes for tensor in self._model.state_dict().values())
         label = f"worker {self._rank}"
         with tqdm(
             desc=label, total=total, unit="B", unit_scale=True, position=self._rank, disable=None, leave=False
@@ -140,8 +149,6 @@ class _Worker:
             receive(None, address, None, Loader(filler.choose, load, None))
 
     def matches_reference(self) -> bool:
-        reference = self._models.from_pretrained(self._folder, dtype=self._model.dtype).to(self._model.device).eval()
-        for parameter in reference.parameters():  # They may lie in a mapped file, and BLAS rounds by alignment.
-            parameter.data = parameter.data.clone()
+        reference = _load(self._folder, self._model.device, self._model.dtype)
         with torch.no_grad():
             return torch.equal(self._model(**self._prompt).logits, reference(**self._prompt).logits)

@@ -135,7 +135,10 @@ class Rollouts:
                 troubles |= _seal(call, fleet, sound(), version, flush=previous is not None)
                 troubles |= _resume(call, fleet, sound())
         except CheckpointEngineError as error:
-            troubles |= dict.fromkeys(sound(), str(error).partition("\n")[0])
+            reason = str(error).partition("\n")[0]
+            if previous is not None and error.failures:
+                reason = f"restoring {previous.name!r} failed: {error.failures[0]}"
+            troubles |= dict.fromkeys(sound(), reason)
         return troubles
 
     def _find(self, previous: _Release) -> Gathered:

@@ -12,11 +12,11 @@ _LAYER = re.compile(r"(.*?)(?<![^.])([0-9]{1,9})\.", re.DOTALL)  # Up to the fir
 
 # The endings by which quantised formats tell a weight's packed values from its scales, zeros and other companions.
 _COMPANION = re.compile(
-    r"(?:(?:^|_)(?:q?weight|input|output|packed|blocks|global|scales?|inv|q?zeros?|point|g_idx|shape|SCB|format|2))+$"
+    r"(?:(?:^|_)(?:q?weight|input|output|packed|blocks|global|scales?|inv|q?zeros?|point|g_idx|shape|SCB|format|type|2))+$"
 )
 
 # Modules that some loaders concatenate with a sibling, and drop in silence unless one call brings both.
-_FUSED_WITH = {"kv_a_proj_with_mqa": "q_a_proj", "weights_proj": "wk", "wgate": "wkv", "wq_a": "wkv"}
+_FUSED_WITH = {"kv_a_proj_with_mqa": "q_a_proj", "wgate": "wkv", "wq_a": "wkv"}
 _FUSED = tuple(f".{module}" for module in _FUSED_WITH)
 
 

@@ -1,6 +1,7 @@
 """HTTP servers on the loopback interface that act as vLLM and SGLang do, with a thread for each worker."""
 
 import json
+import math
 import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -75,14 +76,19 @@ class StandIn:
     def routes(self):
         return [route for route, _ in self.calls]
 
-    def fail_on(self, name, worker=0):
+    def fail_on(self, name, worker=0, message=None, times=math.inf):
         """Make a worker raise whenever it has loaded a tensor of this name."""
+        raised = []
 
         def on_bucket(number, weights):
-            if number == worker and name in dict(weights):
-                raise ValueError(f"cannot load {name}")
+            if number == worker and name in dict(weights) and len(raised) < times:
+                raised.append(name)
+                raise ValueError(message or f"cannot load {name}")
 
         self.on_bucket = on_bucket
+
+    def fail_once_on(self, name, worker=0):
+        self.fail_on(name, worker, times=1)
 
     def _serve_again(self):
         self.paused = False

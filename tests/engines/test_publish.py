@@ -123,14 +123,49 @@ def test_a_failed_update_is_rolled_back(ps, vllm, route):
     server = vllm()
     engine = VllmEngine(server.url)
     first = ps.publish("a", A, engine)
-    server.fail_on("bad")
-    with pytest.raises(WorkerError, match=r"(?s)cannot load bad.*was restored to 'a', and serves"):
-        ps.publish("b", BAD, engine)
-    del server.served[1][0]["bad"]
+    server.fail_once_on("w5")
+    with pytest.raises(WorkerError, match=r"(?s)cannot load w5.*was restored to 'a', and serves"):
+        ps.publish("b", B, engine)
     assert server.served == [[fingerprints(A)]] * 2
     assert (server.version, server.paused, server.written_while_serving) == (first.version, False, False)
     ps.publish("b", B, engine)
-    assert server.served[-1][0].items() >= fingerprints(B).items()
+    assert server.served[-1] == [fingerprints(B)]
+
+
+def test_a_tensor_that_the_last_version_lacks_is_never_left_in_a_serving_engine(ps, vllm, route):
+    server, added = vllm(), "model.layers.2.mlp.weight"
+    engine = VllmEngine(server.url)
+    ps.publish("a", A, engine)
+    server.fail_on(added, message="Tried to allocate 2.00 GiB")
+    with pytest.raises(WorkerError, match=f"stays paused .*'a'.* left out {added}, which the failed update has"):
+        ps.publish("b", {**B, added: noise((4, 4))}, engine)
+    server.fail_once_on("w0")  # Nor does a later failure, which writes nothing new, forget it.
+    with pytest.raises(WorkerError, match=f"stays paused .* left out {added}"):
+        ps.publish("c", C, engine)
+    assert (server.paused, server.served) == (True, [[fingerprints(A)]])
+
+
+def test_a_new_tensor_that_no_worker_got_is_no_obstacle(ps, vllm, route):
+    server = vllm()
+    engine = VllmEngine(server.url)
+    ps.publish("a", A, engine)
+    server.fail_once_on("w0")
+    with pytest.raises(WorkerError, match="was restored to 'a', and serves"):
+        ps.publish("b", {**B, "last": noise((64, 33))}, engine)
+    assert server.served == [[fingerprints(A)]] * 2
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 0), (0, 2), (2, 0)])
+def test_without_snapshots_a_failure_leaves_it_paused_and_says_why(ps, vllm, first, second):
+    server = vllm()
+    engine = VllmEngine(server.url)
+    ps.publish("a", A, engine, keep=first)
+    server.fail_once_on("w5")
+    with pytest.raises(WorkerError, match=r"stays paused until an update succeeds: .*pass keep=2"):
+        ps.publish("b", B, engine, keep=second)
+    assert (server.paused, server.version) == (True, "incomplete")
+    ps.publish("b", B, engine, keep=0)
+    assert server.served == [[fingerprints(A)], [fingerprints(B)]]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +175,7 @@ def test_a_failed_update_is_rolled_back(ps, vllm, route):
         (lambda ps, engine: (ps.publish("a", A, engine), ps.unregister_checkpoint("a")), "no longer registered"),
         (
             lambda ps, engine: (ps.publish("a", A, engine), ps.publish("c", C, engine, only=["w0"])),
-            "'c', left out bad, w1",
+            "'c'.* left out bad, w1",
         ),
     ],
 )
@@ -201,13 +236,13 @@ def test_a_pause_that_never_ends_is_taken_back(ps, vllm):
     assert server.served == [[{}]]
 
 
-def test_after_a_subset_a_tensor_that_the_error_names_may_have_changed(ps, vllm):
+def test_after_a_subset_a_tensor_that_failed_to_load_may_have_changed(ps, vllm):
     server = vllm()
     engine = VllmEngine(server.url)
     ps.publish("a", A, engine)
     ps.publish("c", C, engine, only=["w0"])
     server.fail_on("w1")
-    with pytest.raises(WorkerError, match=r"stays paused .*'c', left out w1"):
+    with pytest.raises(WorkerError, match=r"stays paused .*'c'.* left out w1"):
         ps.publish("b", B, engine, only=["w0", "w1"])
     assert server.weights[0]["w1"] == fingerprints(B)["w1"]
     assert server.paused

@@ -17,7 +17,7 @@ WHOLE = fingerprints({**model(0, prefix="r0."), **model(1, prefix="r1.")})
 
 def publish(state, name, target, interrupted_round=None):
     """The interrupt comes when the other rank has all that it needs from that round."""
-    take_round, rounds = Call.take_round, []
+    take_round, rounds = Call._take_round, []
 
     def counting(call, expected):
         rounds.append(None)
@@ -28,7 +28,7 @@ def publish(state, name, target, interrupted_round=None):
     def req_func(paths):
         assert state.worker.run(lambda _, address: load(address), paths[state.rank][1]) == WHOLE
 
-    with patch.object(Call, "take_round", counting):
+    with patch.object(Call, "_take_round", counting):
         state.ps.publish(name, model(state.rank, prefix=f"r{state.rank}."), target or req_func, timeout=30)
     return len(rounds)
 

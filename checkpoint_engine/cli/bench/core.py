@@ -77,6 +77,7 @@ def _large_model(options: Options) -> list[Row]:
                 found.append(Row("host memory of the pool", held, "the checkpoint", size, 1.05, "MB"))
                 found.append(row("update, direct, 1 rank", measure(alone, "direct"), 1.3))
                 found.append(row("update, streamed, 1 rank", measure(alone, "streamed"), 2.3))
+            found += _publish_rows(worker, tensors, copy, options)
         pair.init_process_group()
         register(pair)
         direct = measure(pair, "direct", copy_on_both)
@@ -87,6 +88,23 @@ def _large_model(options: Options) -> list[Row]:
         # Workers share the memory's bandwidth, which may not be enough for two.
         Row("update, direct, 2 ranks", direct[0], "a plain copy on each rank at once", direct[2]),
         Row("update, streamed, 2 ranks", streamed, "a gloo broadcast and a copy", broadcasting + copying, 1.3),
+    ]
+
+
+def _publish_rows(worker: Child, tensors: dict[str, Tensor], copy: Callable[[], None], options: Options) -> list[Row]:
+    os.environ["PS_ROUTE"] = "auto"
+    with ParameterServer(world_size=1, device="cpu") as ps:
+        before = resident_bytes()
+        publish = partial(ps.publish, "bench", tensors, asking(worker, 0))
+        without = best_of(options.repeats, partial(publish, keep=0), copy)
+        ring_mb, held_mb = publish(keep=0).ring_bytes / 1e6, (resident_bytes() - before) / 1e6
+        worker.call("check", 1)
+        with_snapshot = best_of(options.repeats, partial(publish, keep=1), copy)
+        worker.call("check", 1)
+    return [
+        Row("publish with keep=0, 1 rank", without[0], _COPY, without[1], 1.5),
+        Row("host memory of publish with keep=0", held_mb, "the ring", ring_mb, 1.05, "MB"),
+        Row("publish with a snapshot, 1 rank", with_snapshot[0], _COPY, with_snapshot[1]),
     ]
 
 

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.nn import Module
 
 from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.engines.vllm.borrowed import Keepers
 from checkpoint_engine.errors import MismatchError, name_some
 
 logger = logging.getLogger(__name__)
@@ -32,31 +33,49 @@ class Reload:
         self._model_config = model_config
         self._device = device
         self._layers = dict(model.named_modules())
-        self._loaders = [layer for layer in self._layers.values() if hasattr(layer, "load_weights")]
         self._shared = set(owner.modules()).intersection(self._layers.values()) if owner else set()
         self._begun = False
+        self._keepers: Keepers | None = None
         self._expert_kernels: list[tuple[Any, object]] = []
+
+    @property
+    def holds_layers(self) -> bool:
+        return self._layerwise is not None
 
     def load(self, weights: Weights) -> None:
         """The tensors are borrowed: any that vLLM keeps is given memory of its own."""
         if not weights:
             return
-        if not self._begun:
-            self._begun = True
-            if self._layerwise:
-                self._layerwise.initialize_layerwise_reload(self._model)
-                self._drop_expert_kernels()
-        borrowed = {tensor.untyped_storage().data_ptr() for _, tensor in weights}
+        keepers = self._keepers or self._begin()
         with _no_completeness_check(), _ignoring_weights(self._shared):
             self._model.load_weights(weights)  # type: ignore[operator]
-        # A layer's tensors wait until all have come, and some models hold one back until they have its scale.
-        kept = [call.arguments for info in self._unfinished().values() for _, call in info.loaded_weights]
-        for tensor in _tensors_in([*kept, *map(vars, self._loaders)]):
-            if tensor.untyped_storage().data_ptr() in borrowed:
-                tensor.data = tensor.clone()
+        keepers.give_own_memory(weights)
+
+    def _begin(self) -> Keepers:
+        self._begun = True
+        if self._layerwise:
+            self._layerwise.initialize_layerwise_reload(self._model)
+            self._drop_expert_kernels()
+        self._keepers = Keepers(self._layers.values(), self._unfinished().values())
+        return self._keepers
+
+    def refuses(self, name: str) -> bool:
+        """Whether the model raises at the sight of this name, before it looks at the tensor or asks for another."""
+        tensor, went_on = _Untouchable(), []
+
+        def offer() -> Iterator[tuple[str, object]]:
+            yield name, tensor
+            went_on.append(True)
+
+        try:
+            self._model.load_weights(offer())  # type: ignore[operator]
+        except Exception as error:
+            return isinstance(error, KeyError | ValueError | AttributeError) and not (tensor.touched or went_on)
+        return False
 
     def finish(self, subset: bool) -> None:
         """`subset`: the update was of some tensors only, so a layer that lacks some has not merely been padded."""
+        self._stop_watching()
         if not self._begun:
             return
         if self._layerwise:
@@ -70,12 +89,18 @@ class Reload:
 
     def abandon(self) -> None:
         """Give unfinished layers their old parameters back: on the meta device, they would kill the engine."""
+        self._stop_watching()
         if self._begun and self._layerwise:
             for info in self._unfinished().values():
                 info.loaded_weights.clear()
                 info.load_numel = info.load_numel_total = 0
             self._finalize()
         self._begun = False
+
+    def _stop_watching(self) -> None:
+        if self._keepers is not None:
+            self._keepers.close()
+            self._keepers = None
 
     def _finalize(self) -> None:
         self._layerwise.finalize_layerwise_reload(self._model, self._model_config)
@@ -123,12 +148,14 @@ class Reload:
                 layer.quant_method.process_weights_after_loading(layer)
 
 
-def _tensors_in(value: object, depth: int = 5) -> Iterator[torch.Tensor]:
-    if type(value) is torch.Tensor and value.layout == torch.strided:
-        yield value
-    elif depth and isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item, depth - 1)
+class _Untouchable:
+    """Stands in for a tensor. Any use of it is noted, and fails."""
+
+    touched = False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self.touched = True
+        raise TypeError("this stands in for a tensor")
 
 
 def _no_completeness_check() -> AbstractContextManager[object]:

@@ -69,7 +69,8 @@ def take_update(
     models = _Models(config, device, model, draft, draft_only)
     with set_current_vllm_config(config), torch.no_grad():
         try:
-            return receive(None, address, device.index, Loader(models.choose, models.load, models.finish))
+            loader = Loader(models.choose, models.load, models.finish, models.holds_layers, models.refuses)
+            return receive(None, address, device.index, loader)
         finally:
             models.abandon()
             if device.type == "cuda":
@@ -96,6 +97,7 @@ class _Models:
             self._draft = Reload(draft, draft_config, device, owner=model)
             self._draft_takes_all = draft_config.model == config.model_config.model  # Multi-token prediction.
         self._reloads = [reload for reload in (self._target, self._draft) if reload]
+        self.holds_layers = any(reload.holds_layers for reload in self._reloads)
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Want | None:
         self._subset = selected is not None
@@ -112,6 +114,11 @@ class _Models:
         if self._draft:
             own = [(name.removeprefix(DRAFT), tensor) for name, tensor in weights if name.startswith(DRAFT)]
             self._draft.load(weights if self._draft_takes_all else own)
+
+    def refuses(self, name: str) -> bool:
+        """The target loads each bucket first, so what it refuses never reaches the draft."""
+        first = self._draft if name.startswith(DRAFT) else self._target or self._draft
+        return first is None or first.refuses(name.removeprefix(DRAFT))
 
     def finish(self) -> None:
         for reload in self._reloads:
