@@ -1,21 +1,25 @@
 """The pipeline on a device that punishes every missing wait. This checks logic; it proves nothing about a GPU."""
 
+import copy
 import inspect
 import queue
 import textwrap
 import threading
 from contextlib import contextmanager, suppress
+from itertools import product
 
 import pytest
 import torch
 
 from checkpoint_engine import Piece, devices, update_weights_from_ipc
+from checkpoint_engine.base.threads import in_background
 from checkpoint_engine.delivery.messages import Ack
 from checkpoint_engine.delivery.rank import sender
 from checkpoint_engine.delivery.worker import receiver
 from checkpoint_engine.delivery.worker.connection import RankConnection
 from checkpoint_engine.devices import cpu, lane
 from checkpoint_engine.devices.interface import Stream
+from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
 from tests.support.jobs import bucket_setting
 from tests.support.tensors import fingerprints, model
 
@@ -68,9 +72,7 @@ def late_device(slow_stage):
 
     def slow(stream):
         name = threading.current_thread().name
-        return slow_stage == {"checkpoint-engine-copy": "copy", "checkpoint-engine-network": "network"}.get(
-            name, "load"
-        )
+        return slow_stage == (name.removeprefix("checkpoint-engine-") if in_background() else "load")
 
     LateStream.slow = property(slow)
     cpu.CpuDevice = LateDevice
@@ -133,26 +135,50 @@ SPLIT = model(7, 4, (8, 32), prefix="split")
 EXPECTED = fingerprints({**model(0, 4, prefix="r0."), **model(1, 4, prefix="r1."), **SPLIT})
 
 
-def deliver(job, slow_stage, removals):
+def deliver(job, slow_stage, removals, keep):
+    """What the workers got: from an update if `keep` is None, or else from a publish, and then from its snapshot."""
     pair = job(2, "streamed", bucket_setting(5000), prepare=lambda state: late_device(slow_stage))
-    pair.register("a", tensors_of)
+    if keep is None:
+        pair.register("a", tensors_of)
     for actor in pair.ranks + pair.workers:
         for removal in removals:
             actor.run(lambda state, removal: remove(*removal), removal)
 
     def update(state):
         got = []
-        state.ps.update("a", lambda paths: got.append(state.worker.run(take, paths[state.rank][1])), timeout=3)
-        return got[0]
 
-    return [got for got, _ in pair.outcomes(update)]
+        def req_func(paths):
+            got.append(state.worker.run(take, paths[state.rank][1]))
+
+        if keep is not None:
+            tensors = copy.deepcopy(tensors_of(state.rank))
+            state.ps.publish("a", tensors, req_func, keep=keep, timeout=3)
+            for value in tensors.values():  # The trainer's next step.
+                getattr(value, "tensor", value).data.fill_(1)
+        if keep != 0:
+            state.ps.update("a", req_func, timeout=3)
+        return all(weights == EXPECTED for weights in got)
+
+    return [right for right, _ in pair.outcomes(update)]
 
 
-@pytest.mark.parametrize("slow_stage", ["copy", "network", "load"])
-def test_late_work_and_poisoned_slots_do_no_harm(job, slow_stage):
-    assert deliver(job, slow_stage, []) == [EXPECTED, EXPECTED]
+@pytest.mark.parametrize(
+    ("slow_stage", "keep"), [*product(["copy", "network", "load"], [None, 0]), ("copy", 2), ("snapshot", 2)]
+)
+def test_late_work_and_poisoned_slots_do_no_harm(job, slow_stage, keep):
+    assert deliver(job, slow_stage, [], keep) == [True, True]
 
 
+@pytest.mark.parametrize("keep", [pytest.param(None, marks=pytest.mark.slow), 0])
 @pytest.mark.parametrize("wait", WAITS)
-def test_removing_any_one_wait_shows(job, wait):
-    assert deliver(job, *WAITS[wait]) != [EXPECTED, EXPECTED]
+def test_removing_any_one_wait_shows(job, wait, keep):
+    assert deliver(job, *WAITS[wait], keep) != [True, True]
+
+
+def test_removing_the_wait_for_the_snapshot_shows(job):
+    removals = [
+        (BackgroundSnapshot, "wait", "self._job.add_done_callback(call.wake)", "return self._part.end_borrowing()"),
+        (BackgroundSnapshot, "close", "if not self._job.done():", "if False:"),
+        (LateStream, "finish", "wait(PATIENCE_S)", "wait()"),  # Or it could be done in time by luck.
+    ]
+    assert deliver(job, "snapshot", removals, 2) == [False, False]

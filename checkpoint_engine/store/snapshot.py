@@ -11,7 +11,7 @@ from checkpoint_engine.sources.reading import Progress
 from checkpoint_engine.sources.tensors import TensorSource, address_of
 
 BLOCK_BYTES = 64 << 20
-"""Larger tensors are copied in blocks of rows, which bounds what a cast allocates and how long a copy lasts."""
+"""Larger tensors on a GPU are copied in blocks of rows, to bound what a cast allocates and how long a copy lasts."""
 _SMALL_BYTES = 1 << 16  # Below this, making a view to copy into costs more than the copy.
 
 
@@ -40,7 +40,7 @@ def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress:
                 dtype = dtypes.cast(tensor.dtype, wanted)
                 target = memory[offset : offset + tensor.numel() * dtype.itemsize].view(dtype).view(tensor.shape)
                 blocks = [(target, tensor)]
-                if nbytes > BLOCK_BYTES and type(tensor) in PLAIN_TENSORS:
+                if nbytes > BLOCK_BYTES and not tensor.is_cpu and type(tensor) in PLAIN_TENSORS:
                     rows = max(1, len(tensor) * BLOCK_BYTES // nbytes)
                     blocks = list(zip(target.split(rows), tensor.split(rows), strict=True))
                 for into, block in blocks:

@@ -1,4 +1,4 @@
-"""Every fault, at every step of the protocol, on both routes, in real processes."""
+"""Every fault, at every step of the protocol, on each path, in real processes."""
 
 import gc
 import os
@@ -15,10 +15,12 @@ import pytest
 from checkpoint_engine import errors
 from tests.faults.scripting import BUCKETS, STEPS, Trigger, in_rank, resources, take_update
 from tests.support.actors import ActorDied, Actors, wait_until
-from tests.support.jobs import Job, bucket_setting
+from tests.support.jobs import Job, bucket_setting, load
 from tests.support.tensors import fingerprints, model
 
 SHORT_TIMEOUT_S = 2.0
+# The route, and the `keep` of a publish from the ranks' own tensors, or None for an update.
+PATHS = {"direct": ("direct", None), "streamed": ("streamed", None), "keep=2": ("streamed", 2), "keep=0": ("auto", 0)}
 PLANTED = "the planted fault"
 
 
@@ -72,7 +74,7 @@ def part(rank):
     return model(rank, BUCKETS // 2, prefix=f"r{rank}.")
 
 
-def faulty_update(state, fault, trigger, timeout):
+def faulty_update(state, fault, trigger, timeout, keep):
     def idle(step):
         pass
 
@@ -90,17 +92,49 @@ def faulty_update(state, fault, trigger, timeout):
         state.worker.submit(take_update, address, trigger if mine and fault.party == "worker" else idle).outcome()
 
     with in_rank(trigger if mine and fault.party == "rank" else idle):
-        state.ps.update("a", req_func, timeout)
+        if keep is None:
+            state.ps.update("a", req_func, timeout)
+        else:
+            state.ps.publish("b", part(state.rank), req_func, keep=keep, timeout=timeout)
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if not fault.freezes])
-def test_fault(actors, route, name, step, tmp_path):
-    play(actors, route, name, step, tmp_path, lambda: None)
+def publish_and_drop(state, keep):
+    got = []
+
+    def req_func(paths):
+        got.append(state.worker.run(lambda _, address: load(address), paths[state.rank][1]))
+
+    state.ps.publish("b", part(state.rank), req_func, keep=keep)
+    if keep:
+        state.ps.unregister_checkpoint("b")
+    return got[0]
 
 
-@pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if fault.freezes])
-def test_freeze(route, name, tmp_path):
+def matrix(names, steps):
+    """The quick suite has one case for each fault and each path; every step is among them. The rest are slow."""
+    return [
+        pytest.param(path, name, step, marks=() if (row + 2 * column) % len(steps) == number else pytest.mark.slow)
+        for column, path in enumerate(PATHS)
+        for row, name in enumerate(names)
+        for number, step in enumerate(steps)
+    ]
+
+
+@pytest.mark.parametrize(("path", "name", "step"), matrix([n for n in FAULTS if not FAULTS[n].freezes], STEPS))
+def test_fault(actors, path, name, step, tmp_path):
+    play(actors, path, name, step, tmp_path, lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        pytest.param(path, name, marks=() if (path, name) == ("keep=2", "rank 1 freezes") else pytest.mark.slow)
+        for path in PATHS
+        for name, fault in FAULTS.items()
+        if fault.freezes
+    ],
+)
+def test_freeze(path, name, tmp_path):
     """All steps at once, each in a job of its own, since the time goes on waiting. None works while others wait."""
     together = threading.Barrier(len(STEPS))
 
@@ -108,7 +142,7 @@ def test_freeze(route, name, tmp_path):
         (tmp_path / step).mkdir()
         with closing(Actors()) as actors:
             try:
-                play(actors, route, name, step, tmp_path / step, together.wait)
+                play(actors, path, name, step, tmp_path / step, together.wait)
             except BaseException as error:
                 together.abort()
                 return step, error
@@ -120,12 +154,13 @@ def test_freeze(route, name, tmp_path):
     assert not together.broken
 
 
-def play(actors, route, name, step, tmp_path, pause):
-    job = partial(Job, actors)
+def play(actors, path, name, step, tmp_path, pause):
+    job, (route, keep) = partial(Job, actors), PATHS[path]
     fault, env, expected = FAULTS[name], bucket_setting(64 * 33 * 2), fingerprints({**part(0), **part(1)})
     first = job(2, route, env)
     first.register("a", part)
     assert first.update("a") == [expected, expected]
+    assert keep is None or first.each(publish_and_drop, keep) == [expected, expected]
     processes = first.ranks + first.workers
     held_before = [actor.run(resources) for actor in processes]
     victim = (first.workers if fault.party == "worker" else first.ranks)[fault.rank]
@@ -134,7 +169,7 @@ def play(actors, route, name, step, tmp_path, pause):
     pause()
     trigger = Trigger(step, fault.action, tmp_path / "fired")
     timeout = SHORT_TIMEOUT_S if fault.freezes else 60
-    replies = {rank: a.submit(faulty_update, fault, trigger, timeout) for rank, a in enumerate(first.ranks)}
+    replies = {rank: a.submit(faulty_update, fault, trigger, timeout, keep) for rank, a in enumerate(first.ranks)}
     raised = {rank: reply.outcome()[1] for rank, reply in replies.items() if first.ranks[rank] is not lost}
     (tmp_path / "released").touch()
     endings = {
@@ -186,6 +221,7 @@ def play(actors, route, name, step, tmp_path, pause):
     if lost is not None:
         first.ranks[fault.rank].run(lambda state, worker: setattr(state, "worker", worker), actors.start())
     assert first.update("a") == [expected, expected]
+    assert keep is None or first.each(publish_and_drop, keep) == [expected, expected]
     for actor, before in zip(processes, held_before, strict=True):
         if actor is not lost:
             wait_until(lambda a=actor, b=before: holds_no_more(a, b), f"a return to {before}")

@@ -58,6 +58,22 @@ def test_every_pair_of_placements(four, source_placements):
         assert max(held) - min(held) <= 8 * 12 * 4
 
 
+@pytest.mark.parametrize("keep", [0, 1])
+def test_publish_takes_shards_as_they_lie(four, keep):
+    def run(state):
+        cases = {f"{shape} as {held}": (shape, held) for shape in SHAPES for held in PLACEMENTS}
+        source = {name: place(state, whole(shape), held) for name, (shape, held) in cases.items()}
+        target = {name: place(state, torch.zeros(shape), [Shard(1)]) for name, (shape, _) in cases.items()}
+        with CommDebugMode() as collectives:
+            state.ps.publish("a", source, into(state, target), keep=keep, dtype=torch.bfloat16, verify=True)
+        for name, (shape, _) in cases.items():
+            rounded = place(state, whole(shape).bfloat16().float(), [Shard(1)])
+            assert torch.equal(target[name].to_local(), rounded.to_local()), name
+        return collectives.get_total_counts()
+
+    assert four.each(run) == [0] * 4
+
+
 def test_rows_go_from_one_uneven_split_to_another_and_to_fewer_ranks(four):
     def rows(counts, rank):
         ends = list(accumulate(counts, initial=0))

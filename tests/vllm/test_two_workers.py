@@ -69,6 +69,23 @@ def test_a_failure_in_mid_update_is_rolled_back(scene, which, fault):
     assert (server.answer(), server.get("/weight_info")) == (scene.a, version)
 
 
+def test_without_a_snapshot_it_answers_as_after_a_normal_load(scene):
+    scene.ranks.publish(B, scene.server, keep=0)
+    assert scene.server.answer() != scene.a
+    scene.ranks.publish(A, scene.server, keep=0, verify=True)
+    assert scene.server.answer() == scene.a
+
+
+def test_a_version_that_lacks_a_written_tensor_is_not_restored(dense):
+    server, name = dense.server, "model.layers.0.input_layernorm.weight"
+    dense.ranks.publish(A, server, lambda tensors: {other: t for other, t in tensors.items() if other != name})
+    error = str(dense.ranks.error(B, server, cut_short))
+    assert "stays paused" in error
+    assert f"left out {name}, which the failed update has written" in error
+    dense.ranks.publish(A, server)
+    assert server.answer() == dense.a
+
+
 def test_with_no_way_back_requests_wait_for_a_whole_update(dense):
     server = dense.server
     assert "stays paused" in str(dense.ranks.error(B, server, cut_short, keep=1))

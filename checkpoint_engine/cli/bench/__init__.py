@@ -13,7 +13,18 @@ from tqdm import tqdm
 from checkpoint_engine.cli import positive
 from checkpoint_engine.cli.bench.measuring import Options, Row
 
-_SUITES = ("core", "overhead", "alternatives", "sharded", "replication", "persistence", "growth", "planning", "gpu")
+_SUITES = (
+    "core",
+    "overhead",
+    "alternatives",
+    "sharded",
+    "replication",
+    "persistence",
+    "growth",
+    "planning",
+    "order",
+    "gpu",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

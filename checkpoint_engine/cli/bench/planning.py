@@ -2,19 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 
 import numpy as np
 
+from checkpoint_engine.cli.bench.architectures import Model, from_folder, held, kimi_k2
 from checkpoint_engine.cli.bench.measuring import Options, Row
-from checkpoint_engine.layout import dtypes, ring
-from checkpoint_engine.layout.boxes import aligned
+from checkpoint_engine.layout import ring
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Demand, Want, demand
-from checkpoint_engine.layout.holdings import Holdings, Kind
+from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import Plan, streamed_plan
-from checkpoint_engine.layout.shares import deal_runs
 
 _RANKS = (16, 256, 1024)
 _PUBLISHED_S = {16: 14.4, 256: 16.0}  # Moonshot AI's figures for this model on H20 GPUs.
@@ -25,41 +23,11 @@ _EXPERT = ".experts."
 _Wants = dict[tuple[int, ...], Want]
 
 
-def kimi_k2(scale: float) -> dict[str, Kind]:
-    """61 layers, 60 of them with 384 experts, in FP8 with a scale for each block of 128 by 128."""
-    kinds: dict[str, Kind] = {}
-
-    def add(name: str, dtype: str, *shape: int) -> None:
-        kinds[name] = Kind.whole(dtypes.CODE_BY_NAME[dtype], shape)
-
-    def linear(name: str, rows: int, columns: int) -> None:
-        add(f"{name}.weight", "F8_E4M3", rows, columns)
-        add(f"{name}.weight_scale_inv", "F32", -(-rows // 128), -(-columns // 128))
-
-    add("model.embed_tokens.weight", "BF16", 163_840, 7168)
-    for layer in range(1 + max(1, round(60 * scale))):
-        at = f"model.layers.{layer}"
-        attention = {"q_a_proj": (1536, 7168), "q_b_proj": (12288, 1536), "kv_a_proj_with_mqa": (576, 7168)}
-        for name, shape in {**attention, "kv_b_proj": (16384, 512), "o_proj": (7168, 8192)}.items():
-            linear(f"{at}.self_attn.{name}", *shape)
-        for name in ("input_layernorm", "post_attention_layernorm"):
-            add(f"{at}.{name}.weight", "BF16", 7168)
-        experts = ["mlp.shared_experts", *(f"mlp.experts.{expert}" for expert in range(384))]
-        for block, inner in [(expert, 2048) for expert in experts] if layer else [("mlp", 18432)]:
-            linear(f"{at}.{block}.gate_proj", inner, 7168)
-            linear(f"{at}.{block}.up_proj", inner, 7168)
-            linear(f"{at}.{block}.down_proj", 7168, inner)
-        if layer:
-            add(f"{at}.mlp.gate.weight", "BF16", 384, 7168)
-    add("lm_head.weight", "BF16", 163_840, 7168)
-    return kinds
-
-
 def rows(options: Options) -> Iterator[Row]:
     kinds = kimi_k2(options.scale)
     fewest: tuple[float, float] | None = None
     for ranks in _RANKS:
-        blobs = _divided(kinds, ranks)
+        blobs = _divided(kinds, ranks, shard=False)
         first_s, wanted, steps = _planned(blobs, _everything)
         metadata_mb = sum(map(len, blobs)) / 1e6
         at, few = f"{len(kinds):,} tensors, {ranks} ranks", f"with {_RANKS[0]} ranks"
@@ -106,16 +74,8 @@ def _shares(catalogue: Catalogue, ranks: int) -> _Wants:
     return wants
 
 
-def _divided(kinds: dict[str, Kind], ranks: int, shard: bool = False) -> list[bytes]:
+def _divided(model: Model, ranks: int, shard: bool) -> list[bytes]:
     """Each rank's holdings, as when all name one folder. With `shard`, all but the experts are cut as FSDP does."""
-    holdings, used = [Holdings(segments=1) for _ in range(ranks)], [0] * ranks
-    holders = deal_runs(list(kinds), [kind.nbytes for kind in kinds.values()], ranks).tolist()
-    for (name, kind), holder in zip(kinds.items(), holders, strict=True):
-        pieces = {holder: kind}
-        if shard and _EXPERT not in name:
-            cuts = enumerate(pairwise(kind.shape[0] * rank // ranks for rank in range(ranks + 1)))
-            pieces = {r: kind._replace(start=(a, *kind.start[1:]), size=(b - a, *kind.size[1:])) for r, (a, b) in cuts}
-        for rank, piece in pieces.items():
-            holdings[rank].add(name, holdings[rank].number(piece), 0, used[rank])
-            used[rank] += aligned(piece.nbytes)
-    return [held.encode() for held in holdings]
+    dealt = zip(model, from_folder(model, ranks), strict=True)
+    holders = [None if shard and _EXPERT not in name else holder for name, holder in dealt]
+    return [holdings.encode() for holdings in held(model, holders, ranks)]
