@@ -176,10 +176,12 @@ class ParameterServer:
         Args:
             source: A module, tensors, files or a folder; None on a rank that has nothing to give.
             target: An engine, a list of engines, or a `req_func`.
-            keep: How many published checkpoints stay registered, this one included.
+            keep: How many published checkpoints stay registered, this one included. With 0 no snapshot is taken,
+                so nothing can be rolled back, saved or fetched.
             register_options: As for `register_checkpoint`. The pool is used unless a file lies in memory.
 
-        If it fails, the name is free again. Old checkpoints are dropped first, so with `keep=1` none is left.
+        The source must not change until it returns. If it fails, the name is free again. Old checkpoints are dropped
+        once nothing is left to refuse and before this one is copied, so a later failure with `keep=1` leaves none.
         """
         options = UpdateOptions(timeout, ranks, only, verify)
         with self._runtime.in_use():

@@ -64,9 +64,7 @@ def rows(options: Options) -> Iterator[Row]:
                 if order.pairs:
                     yield Row(f"{at}: split", order.pairs_split, "all pairs", order.pairs, 0, "pairs")
                 if (name, ranks) == ("Llama-70B", 8):
-                    yield Row(
-                        f"{at}: one owner", 1, "owners copying in a step", order.owners_copying, 6, "owners", True
-                    )
+                    yield Row(f"{at}: idle in a step", ranks - order.owners_copying, "one owner", 1, 2, "owners")
     kimi = architectures.kimi_k2()
     calls = order_of(kimi, from_folder(kimi, 16), 16).loader_calls
     yield Row("Kimi-K2, 20 GB free: loader calls", calls, "one call", 1, 400, "calls")
