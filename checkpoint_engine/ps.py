@@ -138,6 +138,7 @@ class ParameterServer:
         *,
         only: Iterable[str] | None = None,
         verify: bool = False,
+        strict: bool = False,
     ) -> Report:
         """Deliver a gathered checkpoint. Collective: ranks outside `ranks` call it too, and feed the others.
 
@@ -148,8 +149,9 @@ class ParameterServer:
             ranks: The ranks that have a worker to update. None or empty for all. With engines, those that may.
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
+            strict: Refuse the update if a worker has parameters that it leaves out, unless by `only`.
         """
-        options = UpdateOptions(timeout, ranks, only, verify)
+        options = UpdateOptions(timeout, ranks, only, verify, strict)
         with self._runtime.in_use():
             if (metas := self._runtime.replicator.loaded) is None:
                 return self._runtime.publisher.update(checkpoint_name, req_func, options)
@@ -169,6 +171,7 @@ class ParameterServer:
         ranks: Iterable[int] | None = None,
         only: Iterable[str] | None = None,
         verify: bool = False,
+        strict: bool = False,
         **register_options: Any,
     ) -> Report:
         """Register, gather and update in one collective call.
@@ -183,7 +186,7 @@ class ParameterServer:
         The source must not change until it returns. If it fails, the name is free again. Old checkpoints are dropped
         once nothing is left to refuse and before this one is copied, so a later failure with `keep=1` leaves none.
         """
-        options = UpdateOptions(timeout, ranks, only, verify)
+        options = UpdateOptions(timeout, ranks, only, verify, strict)
         with self._runtime.in_use():
             return self._runtime.publisher.publish(checkpoint_name, source, register_options, keep, target, options)
 

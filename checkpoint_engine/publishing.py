@@ -2,12 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -19,8 +18,10 @@ from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.update import deliver
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.engines.engine import Engine
+from checkpoint_engine.engines.fleet import Fleet
 from checkpoint_engine.engines.rollout import Rollouts
 from checkpoint_engine.errors import UsageError, require_same_terms
+from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
 from checkpoint_engine.registry.gather import Gathering
 from checkpoint_engine.registry.manifest import Gathered
@@ -57,9 +58,11 @@ class Publisher:
         with self._cluster.call("update", options.timeout) as call:
             gathered, options = self._registry.find(name), options.checked(self._cluster.world_size)
             options.selected(gathered.manifest.layout.catalogue)  # A wrong name need pause no engine.
-            send = self._reach(call, target, options, watch)
+            fleet = self._rollouts.meet(call, target, options)
             call.barrier()
-        return watch.added_to(send(gathered))
+        watch.lap("ready")
+        self._dry_run(fleet, options, name, gathered.manifest.layout, watch)
+        return watch.added_to(self._rollouts.run(fleet, options, gathered))
 
     def publish(
         self, name: str, source: Source, given: Mapping[str, Any], keep: int, target: Target, options: UpdateOptions
@@ -69,14 +72,16 @@ class Publisher:
         Old checkpoints are evicted before this one is copied, so that the pool needs only `keep` arenas. But first
         comes all that can be refused without reading a tensor.
         """
-        registry, watch, send = self._registry, _Stopwatch(), None
+        registry, watch, fleet = self._registry, _Stopwatch(), None
         with ExitStack() as until_the_end:
             with self._cluster.call("publish", options.timeout) as call:
                 call.step = "register"
                 options, surplus = options.checked(self._cluster.world_size), self._surplus(keep)
+                if call.rank in options.targets and not isinstance(target, Engine | Sequence):
+                    require_callable(target)
                 part = self._place(call, name, source, given, keep, surplus, until_the_end)
-                if self._agree(call, name, keep, options, part):  # An iterator has no layout until it is copied.
-                    send = self._reach(call, target, options, watch.lap("register"))
+                if streams := self._agree(call, name, keep, options, part):  # No layout yet, and none before a copy.
+                    fleet = self._reach(call, target, options, watch.lap("register"))
                     self._evict(call, surplus)
                     if part.unconsumed:
                         part.fill(call.progress)
@@ -84,18 +89,26 @@ class Publisher:
                 gathering = registry.lay_out(call, name, part)
                 options.selected(gathering.layout.catalogue)
                 watch.lap("gather")
-                send = send or self._reach(call, target, options, watch)
+                if not streams:
+                    fleet = self._reach(call, target, options, watch)
+                call.barrier()
+            if fleet is not None:
+                self._dry_run(fleet, options, name, gathering.layout, watch)
 
+            with self._cluster.call("publish", options.timeout) as call:
                 self._evict(call, surplus)
                 snapshot = self._fill(call, part, keep, until_the_end)
                 watch.lap("register")
-                gathered = gathering.finish(registry.entries)
+                gathered = gathering.finish(call, registry.entries)
                 if keep and not gathering.any_borrowed:
                     registry.commit(call, gathering, gathered, published=True)
                 else:
                     call.barrier()
             watch.lap("gather")
-            report = send(gathered)
+            if fleet is None:
+                report = deliver(self._resources, lambda: gathered, cast(ReqFunc, target), options)
+            else:
+                report = self._rollouts.run(fleet, options, gathered)
             if keep and gathering.any_borrowed:
                 self._commit_snapshot(gathering, gathered, snapshot, options, watch)
         return watch.added_to(report)
@@ -133,18 +146,17 @@ class Publisher:
         require_same_terms([reply.terms for reply in replies])
         return any(reply.unconsumed for reply in replies)
 
-    def _reach(
-        self, call: Call, target: Target, options: UpdateOptions, watch: "_Stopwatch"
-    ) -> Callable[[Gathered], Report]:
-        """Check the target on all ranks, and wait until its engines are up. Returns the update itself."""
-        if isinstance(target, Engine | Sequence):
-            fleet = self._rollouts.meet(call, target, options)
-            watch.lap("ready")
-            return partial(self._rollouts.run, fleet, options)
-        if call.rank in options.targets:
-            require_callable(target)
-        call.barrier()
-        return lambda gathered: deliver(self._resources, lambda: gathered, target, options)
+    def _reach(self, call: Call, target: Target, options: UpdateOptions, watch: "_Stopwatch") -> Fleet | None:
+        """If the target is engines, wait until they are up."""
+        if not isinstance(target, Engine | Sequence):
+            return None
+        fleet = self._rollouts.meet(call, target, options)
+        watch.lap("ready")
+        return fleet
+
+    def _dry_run(self, fleet: Fleet, options: UpdateOptions, name: str, layout: Layout, watch: "_Stopwatch") -> None:
+        self._rollouts.dry_run(fleet, options, name, layout)
+        watch.lap("dry_run")
 
     def _evict(self, call: Call, names: list[str]) -> None:
         call.step = "register"

@@ -61,7 +61,7 @@ class Runtime:
             if must_exist and not any(gathering.registrations):
                 raise UsageError(f"no rank has registered a checkpoint named {name!r}")
             self.replicator.forget_loaded()
-            self.registry.commit(call, gathering, gathering.finish(self.registry.entries))
+            self.registry.commit(call, gathering, gathering.finish(call, self.registry.entries))
 
     def close(self) -> None:
         self.saver.close()  # Without the lock: a save may be waiting for a call on another thread.

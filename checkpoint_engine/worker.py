@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.filling import Filler
-from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader, receive
+from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
-from checkpoint_engine.layout.demand import Slices, Want
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.demand import Regions, Want, several
+from checkpoint_engine.sources.shards import Piece
 
 __all__ = ["VllmColocateWorkerExtension", "receive_into", "update_weights_from_ipc"]
 
@@ -19,9 +23,9 @@ def update_weights_from_ipc(
     zmq_handle: str,
     device_id: int | None = None,
     *,
-    run: Callable[[list[tuple[str, torch.Tensor]]], object],
+    run: Callable[[list[tuple[str, Any]]], object],
     post_hook: Callable[[], object] | None = None,
-    want: Mapping[str, Slices] | None = None,
+    want: Mapping[str, Regions] | None = None,
 ) -> None:
     """Take one update from the rank at `zmq_handle`, and return when every worker has.
 
@@ -32,13 +36,28 @@ def update_weights_from_ipc(
         run: Called with `[(name, tensor), ...]` once per bucket. The tensors are borrowed until it returns. On
             CUDA it must read them on the current stream, or make that stream wait for the one that does.
         post_hook: Called when all workers have loaded all buckets, and the ring is freed.
-        want: Only these tensors; of each, only the region that its slices give (None for all of it).
+        want: Only these tensors; of each, only the region that its slices give (None for all of it). For a
+            list of such regions, each a tuple of slices, `run` gets the name once for each, with a `Piece`.
     """
+    full_shapes: dict[str, tuple[int, ...]] = {}  # Of the tensors that are handed over as pieces.
 
-    def choose(catalogue: Any, selected: object) -> Want | None:
-        return None if want is None else Want.of(catalogue, want)
+    def choose(catalogue: Catalogue, selected: object) -> Choice:
+        if want is None:
+            return Choice()
+        chosen = Want.of(catalogue, want)
+        full_shapes.update({name: catalogue.shapes[catalogue.index[name]] for name in want if several(want[name])})
+        return Choice(chosen)
 
-    receive(zmq_ctx, zmq_handle, device_id, Loader(choose, run, post_hook))
+    def load(weights: Weights, starts: Ints) -> None:
+        handed: list[tuple[str, Any]] = weights
+        if full_shapes:
+            handed = [
+                (name, Piece(tensor, start[: tensor.ndim], full_shapes[name]) if name in full_shapes else tensor)
+                for (name, tensor), start in zip(weights, starts.tolist(), strict=True)
+            ]
+        run(handed)
+
+    receive(zmq_ctx, zmq_handle, device_id, Loader(choose, load, post_hook))
 
 
 class Received(NamedTuple):
@@ -54,7 +73,7 @@ def receive_into(
     strict: bool = True,
     post_hook: Callable[[], object] | None = None,
 ) -> Received:
-    """Take one update straight into a module or a state dict of tensors, DTensors or `Piece`s.
+    """Take one update straight into a module or a state dict of tensors, DTensors, `Piece`s or lists of those pieces.
 
     Tensors of the wrong shape fail the update before any weight changes. So do missing and unexpected ones,
     unless `strict` is off. A tensor tied to one that the checkpoint has is not missing.

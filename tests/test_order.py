@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 from checkpoint_engine.cli.bench import architectures
 from checkpoint_engine.cli.bench.architectures import from_folder
 from checkpoint_engine.cli.bench.order import order_of
-from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.delivery.messages import Needs
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader, receive
 from checkpoint_engine.layout import names, ring
 from checkpoint_engine.layout.shares import Dealer
 from tests.support.jobs import bucket_setting
@@ -116,8 +117,10 @@ def test_what_real_workers_are_handed(job, route, tmp_path, source):
 
         def req_func(paths):
             holds = source == "whole layers" and state.rank == 1
-            run = lambda weights: calls.append([name for name, _ in weights])  # noqa: E731
-            receive(None, paths[state.rank][1], None, Loader(lambda *_: None, run, None, holds_layers=holds))
+            run = lambda weights, starts: calls.append([name for name, _ in weights])  # noqa: E731
+            receive(
+                None, paths[state.rank][1], None, Loader(lambda *_: Choice(None, Needs(holds_layers=holds)), run, None)
+            )
 
         tensors = latent_model()
         if source == "whole layers":

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cli.launch import Child, free_port
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.worker.filling import Filler
@@ -142,8 +143,8 @@ class _Worker:
             desc=label, total=total, unit="B", unit_scale=True, position=self._rank, disable=None, leave=False
         ) as bar:
 
-            def load(weights: Weights) -> None:
-                filler.run(weights)
+            def load(weights: Weights, starts: Ints) -> None:
+                filler.run(weights, starts)
                 bar.update(sum(tensor.nbytes for _, tensor in weights))
 
             receive(None, address, None, Loader(filler.choose, load, None))

@@ -4,7 +4,7 @@
     Hello                    ->                 both prove that they know the secret
                              <-     Welcome
                              <-     Contents    [catalogue, selected tensors]
-    Wanted [want]            ->
+    Wanted [want]            ->                 a dry run goes from here to Done
                              <-     Open        [table, checks]
     Need                     ->                 only for memory that it has not mapped yet
     Ack                      ->
@@ -45,9 +45,18 @@ class Hello(Credentials):
     cached: list[str]
 
 
+class Needs(Message):
+    """What a worker says of itself, once it has seen the catalogue."""
+
+    holds_layers: bool = False  # Its loader keeps a layer's tensors until it has them all.
+    is_engine: bool = False  # It serves a model, so an update of which no worker takes anything is a mistake.
+    takes_any: bool = True
+    missing: tuple[str, ...] = ()  # Its parameters that get nothing, and keep the weights that they have.
+
+
 class Wanted(Message):
     type: Literal["wanted"] = "wanted"
-    holds_layers: bool = False  # Its loader keeps a layer's tensors until it has them all.
+    needs: Needs
 
 
 class Need(Message):
@@ -85,6 +94,7 @@ class Contents(Message):
     version: str
     catalogue: str
     partial: bool
+    dry_run: bool  # The worker is only asked what it wants.
     rollback: bool  # The worker is to refuse unless this overwrites all that its failed updates wrote.
 
 

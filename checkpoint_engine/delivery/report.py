@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from checkpoint_engine.delivery.trace import Span, write_trace
+from checkpoint_engine.errors import name_some
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Report:
     pause_seconds: float = 0  # How long workers could not serve: without registering, gathering or fetching.
     stages: dict[str, float] = field(default_factory=dict)  # Seconds, on the slowest rank. Some overlap.
     workers: tuple[WorkerReport, ...] = ()  # A worker that called twice has two rows.
+    missing: tuple[str, ...] = ()  # Workers' parameters that got nothing.
+    ignored: tuple[str, ...] = ()  # The checkpoint's tensors that no worker took.
     spans: dict[int, list[Span]] = field(default_factory=dict, repr=False, compare=False)  # By rank.
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
@@ -44,6 +47,8 @@ class Report:
             *(f"  {stage:<10} {seconds:8.3f} s" for stage, seconds in self.stages.items()),
             f"  {'paused':<10} {self.pause_seconds:8.3f} s",
         ]
+        lists = {"missing": self.missing, "ignored": self.ignored}
+        lines += [f"  {label:<10} {name_some(list(names))}" for label, names in lists.items() if names]
         width = max((len(worker.device_id) for worker in self.workers), default=0) + 1
         if self.workers:
             lines.append(f"  rank  {'device':<{width}} version   buckets  delivered     load  verified")

@@ -20,6 +20,7 @@ class Status(wire.Message):
     device_ids: list[str]  # Of the first workers, as far as the engine tells them.
     version: str
     paused: bool
+    can_dry_run: bool = False
 
     @property
     def serving(self) -> bool:
@@ -49,6 +50,10 @@ class Engine(ABC):
     @abstractmethod
     def status(self, timeout_s: float) -> Status:
         """Raises an `HttpError` with no status, or one of 500 or more, if the server is not up yet."""
+
+    def dry_run(self, handles: dict[str, str]) -> None:
+        """Have the workers answer a dry run, while the server serves. Called only if its status says that it can."""
+        raise NotImplementedError
 
     @abstractmethod
     def pause(self, status: Status, timeout_s: float) -> None:

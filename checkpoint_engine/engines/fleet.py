@@ -133,13 +133,14 @@ class Fleet:
         """A rank speaks for at most one engine in an update: the one that its worker belongs to."""
         return next((label for label in labels if self._speaker[label] == self._rank), None)
 
-    def load(self, labels: Sequence[str], paths: Paths) -> None:
+    def load(self, labels: Sequence[str], dry_run: bool, paths: Paths) -> None:
         """The `req_func` of an update of these engines."""
         if (label := self.spoken_for(labels)) is not None:
             # Workers on GPUs choose by device id, so there it is enough to know the targets as a whole.
             by_position = self._devices[self._rank].startswith("CPU-")
             ranks = self.ranks[label] if by_position else [*self.targets(labels), *self.ranks[label]]
-            self._start(label, partial(self._own[label].load, dict(paths[rank] for rank in ranks))).result()
+            request = self._own[label].dry_run if dry_run else self._own[label].load
+            self._start(label, partial(request, dict(paths[rank] for rank in ranks))).result()
 
 
 def require_none(troubles: Troubles) -> None:

@@ -14,10 +14,11 @@ from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.update import deliver
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.engines.engine import INCOMPLETE, Engine
+from checkpoint_engine.engines.engine import INCOMPLETE, Engine, Status
 from checkpoint_engine.engines.fleet import Fleet, Troubles, require_none
-from checkpoint_engine.errors import CheckpointEngineError, UsageError, name_some
-from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.errors import CheckpointEngineError, MismatchError, UsageError, name_some
+from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class _Release(NamedTuple):
     name: str
     version: str
     only: Iterable[str] | None
+    whole_layout: str | None  # The key of its layout, if it filled every parameter.
 
 
 class _Paused(wire.Message):
@@ -57,9 +59,26 @@ class Rollouts:
             raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without only=")
         return fleet
 
+    def dry_run(self, fleet: Fleet, options: UpdateOptions, name: str, layout: Layout) -> None:
+        """Ask the serving engines whether they can load this layout, unless they hold a whole model of it already."""
+        if not len(layout.catalogue):
+            raise MismatchError(f"{name!r} has no tensors, so an engine would take nothing (was a generator used up?)")
+
+        def in_doubt(label: str, status: Status) -> bool:
+            held = self._held.get(label)
+            known = held and (held.whole_layout, held.version, options.only) == (layout.key, status.version, None)
+            return status.serving and status.can_dry_run and not known
+
+        if labels := [label for label, status in fleet.statuses.items() if in_doubt(label, status)]:
+            unread = Gathered(Manifest(name, "", layout, [], []), None)
+            try:
+                self._send(fleet, labels, unread, replace(options, dry_run=True))
+            except CheckpointEngineError as error:
+                error.args = ("\n".join([str(error), *(f"{label} is unchanged, and serves." for label in labels)]),)
+                raise
+
     def run(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered) -> Report:
         name = gathered.manifest.name
-        release = _Release(name, gathered.manifest.version, options.only)
         labels, ready, touched = list(fleet.ranks), time.perf_counter(), False
         try:
             with self._cluster.call("update", options.timeout) as call:
@@ -73,7 +92,7 @@ class Rollouts:
                 raise
             loaded = time.perf_counter()
             with self._cluster.call("update", options.timeout) as call:
-                require_none(_seal(call, fleet, labels, release.version))
+                require_none(_seal(call, fleet, labels, gathered.manifest.version))
         except CheckpointEngineError as error:
             outcome = self._recover(fleet, touched, options)
             error.args = (f"{error}\n{outcome}",)
@@ -81,7 +100,8 @@ class Rollouts:
         except BaseException:
             logger.error("the update was interrupted, and these may stay paused: %s", name_some(labels))
             raise
-        self._held.update(dict.fromkeys(labels, release))
+        whole_layout = gathered.manifest.layout.key if options.only is None and not report.missing else None
+        self._held.update(dict.fromkeys(labels, _Release(name, gathered.manifest.version, options.only, whole_layout)))
         headline = f"The engines hold all of {name!r}, but some may stay paused"
         with self._cluster.call("update", options.timeout, headline) as call:
             require_none(_resume(call, fleet, labels))
@@ -92,7 +112,7 @@ class Rollouts:
 
     def _send(self, fleet: Fleet, labels: list[str], gathered: Gathered, options: UpdateOptions) -> Report:
         options = replace(options, ranks=fleet.targets(labels), engine=fleet.spoken_for(labels))
-        return deliver(self._resources, lambda: gathered, partial(fleet.load, labels), options)
+        return deliver(self._resources, lambda: gathered, partial(fleet.load, labels, options.dry_run), options)
 
     def _recover(self, fleet: Fleet, touched: bool, options: UpdateOptions) -> str:
         """Bring back all engines that can be, and say where each stands. `touched`: weights may have changed."""

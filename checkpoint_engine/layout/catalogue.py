@@ -84,6 +84,10 @@ class Catalogue:
         header = _Header.model_construct(names=self.names)
         return wire.pack(header, dtype=self.dtype, ndim=self.ndim, shape=self.shape)
 
+    @cached_property
+    def key(self) -> str:
+        return wire.digest(self.encoded)
+
     @classmethod
     def decode(cls, blob: bytes) -> "Catalogue":
         header, columns = wire.unpack(blob, _Header, dtype=1, ndim=1, shape=2)

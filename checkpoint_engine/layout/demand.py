@@ -1,8 +1,9 @@
 """What workers want, and which parts of which pieces that comes to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeGuard
 
 import numpy as np
 import xxhash
@@ -13,13 +14,20 @@ from checkpoint_engine.errors import MismatchError, ProtocolError
 from checkpoint_engine.layout.boxes import Boxes, group_starts, padded
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.layout.tiling import Region
 
 Slices = tuple[slice, ...] | slice | None
+Regions = Slices | list[Slices]
+"""One region of a tensor, or a list of them. A list of nothing but slices is one region, as a tuple of them is."""
+
+
+def several(regions: Regions) -> TypeGuard[list[Slices]]:
+    return isinstance(regions, list) and not all(isinstance(part, slice) for part in regions)
 
 
 @dataclass(frozen=True, eq=False)
 class Want:
-    """At most one region of each tensor, sorted by tensor."""
+    """Distinct regions of tensors, sorted by tensor."""
 
     tensor: Ints
     start: Ints
@@ -30,19 +38,26 @@ class Want:
         return cls(np.arange(len(catalogue)), np.zeros_like(catalogue.shape), catalogue.shape)
 
     @classmethod
-    def of(cls, catalogue: Catalogue, regions: Mapping[str, Slices]) -> "Want":
-        tensor = catalogue.find(regions)
-        spans = [
-            _spans(name, slices, catalogue.shapes[number])
-            for number, (name, slices) in zip(tensor.tolist(), regions.items(), strict=True)
-        ]
-        width = catalogue.shape.shape[1]
-        start = padded([[span.start for span in row] for row in spans], width, 0)
-        size = padded([[len(span) for span in row] for row in spans], width, 1)
-        order = np.argsort(tensor)
-        return cls(tensor[order], start[order], size[order])
+    def of(cls, catalogue: Catalogue, wanted: Mapping[str, Regions]) -> "Want":
+        regions = []
+        for number, (name, given) in zip(catalogue.find(wanted).tolist(), wanted.items(), strict=True):
+            for slices in given if several(given) else [given]:
+                spans = _spans(name, slices, catalogue.shapes[number])
+                regions.append((number, Region(tuple(span.start for span in spans), tuple(map(len, spans)))))
+        return cls.of_regions(catalogue, regions)
 
-    def encode(self) -> bytes:
+    @classmethod
+    def of_regions(cls, catalogue: Catalogue, regions: Iterable[tuple[int, Region]]) -> "Want":
+        """Each region with its tensor's number."""
+        rows, width = sorted(set(regions)), catalogue.shape.shape[1]
+        return cls(
+            np.array([tensor for tensor, _ in rows], np.int64),
+            padded([region.start for _, region in rows], width, 0),
+            padded([region.size for _, region in rows], width, 1),
+        )
+
+    @cached_property
+    def encoded(self) -> bytes:
         return wire.pack(wire.Message(), tensor=self.tensor, start=self.start, size=self.size)
 
     @classmethod
@@ -52,20 +67,29 @@ class Want:
             return cls.everything(catalogue)
         _, columns = wire.unpack(blob, wire.Message, tensor=1, start=2, size=2)
         want = cls(columns["tensor"], columns["start"], columns["size"])
-        if not catalogue.holds(want.tensor, want.start, want.size) or (np.diff(want.tensor) <= 0).any():
+        if not catalogue.holds(want.tensor, want.start, want.size) or not _ascending(
+            np.column_stack([want.tensor, want.start, want.size])
+        ):
             raise ProtocolError("a worker asked for regions that the checkpoint does not have")
         return want
 
 
-def _spans(name: str, slices: Slices, shape: tuple[int, ...]) -> list[range]:
-    slices = () if slices is None else slices if isinstance(slices, tuple | list) else (slices,)
-    if len(slices) > len(shape) or not all(isinstance(s, slice) and s.step in (None, 1) for s in slices):
+def _ascending(rows: Ints) -> bool:
+    """Whether each row comes after the one before it, as tuples compare."""
+    steps = np.diff(rows, axis=0)
+    return bool((steps[np.arange(len(steps)), (steps != 0).argmax(1)] > 0).all())
+
+
+def _spans(name: str, slices: Regions, shape: tuple[int, ...]) -> list[range]:
+    given = () if slices is None else slices if isinstance(slices, tuple | list) else (slices,)
+    parts = [part for part in given if isinstance(part, slice) and part.step in (None, 1)]
+    if len(given) > len(shape) or len(parts) < len(given):
         raise MismatchError(f"want[{name!r}] must be at most {len(shape)} slices of step 1, not {slices!r}")
-    slices = (*slices, *[slice(None)] * (len(shape) - len(slices)))
-    for part, length in zip(slices, shape, strict=True):
+    parts += [slice(None)] * (len(shape) - len(parts))
+    for part, length in zip(parts, shape, strict=True):
         if any(bound is not None and abs(bound) > length for bound in (part.start, part.stop)):
             raise MismatchError(f"want[{name!r}] reaches outside the tensor's shape {list(shape)}: {part}")
-    return [range(length)[part] for part, length in zip(slices, shape, strict=True)]
+    return [range(length)[part] for part, length in zip(parts, shape, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +98,12 @@ class Demand:
 
     layout: Layout
     targets: tuple[int, ...]
-    items: Want  # Here a tensor may have several regions.
+    items: Want
     audience: Ints  # For each item, an index into `audiences`.
     audiences: list[tuple[int, ...]]
     fragments: Boxes  # Sorted by item.
     item: Ints  # For each fragment.
+    ignored: tuple[str, ...]  # The tensors on offer of which no worker wants anything.
 
     @cached_property
     def item_bytes(self) -> Ints:
@@ -135,4 +160,6 @@ def demand(layout: Layout, wants: Mapping[tuple[int, ...], Want], only: Ints | N
     fragments = layout.pieces.take(piece).clip(items.start[item], items.size[item])
     met = fragments.nbytes > 0
     targets = tuple(sorted(rank for ranks in wants for rank in ranks))
-    return Demand(layout, targets, items, audience, audiences, fragments.take(met), item[met])
+    unwanted = np.setdiff1d(np.arange(len(layout.catalogue)) if only is None else only, items.tensor)
+    ignored = tuple(layout.catalogue.names[tensor] for tensor in unwanted.tolist())
+    return Demand(layout, targets, items, audience, audiences, fragments.take(met), item[met], ignored)

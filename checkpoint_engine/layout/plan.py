@@ -154,7 +154,9 @@ class _RingLayout:
         numbers = {step: number for number, step in enumerate(offered.tolist())}
         return Plan(
             steps=[Step(slot, reads[step], [], [], [], [], numbers.get(step)) for step, slot in enumerate(self._slots)],
-            table=Table(items.tensor[rows], items.size[rows], item_memory[rows], item_at[rows], bucket),
+            table=Table(
+                items.tensor[rows], items.start[rows], items.size[rows], item_memory[rows], item_at[rows], bucket
+            ),
             items=rows,
             own=OwnFragments(self._fragments.take(nothing), nothing, nothing),
             segments=sorted({read.segment for of_step in reads for read in of_step}),

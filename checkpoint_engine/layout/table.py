@@ -13,9 +13,10 @@ from checkpoint_engine.layout.catalogue import Catalogue
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A row for each tensor that the worker gets. All are dense."""
+    """A row for each region of a tensor that the worker gets. All are dense."""
 
     tensor: Ints
+    start: Ints
     size: Ints
     memory: Ints  # A segment's number, or RING.
     offset: Ints  # In bytes.
@@ -27,8 +28,8 @@ class Table:
         bounds: list[int] = np.searchsorted(self.bucket, np.arange(self.bucket.max(initial=-1) + 2)).tolist()
         return bounds
 
-    def tensors_of(self, bucket: int) -> Ints:
-        return self.tensor[self.bounds[bucket] : self.bounds[bucket + 1]]
+    def rows_of(self, bucket: int) -> slice:
+        return slice(self.bounds[bucket], self.bounds[bucket + 1])
 
     @cached_property
     def memories(self) -> list[int]:
@@ -41,6 +42,7 @@ class Table:
         return wire.pack(
             wire.Message(),
             tensor=self.tensor,
+            start=self.start,
             size=self.size,
             memory=self.memory,
             offset=self.offset,
@@ -53,10 +55,10 @@ class Table:
 
     @classmethod
     def decode(cls, blob: bytes, catalogue: Catalogue) -> "Table":
-        _, columns = wire.unpack(blob, wire.Message, tensor=1, size=2, memory=1, offset=1, bucket=1)
-        table = cls(*(columns[name] for name in ("tensor", "size", "memory", "offset", "bucket")))
+        _, columns = wire.unpack(blob, wire.Message, tensor=1, start=2, size=2, memory=1, offset=1, bucket=1)
+        table = cls(*(columns[name] for name in ("tensor", "start", "size", "memory", "offset", "bucket")))
         if (
-            not catalogue.holds(table.tensor, np.zeros_like(table.size), table.size)
+            not catalogue.holds(table.tensor, table.start, table.size)
             or ((table.offset < 0) | (table.offset >= 1 << 56)).any()
             or (table.offset % catalogue.itemsize[table.tensor]).any()
             or not np.isin(np.diff(table.bucket, prepend=-1), (0, 1)).all()

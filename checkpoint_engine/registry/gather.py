@@ -72,7 +72,7 @@ class Gathering:
     def __init__(
         self, cluster: Cluster, device: Device, call: Call, name: str, entry: Entry, layouts: Recent[str, Layout]
     ) -> None:
-        self._cluster, self._device, self._call, self._name = cluster, device, call, name
+        self._cluster, self._device, self._name = cluster, device, name
         part = self._part = entry.part
         if part is not None:
             part.check_files()
@@ -93,7 +93,7 @@ class Gathering:
     def _join(self, key: str, blobs: list[bytes]) -> Layout:
         layout = join(key, list(map(Holdings.decode, blobs)))
         copies = layout.twins.nbytes.sum() / max(1, layout.catalogue.total_bytes)
-        if self._call.rank == 0 and copies > 1.5 and self._part and self._part.from_memory:
+        if self._cluster.rank == 0 and copies > 1.5 and self._part and self._part.from_memory:
             logger.warning(
                 "several ranks gave the same tensors for %r, so each copies and hashes them all. If all ranks have "
                 "the same model, as with DDP, pass replicated=True: then each takes only a share",
@@ -101,9 +101,9 @@ class Gathering:
             )
         return layout
 
-    def finish(self, entries: Mapping[str, Entry], version: str | None = None) -> Gathered:
+    def finish(self, call: Call, entries: Mapping[str, Entry], version: str | None = None) -> Gathered:
         """`entries` are this rank's. Without a `version`, it follows from the registrations."""
-        call, part = self._call, self._part
+        part = self._part
         call.step = "read"
         if part is not None and not part.borrowed:
             part.fill(call.progress)
@@ -117,31 +117,31 @@ class Gathering:
         self.registered_anywhere = {name for reply in replies for name in reply.all_names}
         segments = [ref for reply in replies for ref in reply.segments]
         if self._device.pins and (files := {ref.handle.key for ref in segments if ref.handle.users_file}):
-            self._pin_files({part, *(entry.part for entry in entries.values())}, files)
+            self._pin_files(call, {part, *(entry.part for entry in entries.values())}, files)
         call.step = "gather"
         version = self._known.version if self._known else version or self._contents
         gathered = Gathered(Manifest(self._name, version, self.layout, self.registrations, segments), part)
         if len(self.layout.twins) and not self._known:
-            self._compare_twins(gathered)
+            self._compare_twins(call, gathered)
         return gathered
 
-    def _pin_files(self, parts: set[Checkpoint | None], keys: set[str]) -> None:
+    def _pin_files(self, call: Call, parts: set[Checkpoint | None], keys: set[str]) -> None:
         """Pinning a file touches its time of change, which other ranks and checkpoints that map it rely on. So all
         look before any pins, and look again when all have."""
         files = [file for part in parts if part for file in part.open_files if file_key(file.fd) in keys]
         sound = [file for file in files if file.current_stamp() == file.stamp]
         try:
-            self._call.barrier()
+            call.barrier()
             for mapped in self._part.mapped_files if self._part else ():
                 mapped.pin()
-                self._call.progress()
-            self._call.barrier()
+                call.progress()
+            call.barrier()
         finally:
             for file in sound:
                 file.restamp()
 
-    def _compare_twins(self, gathered: Gathered) -> None:
-        call, twins, pairs, catalogue = self._call, self.layout.twins, self.layout.twin_pairs, self.layout.catalogue
+    def _compare_twins(self, call: Call, gathered: Gathered) -> None:
+        twins, pairs, catalogue = self.layout.twins, self.layout.twin_pairs, self.layout.catalogue
         own = self._device.digests(gathered.own_regions(twins, call.rank), call.progress)
         found = gather_digests(self._cluster, call, twins, own)[pairs]
         differing = pairs[found[:, 0] != found[:, 1]]

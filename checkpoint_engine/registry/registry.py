@@ -138,7 +138,7 @@ class Registry:
     def gather(self, call: Call, name: str, claimed: Checkpoint | None = None, version: str | None = None) -> Manifest:
         """Gather and commit a claimed part, or else what is registered under the name."""
         gathering = self.lay_out(call, name, claimed)
-        gathered = gathering.finish(self.entries, version)
+        gathered = gathering.finish(call, self.entries, version)
         self.commit(call, gathering, gathered)
         return gathered.manifest
 

@@ -15,12 +15,14 @@ from checkpoint_engine.layout.catalogue import Catalogue
 
 @dataclass(frozen=True)
 class UpdateOptions:
-    """The arguments of `update`, and two that only an update of engines sets."""
+    """The arguments of `update`, and some that only an update of engines sets."""
 
     timeout: Timeout = None
     ranks: Iterable[int] | None = None
     only: Iterable[str] | None = None
     verify: bool = False
+    strict: bool = False
+    dry_run: bool = False  # Workers only say whether they could take the checkpoint. None waits for another.
     engine: str | None = None  # This rank's `req_func` asks that engine, and returns only when its workers have.
     rollback: bool = False  # Workers refuse unless this overwrites all that their failed updates wrote.
 
@@ -34,7 +36,9 @@ class UpdateOptions:
             raise UsageError(f"ranks={ranks}, but the ranks of this job are 0 to {world_size - 1}")
         only = [self.only] if isinstance(self.only, str) else self.only
         only = None if only is None else sorted(set(only), key=str)
-        return replace(self, ranks=ranks or range(world_size), only=only, verify=bool(self.verify))
+        return replace(
+            self, ranks=ranks or range(world_size), only=only, verify=bool(self.verify), strict=bool(self.strict)
+        )
 
     @property
     def targets(self) -> tuple[int, ...]:
@@ -50,4 +54,5 @@ class UpdateOptions:
             "the target ranks": name_ranks(list(self.targets)),
             "ranks= or only=": wire.digest(ascii((self.targets, self.only)))[:8],
             "verify=": str(self.verify),
+            "strict=": str(self.strict),
         }

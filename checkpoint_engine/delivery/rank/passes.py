@@ -1,5 +1,6 @@
 """One pass of an update: every target's worker gets the checkpoint once."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,22 +16,25 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.checks import encode_checks
-from checkpoint_engine.delivery.messages import Ack, Contents, Open, Wanted
+from checkpoint_engine.delivery.messages import Ack, Contents, Needs, Open, Wanted
 from checkpoint_engine.delivery.rank.channel import Channel
 from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_tensors, tensor_reads
+from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.sender import Network, Sender
 from checkpoint_engine.delivery.report import WorkerReport
 from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Buffer
-from checkpoint_engine.errors import ProtocolError, ResourceError, WorkerState
+from checkpoint_engine.errors import MismatchError, ProtocolError, ResourceError, WorkerState, name_some
 from checkpoint_engine.layout import ring as sizing
 from checkpoint_engine.layout.copies import RING
 from checkpoint_engine.layout.demand import Demand, Want, demand
 from checkpoint_engine.layout.plan import Plan, direct_plan, peers, streamed_plan
 from checkpoint_engine.registry.gather import gather_digests
 from checkpoint_engine.registry.manifest import Gathered
+
+logger = logging.getLogger(__name__)
 
 _STAGES = ("connect", "open", "copy_in", "network", "load", "release", "post_hook")
 _MAX_SHARED_STEPS = 8192  # Of all ranks together. Beyond it, a rank's trace has only its own spans.
@@ -42,8 +46,7 @@ class Terms:
 
     gathered: Gathered
     only: Ints | None
-    verify: bool
-    rollback: bool
+    options: UpdateOptions
     direct: bool
 
 
@@ -57,6 +60,7 @@ class Outcome(wire.Message):
 
 class _Ready(wire.Message):
     hooked: bool
+    needs: Needs | None
 
 
 class _Budget(wire.Message):
@@ -78,7 +82,9 @@ class Pass:
         self._terms = terms
         self._channel = channel
         self._sender: Sender | None = None
-        self._holds_layers = False  # As this rank's worker says.
+        self._needs: Needs | None = None  # Of this rank's worker.
+        self.missing: tuple[str, ...] = ()
+        self.ignored: tuple[str, ...] = ()
         self._others_may_go: Callable[[], bool] = lambda: False
         self._spans: list[Span] = []
 
@@ -89,14 +95,14 @@ class Pass:
             key, wanted = self._agree_on_demand()
             network = self._network(key, wanted)  # First: NCCL takes memory, which the ring then cannot have.
             steps = self._plan(key, wanted)
-            checks = encode_checks(wanted, steps, self._digests(key, wanted)) if self._terms.verify else b""
+            checks = encode_checks(wanted, steps, self._digests(key, wanted)) if self._terms.options.verify else b""
             ring = self._resources.rings.acquire(steps.ring_bytes)
             memory = ring.memory if ring else host.NO_BYTES
             copy_in = self._copy_in(steps, memory)
             hooked = self._open(channel, steps, ring, checks) if channel else False
             self._others_may_go = call.next_round()
             # No weight has changed yet, and none does unless every worker is ready.
-            hooked = any(reply.hooked for reply in call.exchange(_Ready(hooked=hooked)))
+            hooked, self.ignored = self._agree_to_go(hooked), wanted.ignored
 
         sender = self._sender = Sender(
             call, steps, channel, copy_in, memory, self._resources.copier, network, self._spans
@@ -120,6 +126,30 @@ class Pass:
                 self.complete = True
         return self._share_outcome(steps, version)
 
+    def dry_run(self, dismiss: Callable[[], None]) -> None:
+        """Only ask the worker. It is dismissed at once: its engine is serving, and may be waiting for it."""
+        self._call.step = "dry run"
+        self._ask_worker()
+        dismiss()
+        self._agree_to_go(hooked=False)
+
+    def _agree_to_go(self, hooked: bool) -> bool:
+        """Refuse what no worker can tell alone. Returns whether any has a post-hook."""
+        replies = self._call.exchange(_Ready(hooked=hooked, needs=self._needs))
+        needs = [reply.needs for reply in replies if reply.needs]
+        self.missing = tuple(dict.fromkeys(name for of_worker in needs for name in of_worker.missing))
+        manifest, names = self._terms.gathered.manifest, name_some(list(self.missing))
+        if any(of_worker.is_engine for of_worker in needs) and not any(of_worker.takes_any for of_worker in needs):
+            offered = name_some(manifest.layout.catalogue.names, 3)
+            why = f"its loader skips all that it has, such as {offered}" if offered else "it has no tensors"
+            raise MismatchError(f"the engine takes nothing of {manifest.name!r}: {why}")
+        if self.missing and self._terms.options.strict:
+            raise MismatchError(f"with strict=True, but {manifest.name!r} has nothing for {names}")
+        if self._call.rank == 0 and self.missing not in ((), self._resources.warned_missing):
+            self._resources.warned_missing = self.missing
+            logger.warning("%r has nothing for %s, which keep their weights (see report.missing)", manifest.name, names)
+        return any(reply.hooked for reply in replies)
+
     def _share_outcome(self, steps: Plan, version: str | None) -> list[Outcome]:
         call, stages, shift = self._call, dict.fromkeys(_STAGES, 0.0), time.time() - time.perf_counter()
         for span in self._spans:
@@ -127,7 +157,7 @@ class Pass:
         worker = None
         if version is not None:
             device_id, buckets = call.members[call.rank].device_id, len(steps.table.bounds) - 1
-            verified = self._terms.verify
+            verified = self._terms.options.verify
             worker = WorkerReport(
                 call.rank, device_id, version, verified, buckets, steps.delivered_bytes, stages["load"]
             )
@@ -162,17 +192,31 @@ class Pass:
             yield
         self._spans.append(Span(name.replace("-", "_"), None, start, time.perf_counter()))
 
+    def _ask_worker(self) -> bytes:
+        """Its encoded want, which is empty for everything and where there is no worker."""
+        channel, manifest, only, options = (
+            self._channel,
+            self._terms.gathered.manifest,
+            self._terms.only,
+            self._terms.options,
+        )
+        if channel is None or channel.worker is None:
+            return b""
+        contents = Contents(
+            version=manifest.version,
+            catalogue=manifest.layout.key,
+            partial=only is not None,
+            dry_run=options.dry_run,
+            rollback=options.rollback,
+        )
+        catalogue = b"" if contents.catalogue in channel.worker.hello.cached else manifest.layout.catalogue.encoded
+        channel.send(contents, catalogue, b"" if only is None else only.tobytes())
+        reply, frames = channel.expect(Wanted, "it did not say what it wants")
+        self._needs = reply.needs
+        return b"".join(frames)
+
     def _agree_on_demand(self) -> tuple[str, Demand]:
-        manifest, only, channel = self._terms.gathered.manifest, self._terms.only, self._channel
-        layout, selected, want = manifest.layout, b"" if only is None else only.tobytes(), b""
-        if channel and channel.worker:
-            catalogue = b"" if layout.key in channel.worker.hello.cached else layout.catalogue.encoded
-            contents = Contents(
-                version=manifest.version, catalogue=layout.key, partial=only is not None, rollback=self._terms.rollback
-            )
-            channel.send(contents, catalogue, selected)
-            reply, frames = channel.expect(Wanted, "it did not say what it wants")
-            want, self._holds_layers = b"".join(frames), reply.holds_layers
+        layout, only, want = self._terms.gathered.manifest.layout, self._terms.only, self._ask_worker()
 
         def make(key: str, blobs: list[bytes]) -> tuple[str, Demand]:
             alike: dict[bytes, list[int]] = {}
@@ -181,13 +225,16 @@ class Pass:
             wants = {tuple(ranks): Want.decode(blob, layout.catalogue) for blob, ranks in alike.items()}
             return key, demand(layout, wants, only)
 
-        salt = wire.digest(layout.key, repr((self.targets, only is None)), selected)
+        salt = wire.digest(layout.key, repr((self.targets, only is None)), b"" if only is None else only.tobytes())
         return self._resources.cluster.combine(self._call, want, salt, self._resources.demands, make)
 
     def _plan(self, key: str, wanted: Demand) -> Plan:
         call, resources, direct = self._call, self._resources, self._terms.direct
         fraction = resources.mem_fraction or call.settings.mem_fraction
-        on_gpu, holds_layers = resources.device.torch_device.type != "cpu", self._holds_layers
+        on_gpu, holds_layers = (
+            resources.device.torch_device.type != "cpu",
+            bool(self._needs and self._needs.holds_layers),
+        )
 
         def bucket_within(room: int) -> int:
             return sizing.bucket_bytes(wanted.total_bytes, room, call.settings.bucket_bytes, on_gpu)
@@ -274,7 +321,7 @@ class Pass:
         channel.open_memory = open_memory
         key = f"{self._terms.gathered.manifest.layout.key}/{table.key}"
         encoded = b"" if key in channel.worker.hello.cached else table.encoded
-        channel.send(Open(table=key, memories=handles, verify=self._terms.verify), encoded, checks)
+        channel.send(Open(table=key, memories=handles, verify=self._terms.options.verify), encoded, checks)
         opened = channel.expect(Ack, "it did not open the memory")[0]
         channel.open_memory = None
         return opened.hooked

@@ -32,6 +32,7 @@ class Resources:
         self.copier = Lane(device, "copy")
         self.snapshot_lane = Lane(device, "snapshot")
         self.rings = Rings(device)
+        self.warned_missing: tuple[str, ...] = ()
         self.mappings = Mappings()
         self.demands: Recent[str, tuple[str, Demand]] = Recent()
         self.peers: Recent[str, tuple[set[int], set[int]]] = Recent()

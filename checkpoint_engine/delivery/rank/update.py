@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -54,9 +55,13 @@ class Update:
         self._resources = resources
         self._cleanup = ExitStack()
         self._targets: tuple[int, ...] = ()
+        self._dry_run = False
         self._channel: Channel | None = None
         self._request: ReqFuncThread | None = None
         self._pass: Pass | None = None
+        self._outcomes: list[list[Outcome]] = []  # For each pass, each rank's.
+        self._missing: dict[str, None] = {}
+        self._ignored: tuple[str, ...] = ()  # In every pass.
         self._served: set[int] = set()  # Ranks whose workers have been through a whole pass.
 
     def run(self, call: Call, gathered: Gathered, req_func: ReqFunc, options: UpdateOptions) -> Report:
@@ -68,12 +73,13 @@ class Update:
             call.watch(self._request)
             call.wait(lambda: channel.waiting, ("worker", "none connected to the address given to req_func"))
             channel.answer()
-        passes = [self._serve(call, terms, self._targets, start)]
+        self._serve(call, terms, self._targets, start)
         while self._called_again(call):
             called = time.perf_counter()
             if present := self._wait_for_stragglers(call):
-                passes.append(self._serve(call, terms, present, called))
-        return _report(terms, passes, time.perf_counter() - start)
+                self._serve(call, terms, present, called)
+        report = _report(terms, self._outcomes, time.perf_counter() - start)
+        return replace(report, missing=tuple(self._missing), ignored=self._ignored)
 
     def _ask(self, req_func: ReqFunc, paths: Paths, engine: str | None) -> None:
         self._resources.in_req_func.set(True)
@@ -83,6 +89,7 @@ class Update:
 
     def _begin(self, call: Call, gathered: Gathered, req_func: ReqFunc, options: UpdateOptions) -> tuple[Terms, Paths]:
         resources, members, settings, manifest = self._resources, call.members, call.settings, gathered.manifest
+        self._dry_run = options.dry_run
         self._targets, selected = options.targets, options.selected(manifest.layout.catalogue)
         self._cleanup.enter_context(gathered.lease())
         address, in_reach = Address.new(resources.server_id, None, call.timeout_s), True
@@ -108,19 +115,30 @@ class Update:
             raise UsageError("PS_ROUTE=direct needs the CPU, and all ranks on one host, in one PID namespace")
         direct = possible and settings.route != "streamed" and not any(reply.borrowed for reply in replies)
         paths = [(member.device_id, reply.address) for member, reply in zip(members, replies, strict=True)]
-        return Terms(gathered, selected, options.verify, options.rollback, direct), paths
+        return Terms(gathered, selected, options, direct), paths
 
-    def _serve(self, call: Call, terms: Terms, targets: tuple[int, ...], since: float) -> list[Outcome]:
+    def _serve(self, call: Call, terms: Terms, targets: tuple[int, ...], since: float) -> None:
         channel = self._channel if call.rank in targets else None
         if channel and channel.worker:
             self._resources.rings.sweep(channel.worker.hello.process)
         self._pass = Pass(call, self._resources, terms, targets, channel)
-        outcomes = self._pass.run(since)
-        self._pass = None
-        self._served.update(targets)
-        if channel:
-            channel.dismiss()
-        return outcomes
+
+        def dismiss() -> None:
+            self._served.update(targets)
+            if channel:
+                channel.dismiss()
+
+        if terms.options.dry_run:
+            self._pass.dry_run(dismiss)
+        else:
+            self._outcomes.append(self._pass.run(since))
+        done, self._pass = self._pass, None
+        if not terms.options.dry_run:
+            dismiss()
+        self._missing.update(dict.fromkeys(done.missing))
+        self._ignored = (
+            done.ignored if len(self._outcomes) < 2 else tuple(filter(set(done.ignored).__contains__, self._ignored))
+        )
 
     def _called_again(self, call: Call) -> bool:
         """False once every rank's `req_func` has returned; true as soon as any worker calls again."""
@@ -164,6 +182,8 @@ class Update:
         presumed = {rank: self._state_between_passes(rank, rank in in_pass) for rank in self._targets}
         if self._pass and self._pass.may_have_started:
             presumed.update(dict.fromkeys(in_pass, "partly written"))
+        if self._dry_run:
+            presumed, verdict = {}, verdict.model_copy(update={"workers": dict.fromkeys(self._targets, "untouched")})
         verdict = verdict.model_copy(update={"workers": {**presumed, **verdict.workers}})
         channel, request, holder = self._channel, self._request, None
         if channel:
@@ -187,6 +207,9 @@ class Update:
 
 
 def _report(terms: Terms, passes: list[list[Outcome]], seconds: float) -> Report:
+    manifest, route = terms.gathered.manifest, "direct" if terms.direct else "streamed"
+    if not passes:
+        return Report(manifest.name, manifest.version, route, seconds, manifest.layout.catalogue.total_bytes)
     outcomes = [outcome for of_pass in passes for outcome in of_pass]
     workers = tuple(outcome.worker for outcome in outcomes if outcome.worker)
     stages = {
@@ -194,12 +217,12 @@ def _report(terms: Terms, passes: list[list[Outcome]], seconds: float) -> Report
         for stage in outcomes[0].stages
     }
     return Report(
-        name=terms.gathered.manifest.name,
-        version=terms.gathered.manifest.version,
-        route="direct" if terms.direct else "streamed",
+        name=manifest.name,
+        version=manifest.version,
+        route=route,
         seconds=seconds,
         pause_seconds=seconds,
-        total_bytes=terms.gathered.manifest.layout.catalogue.total_bytes,
+        total_bytes=manifest.layout.catalogue.total_bytes,
         delivered_bytes=sum(worker.delivered_bytes for worker in workers),
         network_bytes=sum(outcome.network_bytes for outcome in outcomes),
         ring_bytes=max(outcome.ring_bytes for outcome in outcomes),

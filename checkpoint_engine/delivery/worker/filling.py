@@ -1,27 +1,27 @@
 """Fill a module's or a state dict's own tensors in place."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.delivery.messages import Needs
+from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.demand import Slices, Want
-from checkpoint_engine.sources.shards import is_sharded, shards_of
-
-
-class _Place(NamedTuple):
-    tensor: Tensor
-    within: tuple[slice, ...] | None  # Its region of what is delivered, if not all of it.
+from checkpoint_engine.layout.demand import Want
+from checkpoint_engine.layout.regions import whole
+from checkpoint_engine.layout.tiling import Region
+from checkpoint_engine.sources.shards import Piece, Shards, is_sharded, shards_of
 
 
 class Filler:
+    """The loader of `receive_into`. It asks for just the regions that the target holds."""
+
     def __init__(self, target: torch.nn.Module | Mapping[str, Any], strict: bool) -> None:
         if not isinstance(target, torch.nn.Module | Mapping):
             raise UsageError(f"weights go into a module or a state dict, not a {type(target).__name__}")
@@ -30,23 +30,23 @@ class Filler:
         self._target = target
         self._strict = strict
         self._whole: dict[str, Tensor] = {}
-        self._parts: dict[str, list[_Place]] = {}
+        self._parts: dict[str, dict[Region, list[Tensor]]] = {}
 
-    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Want | None:
+    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
         """Raises, before anything is written, unless the checkpoint fits."""
         state = self._target.state_dict() if isinstance(self._target, torch.nn.Module) else self._target
+        state = {name: Shards(list(value)) if _is_pieces(value) else value for name, value in state.items()}
         state = {name: value for name, value in state.items() if isinstance(value, Tensor) or is_sharded(value)}
-        regions: dict[str, Slices] = {}
         unfit = []
         names, shapes, codes = catalogue.names, catalogue.shapes, catalogue.dtype.tolist()
         for number in range(len(names)) if selected is None else selected.tolist():
             name = names[number]
             if (value := state.get(name)) is None:
                 self.unexpected.append(name)
-            elif trouble := self._take(name, value, shapes[number], dtypes.TORCH.get(codes[number]), regions):
+            elif trouble := self._take(name, value, shapes[number], dtypes.TORCH.get(codes[number])):
                 unfit.append(f"{name!r} {trouble}")
         if selected is None and (absent := [name for name in state if name not in catalogue.index]):
-            filled = {_identity(name, state[name]) for name in regions}
+            filled = {_identity(name, state[name]) for name in (*self._whole, *self._parts)}
             self.missing = [name for name in absent if _identity(name, state[name]) not in filled]
 
         troubles = [f"cannot take {name_some(unfit)}"] if unfit else []
@@ -56,48 +56,37 @@ class Filler:
             troubles.append(f"unexpected in the checkpoint: {name_some(list(map(repr, self.unexpected)))}")
         if troubles:
             raise MismatchError("; ".join(troubles))
-        return Want.of(catalogue, regions) if self._parts or self.unexpected else None
+        needs = Needs(missing=tuple(self.missing))
+        if not (self._parts or self.unexpected):
+            return Choice(None, needs)
+        regions = [(name, whole(tuple(tensor.shape))) for name, tensor in self._whole.items()]
+        regions += [(name, region) for name, held in self._parts.items() for region in held]
+        return Choice(Want.of_regions(catalogue, ((catalogue.index[name], region) for name, region in regions)), needs)
 
-    def _take(
-        self,
-        name: str,
-        value: Any,
-        shape: tuple[int, ...],
-        dtype: torch.dtype | None,
-        regions: dict[str, Slices],
-    ) -> str | None:
+    def _take(self, name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> str | None:
         if not is_sharded(value):
-            self._whole[name], regions[name] = value, None
+            self._whole[name] = value
             return _trouble(value, tuple(value.shape), shape, dtype)
-        pieces = shards_of(name, value).pieces
-        for piece in pieces:
+        held = self._parts[name] = {}
+        for piece in shards_of(name, value).pieces:
             if trouble := _trouble(piece.tensor, piece.full_shape, shape, dtype):
                 return trouble
-        pieces = [piece for piece in pieces if piece.tensor.numel()]
-        starts = np.array([piece.offset for piece in pieces], np.int64).reshape(len(pieces), len(shape))
-        ends = starts + np.array([piece.tensor.shape for piece in pieces], np.int64).reshape(starts.shape)
-        # Several local shards of one tensor are cut from the region that spans them all.
-        low, high = starts.min(0, initial=max(shape, default=0)), ends.max(0, initial=0)
-        regions[name] = _slices(np.minimum(low, high), high)
-        self._parts[name] = [
-            _Place(piece.tensor, _slices(start - low, end - low) if len(pieces) > 1 else None)
-            for piece, start, end in zip(pieces, starts, ends, strict=True)
-        ]
+            held.setdefault(Region(piece.offset, tuple(piece.tensor.shape)), []).append(piece.tensor)
         return None
 
-    def run(self, weights: Weights) -> None:
+    def run(self, weights: Weights, starts: Ints) -> None:
         # Inference mode may write to any tensor, also one that was made in it or that requires grad.
         with torch.inference_mode():
-            for name, tensor in weights:
-                if (whole := self._whole.get(name)) is not None:
-                    whole.copy_(tensor)
+            for row, (name, tensor) in enumerate(weights):
+                if (target := self._whole.get(name)) is not None:
+                    target.copy_(tensor)
                 else:
-                    for place, within in self._parts[name]:
-                        place.copy_(tensor if within is None else tensor[within])
+                    for place in self._parts[name][Region(tuple(starts[row, : tensor.ndim].tolist()), tensor.shape)]:
+                        place.copy_(tensor)
 
 
-def _slices(start: Ints, end: Ints) -> tuple[slice, ...]:
-    return tuple(map(slice, start.tolist(), end.tolist()))
+def _is_pieces(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, Piece) for item in value)
 
 
 def _trouble(

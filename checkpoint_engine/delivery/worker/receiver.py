@@ -14,7 +14,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.delivery.checks import Checks
-from checkpoint_engine.delivery.messages import Abort, Ack, Bucket, Contents, Failed, Open, Wanted
+from checkpoint_engine.delivery.messages import Abort, Ack, Bucket, Contents, Failed, Needs, Open, Wanted
 from checkpoint_engine.delivery.worker.cache import ServerCache, cache_of
 from checkpoint_engine.delivery.worker.connection import Ended, RankConnection
 from checkpoint_engine.delivery.worker.views import Views, Weights
@@ -27,20 +27,23 @@ from checkpoint_engine.layout.table import Table
 WORKERS_FAILED = "Some workers failed to update weights"
 
 
+class Choice(NamedTuple):
+    want: Want | None = None  # None for everything.
+    needs: Needs = Needs()
+
+
 class Loader(NamedTuple):
     """What a worker does with an update."""
 
-    choose: Callable[[Catalogue, Ints | None], Want | None]  # Given all tensors and, with only=, those selected.
-    run: Callable[[Weights], object]
+    choose: Callable[[Catalogue, Ints | None], Choice]  # Given all tensors and, with only=, those selected.
+    run: Callable[[Weights, Ints], object]  # Given a bucket, and where each of its regions starts in its tensor.
     post_hook: Callable[[], object] | None
-    holds_layers: bool = False  # `run` keeps a layer's tensors until it has them all.
-    refuses: Callable[[str], bool] | None = None  # Whether `run` is sure to write nothing for a name.
 
 
 def receive(
     context: "zmq.Context[zmq.Socket[bytes]] | None", handle: str, device_index: int | None, loader: Loader
 ) -> str:
-    """Returns the version that the worker now holds."""
+    """Returns the version that the worker now holds, or an empty one after a dry run."""
     address = Address.parse(handle)
     with (
         cache_of(address.server) as cache,
@@ -73,12 +76,15 @@ def _receive(
     contents, (blob, selected) = connection.expect(Contents)
     catalogue = cache.catalogues.get(contents.catalogue, lambda: Catalogue.decode(blob))
     only = np.frombuffer(selected, np.int64) if contents.partial else None
-    written = Written.of(address, contents.rollback)
+    written = Written() if contents.dry_run else Written.of(address, contents.rollback)
     if contents.rollback:
         names = catalogue.names if only is None else [catalogue.names[tensor] for tensor in only.tolist()]
-        written.require_overwritten_by(names, loader.refuses)
-    want = loader.choose(catalogue, only)
-    connection.send(Wanted(holds_layers=loader.holds_layers), b"" if want is None else want.encode())
+        written.require_overwritten_by(names)
+    want, needs = loader.choose(catalogue, only)
+    connection.send(Wanted(needs=needs), b"" if want is None else want.encoded)
+    if contents.dry_run:
+        connection.expect_signal(messages.DONE)
+        return contents.version
 
     opening, (blob, digests) = connection.expect(Open)
     views = cache.views.get(opening.table, lambda: Views(catalogue, Table.decode(blob, catalogue)))
@@ -102,9 +108,10 @@ def _receive(
             if checks is not None:
                 checks.verify(index, memories.__getitem__, device)
             connection.state = "partly written"
-            written.add(catalogue, views.table.tensors_of(index))
+            rows = views.table.rows_of(index)
+            written.add(catalogue, views.table.tensor[rows])
             with record_function("checkpoint_engine.load"):
-                loader.run(weights_of(index))
+                loader.run(weights_of(index), views.table.start[rows])
             device.callers_stream().finish()  # The slot is overwritten as soon as it is acknowledged.
             connection.send(Ack(start=start, end=time.perf_counter()))
 

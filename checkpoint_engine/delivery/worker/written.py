@@ -1,6 +1,6 @@
 """What a worker's loader has been handed, so that a rollback can tell whether it undoes all of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
@@ -32,9 +32,8 @@ class Written:
         """Before the loader gets them: one that raises may have written any."""
         self._buckets.append((catalogue, tensors))
 
-    def require_overwritten_by(self, names: Iterable[str], refuses: Callable[[str], bool] | None) -> None:
-        left = sorted(self._earlier.difference(names))
-        if left := [name for name in left if not (refuses and refuses(name))]:
+    def require_overwritten_by(self, names: Iterable[str]) -> None:
+        if left := sorted(self._earlier.difference(names)):
             raise MismatchError(f"it left out {name_some(left)}, which the failed update has written")
 
     def _names(self) -> set[str]:

@@ -15,7 +15,7 @@ from checkpoint_engine.engines.vllm.worker import log_failure, take_update
 
 @dataclass
 class InitInfo(WeightTransferInitInfo):
-    pass
+    zmq_handles: Handles | None = None  # Of a dry run.
 
 
 @dataclass
@@ -42,7 +42,8 @@ class Backend(WeightTransferEngine):
         take_update(update_info.zmq_handles, config, rank, self.device, model, draft, draft_only=draft is not None)
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        pass
+        if init_info.zmq_handles is not None:
+            self.update_weights({"zmq_handles": init_info.zmq_handles})
 
     def start_weight_update(self) -> None:
         pass

@@ -63,7 +63,14 @@ class VllmEngine(Engine):
             device_ids=[device_id for device_id in workers if device_id],
             version=self._send("GET /weight_info", timeout_s, optional=True).get("weight_version") or "default",
             paused=self._send("GET /is_paused", timeout_s)["is_paused"],
+            can_dry_run=True,
         )
+
+    def dry_run(self, handles: dict[str, str]) -> None:
+        if self._native:  # Its other routes would unload LoRA adapters.
+            self._send("POST /init_weight_transfer_engine", None, {"init_info": {"zmq_handles": handles}})
+        else:
+            self._rpc("update_weights_from_ipc", None, handles)
 
     def pause(self, status: Status, timeout_s: float) -> None:
         if self._wake:

@@ -8,20 +8,16 @@ import torch
 from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
-from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.receiver import Loader, receive
-from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.engines.vllm.client import BACKEND
-from checkpoint_engine.engines.vllm.reload import Reload
+from checkpoint_engine.engines.vllm.models import Models
+from checkpoint_engine.engines.vllm.study import ModelState
 from checkpoint_engine.errors import UsageError, name_some
-from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.demand import Want
 
 logger = logging.getLogger(__name__)
 
-DRAFT = "draft."
-"""Tensors whose names start with this are the draft model's."""
+_DISCARDED = "a sleep at level 2 has discarded the engine's"
 
 
 class VllmColocateWorkerExtension:
@@ -30,10 +26,11 @@ class VllmColocateWorkerExtension:
     def update_weights_from_ipc(self: Any, zmq_handles: Handles) -> dict[str, str]:
         """Take one update. Returns `{"version": ...}`, or `{"error": ...}`: raising could kill the engine."""
         try:
+            _watch_sleep(self)
             runner = self.model_runner
             model, draft = runner.get_model(), _draft_model(runner)
             version = take_update(zmq_handles, self.vllm_config, self.rank, self.device, model, draft)
-            for reset in ("reset_lora_state", "reset_encoder_cache"):
+            for reset in ("reset_lora_state", "reset_encoder_cache") if version else ():  # A dry run has none.
                 getattr(runner, reset, lambda: None)()
         except Exception as error:
             return {"error": log_failure(error)}
@@ -41,6 +38,7 @@ class VllmColocateWorkerExtension:
 
     def checkpoint_engine_device_id(self: Any) -> str | None:
         """None on the CPU, where workers pair by position."""
+        _watch_sleep(self)
         return _device_id(self.device)
 
 
@@ -66,10 +64,10 @@ def take_update(
     from vllm.config import set_current_vllm_config
 
     address = _choose(dict(handles), config.parallel_config, rank, device)  # type: ignore[arg-type]
-    models = _Models(config, device, model, draft, draft_only)
+    models = Models(config, device, model, draft, draft_only)
     with set_current_vllm_config(config), torch.no_grad():
         try:
-            loader = Loader(models.choose, models.load, models.finish, models.holds_layers, models.refuses)
+            loader = Loader(models.choose, models.load, models.finish)
             return receive(None, address, device.index, loader)
         finally:
             models.abandon()
@@ -83,50 +81,20 @@ def log_failure(error: Exception) -> str:
     return text
 
 
-class _Models:
-    """Deals a checkpoint's tensors to the model and its draft model."""
+def _watch_sleep(worker: Any) -> None:
+    """Note when a sleep discards the weights. vLLM lets an extension add methods to the worker, but replace none."""
+    state = ModelState.of(worker.model_runner.get_model(), worker.vllm_config, worker.device)
+    if getattr(worker, "_sleep_saved_buffers", None):  # It is in such a sleep now.
+        state.unreal = _DISCARDED
+    if hasattr(worker, "sleep") and "sleep" not in vars(worker):
+        sleep = worker.sleep
 
-    def __init__(
-        self, config: Any, device: torch.device, model: Module, draft: Module | None, draft_only: bool
-    ) -> None:
-        self._target = None if draft_only else Reload(model, config.model_config, device)
-        self._draft = None
-        self._draft_takes_all = self._subset = False
-        if draft is not None:
-            draft_config = config.speculative_config.draft_model_config
-            self._draft = Reload(draft, draft_config, device, owner=model)
-            self._draft_takes_all = draft_config.model == config.model_config.model  # Multi-token prediction.
-        self._reloads = [reload for reload in (self._target, self._draft) if reload]
-        self.holds_layers = any(reload.holds_layers for reload in self._reloads)
+        def watched(level: int = 1, **options: Any) -> Any:
+            if level >= 2:
+                state.unreal = _DISCARDED
+            return sleep(level, **options)
 
-    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Want | None:
-        self._subset = selected is not None
-        names = catalogue.names if selected is None else [catalogue.names[number] for number in selected.tolist()]
-        own = [name for name in names if name.startswith(DRAFT)]
-        self._draft_takes_all &= not own
-        if self._target or self._draft_takes_all:
-            return None
-        return Want.of(catalogue, dict.fromkeys(own))
-
-    def load(self, weights: Weights) -> None:
-        if self._target:
-            self._target.load([(name, tensor) for name, tensor in weights if not name.startswith(DRAFT)])
-        if self._draft:
-            own = [(name.removeprefix(DRAFT), tensor) for name, tensor in weights if name.startswith(DRAFT)]
-            self._draft.load(weights if self._draft_takes_all else own)
-
-    def refuses(self, name: str) -> bool:
-        """The target loads each bucket first, so what it refuses never reaches the draft."""
-        first = self._draft if name.startswith(DRAFT) else self._target or self._draft
-        return first is None or first.refuses(name.removeprefix(DRAFT))
-
-    def finish(self) -> None:
-        for reload in self._reloads:
-            reload.finish(self._subset)
-
-    def abandon(self) -> None:
-        for reload in self._reloads:
-            reload.abandon()
+        worker.sleep = watched
 
 
 def _draft_model(runner: Any) -> Module | None:

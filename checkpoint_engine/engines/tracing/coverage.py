@@ -1,0 +1,120 @@
+"""Judge a dry run: would the model be right after this checkpoint?"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, pattern
+from checkpoint_engine.engines.tracing.geometry import Strided
+from checkpoint_engine.engines.tracing.recorder import Target
+from checkpoint_engine.errors import MismatchError, name_some
+
+_QUANTISED = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
+_BLOCK = re.compile(r"(?:[^.]+\.)?\d+\.[^.]+")  # Such as "layers.7.mlp".
+
+
+def filled_count(recording: Recording, target: Target) -> int:
+    return sum(view.numel for view in recording.recorder.written.get(target, ()))
+
+
+def check_coverage(
+    recording: Recording,
+    offered: Sequence[Offered],
+    required: Iterable[Target],
+    ways: Callable[[str], int | None],
+) -> list[Target]:
+    """Raise for all that would leave the model wrong. Returns the `required` parameters that get nothing.
+
+    `ways` gives the most workers that a layer's tensors are split among, on the worker with the largest share.
+    """
+    empty = [t for t in required if not filled_count(recording, t) and str(t) not in recording.claimed]
+    by_number = {tensor.number: tensor for tensor in offered}
+    # What is not reloaded from the meta device, such as a bias, keeps its values and may be left out.
+    begun = {target.layer for target in recording.recorder.written if recording.targets[target].is_meta}
+    lacking = [str(target) for target in empty if target.layer in begun and recording.targets[target].is_meta]
+    troubles = {
+        "it fills only part of {}: a layer needs all its tensors or none (q, k and v are one; so are all experts)": [
+            *_partly_filled(recording)
+        ],
+        "it has nothing for {}, but fills the rest of that layer": lacking,
+        "the engine keeps {} quantised, and cannot quantise it on loading": [*_unquantised(recording, by_number)],
+        "{} is larger than the engine's parameter": [*_too_large(recording, by_number, ways)],
+        "the engine skips {}, so their names are probably not what it expects": _skipped_beside(
+            recording, offered, empty
+        ),
+    }
+    if found := [text.format(name_some(list(dict.fromkeys(names)))) for text, names in troubles.items() if names]:
+        raise MismatchError("the checkpoint does not fit the engine: " + "; ".join(found))
+    return empty
+
+
+def _partly_filled(recording: Recording) -> Iterator[str]:
+    short: defaultdict[str, list[Target]] = defaultdict(list)
+    for target in recording.recorder.written:
+        tensor = recording.targets[target]
+        if filled_count(recording, target) < getattr(tensor, "weight_loader_numel", tensor.numel()):
+            short[target.layer].append(target)
+    for layer, targets in short.items():
+        if not _padded_experts(recording, layer, targets):
+            yield from map(str, targets)
+
+
+def _padded_experts(recording: Recording, layer: str, short: list[Target]) -> bool:
+    """Kernels pad experts' dimensions. Then every expert lacks the same, and so do the up and down projections."""
+    stacks = [t for t in recording.recorder.written if t.layer == layer and recording.targets[t].ndim >= 3]
+    if len(stacks) < 2:
+        return False
+    up, down = sorted(stacks, key=lambda target: recording.targets[target].nbytes)[-2:]
+    shares = [filled_count(recording, target) / recording.targets[target].numel() for target in (up, down)]
+    return abs(shares[0] - shares[1]) < 1e-9 and all(
+        _evenly(recording.targets[target], recording.recorder.written[target]) for target in short
+    )
+
+
+def _evenly(stack: Tensor, views: Iterable[Strided]) -> bool:
+    """Whether all entries along the first dimension are written to equally."""
+    counts: Counter[int] = Counter()
+    for view in views:
+        span = max(
+            (count for count, stride in zip(view.shape, view.strides, strict=True) if stride == stack.stride(0)),
+            default=1,
+        )
+        first = view.offset // stack.stride(0)
+        counts.update(dict.fromkeys(range(first, first + span), view.numel // span))
+    return len(counts) == len(stack) and len(set(counts.values())) == 1
+
+
+def _unquantised(recording: Recording, offered: dict[int, Offered]) -> Iterator[str]:
+    for source, _, target, _ in recording.recorder.copies:
+        wide = source.cast is None and source.bits.is_floating_point and source.bits.itemsize > 1
+        if wide and recording.targets[target].dtype in _QUANTISED:
+            yield f"{offered[source.tensor].name!r} ({source.bits} here)"
+
+
+def _too_large(recording: Recording, offered: dict[int, Offered], ways: Callable[[str], int | None]) -> Iterator[str]:
+    """Loaders cut out their share, and never look at what is left over."""
+    for (tensor, argument, layer), read in recording.recorder.reads_of_arguments.items():
+        if tensor not in recording.opaque and (most := ways(layer)) and 0 < read * most < argument.numel:
+            yield f"{offered[tensor].name!r} of shape {list(offered[tensor].shape)}"
+
+
+def _skipped_beside(recording: Recording, offered: Sequence[Offered], empty: list[Target]) -> list[str]:
+    """Other workers' experts and pipeline stages are skipped too, but their like is taken here."""
+    bare = {_block(str(target)): target for target in empty}
+    if not bare:
+        return []
+    taken = recording.opaque | {copy.source.tensor for copy in recording.recorder.copies}
+    known = {pattern(tensor.name) for tensor in offered if tensor.number in taken}
+    return [
+        f"{tensor.name!r} while {bare[_block(tensor.name)]} gets nothing"
+        for tensor in offered
+        if _block(tensor.name) in bare and tensor.number not in taken and pattern(tensor.name) not in known
+    ]
+
+
+def _block(name: str) -> str:
+    """The part of a name that checkpoint and engine most likely share: a layer's block, or else the last module."""
+    return match[0] if (match := _BLOCK.search(name)) else name.rpartition(".")[0].rpartition(".")[2]

@@ -1,0 +1,206 @@
+"""Run a model's loader on a whole checkpoint with no memory behind either, and leave the model as it was."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from copy import copy
+from functools import wraps
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from checkpoint_engine.engines.tracing.recorder import NeedsValues, Recorder, Target
+from checkpoint_engine.errors import MismatchError
+
+_MOST_REFUSALS = 5
+
+
+class Offered(NamedTuple):
+    """A checkpoint's tensor, under the name that the loader knows it by."""
+
+    number: int
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Loadable(Protocol):
+    """What a dry run needs of an engine's model."""
+
+    model: Module
+
+    def stand_ins(self, layer: Module) -> Mapping[str, Tensor]:
+        """New tensors on the meta device for a layer's own, in the form that its loaders expect."""
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterable[str] | None:
+        """Returns the names of the parameters that the loader counts as loaded, if it tells."""
+
+
+class Recording(NamedTuple):
+    recorder: Recorder
+    targets: dict[Target, Tensor]
+    opaque: set[int]  # The tensors that only the loader itself can load.
+    claimed: set[str]  # The parameters that the loader says it has loaded.
+
+
+class Untraceable(Exception):
+    """The dry run failed, and that says nothing of a real load."""
+
+
+def dry_run(loadable: Loadable, offered: Sequence[Offered]) -> Recording:
+    """Raises `MismatchError` for tensors that a real load would fail on.
+
+    A tensor whose loader fails is tried again with made-up values, and so are all whose names differ from it only in
+    numbers. If that works they are opaque. If it fails in the same way, the tensor is at fault.
+    """
+    with_values: set[str] = set()  # Patterns, as are the keys of the next.
+    refusals: dict[str, str] = {}
+    while len(refusals) < _MOST_REFUSALS:
+        left = [tensor for tensor in offered if pattern(tensor.name) not in refusals] if refusals else offered
+        drawn: list[Offered] = []
+        try:
+            recording = _attempt(loadable, left, with_values, drawn)
+        except Exception as error:
+            culprit = _culprit(loadable, drawn, with_values, error)
+            if culprit is not None and pattern(culprit.name) not in with_values:
+                with_values.add(pattern(culprit.name))
+                continue
+            if culprit and not isinstance(error, NeedsValues) and _same(error, _failure_of(loadable, [culprit], set())):
+                refusals[pattern(culprit.name)] = _explain(culprit, error, loadable.model)
+                continue
+            if not refusals:
+                raise Untraceable(repr(error)) from error
+        break
+    if refusals:
+        raise MismatchError("the engine's loader fails on " + "; ".join(refusals.values()))
+    return recording
+
+
+def pattern(name: str) -> str:
+    return re.sub(r"\d+", "", name)
+
+
+def _attempt(loadable: Loadable, offered: Sequence[Offered], with_values: Set[str], drawn: list[Offered]) -> Recording:
+    opaque: set[int] = set()
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        for tensor in offered:
+            drawn.append(tensor)
+            if with_values and pattern(tensor.name) in with_values:
+                opaque.add(tensor.number)
+                recorder.has_values = True
+                yield tensor.name, torch.ones((), device="cpu").to(tensor.dtype).expand(tensor.shape)
+            else:
+                recorder.has_values = len(drawn) > 1 and drawn[-2].number in opaque  # A loader may look one ahead.
+                yield tensor.name, recorder.stand_in(tensor.number, tensor.shape, tensor.dtype)
+
+    with _on_meta(loadable) as targets:
+        recorder = Recorder(targets)
+        storages = {target: tensor.untyped_storage() for target, tensor in targets.items()}
+        for target, tensor in targets.items():
+            if tensor.is_meta and callable(loader := getattr(tensor, "weight_loader", None)):
+                tensor.weight_loader = _watched(loader, recorder, target.layer)  # type: ignore[attr-defined]
+        with torch.no_grad(), recorder:
+            claimed = set(loadable.load_weights(weights()) or ())
+        now = _tensors_of(loadable.model)
+        for target, storage in storages.items():  # Assigning to a parameter or its `data` is no operator.
+            if target not in now or now[target].untyped_storage() is not storage:
+                recorder.computed_layers.add(target.layer)
+                claimed.add(str(target))
+        opaque |= recorder.computed_from | recorder.still_held()
+    return Recording(recorder, targets, opaque, claimed)
+
+
+def _watched(loader: Callable[..., Any], recorder: Recorder, layer: str) -> Callable[..., Any]:
+    @wraps(loader)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with recorder.loader_call(layer, args[1] if len(args) > 1 else kwargs.get("loaded_weight")):
+            return loader(*args, **kwargs)
+
+    return watched
+
+
+@contextmanager
+def _on_meta(loadable: Loadable) -> Iterator[dict[Target, Tensor]]:
+    """Give every layer stand-ins for its tensors and copies of its containers. Afterwards all is put back."""
+    saved = {layer: dict(vars(layer)) for layer in loadable.model.modules()}
+    try:
+        for layer, attributes in saved.items():
+            stand_ins = loadable.stand_ins(layer)
+            vars(layer).update({name: copy(v) for name, v in attributes.items() if isinstance(v, dict | list | set)})
+            for name, tensor in stand_ins.items():
+                if hasattr(layer, name):
+                    delattr(layer, name)
+                if isinstance(tensor, torch.nn.Parameter):
+                    layer.register_parameter(name, tensor)
+                else:
+                    layer.register_buffer(name, tensor, name not in attributes["_non_persistent_buffers_set"])
+        yield _tensors_of(loadable.model)
+    finally:
+        for layer, attributes in saved.items():
+            vars(layer).clear()
+            vars(layer).update(attributes)
+
+
+def _tensors_of(model: Module) -> dict[Target, Tensor]:
+    return {
+        Target(name, attribute): tensor
+        for name, layer in model.named_modules()
+        for attribute, tensor in (*layer._parameters.items(), *layer._buffers.items())
+        if tensor is not None
+    }
+
+
+def _failure_of(loadable: Loadable, offered: Sequence[Offered], with_values: Set[str]) -> Exception | None:
+    try:
+        _attempt(loadable, offered, with_values, [])
+    except Exception as error:
+        return error
+    return None
+
+
+def _culprit(loadable: Loadable, drawn: list[Offered], with_values: Set[str], error: Exception) -> Offered | None:
+    """The tensor that fails alone as the whole did: nearly always the last one drawn. Otherwise found by halving."""
+
+    def fails(tensors: Sequence[Offered]) -> bool:
+        return _same(error, _failure_of(loadable, tensors, with_values))
+
+    suspects = drawn[-1:] if drawn and fails(drawn[-1:]) else drawn
+    while len(suspects) > 1:
+        halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        suspects = next(filter(fails, halves), [])
+    return suspects[0] if suspects and not fails([]) else None
+
+
+def _same(one: Exception, other: Exception | None) -> bool:
+    return type(one) is type(other) and str(one) == str(other)
+
+
+def _explain(tensor: Offered, error: Exception, model: Module) -> str:
+    text = f"{type(error).__name__}: {str(error)[:200]}".removesuffix(": ")
+    return f"{tensor.name!r} of shape {list(tensor.shape)} ({text}){_likely_cause(tensor.name, error, model)}"
+
+
+def _likely_cause(name: str, error: Exception, model: Module) -> str:
+    parts = name.split(".")
+    if wrappers := [part for part in parts if part in _WRAPPERS]:
+        return f": {wrappers[0]!r} comes from {_WRAPPERS[wrappers[0]]}; unwrap the model, or pass rename="
+    if any(part.startswith("lora_") for part in parts):
+        return ": it is a LoRA adapter's; merge the adapter first"
+    if parts[-1].endswith(("scale", "scales", "scale_inv", "qweight", "qzeros")):
+        return ": the checkpoint may be quantised otherwise than the engine's"
+    if isinstance(error, AssertionError | RuntimeError | IndexError) or "shape" in str(error)[:200]:
+        return f": its shape probably does not fit this {type(model).__name__}"
+    return f": this {type(model).__name__} has no such tensor; drop it or change its name with rename="
+
+
+_WRAPPERS = {
+    "module": "DistributedDataParallel",
+    "_orig_mod": "torch.compile",
+    "_fsdp_wrapped_module": "FSDP",
+    "_checkpoint_wrapped_module": "activation checkpointing",
+    "base_model": "PEFT",
+    "base_layer": "PEFT",
+}

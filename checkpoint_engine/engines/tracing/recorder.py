@@ -1,0 +1,191 @@
+"""Watch a loader at the level of torch's operators, and let none of its writes happen."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from checkpoint_engine.engines.tracing.geometry import Strided
+
+_aten = torch.ops.aten
+_ZEROING = (_aten.fill_.Scalar, _aten.zero_.default)
+_DUPLICATING = (_aten.clone.default, _aten._to_copy.default)
+
+
+class Target(NamedTuple):
+    """One of a model's parameters or buffers."""
+
+    layer: str
+    attribute: str
+
+    def __str__(self) -> str:
+        return f"{self.layer}.{self.attribute}".removeprefix(".")
+
+
+class Source(NamedTuple):
+    """What a storage stands for: a checkpoint's tensor, its bits read as `bits`, and then perhaps cast."""
+
+    tensor: int
+    bits: torch.dtype
+    cast: torch.dtype | None = None
+
+
+class Copy(NamedTuple):
+    source: Source
+    view: Strided
+    target: Target
+    into: Strided
+
+
+class NeedsValues(Exception):
+    """The loader asked for a value of a tensor that has none."""
+
+
+class Recorder(TorchDispatchMode):
+    """Records the plain copies from a checkpoint's tensors into a model's, and notes whatever else touches either.
+
+    Both are known by their storages, so views of them need no tracking. A checkpoint's tensors are on the meta device;
+    a model's may be there or real.
+    """
+
+    def __init__(self, targets: Mapping[Target, Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.copies: list[Copy] = []
+        self.zeroed: list[tuple[Target, Strided]] = []
+        self.written: defaultdict[Target, set[Strided]] = defaultdict(set)  # In any way.
+        self.computed_from: set[int] = set()  # Tensors that were used in other ways than a plain copy.
+        self.computed_layers: set[str] = set()  # Likewise, layers.
+        self.reads_of_arguments: Counter[tuple[int, Strided, str]] = Counter()  # See `loader_call`.
+        self.has_values = False  # Whether the loader is at a tensor that has made-up values.
+        self._targets = targets
+        self._target_of = {tensor.untyped_storage(): target for target, tensor in targets.items() if tensor.numel()}
+        self._sources: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
+        self._temporaries: WeakSet[UntypedStorage] = WeakSet()
+
+    def stand_in(self, tensor: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """What the loader is given for a checkpoint's tensor."""
+        made = torch.empty(shape, dtype=dtype, device="meta")
+        self._sources[made.untyped_storage()] = Source(tensor, dtype)
+        return made
+
+    def still_held(self) -> set[int]:
+        """The checkpoint's tensors that something still refers to."""
+        return {source.tensor for source in self._sources.values()}
+
+    @contextmanager
+    def loader_call(self, layer: str, argument: object) -> Iterator[None]:
+        """Around a call of a parameter's own loader: counts how much it copies of the view that it is given."""
+        source, first = self._source_of(argument), len(self.copies)
+        yield
+        if source is not None and isinstance(argument, Tensor):
+            read = sum(view.numel for view in {copy.view for copy in self.copies[first:]})
+            self.reads_of_arguments[source.tensor, Strided.of(argument), layer] += read
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        if func is _aten.copy_.default and self._record_copy(args[0], args[1]):
+            return args[0]
+        if func in _DUPLICATING and (duplicate := self._duplicate(args[0], kwargs.get("dtype"))) is not None:
+            return duplicate
+        if func in _ZEROING and not (self.has_values or any(args[1:])) and (place := self._place_of(args[0])):
+            self.zeroed.append(place)
+            self.written[place[0]].add(place[1])
+            return args[0]
+        return self._compute(func, args, kwargs)
+
+    def _record_copy(self, into: Tensor, view: object) -> bool:
+        if not isinstance(view, Tensor):
+            return False
+        if into.shape != view.shape:
+            view = view.expand(into.shape)  # Raises if the real copy would.
+        if not into.numel():
+            return True
+        source, place = self._source_of(view), self._place_of(into)
+        if source is None or place is None:
+            return False
+        self.copies.append(Copy(source, Strided.of(view), *place))
+        self.written[place[0]].add(place[1])
+        return True
+
+    def _duplicate(self, view: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+        """A clone or a cast stands for the same elements. It keeps the view's strides, so that they can be found."""
+        source, dtype = self._source_of(view), dtype or view.dtype
+        if source is None or (source.cast is not None and dtype != source.cast):
+            return None
+        whole = torch.empty(view.untyped_storage().nbytes() // view.itemsize, dtype=dtype, device="meta")
+        self._sources[whole.untyped_storage()] = source if dtype == view.dtype else source._replace(cast=dtype)
+        return Strided.of(view).cut(whole)
+
+    def _source_of(self, view: object) -> Source | None:
+        """None also for a view that takes a tensor's bits apart, or flips its sign or phase."""
+        if not isinstance(view, Tensor) or (source := self._sources.get(view.untyped_storage())) is None:
+            return None
+        if view.is_conj() or view.is_neg():
+            return None
+        if view.dtype == (source.cast or source.bits):
+            return source
+        same_size = source.cast is None and view.itemsize == source.bits.itemsize
+        return source._replace(bits=view.dtype) if same_size else None
+
+    def _place_of(self, view: Tensor) -> tuple[Target, Strided] | None:
+        target = self._target_of.get(view.untyped_storage())
+        if target is None or view.dtype != self._targets[target].dtype:
+            return None
+        return target, Strided.of(view, int(self._targets[target].storage_offset()))
+
+    def _compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Any other operator. It runs unless it would write to something that was there before the trace."""
+        given = _tensors(args, kwargs)
+        for tensor in given:
+            if (source := self._sources.get(tensor.untyped_storage())) is not None:
+                self.computed_from.add(source.tensor)
+            elif (target := self._target_of.get(tensor.untyped_storage())) and _is_weight(self._targets[target]):
+                self.computed_layers.add(target.layer)
+        if func is _aten._local_scalar_dense.default and args[0].is_meta:
+            raise NeedsValues
+        changed = _tensors([pick(args, kwargs) for pick in _written_arguments(func)])
+        for tensor in changed:
+            if target := self._target_of.get(tensor.untyped_storage()):
+                self.computed_layers.add(target.layer)
+                place = self._place_of(tensor)
+                self.written[target].add(place[1] if place else _rescaled(tensor, self._targets[target]))
+        if any(not tensor.is_meta and tensor.untyped_storage() not in self._temporaries for tensor in changed):
+            return changed[0] if len(func._schema.returns) == 1 else tuple(changed) or None
+        result = func(*args, **kwargs)
+        old = [tensor.untyped_storage() for tensor in given]
+        for made in _tensors(result):
+            if not made.is_meta and made.untyped_storage() not in old:
+                self._temporaries.add(made.untyped_storage())
+        return result
+
+
+def _tensors(*trees: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    """A real buffer is a table that the loader may look things up in."""
+    return tensor.is_meta or isinstance(tensor, torch.nn.Parameter)
+
+
+def _rescaled(view: Tensor, base: Tensor) -> Strided:
+    """As many of the base's elements as a view of another dtype covers."""
+    return Strided((view.nbytes // base.itemsize,), (1,), int(view.storage_offset()) * view.itemsize // base.itemsize)
+
+
+@cache
+def _written_arguments(func: Any) -> list[Callable[[Sequence[Any], Mapping[str, Any]], object]]:
+    def picker(position: int, name: str) -> Callable[[Sequence[Any], Mapping[str, Any]], object]:
+        return lambda args, kwargs: args[position] if position < len(args) else kwargs.get(name)
+
+    arguments = enumerate(func._schema.arguments)
+    return [picker(position, a.name) for position, a in arguments if a.alias_info and a.alias_info.is_write]

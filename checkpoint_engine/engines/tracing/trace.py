@@ -1,0 +1,127 @@
+"""What a dry run comes to: the regions to ask for, and how to load each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from checkpoint_engine.engines.tracing.coverage import filled_count
+from checkpoint_engine.engines.tracing.dry_run import Offered, Recording
+from checkpoint_engine.engines.tracing.geometry import Strided, dense_strides, merged, spanned, within
+from checkpoint_engine.engines.tracing.recorder import Copy, Target
+from checkpoint_engine.layout import names as naming
+from checkpoint_engine.layout.regions import whole
+from checkpoint_engine.layout.tiling import Region
+
+
+class Move(NamedTuple):
+    """One plain copy, from a delivered region into a layer's tensor."""
+
+    target: Target
+    into: Strided
+    view: Strided | None  # None for all of the region.
+    bits: torch.dtype
+    cast: torch.dtype | None
+
+    def run(self, region: Tensor, target: Tensor) -> None:
+        source = region if self.view is None else self.view.cut(region)
+        source = source if source.dtype is self.bits else source.view(self.bits)
+        self.into.cut(target).copy_(source if self.cast is None else source.to(self.cast))
+
+
+@dataclass
+class Replayed:
+    """A layer that plain copies alone fill."""
+
+    tensors: dict[str, Tensor]  # Its stand-ins, by attribute.
+    filled: set[str] = field(default_factory=set)  # Those that have no gaps.
+    written: set[str] = field(default_factory=set)
+    zeroed: list[tuple[str, Strided]] = field(default_factory=list)
+    moves: int = 0
+
+
+@dataclass(frozen=True)
+class Trace:
+    """How one worker loads one layout. Tensors go by the loader's names for them."""
+
+    regions: list[tuple[int, Region]]
+    moves: dict[tuple[str, Region], list[Move]]
+    replayed: dict[str, Replayed]
+    for_loader: dict[str, Region]  # Tensors that go whole, to the loader itself.
+    loader_layers: set[str] | None  # Those that it fills. None if that is not known.
+
+    @classmethod
+    def all_whole(cls, offered: Sequence[Offered]) -> "Trace":
+        regions = {tensor: whole(tensor.shape) for tensor in offered}
+        listed = [(tensor.number, region) for tensor, region in regions.items()]
+        return cls(listed, {}, {}, {tensor.name: region for tensor, region in regions.items()}, None)
+
+    @classmethod
+    def of(
+        cls, recording: Recording, offered: Sequence[Offered], replayable: Callable[[Target], bool], ignored: Set[str]
+    ) -> "Trace":
+        """Writes to the `ignored` layers are left out."""
+        copies: defaultdict[int, list[Copy]] = defaultdict(list)
+        for copy in recording.recorder.copies:
+            if copy.target.layer not in ignored:
+                copies[copy.source.tensor].append(copy)
+        opaque, layers = _opaque(recording, offered, copies, replayable)
+        for_loader = cls.all_whole([tensor for tensor in offered if tensor.number in opaque])
+        regions, moves, counts = for_loader.regions, defaultdict(list), Counter[str]()
+        for number, name, shape, _ in offered:
+            if number in opaque or number not in copies:
+                continue
+            homes = merged(spanned(copy.view, shape) for copy in copies[number])
+            regions += [(number, region) for region in set(homes.values())]
+            for source, view, target, into in copies[number]:
+                region = homes[spanned(view, shape)]
+                part = within(view, shape, region)
+                all_of_it = part == (region.size, dense_strides(region.size), 0)
+                moves[name, region].append(Move(target, into, None if all_of_it else part, source.bits, source.cast))
+                counts[target.layer] += 1
+        return cls(regions, dict(moves), _replayed(recording, counts), for_loader.for_loader, layers - ignored)
+
+
+def _opaque(
+    recording: Recording,
+    offered: Sequence[Offered],
+    copies: Mapping[int, list[Copy]],
+    replayable: Callable[[Target], bool],
+) -> tuple[set[int], set[str]]:
+    """The tensors and layers that are left to the loader. A layer is so if any of its tensors is, and the reverse."""
+    recorder = recording.recorder
+    layers = set(recorder.computed_layers)
+    for target in recorder.written:  # Writes that overlap would have to be replayed in order.
+        if not replayable(target) or filled_count(recording, target) > recording.targets[target].numel():
+            layers.add(target.layer)
+    tensors = set(recording.opaque)
+    if not (tensors or layers):
+        return tensors, layers
+    bundle = dict(zip((t.number for t in offered), naming.bundles([t.name for t in offered]).tolist(), strict=True))
+    layers_of = {number: {copy.target.layer for copy in listed} for number, listed in copies.items()}
+    count = -1
+    while count != len(tensors) + len(layers):
+        count = len(tensors) + len(layers)
+        tensors |= {number for number, filled in layers_of.items() if not filled.isdisjoint(layers)}
+        bundles = {bundle[number] for number in tensors}
+        tensors |= {number for number in bundle if bundle[number] in bundles}
+        layers.update(*(layers_of.get(number, ()) for number in tensors))
+    return tensors, layers
+
+
+def _replayed(recording: Recording, moves: Mapping[str, int]) -> dict[str, Replayed]:
+    layers = {name: Replayed({}, moves=count) for name, count in moves.items()}
+    for target, tensor in recording.targets.items():
+        if layer := layers.get(target.layer):
+            layer.tensors[target.attribute] = tensor.data
+            if count := filled_count(recording, target):
+                layer.written.add(target.attribute)
+            if count == tensor.numel():
+                layer.filled.add(target.attribute)
+    for target, view in recording.recorder.zeroed:
+        if layer := layers.get(target.layer):
+            layer.zeroed.append((target.attribute, view))
+    return layers

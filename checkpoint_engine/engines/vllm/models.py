@@ -1,0 +1,117 @@
+"""The loader of a vLLM worker: it deals a checkpoint's tensors to the model and its draft model."""
+
+from collections.abc import Set
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.delivery.messages import Needs
+from checkpoint_engine.delivery.worker.receiver import Choice
+from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.engines.tracing.dry_run import Offered
+from checkpoint_engine.engines.vllm.internals import Reloader
+from checkpoint_engine.engines.vllm.reload import Reload
+from checkpoint_engine.engines.vllm.study import ModelState, Study, study
+from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.demand import Want
+from checkpoint_engine.layout.tiling import Region
+
+DRAFT = "draft."
+"""Tensors whose names start with this are the draft model's."""
+
+
+class _Model(NamedTuple):
+    module: Module
+    reloader: Reloader
+    state: ModelState
+    shared: Set[Module]  # Layers that it leaves to another.
+
+
+class _Studied(NamedTuple):
+    """All that depends only on a layout."""
+
+    studies: list[tuple[str, Study]]  # For each model: the prefix of its tensors' names, and its dry run.
+    want: Want
+
+
+class Models:
+    """One update of a worker's models. With `draft_only`, the main model is left as it is."""
+
+    def __init__(
+        self, config: Any, device: torch.device, model: Module, draft: Module | None, draft_only: bool = False
+    ) -> None:
+        def entry(module: Module, model_config: Any, shared: Set[Module]) -> _Model:
+            return _Model(
+                module, Reloader.of(module, model_config, device), ModelState.of(module, config, device), shared
+            )
+
+        self._config = config
+        self._target = None if draft_only else entry(model, config.model_config, set())
+        self._models = [self._target] if self._target else []
+        self._draft_shares_checkpoint = False  # As in multi-token prediction.
+        if draft is not None:
+            draft_config = config.speculative_config.draft_model_config
+            self._models.append(entry(draft, draft_config, set(model.modules()).intersection(draft.modules())))
+            self._draft_shares_checkpoint = draft_config.model == config.model_config.model
+        self._reloads: list[tuple[str, Reload]] = []
+
+    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
+        """Raises, with nothing written, unless the checkpoint fits."""
+        key = wire.digest(catalogue.key, str(len(self._models)), "all" if selected is None else selected.tobytes())
+        studied: _Studied = self._models[0].state.studies.get(key, lambda: self._study(catalogue, selected))
+        self._reloads = [
+            (prefix, Reload(model.module, model.reloader, found.trace, model.state.replayer, model.shared))
+            for model, (prefix, found) in zip(self._models, studied.studies, strict=True)
+        ]
+        missing = studied.studies[0][1].missing if self._target else []
+        takes_any = len(studied.want.tensor) > 0
+        if self._target and len(catalogue):
+            self._target.state.require_real(self._target.module, missing)
+        needs = Needs(
+            holds_layers=self._models[0].reloader.layerwise,
+            is_engine=self._target is not None,
+            takes_any=takes_any,
+            missing=tuple(missing) if selected is None else (),
+        )
+        return Choice(studied.want, needs)
+
+    def _study(self, catalogue: Catalogue, selected: Ints | None) -> _Studied:
+        numbers = range(len(catalogue)) if selected is None else selected.tolist()
+        codes, main, drafts = catalogue.dtype.tolist(), list[Offered](), list[Offered]()
+        for number in numbers:
+            name = catalogue.names[number]
+            if codes[number] not in dtypes.TORCH:
+                raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[codes[number]]}")
+            tensor = Offered(number, name.removeprefix(DRAFT), catalogue.shapes[number], dtypes.TORCH[codes[number]])
+            (drafts if name.startswith(DRAFT) else main).append(tensor)
+        studies = []
+        for model in self._models:
+            from_main = model is self._target or (self._draft_shares_checkpoint and not drafts)
+            shared = None if model is self._target else model.shared
+            found = study(model.module, model.reloader, self._config, main if from_main else drafts, shared)
+            studies.append(("" if from_main else DRAFT, found))
+        return _Studied(studies, Want.of_regions(catalogue, (r for _, found in studies for r in found.trace.regions)))
+
+    def load(self, weights: Weights, starts: Ints) -> None:
+        regions = [
+            (name, Region(tuple(start[: tensor.ndim]), tuple(tensor.shape)), tensor)
+            for (name, tensor), start in zip(weights, starts.tolist(), strict=True)
+        ]
+        for prefix, reload in self._reloads:
+            own = (row for row in regions if row[0].startswith(DRAFT) == bool(prefix))
+            reload.load([(name.removeprefix(prefix), region, tensor) for name, region, tensor in own])
+
+    def finish(self) -> None:
+        for _, reload in self._reloads:
+            reload.finish()
+        if self._target:
+            self._target.state.unreal = None  # Or `choose` would have refused.
+
+    def abandon(self) -> None:
+        for _, reload in self._reloads:
+            reload.abandon()
