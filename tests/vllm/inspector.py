@@ -6,13 +6,15 @@ from checkpoint_engine.worker import VllmColocateWorkerExtension
 from tests.support.tensors import fingerprint
 
 
+def fingerprints_in_use(model, prefix=""):
+    found = {name: tensor for name, tensor in model.named_parameters(prefix) if tensor.numel()}
+    for name, layer in model.named_modules(prefix=prefix):
+        if hasattr(layer, "cpu_linear"):  # Its weight is only to be had by multiplying.
+            width = getattr(layer, "input_size_per_partition", None) or layer.weight.shape[1]
+            found[name] = layer.cpu_linear(torch.eye(width, dtype=layer.weight.dtype), layer.weight, None)
+    return {name: fingerprint(tensor) for name, tensor in found.items()}
+
+
 class Extension(VllmColocateWorkerExtension):
     def fingerprints_in_use(self):
-        found = {}
-        for prefix, model in (("target", self.get_model()), ("draft", self.get_draft_model())):
-            found |= {name: tensor for name, tensor in model.named_parameters(prefix) if tensor.numel()}
-            for name, layer in model.named_modules(prefix=prefix):
-                if hasattr(layer, "cpu_linear"):  # Its weight is only to be had by multiplying.
-                    width = getattr(layer, "input_size", None) or layer.weight.shape[1]
-                    found[name] = layer.cpu_linear(torch.eye(width), None, None)
-        return {name: fingerprint(tensor) for name, tensor in found.items()}
+        return fingerprints_in_use(self.get_model(), "target") | fingerprints_in_use(self.get_draft_model(), "draft")

@@ -19,7 +19,7 @@ WITH_BACKEND = ("--weight-transfer-config", f'{{"backend": "{BACKEND}"}}')
 DUMMY = ("--load-format", "dummy")
 PROMPT = [5, 81, 17, 230, 44, 9]
 
-_ENV = {
+ENV = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -64,7 +64,7 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.http.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.
-        env = {**os.environ, **_ENV, "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{folder}"}
+        env = {**os.environ, **ENV, "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{folder}"}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--port", str(port)]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(

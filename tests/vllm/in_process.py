@@ -1,0 +1,83 @@
+"""vLLM's real models and loaders in this process, which poses as any one worker of a parallel engine."""
+
+import os
+import tempfile
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from unittest.mock import patch
+
+import torch
+
+from checkpoint_engine.engines.vllm.worker import take_update
+from tests.vllm import kernels
+from tests.vllm.inspector import fingerprints_in_use
+from tests.vllm.servers import ENV
+
+CPU = torch.device("cpu")
+
+
+@cache
+def _start():
+    os.environ.update(ENV)
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
+
+    import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
+    kernels.install()
+    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
+        init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        initialize_model_parallel(1, 1)
+    return parallel_state
+
+
+class Worker:
+    """Worker number `rank` of an engine that is split `tp` or `pp` ways, with its model loaded by vLLM."""
+
+    def __init__(self, folder, rank=0, tp=1, pp=1, load="auto", **arguments):
+        self._state, self._places = _start(), {"_TP": (rank % tp, tp), "_EP": (rank % tp, tp), "_PP": (rank // tp, pp)}
+        from vllm.engine.arg_utils import EngineArgs
+        from vllm.model_executor.model_loader import get_model
+        from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+        from vllm.model_executor.model_loader.utils import initialize_model
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        self.config = EngineArgs(
+            str(folder),
+            load_format="dummy" if load == "meta" else load,
+            tensor_parallel_size=tp,
+            pipeline_parallel_size=pp,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            max_model_len=256,
+            compilation_config={"custom_ops": ["none"]},
+            **arguments,
+        ).create_engine_config()
+        with self.posing():
+            if load != "meta":
+                self.model = get_model(vllm_config=self.config)
+                return
+            with set_default_torch_dtype(self.config.model_config.dtype), torch.device("meta"):
+                self.model = initialize_model(self.config)
+                record_metadata_for_reloading(self.model)
+
+    @contextmanager
+    def posing(self):
+        from vllm.config import set_current_vllm_config
+
+        with ExitStack() as stack:
+            alone = self._state._TP
+            for name, (rank, size) in self._places.items():
+                group = object.__new__(type(alone))
+                vars(group).update(vars(alone), rank=rank, rank_in_group=rank, world_size=size, ranks=[*range(size)])
+                stack.enter_context(patch.object(self._state, name, group))
+            stack.enter_context(set_current_vllm_config(self.config))
+            yield
+
+    def req_func(self, paths):
+        addresses = {str(number): paths[0][1] for number in range(self.config.parallel_config.world_size)}
+        with self.posing():
+            take_update(addresses, self.config, 0, CPU, self.model, None)
+
+    def weights(self):
+        return fingerprints_in_use(self.model)

@@ -1,0 +1,50 @@
+"""From its slices alone, a worker of each architecture ends with the weights of a normal load, bit for bit."""
+
+import pytest
+
+from tests.support.jobs import bucket_setting
+from tests.vllm import tiny
+from tests.vllm.in_process import Worker
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    """So that layers lie in several buckets, and the ring is overwritten while they wait."""
+    for name, value in {**bucket_setting(20_000), "PS_ROUTE": "streamed"}.items():
+        monkeypatch.setenv(name, value)
+
+
+def share_of_a_normal_load(ps, folder, tensors, **place):
+    """Two updates: the second goes straight into the parameters where it can."""
+    expected, worker = Worker(folder, **place).weights(), Worker(folder, load="dummy", **place)
+    for step in range(2):
+        ps.publish(f"other {step}", {name: (t.float() * 2).to(t.dtype) for name, t in tensors.items()}, worker.req_func)
+        assert worker.weights() != expected
+        report = ps.publish(f"step {step}", tensors, worker.req_func, verify=True, strict=True)
+        assert worker.weights() == expected
+    print(f"{report.delivered_bytes / report.total_bytes:.1%}")
+    return report.delivered_bytes / report.total_bytes
+
+
+# Some loaders rearrange fused tensors by copying them, and so get them whole. The rest is replicated.
+MOST = {"falcon": 0.65, "gpt2": 0.6, "opt": 0.6, "deepseek_v3": 0.62, "qwen2_vl": 0.62, "mamba": 0.6}
+
+
+@pytest.mark.parametrize("kind", tiny.CONFIGS)
+def test_the_second_of_two_workers(ps, tmp_path, kind):
+    tensors = tiny.write(tmp_path, kind)
+    assert share_of_a_normal_load(ps, tmp_path, tensors, rank=1, tp=2) <= MOST.get(kind, 0.52)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_both_forms_of_experts(ps, tmp_path, fused, expert_parallel):
+    tensors = tiny.write(tmp_path, "qwen3_moe", fused)
+    assert fused == any(name.endswith("gate_up_proj") for name in tensors)
+    assert share_of_a_normal_load(ps, tmp_path, tensors, tp=2, enable_expert_parallel=expert_parallel) <= 0.52
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_pipelines_stage_with_a_tied_head(ps, tmp_path, stage):
+    tensors = tiny.write(tmp_path, "qwen2")
+    assert share_of_a_normal_load(ps, tmp_path, tensors, rank=stage, pp=2) <= 0.6
