@@ -21,6 +21,7 @@ from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.referee import VERDICT_S
 from checkpoint_engine.cluster.rendezvous import Member
+from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.errors import Failure, Fault
@@ -102,24 +103,32 @@ def on_network(call: Call) -> Iterator[None]:
 
 
 class Groups:
+    """This rank's process groups, and the lane on which all their collectives run."""
+
     def __init__(self, device: Device, members: list[Member], rank: int) -> None:
         self.lane = Lane(device, "network")
         self.everyone = tuple(range(len(members)))
         self._device = device
         self._members = members
         self._rank = rank
-        self._groups: Recent[tuple[int, ...], Group] = Recent(4, self._abort)
+        self._host = device if device.torch_device.type == "cpu" else CpuDevice()
+        # By backend and ranks. On a GPU, one more is the group that `all_gather` uses.
+        self._groups: Recent[tuple[str, tuple[int, ...]], Group] = Recent(4 + (self._host is not device), self._abort)
         self._ending: list[threading.Thread] = []
 
     def get(self, call: Call, ranks: tuple[int, ...]) -> Group | None:
         """Called by all ranks. None on those outside the group."""
-        held = self._groups.held.get(ranks)
+        return self._get(call, ranks, self._device)
+
+    def _get(self, call: Call, ranks: tuple[int, ...], device: Device) -> Group | None:
+        key = (device.backend_name, ranks)
+        held = self._groups.held.get(key)
         replies = call.exchange(_GroupId(group=held.id if held else None))
         ids = {replies[rank].group for rank in ranks}
         connected = len(ids) == 1 and None not in ids
         if not connected:
-            self._groups.drop(ranks)
-        group = self._groups.get(ranks, lambda: Group(self._device, ranks)) if self._rank in ranks else None
+            self._groups.drop(key)
+        group = self._groups.get(key, lambda: Group(device, ranks)) if self._rank in ranks else None
         if not connected:
             self._connect(call, group, self._members[ranks[0]])
         return group
@@ -155,26 +164,24 @@ class Groups:
             group.receives_linked.update(receives)
 
     def all_gather(self, call: Call, blob: bytes) -> list[bytes]:
-        """A broadcast from each rank, since padding all to the largest could take far more memory."""
+        """Every rank's blob. Each is broadcast, since padding all to the largest could take far more memory.
+
+        They go over gloo on any device. A gather may run on a background thread, as `dcp.async_save`'s does, and NCCL
+        can deadlock when ranks launch that beside the trainer's collectives in different orders.
+        """
         if len(self._members) == 1:
             return [blob]
         ends = list(accumulate((reply.nbytes for reply in call.exchange(_Sizes(nbytes=len(blob)))), initial=0))
         spans = [slice(low, high) for low, high in pairwise(ends)]
         if not ends[-1]:
             return [b""] * len(spans)
-        group = self.get(call, self.everyone)
+        group = self._get(call, self.everyone, self._host)
         assert group is not None
         gathered = bytearray(ends[-1])
         gathered[spans[self._rank]] = blob
         on_host = torch.frombuffer(gathered, dtype=torch.uint8)
-
-        def carry(stream: Stream) -> None:
-            data = on_host.to(self._device.torch_device)
-            group.broadcast([(data[span], rank) for rank, span in enumerate(spans) if span.stop > span.start])
-            stream.finish()
-            on_host.copy_(data)
-
-        self.run(call, carry)
+        parts = [(on_host[span], rank) for rank, span in enumerate(spans) if span.stop > span.start]
+        self.run(call, lambda stream: group.broadcast(parts))
         return [bytes(memoryview(gathered)[span]) for span in spans]
 
     def run(self, call: Call, job: Callable[[Stream], None]) -> None:

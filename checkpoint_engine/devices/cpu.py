@@ -14,12 +14,14 @@ from torch import Tensor
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.digests import xxh3_digests
-from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Stream, copyable, post_broadcasts
+from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Stream, copyable
 
 _UNUSED_TAG = 1 << 30
 
 
 class CpuDevice(Device):
+    """The host as a device: the ring is shared memory, and every copy is done at once."""
+
     backend_name = "gloo"
     keeps_ring = True  # Fresh pages cost several times a copy.
     pins = False
@@ -68,6 +70,8 @@ class _Immediate(Stream):
 
 
 class Gloo(Backend):
+    """One gloo process group, for host memory."""
+
     _group: Any = None
 
     def connect(self, store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> None:
@@ -80,7 +84,12 @@ class Gloo(Backend):
         self._group = gloo(store, rank, size, options)
 
     def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
-        for work in post_broadcasts(self._group, parts):
+        group, works = self._group, []
+        for data, root in parts:
+            options = dist.BroadcastOptions()
+            options.rootRank, options.timeout = root, NEVER
+            works.append(group.broadcast([data], options))
+        for work in works:
             work.wait()
 
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:

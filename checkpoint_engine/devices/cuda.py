@@ -1,50 +1,35 @@
-"""CUDA: memory, IPC handles and pinning through CuPy; streams and NCCL through torch.
+"""CUDA: memory, IPC handles and pinning through CuPy; streams through torch.
 
 The ring is a raw `cudaMalloc`, shared by its bare 64-byte handle. Torch's own sharing would tie both sides to
 one torch release, fail with expandable segments, leak when a worker is killed, and need pickle.
 """
 
 import logging
-import os
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.devices.digests import xxh3_digests
-from checkpoint_engine.devices.interface import (
-    NEVER,
-    Backend,
-    Buffer,
-    Device,
-    Handle,
-    Stream,
-    copyable,
-    post_broadcasts,
-)
+from checkpoint_engine.devices import numa
+from checkpoint_engine.devices.cuda_stream import CudaStream, pin_borders
+from checkpoint_engine.devices.interface import Backend, Buffer, Device, Handle, Stream
+from checkpoint_engine.devices.multilinear import multilinear_digests
+from checkpoint_engine.devices.nccl import Nccl
 from checkpoint_engine.errors import ProtocolError, ResourceError, UsageError
 
 logger = logging.getLogger(__name__)
 
+PIN_CHUNK_BYTES = 1 << 30  # Some drivers refuse 512 GiB in one call, and other CUDA calls can wait while one lasts.
 _IPC_GRANULE_BYTES = 2 << 20  # A handle exposes whole granules, so a ring must not share one.
 _LAZY_PEER_ACCESS = 1
 _REGISTER_PORTABLE = 1
-_LEAVE_NCCL_S = 0.2
-
-# Torch reads these as it builds a group. With them `wait` raises an NCCL error, and the group has no watchdog.
-# Even one told to handle no errors signals them to the monitor of the trainer's group, which ends the process.
-_GROUP_ENVIRONMENT = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 
 _allocated_here: dict[str, Tensor] = {}  # A process cannot open its own handle.
-_environment_lock = threading.Lock()
 
 
 def gpu_id(index: int) -> str:
@@ -66,6 +51,8 @@ def cupy_package() -> str:
 
 
 class CudaDevice(Device):
+    """One NVIDIA GPU, by its index in this process."""
+
     backend_name = "nccl"
     keeps_ring = False  # The engine wants that memory back.
     pins = True
@@ -81,20 +68,27 @@ class CudaDevice(Device):
             ) from error
         self._cupy = cupy
         self._index = index
+        self._pinning_fails = False
         self.torch_device = torch.device("cuda", index)
 
     @contextmanager
-    def _runtime(self, doing: str) -> Iterator[Any]:
-        runtime = self._cupy.cuda.runtime
-        with torch.cuda.device(self._index):
+    def _runtime(self, doing: str, device: torch.device | None = None) -> Iterator[Any]:
+        runtime, device = self._cupy.cuda.runtime, device or self.torch_device
+        with torch.cuda.device(device):
             try:
-                runtime.setDevice(self._index)
+                runtime.setDevice(device.index)
                 yield runtime
             except runtime.CUDARuntimeError as error:
-                raise ResourceError(f"cannot {doing} on {self.torch_device}: {error}") from error
+                raise ResourceError(f"cannot {doing} on {device}: {error}") from error
 
     def device_id(self, rank: int) -> str:
         return gpu_id(self._index)
+
+    def numa_node(self) -> int | None:
+        try:
+            return numa.node_of_pci_device(self._cupy.cuda.runtime.deviceGetPCIBusId(self._index))
+        except self._cupy.cuda.runtime.CUDARuntimeError:
+            return None
 
     def free_bytes(self, wanted_bytes: int) -> int:
         if torch.cuda.mem_get_info(self._index)[0] < wanted_bytes:
@@ -148,33 +142,47 @@ class CudaDevice(Device):
         return memory
 
     def pin(self, memory: Tensor) -> Callable[[], None]:
+        pinned: list[Tensor] = []
         try:
             with self._runtime(f"pin {len(memory):,} bytes") as runtime:
-                runtime.hostRegister(memory.data_ptr(), len(memory), _REGISTER_PORTABLE)
+                for chunk in memory.split(PIN_CHUNK_BYTES):
+                    runtime.hostRegister(chunk.data_ptr(), len(chunk), _REGISTER_PORTABLE)
+                    pin_borders.add(chunk.data_ptr(), chunk.data_ptr() + len(chunk))
+                    pinned.append(chunk)
+            self._pinning_fails = False
         except ResourceError as error:
-            logger.warning("%s. Updates stay right, but copy to the GPU several times slower.", error)
-            return lambda: None
+            if not self._pinning_fails:  # One file may have thousands of ranges.
+                logger.warning("%s. Updates stay right, but copy to the GPU several times slower.", error)
+            self._pinning_fails = True
+        return partial(self._unpin, pinned)
 
-        def unpin() -> None:
+    def _unpin(self, chunks: list[Tensor]) -> None:
+        while chunks:
+            chunk = chunks.pop()
             try:
                 with self._runtime("unpin memory") as runtime:
-                    runtime.hostUnregister(memory.data_ptr())
+                    runtime.hostUnregister(chunk.data_ptr())
             except RuntimeError as error:  # After a fault on the GPU every call fails. The rest must still be freed.
                 logger.warning("%s", error)
-
-        return unpin
+            pin_borders.remove(chunk.data_ptr(), chunk.data_ptr() + len(chunk))
 
     def digests(self, regions: Iterable[Tensor], progress: Callable[[int], None]) -> Ints:
-        return xxh3_digests(regions, progress)
+        with torch.cuda.device(self._index):
+            stream = self.callers_stream()
+            try:
+                return multilinear_digests(regions, progress, self.torch_device, stream)
+            except BaseException:
+                stream.finish()  # Queued copies read the regions, which the caller may now free.
+                raise
 
     def new_stream(self) -> Stream:
-        return _CudaStream(torch.cuda.Stream(self._index), self._index)
+        return CudaStream(torch.cuda.Stream(self._index), self._runtime)
 
     def callers_stream(self) -> Stream:
-        return _CudaStream(torch.cuda.current_stream(self._index), self._index)
+        return CudaStream(torch.cuda.current_stream(self._index), self._runtime, is_current=True)
 
     def new_backend(self) -> Backend:
-        return _Nccl(self.torch_device)
+        return Nccl(self.torch_device)
 
 
 class _GpuBuffer:
@@ -182,99 +190,3 @@ class _GpuBuffer:
         self.handle = handle
         self.memory = memory
         self.close = close
-
-
-class _CudaStream(Stream):
-    def __init__(self, stream: torch.cuda.Stream, index: int) -> None:
-        self._stream = stream
-        self._index = index
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        # A new thread starts on device 0, and going back there would create a context on it.
-        torch.cuda.set_device(self._index)
-        with torch.cuda.stream(self._stream):
-            yield
-
-    def current(self) -> AbstractContextManager[object]:
-        return self._current()
-
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        target, source = copyable(target, source)
-        # Torch would conjugate or negate on the host without waiting for the bytes to arrive.
-        ours = self._stream.device
-        later = ours in (target.device, source.device) and not (source.is_conj() or source.is_neg())
-        target.copy_(source, non_blocking=later)
-
-    def finish(self) -> None:
-        self._stream.synchronize()
-
-
-@contextmanager
-def _group_environment() -> Iterator[None]:
-    with _environment_lock:
-        before = {name: os.environ.get(name) for name in _GROUP_ENVIRONMENT}
-        os.environ.update(_GROUP_ENVIRONMENT)
-        try:
-            yield
-        finally:
-            for name, value in before.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
-
-
-class _Nccl(Backend):
-    _group: Any = None
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._aborted = False
-        self._in_nccl = threading.Lock()
-
-    def connect(self, store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> None:
-        nccl: Any = dist.ProcessGroupNCCL
-        options = nccl.Options()
-        options._timeout = NEVER
-        # A non-blocking communicator can be aborted while it links up with a peer. Before 2.10, though, torch
-        # polls one without a lock, so that an abort would free it under the poller.
-        options.config.blocking = 0 if torch.__version__ >= "2.10" else 1  # Torch compares these as versions.
-        with _group_environment():
-            self._group = nccl(store, rank, size, options)
-        self._group.eager_connect_single_device(self._device)
-        if self._aborted:
-            self._group.abort()  # The first abort may have found no communicator yet.
-        # NCCL links up and takes its memory at first use. If that fails, it must be before any weight changes.
-        self.broadcast([(torch.empty(1, dtype=torch.uint8, device=self._device), 0)])
-
-    def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
-        with self._posting() as group:
-            works = post_broadcasts(group, parts)
-        for work in works:
-            work.wait()
-
-    def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
-        with self._posting() as group:
-            group._start_coalescing()  # Posted singly, two ranks' sends would each wait for the other's receive.
-            for data, peer in sends:
-                group.send([data], peer, 0)
-            for data, peer in receives:
-                group.recv([data], peer, 0)
-            work = group._end_coalescing()
-        work.wait()
-
-    @contextmanager
-    def _posting(self) -> Iterator[Any]:
-        with self._in_nccl:
-            if self._aborted:
-                raise dist.DistBackendError("the NCCL group has been aborted")
-            yield self._group
-
-    def abort(self) -> None:
-        self._aborted = True
-        # NCCL wants no other thread inside it. One that stays there is waiting for a peer, and only this ends it.
-        if self._in_nccl.acquire(timeout=_LEAVE_NCCL_S):
-            self._in_nccl.release()
-        if self._group is not None:
-            self._group.abort()

@@ -1,4 +1,4 @@
-"""Regions of segments as tensors, and digests of their bytes."""
+"""Regions of segments as tensors, and the CPU's digests of their bytes."""
 
 from collections.abc import Callable, Iterable, Iterator
 

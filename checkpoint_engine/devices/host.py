@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checkpoint_engine.devices import numa
 from checkpoint_engine.devices.interface import Handle
 from checkpoint_engine.errors import ProtocolError, ResourceError
 
@@ -54,7 +55,9 @@ def available_bytes() -> int:
 class SharedMemory:
     """A memfd, which cannot outlive its users. It grows but never shrinks: that would be a bus error to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, numa_node: int | None = None) -> None:
+        """Its pages come from `numa_node` while that has any."""
+        self._numa_node = numa_node
         self.fd = new_memfd("checkpoint-engine")
         fcntl.fcntl(self.fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
         self.memory = NO_BYTES
@@ -74,6 +77,8 @@ class SharedMemory:
                 # Addresses and holes cost nothing, so leave room to grow without mapping again.
                 os.ftruncate(self.fd, 2 * nbytes)
                 self._mapping = mmap.mmap(self.fd, 2 * nbytes)
+                if self._numa_node is not None:
+                    numa.prefer(self._numa_node, as_tensor(self._mapping).data_ptr(), len(self._mapping))
             os.posix_fallocate(self.fd, len(self.memory), more)
         except OSError as error:
             raise ResourceError(f"cannot allocate {more:,} more bytes of host memory: {error}") from error

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
-from torch.distributed import BroadcastOptions, Store
+from torch.distributed import Store
 
 from checkpoint_engine.base.wire import Ints, Message
 
@@ -48,7 +48,11 @@ class Stream(ABC):
 
     @abstractmethod
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """`target.copy_(source)`, for tensors of one shape and any dtypes, strides and devices."""
+        """`target.copy_(source)`, for tensors of one shape and any dtypes, strides and devices.
+
+        Both must stay allocated, and the source unchanged, until `finish` returns. A cast between the host and a GPU
+        is done where the source lies, so that it gives the same bits whichever of the two holds the target.
+        """
 
     @abstractmethod
     def finish(self) -> None: ...
@@ -80,17 +84,9 @@ def copyable(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     return target, source
 
 
-def post_broadcasts(group: Any, parts: Sequence[tuple[Tensor, int]]) -> list[Any]:
-    """Start them all on one of torch's backends, so that none waits for the host."""
-    works = []
-    for data, root in parts:
-        options = BroadcastOptions()
-        options.rootRank, options.timeout = root, NEVER
-        works.append(group.broadcast([data], options))
-    return works
-
-
 class Device(ABC):
+    """The CPU or one GPU: its memory, streams and collectives."""
+
     backend_name: ClassVar[str]
     keeps_ring: ClassVar[bool]
     pins: ClassVar[bool]
@@ -98,6 +94,10 @@ class Device(ABC):
 
     @abstractmethod
     def device_id(self, rank: int) -> str: ...
+
+    def numa_node(self) -> int | None:
+        """The node whose host memory is nearest, if one is."""
+        return None
 
     @abstractmethod
     def free_bytes(self, wanted_bytes: int) -> int:
@@ -112,7 +112,10 @@ class Device(ABC):
 
     @abstractmethod
     def pin(self, memory: Tensor) -> Callable[[], None]:
-        """Make copies from host memory fast. Returns the undoing, which must come before the unmapping."""
+        """Make copies from host memory fast. Returns the undoing, which must come before the unmapping.
+
+        Copies between that memory and a GPU must then go through `Stream.copy`.
+        """
 
     @abstractmethod
     def digests(self, regions: Iterable[Tensor], progress: Callable[[int], None]) -> Ints:

@@ -34,7 +34,8 @@ class _Job(NamedTuple):
 class Lane:
     """Runs jobs in order, so that the caller stays free to watch for failures.
 
-    A job's future resolves when its work on the device is done.
+    A job's future resolves when its work on the device is done. Once a job has failed, all later ones are cancelled
+    until `stop` is called: a collective that ran in the place of a failed one would give its peers the wrong bytes.
     """
 
     def __init__(self, device: Device, name: str) -> None:
@@ -64,11 +65,15 @@ class Lane:
 
 
 def _serve(jobs: "SimpleQueue[_Job | None]", stream: Stream) -> None:
+    failed = False
     while (job := jobs.get()) is not None:
+        if failed:
+            job.future.cancel()
         if job.future.set_running_or_notify_cancel():
             try:
                 job.future.set_result(_run(job, stream))
             except BaseException as error:
+                failed = True
                 job.future.set_exception(error)
         del job  # It refers to memory that must be free to go.
 

@@ -37,7 +37,7 @@ class Arena(_Pinnable):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._shared = host.SharedMemory()
+        self._shared = host.SharedMemory(device.numa_node())
         self.fd = self._shared.fd
         self.memory = self._shared.memory
         self.used_bytes = 0

@@ -1,12 +1,12 @@
 import pytest
 
-from tests.cuda.fake.machine import Machine
+from tests import cuda_stub
 from tests.gpu.rig import Rig
 
 
-@pytest.fixture
+@pytest.fixture(params=[pytest.param("stub", marks=[pytest.mark.gpu, cuda_stub.required])])
 def rig(actors, tmp_path_factory):
-    """Two fake GPUs. What one real GPU can also show is tested in tests/gpu, against both."""
-    rig = Rig(actors, Machine(tmp_path_factory.mktemp("gpus")))
+    """The stub's two GPUs. What one real GPU can also show is tested in tests/gpu."""
+    rig = Rig(actors, tmp_path_factory.mktemp("rig"))
     yield rig
     rig.finish()

@@ -1,24 +1,17 @@
 """What needs two GPUs, or a driver that can be told how to behave."""
 
-import os
 import sys
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.torch_version import TorchVersion
 
 from checkpoint_engine import ParameterServer, update_weights_from_ipc
-from checkpoint_engine.cli.bench import gpu as bench
-from checkpoint_engine.cli.bench.measuring import Options
 from checkpoint_engine.devices.cuda import CudaDevice
-from checkpoint_engine.devices.interface import NEVER, Handle
+from checkpoint_engine.devices.interface import Handle
 from checkpoint_engine.errors import ProtocolError, ResourceError, WorkerError
 from checkpoint_engine.ps import _get_physical_gpu_id
-from tests.cuda.fake.machine import GPU_BYTES, UUIDS
-from tests.cuda.fake.runtime import CUDARuntimeError
+from tests.cuda_stub import GPU_IDS
 from tests.support.tensors import fingerprints, model
 
 
@@ -43,13 +36,13 @@ def test_workers_pair_by_uuid_whatever_order_they_see_gpus_in(rig):
         return results[0]
 
     everything = fingerprints({**model(prefix="r0."), **model(prefix="r1.")})
-    assert job.each(update) == [(f"GPU-{uuid}", everything) for uuid in UUIDS]
+    assert job.each(update) == [(gpu, everything) for gpu in GPU_IDS]
 
 
 def test_a_worker_that_cannot_see_the_gpu_says_so(rig):
     job = rig.job(1, workers=[rig.start({"CUDA_VISIBLE_DEVICES": "0"})])
     job.register("a", lambda rank: model())
-    with pytest.raises(WorkerError, match=f"uses GPU-{UUIDS[1]}, but this worker sees only .*{UUIDS[0]}"):
+    with pytest.raises(WorkerError, match=f"uses {GPU_IDS[1]}, but this worker sees only .*{GPU_IDS[0]}"):
         job.update("a")
 
 
@@ -74,12 +67,18 @@ def test_a_gpu_without_cupy_is_an_error_that_gives_the_command(rig, cuda):
 
 
 def test_torchs_cache_is_emptied_only_if_the_ring_needs_the_room(rig):
-    job = rig.job(1)
+    gpu_bytes, device = 1 << 30, rig.device
+    job = rig.job(1, {"CUDA_STUB_GPU_BYTES": str(gpu_bytes)})
     job.register("a", lambda rank: model())
-    for cached, left in ((GPU_BYTES // 2, GPU_BYTES // 2), (GPU_BYTES, 0)):
-        job.each(lambda state, nbytes: setattr(state.driver, "cached_bytes", nbytes), cached)
+
+    def fill_cache(state, nbytes):
+        torch.cuda.empty_cache()
+        torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+    for cached, left in ((gpu_bytes // 2, gpu_bytes // 2), (gpu_bytes, 0)):
+        job.each(fill_cache, cached)
         assert job.update("a") == [fingerprints(model())]
-        assert job.each(lambda state: state.driver.cached_bytes) == [left]
+        assert job.each(lambda state: torch.cuda.memory_reserved(device)) == [left]
 
 
 def fail_once(state, name):
@@ -87,7 +86,7 @@ def fail_once(state, name):
 
     def fail(*args):
         setattr(state.runtime, name, real)
-        raise CUDARuntimeError(2)
+        raise state.runtime.CUDARuntimeError(2)
 
     setattr(state.runtime, name, fail)
 
@@ -121,48 +120,3 @@ def test_a_failure_to_unpin_does_not_stop_the_closing(rig):
 def test_a_malformed_handle_never_reaches_the_driver(rig, key):
     with pytest.raises(ProtocolError, match="malformed"):
         rig.process().run(lambda state: CudaDevice(0).open(Handle(key=key, nbytes=1, on_gpu=True)))
-
-
-def connect(backend):
-    backend.connect(dist.HashStore(), 0, 1, "127.0.0.1", NEVER)
-
-
-@pytest.mark.parametrize("release", ["2.6.0+cu124", "2.11.0+cu130"])
-def test_a_group_is_built_safely_and_the_callers_variables_are_put_back(rig, release):
-    def run(state):
-        torch.__version__, before, backend = TorchVersion(release), dict(os.environ), CudaDevice(0).new_backend()
-        connect(backend)
-        opened = state.driver.left_open()
-        backend.abort()
-        with pytest.raises(RuntimeError, match="aborted"):
-            backend.broadcast([])
-        return opened, dict(os.environ) == before
-
-    assert rig.process({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}).run(run) == (["NCCL communicator"], True)
-
-
-def test_an_abort_that_overtakes_the_connecting_still_frees_the_communicator(rig):
-    def run(state):
-        backend, nccl = CudaDevice(0).new_backend(), dist.ProcessGroupNCCL
-        real = nccl.eager_connect_single_device
-        nccl.eager_connect_single_device = lambda group, device: (backend.abort(), real(group, device))
-        with pytest.raises(RuntimeError, match="aborted"):
-            connect(backend)
-        return len(state.driver.groups), state.driver.left_open()
-
-    assert rig.process().run(run) == (1, [])
-
-
-def test_the_gpu_benchmark_delivers_and_keeps_the_ring_in_its_budget(rig):
-    def run(state):
-        def child(make, *args):
-            worker = make(*args)
-            return nullcontext(SimpleNamespace(call=lambda method, *args: getattr(worker, method)(*args)))
-
-        bench.Child = child  # The command's own processes would lack the fake.
-        return bench._one_gpu(Options(scale=0.001, repeats=1))
-
-    speed, ring = rig.process().run(run)
-    assert speed.ratio > 0
-    assert ring.value > 0
-    assert ring.met

@@ -1,12 +1,12 @@
 import pytest
 
-from tests.cuda.fake.machine import Machine
+from tests import cuda_stub
 from tests.gpu.rig import Rig
 
 
-@pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
-def rig(request, actors, tmp_path_factory):
-    """Each test here runs twice: against the fake driver, and on a GPU if there is one."""
-    rig = Rig(actors, Machine(tmp_path_factory.mktemp("gpus")) if request.param == "fake" else None)
+@pytest.fixture(params=[pytest.param("stub" if cuda_stub.ACTIVE else "card", marks=pytest.mark.gpu)])
+def rig(actors, tmp_path_factory):
+    """One GPU: a real one, or the stub's under scripts/cuda_stub.sh. Its parameter marks each test, and says which."""
+    rig = Rig(actors, tmp_path_factory.mktemp("rig"))
     yield rig
     rig.finish()

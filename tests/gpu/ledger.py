@@ -1,4 +1,4 @@
-"""Counts a process's successful calls to CuPy's runtime, real or fake."""
+"""Counts a process's successful calls to CuPy's runtime."""
 
 from collections import Counter
 

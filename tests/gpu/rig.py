@@ -1,11 +1,10 @@
-"""Processes on a GPU, real or fake, that must end with nothing open."""
+"""Processes on a GPU or over the stub, that must end with nothing open."""
 
 import os
 import signal
 import threading
-from functools import partial
 
-from tests.cuda import fake
+from tests import cuda_stub
 from tests.gpu.ledger import Ledger
 from tests.support.actors import wait_until
 from tests.support.jobs import Job, bucket_setting
@@ -13,10 +12,9 @@ from tests.support.jobs import Job, bucket_setting
 BUCKET_BYTES = 10_000
 
 
-def prepare(state, machine):
-    """In `state` are then `runtime`, CuPy's; `ledger`; and `driver`, which is None on a real GPU."""
+def prepare(state):
+    """In `state` are then `runtime`, which is CuPy's, and `ledger`."""
     if not hasattr(state, "ledger"):
-        state.driver = fake.install(machine) if machine else None
         import cupy
 
         state.runtime = cupy.cuda.runtime
@@ -25,7 +23,7 @@ def prepare(state, machine):
 
 def await_aborts(state):
     """Neither a failed call nor `close` waits long for NCCL to let go."""
-    names = {"checkpoint-engine-network", "checkpoint-engine-abort"}
+    names = {"checkpoint-engine-network", "checkpoint-engine-abort", "checkpoint-engine-nccl-watchdog"}
     wait_until(lambda: not any(thread.name in names for thread in threading.enumerate()), "NCCL to be aborted")
 
 
@@ -35,19 +33,22 @@ def _close(state):
     if hasattr(state, "ledger"):
         await_aborts(state)
         assert not state.ledger.left_open(), state.ledger.left_open()
-        if state.driver:
-            assert not state.driver.left_open(), state.driver.left_open()
-            assert len(state.driver.contexts) <= 1, "it made a context on a GPU that is not its own"
+        if cuda_stub.ACTIVE:
+            assert not cuda_stub.communicators(), "an NCCL communicator is left"
+            assert len(cuda_stub.contexts()) <= getattr(state, "gpus_used", 1), "it made a context on another's GPU"
 
 
 class Rig:
-    def __init__(self, actors, machine):
-        self.machine = machine
+    """Starts a test's processes. Over the stub, it fails the test if any did what CUDA leaves undefined."""
+
+    def __init__(self, actors, folder):
         # Not the first GPU where there is a choice: a call that forgets to choose its device then shows.
-        self.device = "cuda:1" if machine else "cuda:0"
+        self.device = "cuda:1" if cuda_stub.ACTIVE else "cuda:0"
+        self._violations = folder / "violations"
+        self.env = {"CUDA_VISIBLE_DEVICES": "0,1", "CUDA_STUB_VIOLATIONS": str(self._violations)}
+        if not cuda_stub.ACTIVE:
+            self.env = {}
         self._actors = actors
-        self._prepare = partial(prepare, machine=machine)
-        self.env = {"CUDA_VISIBLE_DEVICES": "0,1"} if machine else {}
         self._living = {}
 
     def start(self, env=None):
@@ -57,18 +58,22 @@ class Rig:
 
     def process(self, env=None):
         actor = self.start(env)
-        actor.run(self._prepare)
+        actor.run(prepare)
         return actor
 
     def job(self, size, env=None, **options):
         env = {**bucket_setting(BUCKET_BYTES), **(env or {})}
-        return Job(self, size, env=env, prepare=self._prepare, **{"device": self.device, **options})
+        return Job(self, size, env=env, prepare=prepare, **{"device": self.device, **options})
 
     def kill(self, *actors):
         """Returns when they are dead."""
         for actor in actors:
             os.kill(self._living.pop(actor.pid).pid, signal.SIGKILL)
         wait_until(lambda: not any(os.path.exists(f"/proc/{actor.pid}") for actor in actors), "the processes to die")
+
+    def forget(self, actor):
+        """For one that has died by itself."""
+        del self._living[actor.pid]
 
     def finish(self):
         """Workers go first: a rank rightly keeps its ring for one that was slow to leave a failed update."""
@@ -79,5 +84,11 @@ class Rig:
         self.kill(*workers)
         for reply in [rank.submit(_close) for rank in ranks]:
             reply.result()
-        violations = self.machine.take_violations() if self.machine else []
+        violations = take_violations(self._violations)
         assert not violations, violations
+
+
+def take_violations(log):
+    lines = log.read_text().splitlines() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return lines

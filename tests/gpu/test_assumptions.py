@@ -17,6 +17,7 @@ import torch.distributed as dist
 from checkpoint_engine.cluster.groups import serve_store
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.cuda import CudaDevice
+from tests import cuda_stub
 from tests.support.actors import wait_until
 from tests.support.jobs import one_gpu_env
 
@@ -50,20 +51,26 @@ def read_and_close(state):
 
 
 def test_a_raw_allocation_is_shared_without_a_copy_beside_expandable_segments(rig):
-    exporter, importer = rig.process(EXPANDABLE), rig.process(EXPANDABLE)
+    device, exporter, importer = rig.device, rig.process(EXPANDABLE), rig.process(EXPANDABLE)
+
+    def allocate(state):
+        state.tensor = torch.full((3 * RING_BYTES,), 5, dtype=torch.uint8, device=device)
+        return {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}
+
+    assert exporter.run(allocate) == importer.run(allocate) == {True}
     assert importer.run(open_and_answer, rig.device, exporter.run(export, rig.device)) == [7]
     assert importer.run(read_and_close) == [9]
     assert exporter.run(read_and_close) == [9]
+    assert exporter.run(lambda state: state.tensor.cpu().unique().tolist()) == [5]
 
 
 _IMPORTER = """
 import sys, types, torch
 from checkpoint_engine.devices.interface import Handle
-from tests.cuda.fake.machine import Machine
 from tests.gpu import rig, test_assumptions as test
-device, handle, folder = sys.argv[1:]
+device, handle = sys.argv[1:]
 state = types.SimpleNamespace()
-rig.prepare(state, folder and Machine(folder))
+rig.prepare(state)
 assert test.open_and_answer(state, device, Handle.model_validate_json(handle)) == [7]
 test.read_and_close(state)
 print("opened by torch", torch.__version__)
@@ -74,7 +81,7 @@ def test_another_python_opens_the_handle(rig):
     """To try two releases of torch, set OTHER_PYTHON to an interpreter that has the second."""
     exporter = rig.process()
     handle = exporter.run(export, rig.device).model_dump_json()
-    arguments = ["-c", _IMPORTER, rig.device, handle, rig.machine.folder if rig.machine else ""]
+    arguments = ["-c", _IMPORTER, rig.device, handle]
     python, root = os.environ.get("OTHER_PYTHON", sys.executable), Path(__file__).parents[2]
     subprocess.run([python, *arguments], cwd=root, env={**os.environ, **rig.env}, check=True, timeout=200)
     assert exporter.run(read_and_close) == [9]
@@ -124,7 +131,7 @@ def test_two_ranks_share_a_gpu_and_one_aborts_when_the_other_is_killed(rig):
 
 
 def test_what_can_be_pinned(rig, shm, tmp_path):
-    device, nbytes = rig.device, 1 << (20 if rig.machine else 25)
+    device, nbytes = rig.device, 1 << (20 if cuda_stub.ACTIVE else 25)
 
     def of_file(folder, **how):
         with open(folder / "pinned", "w+b") as file:

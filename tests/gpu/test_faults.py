@@ -7,6 +7,7 @@ import torch
 
 from checkpoint_engine import update_weights_from_ipc
 from checkpoint_engine.cluster.groups import Group
+from checkpoint_engine.devices.nccl import Nccl
 from checkpoint_engine.errors import PeerDiedError, RemoteError, WorkerError
 from tests.gpu.rig import await_aborts
 from tests.support.actors import ActorDied, wait_until
@@ -156,3 +157,34 @@ def test_a_stuck_collective_is_aborted_and_the_process_lives(rig, tmp_path, kill
     assert job.ranks[0].run(lambda state: int(torch.ones(3, device=device).sum())) == 3
     if not killed:
         assert job.update("a") == [everything] * 2
+
+
+def test_an_abort_while_nccl_links_up_leaves_no_thread_and_no_ring(rig, tmp_path):
+    job = rig.job(2)
+    job.register("a", part)
+    everything = fingerprints({**part(0), **part(1)})
+    assert job.update("a") == [everything] * 2
+
+    def strand_rank_0_at_its_first_receive(state):
+        real_exchange, real_await = Group.exchange, Nccl._await_host_side
+
+        def await_link(backend):
+            Nccl._await_host_side = real_await
+            (tmp_path / "linking").touch()
+            real_await(backend)
+
+        def exchange(group, *transfers):
+            Group.exchange = real_exchange
+            if state.rank == 0:
+                Nccl._await_host_side = await_link
+                return real_exchange(group, *transfers)
+            wait_until((tmp_path / "linking").exists)
+            raise ValueError("rank 1 is not coming")
+
+        Group.exchange = exchange
+
+    job.each(strand_rank_0_at_its_first_receive)
+    assert all("rank 1 is not coming" in str(error) for error in job.errors(update, "a", ranks=[0]))
+    job.each(await_aborts)
+    assert list(map(rings, job.ranks)) == [0, 0]
+    assert job.update("a", ranks=[0]) == [everything, None]
