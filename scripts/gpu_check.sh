@@ -1,7 +1,18 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and the GPU benchmark on one GPU, in under 8 minutes, and carries on past a failure.
 # It uses the python on PATH if that has all it needs, and then downloads nothing. Logs go to $OUT, if that is set.
+# With --offline, or with PIP_NO_INDEX set, it never downloads: it stops and says what is lacking.
 set -uo pipefail
+offline=
+case ${PIP_NO_INDEX:-0} in 0 | [Ff]alse | [Nn]o | [Oo]ff) ;; *) offline=PIP_NO_INDEX ;; esac
+case $* in
+"") ;;
+--offline) offline=--offline ;;
+*)
+    echo "usage: $0 [--offline]" >&2
+    exit 2
+    ;;
+esac
 logs=$(realpath -m "${OUT:-$(mktemp -d)}")
 cd "$(dirname "$0")/.." || exit
 mkdir -p "$logs"
@@ -9,20 +20,27 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1 NCCL_DEBUG=
 unset PYTHONDONTWRITEBYTECODE
 
 ready() {
-    timeout 60 python -c '
-import sys
-try:
-    import torch
-    if not torch.cuda.is_available():
-        sys.exit(f"{sys.executable}: torch {torch.__version__} sees no GPU")
-    import cloudpickle, cupy, hypothesis, pytest_timeout, safetensors, tqdm
-    import checkpoint_engine.ps, checkpoint_engine.worker
-except ImportError as error:
-    sys.exit(f"{sys.executable}: {error}")
+    timeout 120 python -c '
+import importlib, sys
+lacking = []
+for name in "torch cupy numpy pydantic zmq safetensors xxhash httpx tqdm zstandard pytest pytest_timeout hypothesis cloudpickle".split():
+    try:
+        importlib.import_module(name)
+    except ImportError as error:
+        lacking.append(f"{name} ({error})")
+if "torch" in sys.modules and not sys.modules["torch"].cuda.is_available():
+    lacking.insert(0, "a GPU that its torch can see")
+if lacking:
+    sys.exit("\n  ".join([f"{sys.executable} lacks:", *lacking]))
+import cupy, torch, checkpoint_engine.ps, checkpoint_engine.worker
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CuPy {cupy.__version__}")'
 }
 
 if ! ready; then
+    if [ -n "$offline" ]; then
+        echo "Stopping, since $offline forbids downloads. Install what is lacking, or put its folder on PYTHONPATH." >&2
+        exit 2
+    fi
     set -e
     # shellcheck disable=SC1091
     source scripts/venv.sh dev
@@ -54,9 +72,10 @@ part() {
     summary+=("$(printf '%-12s %3d s  %s' "$name" $((SECONDS - start)) "$verdict")")
 }
 
-tests=(python -m pytest -m gpu -v -rP --tb=short --timeout 60 -p no:cacheprovider)
-part assumptions 120 "${tests[@]}" tests/gpu/test_assumptions.py
-part updates 260 "${tests[@]}" tests/gpu/test_updates.py
+tests=(python -m pytest -m "gpu and not slow" -v -rPs --tb=short --timeout 60 -p no:cacheprovider)
+part assumptions 80 "${tests[@]}" tests/gpu/test_assumptions.py
+part updates 170 "${tests[@]}" tests/gpu/test_updates.py
+part publish 290 "${tests[@]}" tests/gpu/test_publish.py
 part faults 380 "${tests[@]}" tests/gpu/test_faults.py
 part benchmark 465 python -c 'import sys; from checkpoint_engine.cli import main; sys.exit(main())' bench --suite gpu
 

@@ -103,7 +103,7 @@ def test_link_makes_each_link_once_and_exchange_then_makes_none(rig):
     device, job = rig.device, rig.job(3)
 
     def run(state):
-        cluster, after, before = state.ps._cluster, (state.rank + 1) % 3, (state.rank - 1) % 3
+        cluster, after, before = state.ps._runtime.cluster, (state.rank + 1) % 3, (state.rank - 1) % 3
         groups, data = cluster.groups, torch.full((2, 1 << 20), state.rank, dtype=torch.uint8, device=device)
         with cluster.call("test", None) as call:
             group, made = groups.get(call, groups.everyone), []

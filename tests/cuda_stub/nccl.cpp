@@ -27,7 +27,7 @@ struct ncclComm {
   std::atomic<int> unfinished{0};  // Threads and kernels, which an abort waits for.
   std::atomic<bool> aborted{false};
   std::set<std::string> links;
-  std::map<std::string, long> messages;  // How many each pair of ranks has posted.
+  std::map<int, long> sent, received;  // How many messages have been posted, by peer.
 };
 
 namespace {
@@ -67,8 +67,8 @@ bool await_file(ncclComm_t comm, const std::string& path, bool present = true) {
 
 std::string pair_name(int from, int to) { return to_string(from) + "-" + to_string(to); }
 
-std::string next_message(ncclComm_t comm, int from, int to) {
-  return comm->folder + "message-" + pair_name(from, to) + "-" + to_string(comm->messages[pair_name(from, to)]++);
+std::string message_path(ncclComm_t comm, int from, int to, long number) {
+  return comm->folder + "message-" + pair_name(from, to) + "-" + to_string(number);
 }
 
 bool alive(ncclComm_t comm) {
@@ -123,8 +123,10 @@ ncclResult_t launch(const Group& posted) {
   ncclComm_t comm = posted.comm;
   if (!link_up(posted)) return ncclInternalError;
   std::map<std::string, Transfer> sends, receives;
-  for (auto& transfer : posted.sends) sends[next_message(comm, comm->rank, transfer.peer)] = transfer;
-  for (auto& transfer : posted.receives) receives[next_message(comm, transfer.peer, comm->rank)] = transfer;
+  for (auto& transfer : posted.sends)
+    sends[message_path(comm, comm->rank, transfer.peer, comm->sent[transfer.peer]++)] = transfer;
+  for (auto& transfer : posted.receives)
+    receives[message_path(comm, transfer.peer, comm->rank, comm->received[transfer.peer]++)] = transfer;
   count("nccl_launches");
   comm->unfinished++;
   posted.stream->release(posted.stream->enqueue([=] {  // At once, since other ranks wait for it.
