@@ -27,6 +27,7 @@ from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.errors import Failure, Fault
 
 _ABORT_S = 0.5
+_GPU_ABORT_S = 5.0  # NCCL joins threads and frees memory. A ring can be freed only once that is over.
 _CLOSE_S = 10.0  # A thread that is still inside NCCL when the interpreter exits can crash it.
 
 
@@ -192,10 +193,11 @@ class Groups:
         group.abort()
         self._ending = [thread for thread in (*self._ending, group.ending) if thread and thread.is_alive()]
 
-    def abandon(self, wait_s: float = _ABORT_S) -> "list[Future[Any]]":
+    def abandon(self, wait_s: float | None = None) -> "list[Future[Any]]":
         """End all collectives. Returns any job that is stuck all the same."""
         self._groups.clear()
-        deadline = Deadline(wait_s)
+        usual_s = _ABORT_S if self._host is self._device else _GPU_ABORT_S
+        deadline = Deadline(usual_s if wait_s is None else wait_s)
         for thread in self._ending:
             thread.join(deadline.left_s)
         return self.lane.stop(deadline.left_s)

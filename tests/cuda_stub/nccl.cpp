@@ -205,8 +205,11 @@ API ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 API ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
-  if (config->magic != 0xcafebeef || config->version < NCCL_VERSION(2, 14, 0) || !exists(id.internal + 1))
+  if (config->magic != 0xcafebeef || config->version < NCCL_VERSION(2, 17, 0) || !exists(id.internal + 1))
     return ncclInvalidArgument;
+  if (config->size < offsetof(ncclConfig_t, splitShare) || config->netName) return ncclInvalidArgument;
+  for (int field : {config->cgaClusterSize, config->minCTAs, config->maxCTAs})
+    if (field != NCCL_CONFIG_UNDEF_INT) return ncclInvalidArgument;
   int device = use_device();
   ncclComm_t comm = *made = new ncclComm{std::string(id.internal + 1) + "/", rank, size, device, config->blocking != 0};
   communicators++;

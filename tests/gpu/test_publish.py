@@ -118,6 +118,7 @@ def test_work_still_queued_on_another_stream_comes_first_and_later_work_changes_
     device, job = rig.device, rig.job(1, DELAYED)
 
     def step(state):
+        torch.cuda.set_device(device)
         weights, stepped, ballast = on(device, model(0)), on(device, model(1)), torch.empty(2, 1 << 20, device=device)
         with torch.cuda.stream(torch.cuda.Stream(device)):
             for _ in range(20 if cuda_stub.ACTIVE else 20_000):  # So that a real GPU, too, is still busy.
