@@ -54,6 +54,8 @@ class BackgroundSnapshot:
 
     def close(self) -> None:
         """The caller's tensors are no longer read when this returns."""
-        if not self._job.done() or self._job.exception():  # After a failure, a lane runs nothing until it is stopped.
+        if not self._job.done():
             self._cancelled.set()
+            self._lane.stop(self._timeout_s)
+        elif self._job.exception():  # After a failure, a lane runs nothing until it is stopped.
             self._lane.stop(self._timeout_s)
