@@ -57,5 +57,5 @@ class BackgroundSnapshot:
         if not self._job.done():
             self._cancelled.set()
             self._lane.stop(self._timeout_s)
-        elif self._job.exception():  # After a failure, a lane runs nothing until it is stopped.
-            self._lane.stop(self._timeout_s)
+        if self._job.done() and (self._job.cancelled() or self._job.exception()):
+            self._lane.stop(0)  # After a failure, a lane runs nothing until it is stopped.
