@@ -164,7 +164,7 @@ class ServerReader(StorageReader):
         runtime = self._runtime
         with runtime.in_use(), runtime.cluster.call("dcp.load", self._timeout) as call:
             manifest, checkpoint = runtime.registry.find(self._name)
-            state = gather_outline(runtime.cluster, call, checkpoint)
+            state = gather_outline(call, checkpoint)
             call.barrier()
         some_tensor = torch.empty(0)  # DCP flattens a list only if it holds tensors.
         state = nesting.restore(nesting.outline(state, "", lambda name, _: name), lambda name: some_tensor)

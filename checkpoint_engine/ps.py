@@ -93,6 +93,7 @@ class ParameterServer:
         Args:
             files: Safetensors and `torch.save` files, model and DCP folders, and folders of `checkpoint_{rank}.pt`
                 files. Ranks that name the same model or DCP folder each read a share of it, in `gather_metas`.
+                Or a base and the folders of its deltas, in any order, which count as one model folder.
             named_tensors: A dict, or an iterable of `(name, tensor)` that is consumed one at a time. A name
                 here overrides the same name in `files`. Nested keys are joined by dots.
             use_shared_memory_pool: Reuse the memory of unregistered checkpoints. Files are then always copied.
@@ -101,7 +102,7 @@ class ParameterServer:
             unlink_files: Remove the files that lie in memory once they are taken.
             dtype: Cast floating-point tensors of 16 bits or more to this.
             rename: A function or a dict that gives a tensor's new name, or None to drop it.
-            base: The gathered checkpoint to apply a delta to. `files` is then the delta's folder, on every rank.
+            base: The gathered checkpoint to apply deltas to. `files` is then their folders, on every rank.
         """
         options = {
             "use_shared_memory_pool": use_shared_memory_pool,
@@ -198,11 +199,12 @@ class ParameterServer:
 
         It returns at once, even during another call, and the checkpoint may be unregistered straight away. The
         future gives the folder when all ranks' files are synced. Until then the folder holds what it held.
+        Only if more than `PS_MAX_PENDING_SAVES` checkpoints are unwritten does it warn, and wait for the writer.
 
         Args:
             checkpoint_name: Or a `Future` of it, or of the report of a `publish`.
             folder: New, empty, or written by an earlier save. Across hosts, on a shared file system.
-            base: Write only the changes from this checkpoint, for `register_checkpoint(files=, base=)`.
+            base: Write only the changes from this checkpoint, in a folder other than that checkpoint's.
             extra_files: Copied into the folder, such as the model's config and tokenizer.
         """
         return self._runtime.saver.save(checkpoint_name, folder, base, extra_files, timeout)

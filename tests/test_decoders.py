@@ -26,7 +26,8 @@ from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import direct_plan
 from checkpoint_engine.layout.table import Table
-from checkpoint_engine.sources.safetensors_file import OpenFile, read_index
+from checkpoint_engine.sources.safetensors_file import read_index
+from checkpoint_engine.sources.stored import OpenFile
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 1 << 65) | st.floats() | st.text(max_size=3),

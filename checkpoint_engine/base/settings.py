@@ -28,6 +28,7 @@ class Settings(BaseModel):
     p2p_store_rdma_devices: str | None = None
     writer_startup_seconds: float = Field(30, gt=0, le=1e6)
     writer_shutdown_seconds: float = Field(60, gt=0, le=1e6)
+    max_pending_saves: int = Field(3, ge=1)
     service_token: str | None = Field(None, repr=False)
 
     @classmethod

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from checkpoint_engine.cli.inspect import existing, table
-from checkpoint_engine.layout import dtypes
-from checkpoint_engine.layout.regions import Part, blocks
-from checkpoint_engine.layout.tiling import Region
-from checkpoint_engine.saving.writer.delta_file import HEADER_BYTES, Change, TensorSpec, encode
+from checkpoint_engine.devices.digests import dense_bytes
+from checkpoint_engine.formats.delta import HEADER_BYTES, Change, TensorSpec, encode
+from checkpoint_engine.layout.regions import Region, RegionView
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.reader import Reader, as_bytes
+from checkpoint_engine.sources.deltas import spec_of
+from checkpoint_engine.sources.reader import Reader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,25 +25,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with closing(Reader(args.old)) as old, closing(Reader(args.new)) as new:
+    # Unchecked, so that it can show where a damaged copy differs.
+    with closing(Reader(args.old, verify=False)) as old, closing(Reader(args.new, verify=False)) as new:
         found = _compare(old, new)
     print(json.dumps(found, indent=1) if args.json else _text(found))
     return 0
 
 
 def _compare(old: Reader, new: Reader) -> dict[str, Any]:
-    before, after = _forms(old), _forms(new)
+    before, after = _specs(old), _specs(new)
     kept = {
-        name: 0 for name, form in after.items() if before.get(name) == form and old.extent(name) == new.extent(name)
+        name: 0 for name, spec in after.items() if before.get(name) == spec and old.extent(name) == new.extent(name)
     }
 
     def changes() -> Iterator[Change]:
         for number, name in enumerate(after):
-            region, itemsize = new.extent(name), new.form(name)[0].itemsize
+            region, itemsize = new.extent(name), new.dtype_and_shape(name)[0].itemsize
             if not prod(region.size):
                 continue
-            was, now = _part(old, name, region) if name in kept else None, _part(new, name, region)
-            for block in blocks(region, itemsize):
+            was, now = _view(old, name, region) if name in kept else None, _view(new, name, region)
+            for block in region.blocks(itemsize):
                 change = Change(number, block, was.dense(block) if was else None, now.dense(block), itemsize)
                 if change.old is not None:
                     element = f"u{itemsize}" if itemsize <= 8 else f"V{itemsize}"
@@ -51,7 +52,7 @@ def _compare(old: Reader, new: Reader) -> dict[str, Any]:
                 yield change
 
     sizes = [HEADER_BYTES]
-    sizes.append(len(encode(after, changes(), lambda parcel: sizes.append(len(parcel)))))
+    sizes.append(len(encode(after, changes(), lambda group: sizes.append(len(group)))))
     values = [_values(old), _values(new)]
     return {
         "added": [name for name in after if name not in before],
@@ -60,20 +61,17 @@ def _compare(old: Reader, new: Reader) -> dict[str, Any]:
         "changed": {name: {"changed": n, "elements": prod(after[name].shape)} for name, n in kept.items() if n},
         "unchanged": sum(not count for count in kept.values()),
         "values": [path for path in values[0] | values[1] if values[0].get(path) != values[1].get(path)],
-        "total_bytes": sum(prod(form.shape) * new.form(name)[0].itemsize for name, form in after.items()),
+        "total_bytes": sum(prod(spec.shape) * new.dtype_and_shape(name)[0].itemsize for name, spec in after.items()),
         "delta_bytes": sum(sizes),
     }
 
 
-def _forms(reader: Reader) -> dict[str, TensorSpec]:
-    return {
-        name: TensorSpec(dtypes.NAMES[first.kind.dtype], first.kind.shape)
-        for name, (first, *_) in reader.pieces.items()
-    }
+def _specs(reader: Reader) -> dict[str, TensorSpec]:
+    return {name: spec_of(first.kind) for name, (first, *_) in reader.pieces.items()}
 
 
-def _part(reader: Reader, name: str, region: Region) -> Part:
-    return Part.of(region, as_bytes(reader.read(name, region)).numpy())
+def _view(reader: Reader, name: str, region: Region) -> RegionView:
+    return RegionView.of(region, dense_bytes(reader.read(name, region)).numpy())
 
 
 def _values(reader: Reader) -> dict[str, str]:

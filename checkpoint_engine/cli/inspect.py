@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import closing
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,12 @@ from typing import Any
 import xxhash
 
 from checkpoint_engine.errors import SourceError, VerificationError
-from checkpoint_engine.formats.saved import KEY, Saved
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.layout.regions import blocks, common, whole
-from checkpoint_engine.layout.tiling import Region
-from checkpoint_engine.registry.applying import open_delta
+from checkpoint_engine.sources.deltas import Delta
 from checkpoint_engine.sources.folder import find_saved, read_outline
-from checkpoint_engine.sources.reader import Reader, as_bytes
-from checkpoint_engine.sources.safetensors_file import OpenFile, read_index
+from checkpoint_engine.sources.reader import Reader
+from checkpoint_engine.sources.reading import read_all
+from checkpoint_engine.sources.stored import Read
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +33,7 @@ def existing(text: str) -> Path:
 
 def run(args: argparse.Namespace) -> int:
     path, saved = args.path, find_saved(args.path)
-    found = _of_delta(path, saved, args.verify) if saved and saved.base else _of_whole(path, args.verify)
+    found = _of_delta(Delta(path, saved), args.verify) if saved and saved.base else _of_whole(path, args.verify)
     if args.verify and saved:
         for name, digest in saved.extra_files.items():
             if not (path / name).is_file() or xxhash.xxh3_64_hexdigest((path / name).read_bytes()) != digest:
@@ -57,59 +55,37 @@ def _of_whole(path: Path, verify: bool) -> dict[str, Any]:
             "file_bytes": sum(file.nbytes for file in reader.files),
             "tensors": {name: _row(*pieces[0].kind[:2]) for name, pieces in reader.pieces.items()},
             "values": list(reader.index.outline),
-            "damaged": [name for file in reader.files for name in _damaged(reader, file)] if verify else None,
+            "damaged": _damaged(reader) if verify else None,
         }
 
 
-def _damaged(reader: Reader, file: OpenFile) -> list[str]:
-    text = None if reader.index.version is None or file.path.suffix != ".safetensors" else _digests(file)
-    if text is None:
-        raise SourceError(f"{file.path} has no digests to verify: only save writes them")
+def _damaged(reader: Reader) -> list[str]:
+    if plain := [stored.file.path for stored in reader.index.tensors if stored.digests is None]:
+        raise SourceError(f"{plain[0]} has no digests to verify: only save writes them")
     damaged = []
-    try:
-        listed = json.loads(text)
-        for name in (name for name, (stored,) in reader.pieces.items() if stored.file is file):
-            dtype, shape = reader.form(name)
-            pieces = [(Region(tuple(start), tuple(size)), digest) for start, size, digest in listed[name]]
-            if sum(prod(region.size) for region, _ in pieces) != prod(shape) or any(
-                common(region, whole(shape)) != region or _digest(reader, name, region, dtype.itemsize) != digest
-                for region, digest in pieces
-            ):
-                damaged.append(name)
-    except SourceError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise SourceError(f"{file.path}: its digests are malformed ({error!r})") from None
+    for stored in reader.index.tensors:
+        try:
+            read_all([Read(stored, stored.region, None)])
+        except VerificationError:
+            damaged.append(stored.name)
     return damaged
 
 
-def _digests(file: OpenFile) -> str | None:
-    return read_index(file).metadata.get(f"{KEY}.digests")
-
-
-def _digest(reader: Reader, name: str, region: Region, itemsize: int) -> str:
-    state = xxhash.xxh3_64()
-    for block in blocks(region, itemsize):
-        state.update(as_bytes(reader.read(name, block)).numpy().data)
-    return state.hexdigest()
-
-
-def _of_delta(path: Path, saved: Saved, verify: bool) -> dict[str, Any]:
-    with ExitStack() as until:
-        files, forms = open_delta(path, saved, until)
+def _of_delta(delta: Delta, verify: bool) -> dict[str, Any]:
+    with delta.open() as (files, specs):
         damaged = []
         for file in files if verify else ():
-            for parcel, offset in file.parcels():
+            for group, offset in file.groups():
                 try:
-                    file.read(parcel, offset)
+                    file.read(group, offset)
                 except VerificationError:
-                    damaged += [file.names[block.tensor] for block in parcel.blocks]
+                    damaged += file.tensors_in(group)
         return {
-            "version": saved.version,
-            "base": saved.base,
+            "version": delta.saved.version,
+            "base": delta.saved.base,
             "file_bytes": sum(file.file.nbytes for file in files),
-            "tensors": {name: _row(dtypes.CODE_BY_NAME[dtype], shape) for name, (dtype, shape) in forms.items()},
-            "values": list(read_outline(path, saved)),
+            "tensors": {name: _row(dtypes.CODE_BY_NAME[dtype], shape) for name, (dtype, shape) in specs.items()},
+            "values": list(read_outline(*delta)),
             "damaged": list(dict.fromkeys(damaged)) if verify else None,
         }
 

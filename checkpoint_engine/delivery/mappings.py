@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Mapping
 
+from checkpoint_engine.base.descriptors import require_descriptors
 from checkpoint_engine.delivery.messages import MAX_DESCRIPTORS
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Handle
@@ -23,6 +24,8 @@ class Mappings:
         kept = {handle: mapping for update in self._updates for handle, mapping in update.items()}
         mappings = {number: kept[handle] for number, handle in handles.items() if handle in kept}
         absent = [number for number in handles if number not in mappings]
+        if absent:  # A mapping keeps a descriptor, and they come in batches.
+            require_descriptors(len(absent) + min(len(absent), MAX_DESCRIPTORS), f"cannot map {len(absent):,} segments")
         for first in range(0, len(absent), MAX_DESCRIPTORS):
             numbers = absent[first : first + MAX_DESCRIPTORS]
             fds = descriptors(numbers)

@@ -59,10 +59,6 @@ def append(totals: Ints, group: Ints, nbytes: Ints) -> Ints:
     return offsets
 
 
-def describe(start: Sequence[int], size: Sequence[int]) -> str:
-    return "[" + ", ".join(f"{low}:{low + count}" for low, count in zip(start, size, strict=True)) + "]"
-
-
 @dataclass(frozen=True)
 class Boxes:
     """Regions of tensors, and where their bytes lie."""

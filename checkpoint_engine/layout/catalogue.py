@@ -11,7 +11,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout import names as naming
-from checkpoint_engine.layout.boxes import describe
+from checkpoint_engine.layout.regions import Region
 
 
 class _Header(wire.Message):
@@ -65,7 +65,7 @@ class Catalogue:
         """Name a tensor, and the region unless it is the whole."""
         ndim = self.ndim[tensor]
         whole = (size == self.shape[tensor]).all()
-        region = "" if whole else f", region {describe(start[:ndim].tolist(), size[:ndim].tolist())}"
+        region = "" if whole else f", region {Region(tuple(start[:ndim].tolist()), tuple(size[:ndim].tolist()))}"
         return f"tensor {self.names[tensor]!r}{region}"
 
     def holds(self, tensor: Ints, start: Ints, size: Ints) -> bool:

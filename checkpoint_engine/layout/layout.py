@@ -10,10 +10,11 @@ import numpy as np
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.layout.boxes import Boxes, describe, padded, row_major
+from checkpoint_engine.layout.boxes import Boxes, padded, row_major
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.holdings import MAX_TENSORS, Holdings, Kind
-from checkpoint_engine.layout.tiling import Region, Tiling, tile
+from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.layout.tiling import Tiling, tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ def _tile(name: str, kinds: list[Kind], owners: Ints) -> tuple[list[list[int]], 
             copies.setdefault(Region(kind.start, kind.size), []).append(row)
     tiling = tile(kinds[0].shape, list(copies))
     if tiling.gap is not None:
-        raise SourceError(f"no rank holds region {describe(*tiling.gap)} of tensor {name!r}")
+        raise SourceError(f"no rank holds region {tiling.gap} of tensor {name!r}")
     disjoint = not tiling.overlaps and all(len(rows) == 1 for rows in copies.values())
     return list(copies.values()), tiling, disjoint
 

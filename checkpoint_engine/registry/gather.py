@@ -28,7 +28,8 @@ from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
 from checkpoint_engine.registry.manifest import Gathered, Manifest, SegmentRef
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.store.checkpoint import Checkpoint, Folder
+from checkpoint_engine.store.checkpoint import Checkpoint
+from checkpoint_engine.store.files import Folder
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class _Registered(wire.Message):
     name: str
     registration: str | None
     has_pieces: bool
+    saved_version: str | None  # "" if this rank adds nothing to the checkpoint.
     owners: tuple[int, ...]
     gathered: str | None  # The contents at its last gathering on this rank.
     failure: Failure | None
@@ -83,8 +85,10 @@ class Gathering:
         self.registered_anywhere: set[str] = set()  # This and the next are known after `finish`.
         self.any_borrowed = False
         self._contents = _contents(self.registrations)
+        saved = {reply.saved_version for reply in ranks} - {""}
+        self._saved_version = saved.pop() if len(saved) == 1 else None
         self._known = entry.manifest if all(reply.gathered == self._contents for reply in ranks) else None
-        if part is not None and part.folders:
+        if part is not None and part.files.folders:
             part.place_folders(_turns(ranks, call.members, call.rank))
         call.step = "gather"
         holdings = part.holdings if part else Holdings()
@@ -102,7 +106,8 @@ class Gathering:
         return layout
 
     def finish(self, entries: Mapping[str, Entry], version: str | None = None) -> Gathered:
-        """`entries` are this rank's. Without a `version`, it follows from the registrations."""
+        """`entries` are this rank's. Without a `version`, a checkpoint that is exactly what a save wrote keeps the
+        saved one, so that later deltas name that folder as their base. Any other's follows from the registrations."""
         call, part = self._call, self._part
         call.step = "read"
         if part is not None and not part.borrowed:
@@ -119,7 +124,7 @@ class Gathering:
         if self._device.pins and (files := {ref.handle.key for ref in segments if ref.handle.users_file}):
             self._pin_files({part, *(entry.part for entry in entries.values())}, files)
         call.step = "gather"
-        version = self._known.version if self._known else version or self._contents
+        version = self._known.version if self._known else version or self._saved_version or self._contents
         gathered = Gathered(Manifest(self._name, version, self.layout, self.registrations, segments), part)
         if len(self.layout.twins) and not self._known:
             self._compare_twins(gathered)
@@ -132,7 +137,7 @@ class Gathering:
         sound = [file for file in files if file.current_stamp() == file.stamp]
         try:
             self._call.barrier()
-            for mapped in self._part.mapped_files if self._part else ():
+            for mapped in self._part.files.mapped if self._part else ():
                 mapped.pin()
                 self._call.progress()
             self._call.barrier()
@@ -163,13 +168,14 @@ def _registered(name: str, entry: Entry) -> _Registered:
     return _Registered(
         name=name,
         registration=part.id if part else None,
-        has_pieces=bool(part and (part.holdings.names or part.folders)),
+        has_pieces=bool(part and (part.holdings.names or part.files.folders)),
+        saved_version=part.saved_version if part and (part.files or part.holdings.names or part.outline) else "",
         owners=entry.owners,
         gathered=_contents(entry.manifest.registrations) if entry.manifest else None,
         failure=entry.failure,
         replicated_digest=part.replicated_digest if part else None,
-        unread_folders={folder.fingerprint: _stamps(folder) for folder in part.folders} if part else {},
-        shares={key: (share.position, share.holders) for key, share in part.shares.items()} if part else {},
+        unread_folders={folder.fingerprint: _stamps(folder) for folder in part.files.folders} if part else {},
+        shares={key: (share.position, share.holders) for key, share in part.files.shares.items()} if part else {},
     )
 
 
@@ -211,7 +217,7 @@ def _check_agreement(ranks: list[_Registered]) -> None:
 
 
 def _stamps(folder: Folder) -> str:
-    return wire.digest(repr([file.stamp for file in dict.fromkeys(tensor.file for tensor in folder.tensors)]))
+    return wire.digest(repr([file.stamp for file in folder.files]))
 
 
 def _turns(ranks: list[_Registered], members: list[Member], rank: int) -> dict[str, Replicas]:

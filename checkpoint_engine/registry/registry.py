@@ -21,12 +21,12 @@ from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import Failure, UsageError
 from checkpoint_engine.layout.layout import Layout
-from checkpoint_engine.registry.applying import apply_delta
+from checkpoint_engine.registry.applying import apply_to_base
 from checkpoint_engine.registry.gather import Entry, Gathering
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.sources.reading import Progress
 from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.stored import Progress
 from checkpoint_engine.sources.tensors import NamedTensors
 from checkpoint_engine.store.checkpoint import Checkpoint, Files, as_paths
 from checkpoint_engine.store.pool import Pool
@@ -121,14 +121,16 @@ class Registry:
             raise
 
     def place(self, part: Checkpoint, paths: list[Path], tensors: NamedTensors, progress: Progress) -> None:
-        """Give a claimed part its sources. A delta is applied at once, while its base is sure to be there."""
+        """Give a claimed part its sources. With `base=`, deltas are applied at once, while that is sure to be there."""
         options, everyone = part.options, Replicas(self._cluster.rank, self._cluster.world_size)
         if options.base is None:
             part.place(paths, tensors, everyone)
-        elif len(paths) != 1 or tensors or options.dtype or options.rename or options.unlink_files:
-            raise UsageError("base= takes one delta's folder, and no named_tensors, dtype, rename or unlink_files")
+        elif not paths or tensors or options.dtype or options.rename or options.unlink_files:
+            raise UsageError(
+                "base= takes one delta's folder or more, and no named_tensors, dtype, rename or unlink_files"
+            )
         else:
-            apply_delta(self.find(options.base), everyone, part, paths[0], progress)
+            apply_to_base(self.find(options.base), paths, part, everyone, progress)
 
     def lay_out(self, call: Call, name: str, claimed: Checkpoint | None = None) -> Gathering:
         """The first half of a gather, which reads no tensor and changes no entry."""

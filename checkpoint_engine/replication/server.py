@@ -20,7 +20,7 @@ from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
 from checkpoint_engine.replication.messages import BlockRequest, Encoding, Greeting, Reply
 from checkpoint_engine.replication.mooncake import Mooncake
 from checkpoint_engine.replication.pieces import BLOCK_BYTES, PARCEL_BYTES
-from checkpoint_engine.sources.safetensors_file import OpenFile
+from checkpoint_engine.sources.stored import OpenFile
 
 logger = logging.getLogger(__name__)
 

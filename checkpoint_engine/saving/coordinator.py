@@ -16,115 +16,121 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.errors import CheckpointEngineError, Failure, Fault, PeerTimeoutError, require_same
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.registry.manifest import Manifest
-from checkpoint_engine.saving.writer.job import Job, Names, Numbering, encode_path
-from checkpoint_engine.saving.writer_process import Writer
+from checkpoint_engine.registry.manifest import Gathered, Manifest
+from checkpoint_engine.registry.outlines import gather_outline
+from checkpoint_engine.saving.messages import MAX_FDS, CatalogueHeader, PiecesHeader, SaveSpec, encode_path
+from checkpoint_engine.saving.writer_process import WriterProcess
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.store.checkpoint import Checkpoint
 
 SHARD_BYTES = 5_000_000_000
 
-
-class Held(NamedTuple):
-    manifest: Manifest
-    checkpoint: Checkpoint | None
-    until: ExitStack  # Ends the lease.
+_MEET = "meet to save "
 
 
-class SaveOrder(NamedTuple):
+class SaveRequest(NamedTuple):
+    """The arguments of one call of `save`."""
+
     folder: Path
     extra_files: list[Path]
-    leases: "list[Future[Held]]"  # The checkpoint's, then its base's.
+    checkpoints: "list[Future[Gathered]]"  # The one to save, then its base. Each is leased when its future resolves.
 
 
 class _Terms(wire.Message):
     versions: list[str]
     registrations: str
     token: str
-    outline_digest: str
-
-
-class _Outline(wire.Message):
-    text: str
 
 
 class SaveCoordinator:
+    """Carries out one save at a time: agrees on it with the other ranks, and keeps their writers in step with its own.
+
+    `writing` is true while a save has all that it needs from callers, and so waits only for writers. It and `hurry`
+    are for any thread.
+    """
+
     def __init__(self) -> None:
-        self.writer: Writer | None = None
+        self.writer: WriterProcess | None = None
+        self.writing = False
         self._encoded: Recent[str, list[bytes]] = Recent()
         self._settings = Settings.model_validate({})
         self._closing: Deadline | None = None
 
     def hurry(self) -> None:
-        """From any thread: saves that stop making progress are now given up sooner."""
+        """The server is closing: saves that stop making progress are now given up sooner."""
         with suppress(CheckpointEngineError):
             self._settings = Settings.read()
         self._closing = Deadline(self._settings.writer_shutdown_seconds)
 
-    def save(self, cluster: Cluster, request: SaveOrder | Exception, timeout_s: float | None) -> Path:
-        job = None
-        try:
-            with cluster.call("save", timeout_s) as call:
-                if isinstance(request, Exception):
-                    raise request
-                self._settings = call.settings
-                call.watch(_Patience(self, call))
-                call.step = "name"
-                for lease in request.leases:
-                    lease.add_done_callback(call.wake)
-                    call.wait(lease.done, ("rank", "the future of the checkpoint's name did not resolve"))
-                held = [lease.result() for lease in request.leases]
-                call.step = "start the writer"
-                writer = self._start(call)
-                call.step = "agree"
-                job, outline = _agree(call, request, held)
-                with call.woken_by(writer.line.fileno()):
-                    self._write(call, writer, job, held, outline)
-        except BaseException:
-            if job is not None or (self.writer and not self.writer.started):
-                self.stop_writer()  # Before the leases end.
-            if job is not None and job.rank == 0 and not self.out_of_time:
-                self._clear(job)
-            raise
-        self.progressed()
-        return request.folder
+    def save(self, cluster: Cluster, request: SaveRequest | Exception, timeout_s: float | None) -> Path:
+        """An exception in place of a request was raised to this rank's caller, and is to fail the others' saves too."""
+        while True:
+            call = spec = None
+            try:
+                with cluster.call("save", timeout_s) as call:
+                    if isinstance(request, Exception):
+                        raise request
+                    self._settings = call.settings
+                    call.watch(_ShutdownWatcher(self, call))
+                    checkpoints = _resolve(call, request)
+                    agreed, outline = _agree(call, request, checkpoints)
+                    self.writing, call.step = True, "start the writer"
+                    writer = self._start(call)
+                    spec = agreed
+                    with call.woken_by(writer.fileno()):
+                        self._write(call, writer, spec, checkpoints, outline)
+            except BaseException as error:
+                if call is not None and _met_another_save(call, error):
+                    continue
+                if spec is not None or (self.writer and not self.writer.started):
+                    self.stop_writer()  # Before the leases end.
+                if spec is not None and spec.rank == 0 and not self.out_of_time:
+                    self._clear(spec)
+                raise
+            finally:
+                self.writing = False
+            self.progressed()
+            return request.folder
 
-    def _write(self, call: Call, writer: Writer, job: Job, held: list[Held], outline: bytes) -> None:
-        def wait(writer: Writer) -> None:
-            call.wait(writer.news, ("rank", "its writer process made no progress"))
+    def _write(
+        self, call: Call, writer: WriterProcess, spec: SaveSpec, checkpoints: list[Gathered], outline: bytes
+    ) -> None:
+        def wait(writer: WriterProcess) -> None:
+            call.wait(writer.has_replied, ("rank", "its writer process made no progress"))
             call.progress()
 
-        order = partial(writer.order, wait)
+        execute = partial(writer.execute, wait)
         call.step = "prepare"
-        order("begin", [job.encode()])
-        for manifest, checkpoint, _ in held:
-            blobs = self._encoded.get(manifest.layout.key, partial(_encode, manifest, call.rank))
-            order("hold", blobs, [segment.fd for segment in checkpoint.segments] if checkpoint else [])
-        _check_files(held)
+        execute("begin", [spec.encode()])
+        for manifest, part in checkpoints:
+            execute("layout", self._encoded.get(manifest.layout.key, partial(encode_layout, manifest, call.rank)))
+            fds = [segment.fd for segment in part.segments] if part else []
+            for first in range(0, len(fds), MAX_FDS):
+                execute("segments", fds=fds[first : first + MAX_FDS])
+        _check_files(checkpoints)
         if call.rank == 0:
-            order("prepare")
+            execute("prepare")
         call.barrier()
         call.step = "write"
-        order("write")
-        _check_files(held)
+        execute("write")
+        _check_files(checkpoints)
         call.barrier()
         call.step = "commit"
         if call.rank == 0:
-            order("commit", [outline])
-        order("end")
+            execute("commit", [outline])
+        execute("end")
         call.barrier()
 
-    def _start(self, call: Call) -> Writer:
+    def _start(self, call: Call) -> WriterProcess:
         if self.writer is not None and not self.writer.alive:
             self.stop_writer()
         if self.writer is None:
-            self.writer = Writer()
+            self.writer = WriterProcess()
             deadline = Deadline(self._settings.writer_startup_seconds)
 
-            def wait(writer: Writer) -> None:
+            def wait(writer: WriterProcess) -> None:
                 while not deadline.expired:
                     call.progress()  # This wait has its own deadline, so the others are to wait too.
-                    if writer.news(min(deadline.left_s, 0.05)):
+                    if writer.has_replied(min(deadline.left_s, 0.05)):
                         return
                 raise PeerTimeoutError(
                     f"the writer process did not start within {deadline.seconds:g} s "
@@ -134,19 +140,20 @@ class SaveCoordinator:
             self.writer.finish(wait)
         return self.writer
 
-    def _clear(self, job: Job) -> None:
+    def _clear(self, spec: SaveSpec) -> None:
         """Give back the room that a failed save took, if that can be done."""
+        seconds = min(self._settings.writer_startup_seconds, self._settings.writer_shutdown_seconds)
 
-        def wait(writer: Writer) -> None:
-            if not writer.news(min(self._settings.writer_startup_seconds, self._settings.writer_shutdown_seconds)):
+        def wait(writer: WriterProcess) -> None:
+            if not writer.has_replied(seconds):
                 raise PeerTimeoutError
 
         with suppress(CheckpointEngineError, OSError), ExitStack() as stack:
-            writer = Writer()
+            writer = WriterProcess()
             stack.callback(writer.close)
             writer.finish(wait)
-            writer.order(wait, "begin", [job.encode()])
-            writer.order(wait, "clear")
+            writer.execute(wait, "begin", [spec.encode()])
+            writer.execute(wait, "clear")
 
     def stop_writer(self) -> None:
         writer, self.writer = self.writer, None
@@ -162,7 +169,7 @@ class SaveCoordinator:
             self._closing.renew()
 
 
-class _Patience:
+class _ShutdownWatcher:
     """Ends the waits of a server that is closing, once no rank makes progress."""
 
     def __init__(self, coordinator: SaveCoordinator, call: Call) -> None:
@@ -179,25 +186,25 @@ class _Patience:
             self._coordinator.progressed()
 
 
-def _agree(call: Call, request: SaveOrder, held: list[Held]) -> tuple[Job, bytes]:
-    """The job, and on rank 0 all ranks' nested state and values."""
-    checkpoint, versions = held[0].checkpoint, [one.manifest.version for one in held]
-    own = json.dumps(checkpoint.outline) if checkpoint and checkpoint.outline else ""
-    registrations = wire.digest(repr([one.manifest.registrations for one in held]))
-    terms = call.exchange(
-        _Terms(
-            versions=versions, registrations=registrations, token=secrets.token_hex(8), outline_digest=wire.digest(own)
-        )
-    )
+def _resolve(call: Call, request: SaveRequest) -> list[Gathered]:
+    call.step = "name"
+    for future in request.checkpoints:
+        future.add_done_callback(call.wake)
+        call.wait(future.done, ("rank", "the future of the checkpoint's name did not resolve"))
+    return [future.result() for future in request.checkpoints]
+
+
+def _agree(call: Call, request: SaveRequest, checkpoints: list[Gathered]) -> tuple[SaveSpec, bytes]:
+    """What to save, and all ranks' nested state and values."""
+    versions = [manifest.version for manifest, _ in checkpoints]
+    registrations = wire.digest(repr([manifest.registrations for manifest, _ in checkpoints]))
+    call.step = f"{_MEET}version {versions[0]} in {request.folder.name!a}"
+    terms = call.exchange(_Terms(versions=versions, registrations=registrations, token=secrets.token_hex(8)))
+    call.step = "agree"
     require_same("the versions of the checkpoint and its base", [reply.versions for reply in terms])
     require_same("the gathering to save", [reply.registrations for reply in terms])
-    first = [reply.outline_digest for reply in terms].index(terms[call.rank].outline_digest)
-    texts = [reply.text for reply in call.exchange(_Outline(text=own if first == call.rank else "")) if reply.text]
-    outline = ""
-    if texts and call.rank == 0:
-        merged = nesting.merge_all(texts)
-        outline = json.dumps({key: nesting.outline(value, key, lambda name, _: name) for key, value in merged.items()})
-    job = Job(
+    state = gather_outline(call, checkpoints[0].checkpoint)
+    spec = SaveSpec(
         folder=encode_path(request.folder),
         extra_files=list(map(encode_path, request.extra_files)),
         token=terms[0].token,
@@ -207,22 +214,36 @@ def _agree(call: Call, request: SaveOrder, held: list[Held]) -> tuple[Job, bytes
         base=versions[1] if len(versions) > 1 else None,
         shard_bytes=SHARD_BYTES,
     )
-    return job, outline.encode()
+    outline = {key: nesting.unrestore(value) for key, value in state.items()} if call.rank == 0 else {}
+    return spec, json.dumps(outline).encode() if outline else b""
 
 
-def _encode(manifest: Manifest, rank: int) -> list[bytes]:
+def _met_another_save(call: Call, error: BaseException) -> bool:
+    """Whether the others gave up waiting for this rank in a save that its caller has left out.
+
+    Calls are paired by their order, so this save has met that one's verdict, and its turn is a later one. The step at
+    which the others waited tells which save they were in.
+    """
+    return call.step.startswith(_MEET) and any(
+        failure.rank == call.rank and failure.step.startswith(_MEET) and failure.step != call.step
+        for failure in getattr(error, "failures", ())
+        if failure.kind == "timeout"
+    )
+
+
+def encode_layout(manifest: Manifest, rank: int) -> list[bytes]:
     layout = manifest.layout
     catalogue, first = layout.catalogue, sum(segment.owner < rank for segment in manifest.segments)
-    names = Names.model_construct(names=catalogue.names, dtypes=list(dtypes.NAMES))
+    header = CatalogueHeader.model_construct(names=catalogue.names, dtypes=list(dtypes.NAMES))
     return [
         wire.pack(
-            names, dtype=catalogue.dtype, itemsize=catalogue.itemsize, ndim=catalogue.ndim, shape=catalogue.shape
+            header, dtype=catalogue.dtype, itemsize=catalogue.itemsize, ndim=catalogue.ndim, shape=catalogue.shape
         ),
-        wire.pack(Numbering(first_segment=first), **vars(layout.pieces)),
+        wire.pack(PiecesHeader(first_segment=first), **vars(layout.pieces)),
     ]
 
 
-def _check_files(held: list[Held]) -> None:
-    for one in held:
-        for file in one.checkpoint.open_files if one.checkpoint else ():
-            file.check_unchanged()
+def _check_files(checkpoints: list[Gathered]) -> None:
+    for _, part in checkpoints:
+        if part is not None:
+            part.check_files()

@@ -6,14 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
-from checkpoint_engine import errors
 from checkpoint_engine.base import wire
 from checkpoint_engine.devices.host import new_memfd
-from checkpoint_engine.errors import PeerDiedError, ResourceError
-from checkpoint_engine.saving.writer.job import MAX_FDS, Reply, Verb
+from checkpoint_engine.errors import PeerDiedError, RemoteError, ResourceError
+from checkpoint_engine.saving.messages import MAX_REPLY_BYTES, Reply, Verb
 
 _BOOT = """
 import sys
@@ -22,21 +21,30 @@ from checkpoint_engine.saving.writer.main import main
 main(int(sys.argv[1]), int(sys.argv[2]))
 """
 _GRACE_S = 2.0
+# Schedulers send these to every process of a job. It is for the rank to decide whether to finish its saves first.
+_WARNING_SIGNALS = (
+    *(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM),
+)
 
-Wait = Callable[["Writer"], None]
-"""Returns when the writer has `news`, or raises."""
+Wait = Callable[["WriterProcess"], None]
+"""Returns when the writer `has_replied`, or raises."""
 
 
-class Writer:
-    """The kernel kills it when the thread that made it ends."""
+class WriterProcess:
+    """Starts the process that writes a rank's files, and sends it commands.
+
+    The process does not heed the signals that ask a job to stop. It ends by `close`, or the kernel kills it when the
+    thread that started it ends.
+    """
 
     def __init__(self) -> None:
-        self.line, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self.line.settimeout(_GRACE_S)  # Orders are tiny, so sending one does not wait.
+        self._socket, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.settimeout(_GRACE_S)  # Commands are tiny, so sending one does not wait.
         self._stderr = new_memfd("checkpoint-engine-writer")
         self.started = False
         try:
-            with other_end:
+            with other_end, _blocked(_WARNING_SIGNALS):  # It inherits the mask, and so is safe from its first moment.
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", _BOOT, str(other_end.fileno()), str(os.getpid()), *map(str, sys.path)],
                     stdin=subprocess.DEVNULL,
@@ -44,7 +52,7 @@ class Writer:
                     stderr=self._stderr,
                     pass_fds=[other_end.fileno()],
                     env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-                    start_new_session=True,  # Ctrl-C is for the rank, which finishes its saves as it exits.
+                    start_new_session=True,
                 )
         except OSError as error:
             self._free()
@@ -55,23 +63,24 @@ class Writer:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def news(self, within_s: float = 0) -> bool:
+    def fileno(self) -> int:
+        """Readable when there is a reply."""
+        return self._socket.fileno()
+
+    def has_replied(self, within_s: float = 0) -> bool:
+        """Also true once it has died."""
         poller = select.poll()
-        poller.register(self.line, select.POLLIN)
+        poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(within_s * 1000)) or not self.alive
 
-    def order(self, wait: Wait, verb: Verb, blobs: Sequence[bytes] = (), fds: Sequence[int] = ()) -> None:
-        """Returns when it has been carried out."""
+    def execute(self, wait: Wait, verb: Verb, blobs: Sequence[bytes] = (), fds: Sequence[int] = ()) -> None:
+        """Send a command, and return when it has been carried out."""
         with ExitStack() as stack, suppress(ConnectionError):  # Then `finish` tells why.
-            files = [stack.enter_context(open(new_memfd("checkpoint-engine-order"), "wb")) for _ in blobs]
+            files = [stack.enter_context(open(new_memfd("checkpoint-engine-command"), "wb")) for _ in blobs]
             for file, blob in zip(files, blobs, strict=True):
                 file.write(blob)
                 file.flush()
-            left = [*(file.fileno() for file in files), *fds]
-            while len(left) > MAX_FDS:
-                socket.send_fds(self.line, [b"more"], left[:MAX_FDS])
-                del left[:MAX_FDS]
-            socket.send_fds(self.line, [verb.encode()], left)
+            socket.send_fds(self._socket, [verb.encode()], [*(file.fileno() for file in files), *fds])
         self.finish(wait)
 
     def finish(self, wait: Wait) -> None:
@@ -79,14 +88,14 @@ class Writer:
         while True:
             wait(self)
             try:
-                data = self.line.recv(1 << 16)
+                data = self._socket.recv(MAX_REPLY_BYTES)
             except OSError:
                 data = b""
             if not data:
                 raise self._death()
             reply = wire.decode(Reply, data)
-            if reply.error_type is not None:
-                raise getattr(errors, reply.error_type)(reply.error)
+            if reply.failure is not None:
+                raise reply.failure.as_error() from RemoteError(f"in the writer process:\n{reply.failure.traceback}")
             if reply.done:
                 self.started = True
                 return
@@ -108,12 +117,21 @@ class Writer:
         return None
 
     def close(self) -> None:
-        self._process.terminate()
-        if self._wait() is None:
-            self._process.kill()
-            self._wait()
+        """A kill at any moment leaves a sound folder, so there is nothing to be gained by asking first."""
+        self._process.kill()
+        self._wait()
         self._free()
 
     def _free(self) -> None:
-        self.line.close()
+        self._socket.close()
         os.close(self._stderr)
+
+
+@contextmanager
+def _blocked(signals: Sequence[int]) -> Iterator[None]:
+    """For this thread only: the others still take them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

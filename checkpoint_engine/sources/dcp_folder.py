@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.safetensors_file import Index, OpenFile, Stored
+from checkpoint_engine.sources.stored import Index, OpenFile, Stored
 from checkpoint_engine.sources.torch_file import Chunks, index_state, kind_of
 
 _HARMLESS = {

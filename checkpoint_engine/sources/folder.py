@@ -9,11 +9,12 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.errors import SourceError, name_some
-from checkpoint_engine.formats.saved import INDEX, WORK, Saved
+from checkpoint_engine.errors import SourceError, VerificationError, name_some
+from checkpoint_engine.formats.saved import INDEX, KEY, WORK, Saved
 from checkpoint_engine.layout.shares import deal_runs
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.safetensors_file import MAX_HEADER_BYTES, Index, Stored
+from checkpoint_engine.sources.safetensors_file import MAX_HEADER_BYTES
+from checkpoint_engine.sources.stored import Index, Stored
 
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
@@ -28,17 +29,34 @@ def index_folder(folder: Path, index_file: Callable[[Path], Index]) -> Index:
     document = read_json(index)
     saved = Saved.within(document, index)
     if saved and saved.base is not None:
-        raise SourceError(f"{folder} is a delta from version {saved.base}: register it with that checkpoint as base=")
-    tensors = []
+        raise without_base(folder, saved)
+    tensors, unlisted = [], 0
     shards = {} if saved and document.get("weight_map") == {} else _weight_map(document, index)
     for shard, names in sorted(shards.items()):
         if not (folder / shard).exists():
             raise SourceError(f"{folder / shard} is missing, but {index.name} lists it")
-        listed = [tensor for tensor in index_file(folder / shard).tensors if tensor.name in names]
+        file = index_file(folder / shard)
+        if saved and file.version != saved.version:
+            raise VerificationError(
+                f"{folder / shard} is damaged or has been replaced: it has version {file.version}, and {index.name} "
+                f"{saved.version}. To use a folder that was edited on purpose, remove metadata.{KEY} from its index"
+            )
+        listed = [tensor for tensor in file.tensors if tensor.name in names]
+        unlisted += len(file.tensors) - len(listed)
         if absent := sorted(map(repr, names - {tensor.name for tensor in listed})):
             raise SourceError(f"{folder / shard} lacks {name_some(absent)}, which {index.name} says it holds")
         tensors += listed
-    return Index(tensors, outline=read_outline(folder, saved), version=saved.version) if saved else Index(tensors)
+    if saved is None:
+        return Index(tensors)
+    complete = not unlisted and len(shards) == len(saved.files)
+    return Index(tensors, read_outline(folder, saved), saved.version, complete_save=complete)
+
+
+def without_base(folder: Path, saved: Saved) -> SourceError:
+    return SourceError(
+        f"{folder} is a delta from version {saved.base}: name the folders that lead up to it as well, "
+        "or register it with that checkpoint as base="
+    )
 
 
 def find_saved(folder: Path) -> Saved | None:

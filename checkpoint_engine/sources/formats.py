@@ -3,21 +3,37 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.sources import folder, safetensors_file, torch_file
-from checkpoint_engine.sources.safetensors_file import Index, OpenFile
+from checkpoint_engine.sources.chain import index_chain
+from checkpoint_engine.sources.deltas import Delta
+from checkpoint_engine.sources.stored import Index, OpenFile
 
 logger = logging.getLogger(__name__)
 
 _OF_RANK = re.compile(r"checkpoint_(0|[1-9]\d*)\.pt")
 
 
-def index_path(path: Path, open_file: Callable[[Path], OpenFile], rank: int, world_size: int | None = None) -> Index:
-    """No tensor is read yet. `open_file` is for the caller to keep track of what to close."""
+def index_paths(
+    paths: list[Path], open_file: Callable[[Path], OpenFile], rank: int, world_size: int | None = None
+) -> Iterator[tuple[Path, Index]]:
+    """An index for each path; or just one, with the last delta's path, if they are a base and its deltas.
 
+    No tensor is read yet. `open_file` is for the caller to keep track of what to close.
+    """
+    index = partial(_index_path, open_file=open_file, rank=rank, world_size=world_size)
+    deltas = {path: delta for path in paths if len(paths) > 1 and (delta := Delta.at(path))}
+    if deltas:
+        yield index_chain([path for path in paths if path not in deltas], list(deltas.values()), index, open_file)
+    else:
+        yield from ((path, index(path)) for path in paths)
+
+
+def _index_path(path: Path, open_file: Callable[[Path], OpenFile], rank: int, world_size: int | None) -> Index:
     def index_file(path: Path) -> Index:
         file = open_file(path)
         opening = os.pread(file.fd, 9, 0)

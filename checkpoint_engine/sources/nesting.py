@@ -94,6 +94,11 @@ def restore(node: Any, tensor: Callable[[str], Any] = TensorName) -> Any:
     raise SourceError(f"malformed outline of nested state, at {str(node)[:80]}")
 
 
+def unrestore(restored: Any) -> Any:
+    """The outline that `restore` was given, with its default of a `TensorName` for each tensor."""
+    return outline(restored, "", lambda name, _: name)
+
+
 def merge(first: Any, second: Any) -> Any:
     """Restored outlines of two ranks, as one. Where both have a value, the first one's counts."""
     if isinstance(first, dict) and isinstance(second, dict):

@@ -1,6 +1,5 @@
 """`read_checkpoint`: all of a checkpoint, or the part that a template asks for."""
 
-import os
 from bisect import bisect_left
 from collections.abc import Mapping
 from contextlib import closing
@@ -13,26 +12,32 @@ from torch import Tensor
 from checkpoint_engine.errors import MismatchError, UsageError
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.nesting import TensorName
-from checkpoint_engine.sources.reader import Read, Reader
+from checkpoint_engine.sources.reader import Paths, Reader
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
+from checkpoint_engine.sources.stored import Read
 
 _ABSENT = object()
 
 
 def read_checkpoint(
-    path: str | os.PathLike[str],
+    path: Paths,
     template: Mapping[Any, Any] | None = None,
     map_location: str | int | torch.device | None = None,
+    *,
+    verify: bool = True,
 ) -> tuple[dict[Any, Any], list[str]]:
     """Read a checkpoint from disk, with no server. Returns the state, and the keys that the checkpoint lacks.
 
     Args:
         path: A safetensors or `torch.save` file; a Hugging Face or DCP folder; or a folder of
-            `checkpoint_{rank}.pt` files, of which this rank's is read.
+            `checkpoint_{rank}.pt` files, of which this rank's is read. Or a list of a base and the folders of its
+            deltas, in any order, which gives the checkpoint that the last delta makes.
         template: Nested dicts and lists of the keys to read; by default all are. `None` takes a whole subtree. A
             tensor is filled in place, and a DTensor or `Piece` with just its region; dtypes and shapes must match.
             A key that is missing keeps its value here, and is listed by the shallowest dotted path that is absent.
         map_location: The device of the tensors that are made. By default the CPU.
+        verify: Check what is read against the digests that `save` wrote. A digest covers a piece as one rank saved
+            it, so each such piece that a region touches is read whole.
     """
     if not isinstance(template, Mapping | None):
         raise UsageError(f"a template is a dict, not a {type(template).__name__}")
@@ -40,7 +45,7 @@ def read_checkpoint(
         device = torch.device("cpu" if map_location is None else map_location)
     except (TypeError, RuntimeError):
         raise UsageError(f"map_location must name a device, not {map_location!r}") from None
-    with closing(Reader(path)) as reader:
+    with closing(Reader(path, verify)) as reader:
         selection = _Selection(reader, device)
         state = selection.take(selection.stored) if template is None else selection.match_all(template, "")
         reader.run(selection.reads)  # Only now, so that a template that does not fit is left as it was.
@@ -63,7 +68,7 @@ class _Selection:
 
     def take(self, node: Any) -> Any:
         if isinstance(node, TensorName):
-            (dtype, shape), region = self._reader.form(node.name), self._reader.extent(node.name)
+            (dtype, shape), region = self._reader.dtype_and_shape(node.name), self._reader.extent(node.name)
             tensor = torch.empty(region.size, dtype=dtype, device=self._device)
             if not tensor.is_meta:
                 self.reads += self._reader.plan(node.name, tensor, region.start)
@@ -94,7 +99,7 @@ class _Selection:
         where = f"{path!r} in {self._reader.path}"
         if not isinstance(node, TensorName):
             raise MismatchError(f"{where} is a {type(node).__name__}, but a tensor in the template")
-        dtype, shape = self._reader.form(node.name)
+        dtype, shape = self._reader.dtype_and_shape(node.name)
         whole = template if is_sharded(template) else Piece(template, [0] * template.ndim, template.shape)
         for piece in shards_of(path, whole).pieces:
             tensor = piece.tensor.detach()

@@ -1,19 +1,20 @@
 """Index a safetensors file. The library of that name does not tell where in a file the tensors lie."""
 
+import json
 import os
-import stat
-from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from math import prod
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from operator import index
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from torch import Tensor
 
-from checkpoint_engine.errors import SourceError
-from checkpoint_engine.formats.saved import KEY
+from checkpoint_engine.errors import SourceError, VerificationError
+from checkpoint_engine.formats.saved import FORMAT, KEY
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
+from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.sources.stored import Index, OpenFile, SavedDigest, Stored
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
@@ -33,93 +34,32 @@ class _Header(BaseModel):
     metadata: dict[str, str] | None = Field(None, alias="__metadata__")
 
 
-class OpenFile:
-    """A file held open, so that it stays the same file if its path is replaced or deleted."""
+class _SavedDigests:
+    """The digests in the header of a shard that `save` wrote. They are parsed when first needed."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, file: OpenFile, text: str) -> None:
+        self._file, self._text = file, text
+
+    @cached_property
+    def _listed(self) -> Any:
+        return json.loads(self._text)
+
+    def of(self, name: str, shape: tuple[int, ...]) -> list[SavedDigest]:
+        whole = Region.whole(shape)
         try:
-            self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # Opening a FIFO must not wait for a writer.
-        except OSError as error:
-            raise SourceError(f"{path}: {error.strerror}") from error
-        if not stat.S_ISREG(os.fstat(self.fd).st_mode):
-            self.close()
-            raise SourceError(f"{path}: not a regular file")
-        self.stamp = self.current_stamp()
-
-    @property
-    def nbytes(self) -> int:
-        return self.stamp[0]
-
-    @property
-    def alias(self) -> str:
-        """For libraries that want a path."""
-        return f"/proc/self/fd/{self.fd}"
-
-    def current_stamp(self) -> tuple[int, int]:
-        status = os.fstat(self.fd)
-        return status.st_size, status.st_mtime_ns
-
-    def restamp(self) -> None:
-        """Accept a new time of change, though not a new size."""
-        if self.fd >= 0:
-            self.stamp = self.nbytes, self.current_stamp()[1]
-
-    def check_unchanged(self) -> None:
-        if self.current_stamp() != self.stamp:
-            raise SourceError(
-                f"{self.path} was rewritten or truncated in place after it was registered. "
-                "Register it again; to replace a file safely, write a new one and rename it"
-            )
-
-    def read_into(self, target: memoryview, offset_bytes: int) -> None:
-        while len(target):
-            try:
-                count = os.preadv(self.fd, [target], offset_bytes)
-            except OSError as error:
-                raise SourceError(f"{self.path}: {error.strerror}") from error
-            if not count:
-                raise SourceError(f"{self.path} was truncated while it was being read")
-            target, offset_bytes = target[count:], offset_bytes + count
-
-    def read(self, offset_bytes: int, nbytes: int) -> bytearray:
-        data = bytearray(nbytes)
-        self.read_into(memoryview(data), offset_bytes)
-        return data
-
-    def unlink(self) -> None:
-        """Remove the path, unless it has come to name another file."""
-        try:
-            if os.path.samestat(self.path.stat(), os.fstat(self.fd)):
-                self.path.unlink()
-        except FileNotFoundError:
-            pass  # Another rank named it too.
-        except OSError as error:
-            raise SourceError(f"cannot remove {self.path}: {error.strerror}") from error
-
-    def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            os.close(fd)
-
-
-class Stored(NamedTuple):
-    """A piece in a file. It lies there dense, unless it has a `fill`."""
-
-    name: str
-    kind: Kind
-    file: OpenFile
-    offset_bytes: int
-    nbytes: int
-    fill: Callable[[Tensor, tuple[int, ...]], object] | None = None  # From the region that starts there in the piece.
-
-
-class Index(NamedTuple):
-    tensors: list[Stored]  # In the file's order.
-    metadata: Mapping[str, str] = {}
-    outline: Mapping[str, Any] = {}
-    version: str | None = None
-    divisible: bool = False  # Whether ranks that name it read a share each.
+            found = [
+                SavedDigest(name, Region(tuple(map(index, start)), tuple(map(index, size))), digest)
+                for start, size, digest in self._listed[name]
+            ]
+            if all(len(one.region.start) == len(shape) and whole.contains(one.region) for one in found) and (
+                sum(one.region.numel for one in found) == whole.numel
+            ):
+                return found
+        except (KeyError, TypeError, ValueError, RecursionError):
+            pass
+        raise VerificationError(
+            f"{self._file.path} is damaged: its digests of tensor {name!r} are missing or malformed"
+        )
 
 
 def read_index(file: OpenFile, delta: bool = False) -> Index:
@@ -149,6 +89,13 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
     if data_at > file.nbytes:
         raise _Malformed(f"truncated: its header alone takes {data_at:,} bytes, but it has {file.nbytes:,}")
     header = _Header.model_validate_json(file.read(8, header_bytes))
+    metadata = header.metadata or {}
+    if f"{KEY}.base" in metadata and not delta:
+        raise _Malformed("part of a delta: name its folder, with that of its base or with base=")
+    if (found := metadata.get(f"{KEY}.format", str(FORMAT))) != str(FORMAT):
+        raise _Malformed(f"it has format {found}, and this release reads format {FORMAT}: upgrade it")
+    by_save = not delta and any(key.startswith(f"{KEY}.") for key in metadata)
+    saved = _SavedDigests(file, metadata.get(f"{KEY}.digests", "")) if by_save else None
 
     tensors, kinds, end = [], {}, 0
     for name, entry in sorted(header.__pydantic_extra__.items(), key=lambda pair: pair[1].data_offsets):
@@ -161,15 +108,13 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
             raise _Malformed(f"tensor {name!r} needs {nbytes:,} bytes for its shape, but is given {high - low:,}")
         if low != end:
             raise _Malformed(f"tensor {name!r} {'overlaps another' if low < end else 'follows a gap'}")
-        tensors.append(Stored(name, kind, file, data_at + low, nbytes))
+        digests = partial(saved.of, name, kind.shape) if saved else None
+        tensors.append(Stored(name, kind, file, data_at + low, nbytes, digests=digests))
         end = high
     if data_at + end != file.nbytes:
         trouble = "truncated" if data_at + end > file.nbytes else "trailing bytes"
         raise _Malformed(f"{trouble}: its header describes {data_at + end:,} bytes, but it has {file.nbytes:,}")
-    metadata = header.metadata or {}
-    if f"{KEY}.base" in metadata and not delta:
-        raise _Malformed("part of a delta: register its folder, with base=")
-    return Index(tensors, metadata, version=metadata.get(f"{KEY}.version"))
+    return Index(tensors, version=metadata.get(f"{KEY}.version"))
 
 
 def _kind(name: str, entry: _Described) -> Kind:

@@ -14,9 +14,12 @@ from torch import Tensor
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
+from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.safetensors_file import Index, OpenFile, Stored, not_weights
+from checkpoint_engine.sources.reading import copy
+from checkpoint_engine.sources.safetensors_file import not_weights
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
+from checkpoint_engine.sources.stored import Index, OpenFile, Stored
 
 ZIP = b"PK\x03\x04"
 
@@ -71,7 +74,7 @@ def index_state(state: Mapping[Any, Any], file: OpenFile) -> Index:
 
     nodes = {str(key): nesting.outline(value, str(key), take) for key, value in state.items()}
     outline = {key: node for key, node in nodes.items() if node != {"$tensor": key}}
-    return Index([stored for pieces in tensors.values() for stored in pieces], {}, outline)
+    return Index([stored for pieces in tensors.values() for stored in pieces], outline)
 
 
 class Chunks:
@@ -97,14 +100,4 @@ def _stored(name: str, piece: Piece, file: OpenFile) -> Stored:
 
 
 def _fill(source: Tensor, target: Tensor, start: tuple[int, ...]) -> None:
-    copy(target, region(source, start, target.shape))
-
-
-def region(tensor: Tensor, start: tuple[int, ...], size: tuple[int, ...]) -> Tensor:
-    return tensor[tuple(slice(low, low + count) for low, count in zip(start, size, strict=True))]
-
-
-def copy(target: Tensor, source: Tensor) -> None:
-    if target.dtype is source.dtype and source.itemsize == 1:  # Some have no copy kernel.
-        target, source = target.view(torch.uint8), source.view(torch.uint8)
-    target.copy_(source)
+    copy(target, source[Region(start, target.shape).slices])

@@ -1,42 +1,92 @@
 """Arenas kept between checkpoints, so that a steady step allocates and pins nothing."""
 
 import threading
+import time
 
+from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.store.segments import Arena
 
+IDLE_TAKES = 8
+IDLE_S = 300.0
+
 
 class Pool:
-    """It never waits: if every arena is in use, there is one more."""
+    """Lends arenas to checkpoints, and takes them back for the next ones. If all are in use, it makes one more.
+
+    An idle arena is freed once `IDLE_TAKES` checkpoints have done without it, or after `IDLE_S`. Time alone never frees
+    the last idle one, which the next step will want however long a step takes. All methods are safe from any thread.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._lock = threading.Lock()  # A lease may end on any thread.
-        self._idle: list[Arena] = []
+        self._changed = threading.Condition()
+        self._idle: dict[Arena, tuple[int, float]] = {}  # Oldest first, with the takes so far and the time of return.
         self._lent: set[Arena] = set()
+        self._takes = 0
+        self._idle_takes = IDLE_TAKES
+        self._freed_at: int | None = None  # The takes so far, when an arena was last freed for being passed over.
+        self._sweeping = False
 
     def take(self, expected_bytes: int | None) -> Arena:
-        """The smallest arena that is large enough. Failing that, or if the size is unknown, the largest."""
-        with self._lock:
-            self._idle.sort(key=lambda arena: len(arena.memory))
-            fits = [a for a in self._idle if expected_bytes is not None and len(a.memory) >= expected_bytes]
-            arena = fits[0] if fits else self._idle[-1] if self._idle else Arena(self._device)
-            self._idle = [other for other in self._idle if other is not arena]
+        """The smallest arena that is large enough. Failing that, or if the size is unknown, the largest.
+
+        Of equal ones it is the one returned last, so that those in excess stay idle.
+        """
+        with self._changed:
+            self._takes += 1
+            newest_first = list(reversed(self._idle))
+            fits = [a for a in newest_first if expected_bytes is not None and len(a.memory) >= expected_bytes]
+            if newest_first:
+                arena = min(fits, key=_nbytes) if fits else max(newest_first, key=_nbytes)
+                del self._idle[arena]
+            else:
+                arena = Arena(self._device)
+                if self._freed_at is not None and self._takes - self._freed_at <= 4 * self._idle_takes:
+                    self._idle_takes, self._freed_at = 2 * self._idle_takes, None  # It is needed every so many steps.
             self._lent.add(arena)
+            stale = [other for other, (takes, _) in self._idle.items() if self._takes - takes >= self._idle_takes]
+            for other in stale:
+                del self._idle[other]
+                self._freed_at = self._takes
+        for other in stale:
+            other.close()
         arena.used_bytes = 0
         return arena
 
     def give_back(self, arena: Arena) -> None:
         """Keeps the arena if it was taken here since the last `clear`, and frees it otherwise."""
-        with self._lock:
+        with self._changed:
             if arena in self._lent:
                 self._lent.remove(arena)
-                self._idle.append(arena)
+                self._idle[arena] = self._takes, time.monotonic()
+                if len(self._idle) > 1 and not self._sweeping:
+                    self._sweeping = True
+                    start_loop("pool", self._sweep)
                 return
         arena.close()
 
+    def _sweep(self) -> None:
+        """Runs while there are several idle arenas. It frees under the lock, so none is half freed after `clear`."""
+        with self._changed:
+            try:
+                while len(self._idle) > 1:
+                    oldest, (_, since) = next(iter(self._idle.items()))
+                    if (left_s := since + IDLE_S - time.monotonic()) > 0:
+                        self._changed.wait(left_s)
+                    else:
+                        del self._idle[oldest]
+                        oldest.close()
+            finally:
+                self._sweeping = False
+
     def clear(self) -> None:
-        with self._lock:
-            idle, self._idle, self._lent = self._idle, [], set()
+        with self._changed:
+            idle, self._idle, self._lent = self._idle, {}, set()
+            self._changed.notify()
         for arena in idle:
             arena.close()
+
+
+def _nbytes(arena: Arena) -> int:
+    return len(arena.memory)

@@ -10,7 +10,7 @@ from torch import Tensor
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Device, Handle
 from checkpoint_engine.layout.boxes import aligned
-from checkpoint_engine.sources.safetensors_file import OpenFile
+from checkpoint_engine.sources.stored import OpenFile
 
 
 class _Pinnable:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from checkpoint_engine.devices.interface import PLAIN_TENSORS, Stream
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.sources.reading import Progress
+from checkpoint_engine.sources.stored import Progress
 from checkpoint_engine.sources.tensors import TensorSource, address_of
 
 BLOCK_BYTES = 64 << 20

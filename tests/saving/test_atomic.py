@@ -12,8 +12,8 @@ import pytest
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.saving import coordinator
+from checkpoint_engine.saving.messages import SaveSpec, encode_path
 from checkpoint_engine.saving.writer import main as writer
-from checkpoint_engine.saving.writer.job import Job, encode_path
 from tests.saving.states import contents, exact, hold, on_disk, saved, training_state
 from tests.support.actors import WAIT_S
 from tests.test_inputs import INDEX
@@ -25,7 +25,7 @@ CHANGES = ("replace", "symlink", "unlink", "mkdir", "rmdir", "pwrite", "ftruncat
 def write(ps, name, folder, extras, kill_at=None):
     """The writer's own code, in a fork that takes no time to start. Returns whether it was killed."""
     manifest, checkpoint = ps._runtime.registry.find(name)
-    job = Job(
+    spec = SaveSpec(
         folder=encode_path(folder),
         extra_files=[encode_path(path) for path in extras],
         token=os.urandom(8).hex(),
@@ -36,7 +36,7 @@ def write(ps, name, folder, extras, kill_at=None):
         shard_bytes=20_000,
     )
     fds = [new_memfd("blob") for _ in range(4)]
-    blobs = [job.encode(), *coordinator._encode(manifest, 0), json.dumps(checkpoint.outline).encode()]
+    blobs = [spec.encode(), *coordinator.encode_layout(manifest, 0), json.dumps(checkpoint.outline).encode()]
     for fd, blob in zip(fds, blobs, strict=True):
         os.write(fd, blob)
 
@@ -53,14 +53,15 @@ def write(ps, name, folder, extras, kill_at=None):
 
         for change in CHANGES:
             setattr(os, change, counted(getattr(os, change)))
-        save = writer._Save(fds[:1], lambda: None)
-        for order in (
-            ("hold", [*fds[1:3], checkpoint.segments[0].fd]),
+        save = writer.Save(fds[:1], lambda: None)
+        for command in (
+            ("layout", fds[1:3]),
+            ("segments", [checkpoint.segments[0].fd]),
             ("prepare", []),
             ("write", []),
             ("commit", fds[3:]),
         ):
-            save.obey(*order)
+            save.execute(*command)
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()

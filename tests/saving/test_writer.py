@@ -24,10 +24,9 @@ def writer_pid(ps):
 
 
 def hangs_in_writing(sign):
-    """It ignores SIGTERM, and writes its pid to `sign` when it has got there."""
+    """It writes its pid to `sign` when it has got there."""
     return f"""
 import os, pathlib, signal
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
 def hang(*_):
     pathlib.Path({str(sign)!r}).write_text(f"{{os.getpid()}}.")
     signal.pause()
@@ -94,7 +93,6 @@ def test_the_kernel_refuses_a_write_or_the_folder_is_taken(ps, tmp_path):
 
 def test_close_gives_up_on_a_hung_writer_and_kills_it(ps, tmp_path, boot, monkeypatch):
     boot(hangs_in_writing(tmp_path / "sign"))
-    monkeypatch.setattr(handle, "_GRACE_S", 0.5)
     futures = [ps.save(hold(ps, "a", model()), tmp_path / "m"), ps.save(Future(), tmp_path / "n")]
     pid = hung(tmp_path / "sign")
     monkeypatch.setenv("PS_WRITER_SHUTDOWN_SECONDS", "0.2")

@@ -20,7 +20,7 @@ from checkpoint_engine.cli.bench.workloads import qwen, total_bytes
 from checkpoint_engine.cli.launch import run_ranks
 from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.ps import ParameterServer, runtime_of
-from checkpoint_engine.saving.writer_process import Writer
+from checkpoint_engine.saving.writer_process import WriterProcess
 from checkpoint_engine.sources.read_checkpoint import read_checkpoint
 
 
@@ -82,8 +82,8 @@ def _saving(ps: ParameterServer, tensors: dict[str, Tensor], folder: Path, optio
 def _memory(ps: ParameterServer, tensors: dict[str, Tensor], folder: Path) -> Row:
     """The writer's own pages, and what the rank grows by. The segments are there anyway."""
     private = ("RssAnon", "RssFile")
-    with closing(Writer()) as fresh:
-        fresh.finish(lambda writer: None if writer.news(60) else writer.close())
+    with closing(WriterProcess()) as fresh:
+        fresh.finish(lambda writer: None if writer.has_replied(60) else writer.close())
         start_up = resident_bytes(fresh.pid, private)
     writer = runtime_of(ps).saver.coordinator.writer
     assert writer is not None

@@ -6,104 +6,98 @@ import signal
 import socket
 import sys
 import time
-import traceback
+from functools import cached_property
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S
-from checkpoint_engine.errors import CheckpointEngineError, RemoteError, ResourceError, UsageError
-from checkpoint_engine.saving.writer.delta_file import Delta
-from checkpoint_engine.saving.writer.job import MAX_FDS, Job, Progress, Reply, Tensors
-from checkpoint_engine.saving.writer.staging import Staging
-from checkpoint_engine.saving.writer.whole import Whole
+from checkpoint_engine.base.descriptors import out_of_descriptors, reserve_descriptors
+from checkpoint_engine.errors import Failure, ResourceError, UsageError
+from checkpoint_engine.saving.messages import MAX_FDS, Reply, SaveSpec
+from checkpoint_engine.saving.writer.delta import DeltaWriter
+from checkpoint_engine.saving.writer.files import Heartbeat
+from checkpoint_engine.saving.writer.mapped import MappedCheckpoint
+from checkpoint_engine.saving.writer.shards import ShardWriter
+from checkpoint_engine.saving.writer.staging import StagedFolder
 
 _PR_SET_PDEATHSIG = 1
 
 
-class _Save:
-    def __init__(self, fds: list[int], progress: Progress) -> None:
-        self._job = wire.decode(Job, _read(fds[0]))
-        self._staging = Staging(self._job)
-        self._progress = progress
-        self._held: list[Tensors] = []  # The checkpoint, then its base.
-        self._contents: Whole | Delta | None = None
+class Save:
+    """The state of one save in the writer, from `begin` to `end`. `saving/messages.py` lists the commands."""
 
-    def obey(self, verb: str, fds: list[int]) -> None:
-        staging = self._staging
-        if verb == "hold":
-            self._held.append(Tensors(_read(fds[0]), _read(fds[1]), fds[2:]))
+    def __init__(self, fds: list[int], heartbeat: Heartbeat) -> None:
+        self.spec = wire.decode(SaveSpec, _read(fds[0]))
+        self._folder = StagedFolder(self.spec)
+        self._heartbeat = heartbeat
+        self._checkpoints: list[MappedCheckpoint] = []  # The one to save, then its base.
+
+    def execute(self, verb: str, fds: list[int]) -> None:
+        folder = self._folder
+        if verb == "layout":
+            self._checkpoints.append(MappedCheckpoint(*map(_read, fds)))
+        elif verb == "segments":
+            self._checkpoints[-1].map_segments(fds)
         elif verb == "prepare":
-            self.contents.check()
-            staging.prepare()
-            self.contents.prepare()
+            writer = self._writer  # It may refuse the checkpoint, so it comes before any change to the folder.
+            folder.prepare()
+            if isinstance(writer, ShardWriter):
+                writer.create_files()
         elif verb == "write":
-            if not staging.new.is_dir():
+            if not folder.new.is_dir():
                 raise UsageError(
-                    f"{self._job.path} is not the folder that rank 0 is saving to: "
+                    f"{self.spec.path} is not the folder that rank 0 is saving to: "
                     "all ranks must name the same one, on a file system that they share"
                 )
-            self.contents.write()
+            self._writer.write()
         elif verb == "commit":
-            staging.commit(self.contents.files, self.contents.finish(), _read(fds[0]))
+            folder.commit(self._writer.files, self._writer.finish(), _read(fds[0]))
         elif verb == "clear":
-            staging.clear()
+            folder.clear()
+        elif verb == "end":
+            folder.close()
 
-    @property
-    def contents(self) -> Whole | Delta:
-        if self._contents is None:
-            job, held, folder = self._job, self._held, self._staging.new
-            if job.base is None:
-                self._contents = Whole(job, held[0], folder, self._progress)
-            else:
-                self._contents = Delta(job, held[0], held[1], folder, self._progress)
-        return self._contents
-
-    def close(self) -> None:
-        self._staging.close()
+    @cached_property
+    def _writer(self) -> ShardWriter | DeltaWriter:
+        checkpoint, folder = self._checkpoints[0], self._folder.new
+        if self.spec.base is None:
+            return ShardWriter(self.spec, checkpoint, folder, self._heartbeat)
+        return DeltaWriter(self.spec, checkpoint, self._checkpoints[1], folder, self._heartbeat)
 
 
 def main(fd: int, parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != parent:
         sys.exit("its parent has exited")
-    line, told_at = socket.socket(fileno=fd), 0.0
+    rank, told_at = socket.socket(fileno=fd), 0.0
 
-    def progress() -> None:
+    def heartbeat() -> None:
         nonlocal told_at
         if time.monotonic() - told_at > TICK_S:
             told_at = time.monotonic()
-            line.send(Reply(done=False).encode())
+            rank.send(Reply(done=False).encode())
 
-    line.send(Reply(done=True).encode())
+    reserve_descriptors(MAX_FDS)
+    rank.send(Reply(done=True).encode())
     save = None
-    while order := _receive(line):
-        verb, fds = order
-        reply = Reply(done=True)
+    while True:
+        data, fds, flags, _ = socket.recv_fds(rank, 64, MAX_FDS)
+        if not (verb := data.decode()):
+            return
+        failure = None
         try:
+            if flags & socket.MSG_CTRUNC:
+                raise out_of_descriptors("the writer cannot take the checkpoint's segments")
             if verb == "begin":
-                save = _Save(fds, progress)
-            elif verb == "end" and save is not None:
-                save.close()
-                line.send(reply.encode())
-                save = None  # Unmapping takes a while, and nobody need wait for it.
-                continue
+                save = Save(fds, heartbeat)
             elif save is not None:
-                save.obey(verb, fds)
+                save.execute(verb, fds)
         except Exception as error:
-            reply = _report(error)
+            failure = Failure.caught(_plain(error), save.spec.rank if save else 0, "rank", verb)
         for received in fds:
             os.close(received)
-        line.send(reply.encode())
-
-
-def _receive(line: socket.socket) -> tuple[str, list[int]] | None:
-    fds: list[int] = []
-    while True:
-        verb, more, flags, _ = socket.recv_fds(line, 64, MAX_FDS)
-        if flags & socket.MSG_CTRUNC:
-            sys.exit("it may not open as many files as the checkpoint has segments")
-        fds += more
-        if verb != b"more":
-            return (verb.decode(), fds) if verb else None
+        rank.send(Reply(done=True, failure=failure).encode())
+        if verb == "end":
+            save = None  # After the reply: unmapping takes a while, and nobody need wait for it.
 
 
 def _read(fd: int) -> bytes:
@@ -112,9 +106,8 @@ def _read(fd: int) -> bytes:
         return file.read()
 
 
-def _report(error: Exception) -> Reply:
-    if isinstance(error, OSError):
-        error = ResourceError(f"{error.filename}: {error.strerror}" if error.filename else error)
-    elif not isinstance(error, CheckpointEngineError):
-        error = RemoteError(f"the writer raised:\n{traceback.format_exc()}")
-    return Reply(done=True, error_type=type(error).__name__, error=str(error)[-8000:].encode(errors="replace").decode())
+def _plain(error: Exception) -> Exception:
+    """The system's errors as ours."""
+    if not isinstance(error, OSError):
+        return error
+    return ResourceError(f"{error.filename}: {error.strerror}" if error.filename else error)

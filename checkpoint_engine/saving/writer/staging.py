@@ -16,27 +16,32 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from xxhash import xxh3_64_hexdigest
 
-from checkpoint_engine.errors import SourceError, UsageError, name_some
+from checkpoint_engine.errors import ProtocolError, SourceError, UsageError, name_some
+from checkpoint_engine.formats.delta import TABLE, DeltaTable, applies_after
 from checkpoint_engine.formats.saved import FORMAT, INDEX, KEY, WORK, Saved
-from checkpoint_engine.saving.writer.job import Job, decode_path
-from checkpoint_engine.saving.writer.output import sync_folders, write_file
+from checkpoint_engine.saving.messages import SaveSpec, decode_path
+from checkpoint_engine.saving.writer.files import sync_folders, write_file
 
 _WORK = re.compile(re.escape(WORK) + "[0-9a-f]{16}")
 _OF_THE_FILE_SYSTEM = re.compile(r"\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+|lost\+found")
 
 
-class Staging:
-    def __init__(self, job: Job) -> None:
-        self._job, self._folder = job, job.path
-        self._work = job.path / f"{WORK}{job.token}"
+class StagedFolder:
+    """The folder of one save. `prepare` checks and locks it, ranks write their files in `new`, and `commit` swaps them
+    in. Until then, readers see what it held before."""
+
+    def __init__(self, spec: SaveSpec) -> None:
+        self._spec, self._folder = spec, spec.path
+        self._work = spec.path / f"{WORK}{spec.token}"
         self.new = self._work / "new"
         self._extras: dict[str, str] = {}
         self._lock = -1
 
     def prepare(self) -> None:
-        extras = _read_extras([decode_path(path) for path in self._job.extra_files])
+        extras = _read_extras([decode_path(path) for path in self._spec.extra_files])
         self._extras = {name: xxh3_64_hexdigest(data) for name, data in extras.items()}
         made = [folder for folder in (self._folder, *self._folder.parents) if not os.path.lexists(folder)]
         if not made and not self._folder.is_dir():
@@ -50,16 +55,18 @@ class Staging:
             write_file(self.new / name, data)
 
     def commit(self, files: list[str], index: dict[str, Any], outline: bytes) -> None:
-        job, folder, old = self._job, self._folder, self._work / "old"
-        state = f"state-{job.tag}.json" if outline else None
+        spec, folder, old = self._spec, self._folder, self._work / "old"
+        state = f"state-{spec.tag}.json" if outline else None
         if state:
             write_file(self.new / state, outline)
         saved = Saved(
-            format=FORMAT, version=job.version, base=job.base, files=files, state=state, extra_files=self._extras
+            format=FORMAT, version=spec.version, base=spec.base, files=files, state=state, extra_files=self._extras
         )
         index["metadata"][KEY] = saved.model_dump()
         write_file(self.new / INDEX, json.dumps(index, indent=1).encode())
         live = self._replaceable()
+        if live and self._is_base_by_digest(live, files):
+            raise self._holds_the_base()
         names = {*self._extras, *(live.extra_files if live else ())}
         changing = sorted(name for name in names if _digest(folder / name) != self._extras.get(name))
         old.mkdir()
@@ -121,9 +128,28 @@ class Staging:
         names = sorted(set(os.listdir(folder)) - ours)
         if others := [name for name in names if not (_WORK.fullmatch(name) or _OF_THE_FILE_SYSTEM.fullmatch(name))]:
             raise UsageError(f"{folder} holds things that no save wrote ({name_some(others)}): choose another folder")
-        if live and live.base is None and self._job.base is not None:
+        if live and live.base is None and self._spec.base is not None:
             raise UsageError(f"{folder} holds a whole checkpoint, which a delta cannot replace: choose another folder")
+        if live and live.version == self._spec.base:
+            raise self._holds_the_base()
         return live
+
+    def _is_base_by_digest(self, live: Saved, files: list[str]) -> bool:
+        """Whether the new delta applies to what the old one makes. A base that was registered from a copy of the
+        tensors has another version than its folder."""
+        if None in (self._spec.base, live.base) or live.version == self._spec.version or live.base == self._spec.base:
+            return False
+        try:
+            old = [_read_table(self._folder / name) for name in live.files]
+        except (OSError, SafetensorError, ProtocolError):
+            return False  # It is damaged, and so nothing's base.
+        return applies_after((_read_table(self.new / name) for name in files), old)
+
+    def _holds_the_base(self) -> UsageError:
+        return UsageError(
+            f"{self._folder} holds the base of this delta, and neither could be restored once the delta had replaced "
+            "it: choose another folder"
+        )
 
     def _take_lock(self) -> None:
         if self._lock >= 0:
@@ -152,6 +178,11 @@ def _read_extras(paths: list[Path]) -> dict[str, bytes]:
             raise UsageError(f"{path}, in extra_files, would clash with another file of the checkpoint")
         extras[path.name] = path.read_bytes()
     return extras
+
+
+def _read_table(path: Path) -> DeltaTable:
+    with path.open("rb") as file, safe_open(f"/proc/self/fd/{file.fileno()}", "np") as opened:
+        return DeltaTable.decompress(opened.get_tensor(TABLE).tobytes())
 
 
 def _digest(path: Path) -> str | None:

@@ -4,13 +4,16 @@ import ctypes
 import errno
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from checkpoint_engine.formats.saved import FORMAT, KEY
-from checkpoint_engine.saving.writer.job import Job, Progress
+from checkpoint_engine.saving.messages import SaveSpec
+
+Heartbeat = Callable[[], None]
+"""Tells the rank that the writer is getting somewhere."""
 
 _FLUSH_BYTES = 16 << 20
 _BEHIND = 64  # Flushes that may be under way. Waiting for older ones keeps the last sync short.
@@ -21,12 +24,12 @@ _sync_file_range = ctypes.CDLL(None, use_errno=True).sync_file_range
 _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
 
-class Output:
-    """Has the disk work while more is written."""
+class FileWriter:
+    """Writes at offsets in an open file, and has the disk start on the data meanwhile, so that fsync is short."""
 
-    def __init__(self, fd: int, progress: Progress) -> None:
+    def __init__(self, fd: int, heartbeat: Heartbeat) -> None:
         self.fd = fd
-        self._progress = progress
+        self._heartbeat = heartbeat
         self._unflushed = 0
         self._flushes = 0
 
@@ -42,17 +45,17 @@ class Output:
             # It is only a hint. But a loss that it reports is not reported again by fsync.
             if _sync_file_range(self.fd, 0, 0, flags) and (code := ctypes.get_errno()) in _LOST:
                 raise OSError(code, os.strerror(code))
-            self._progress()
+            self._heartbeat()
 
 
 @contextmanager
-def writing(path: Path, progress: Progress = lambda: None, create: bool = True) -> Iterator[Output]:
+def writing(path: Path, heartbeat: Heartbeat = lambda: None, create: bool = True) -> Iterator[FileWriter]:
     """Synced at the end."""
     fd = os.open(path, os.O_WRONLY | (os.O_CREAT | os.O_EXCL if create else 0), 0o666)
     try:
-        yield Output(fd, progress)
+        yield FileWriter(fd, heartbeat)
         os.fsync(fd)
-        progress()
+        heartbeat()
     except OSError as error:
         error.filename = error.filename or str(path)
         raise
@@ -61,8 +64,8 @@ def writing(path: Path, progress: Progress = lambda: None, create: bool = True) 
 
 
 def write_file(path: Path, data: bytes) -> None:
-    with writing(path) as output:
-        output.write(data, 0)
+    with writing(path) as file:
+        file.write(data, 0)
 
 
 def sync_folders(*folders: Path) -> None:
@@ -81,9 +84,9 @@ def compact(document: Any) -> str:
     return json.dumps(document, separators=(",", ":"))
 
 
-def header(job: Job, metadata: Mapping[str, str], entries: Mapping[str, Any], multiple_bytes: int) -> bytes:
+def header(spec: SaveSpec, metadata: Mapping[str, str], entries: Mapping[str, Any], multiple_bytes: int) -> bytes:
     """What comes before the data in a safetensors file."""
-    ours = {"format": str(FORMAT), "version": job.version, **metadata}
+    ours = {"format": str(FORMAT), "version": spec.version, **metadata}
     text = compact({"__metadata__": {"format": "pt", **{f"{KEY}.{k}": v for k, v in ours.items()}}, **entries}).encode()
     text += b" " * (-(8 + len(text)) % multiple_bytes)
     return len(text).to_bytes(8, "little") + text

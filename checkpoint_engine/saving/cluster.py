@@ -1,0 +1,34 @@
+"""A second control channel among the same ranks, so that saves agree while the server's own calls go on."""
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.sockets import tcp_endpoint
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.cluster.links import Hub, Link, LoneLink, SocketLink
+from checkpoint_engine.cluster.rendezvous import Member
+from checkpoint_engine.devices.interface import Device
+
+
+class _HubAddress(wire.Message):
+    port: int = 0
+    secret: str = ""
+
+
+class SaveCluster(Cluster):
+    """The cluster of the ranks' saving threads. Creating it is collective: they meet through the server's cluster."""
+
+    def __init__(self, server: Cluster, device: Device, timeout_s: float) -> None:
+        self._server = server
+        super().__init__(device, server.rank, server.world_size, (server.members[0].address, 0), timeout_s)
+
+    def _meet(self, me: Member, master: tuple[str, int], timeout_s: float) -> tuple[list[Member], Link]:
+        if me.world_size == 1:
+            return [me], LoneLink()
+        with self._server.call("ParameterServer", timeout_s) as call:
+            address = _HubAddress()
+            if me.rank == 0:
+                hub = Hub(self.context, master[0], me.world_size)
+                self._cleanup.callback(hub.close)
+                address = _HubAddress(port=hub.port, secret=hub.secret)
+            address = call.exchange(address)[0]
+        endpoint = hub.local_endpoint if me.rank == 0 else tcp_endpoint(master[0], address.port)
+        return self._server.members, SocketLink(self.context, endpoint, address.secret, me.rank)
