@@ -14,7 +14,7 @@ from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import M
 from checkpoint_engine.cluster.control import Control
 from checkpoint_engine.cluster.messages import Beat, Offer, Status, Verdict
-from checkpoint_engine.cluster.referee import GONE, SILENT, VERDICT_S
+from checkpoint_engine.cluster.referee import GONE, SILENT, SYMPTOMS, VERDICT_S
 from checkpoint_engine.errors import Failure, Fault, Party, WorkerState
 
 _DEFAULTS = Settings.model_validate({})
@@ -202,11 +202,11 @@ class Call:
                     with suppress(Exception):  # Keeps the worker waiting. The first failure is the one that counts.
                         watcher.tick()
             self._control.sleep(TICK_S / 2)
-        if self._hub_missed:
-            failures = [Failure(0, "rank", "died", self.step, GONE)]
-        else:
-            failures = [Failure(0, "rank", "timeout", self.step, SILENT)]
-        if failure and failure.kind not in ("network", "stalled"):
+        dead = self._hub_missed > 0
+        failures = [Failure(0, "rank", "died" if dead else "timeout", self.step, GONE if dead else SILENT)]
+        if failure and failure.kind not in SYMPTOMS:
             failures.append(failure)
         workers = {self.rank: worker} if worker else {}
-        return Verdict(call=self._number, failures=tuple(failures), workers=workers, fatal=True)
+        return Verdict(
+            call=self._number, failures=tuple(failures), workers=workers, fatal=dead, absent=() if dead else (0,)
+        )

@@ -23,7 +23,7 @@ from checkpoint_engine.errors import Failure, Fault, WorkerState, explain
 
 T = TypeVar("T")
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 20  # Call numbers for each sequence.
 
 
 class WorkerSide(Protocol):
@@ -41,13 +41,20 @@ class _Content(wire.Message):
 
 
 class Cluster:
+    """One rank's connection to the other ranks of its job, over which it makes collective calls.
+
+    Calls are paired by their order alone: a rank's nth `sequence`, or call outside one, meets the others' nth. So a
+    rank that comes after the others have given up fails that call at once, as they did, and meets them in the next.
+    Only a death ends the cluster. One thread at a time may use it.
+    """
+
     def __init__(self, device: Device, rank: int, world_size: int, master: tuple[str, int], timeout_s: float) -> None:
         """Returns when all ranks have met."""
         self.rank = rank
         self.world_size = world_size
         self._calls = 0
         self._in_sequence = self._sequence_began = False
-        self._fatal: Verdict | None = None
+        self._lacking: Verdict | None = None  # The last verdict, if it found a rank dead or absent.
         self._cleanup = ExitStack()
         me = Member(
             rank=rank,
@@ -72,8 +79,22 @@ class Cluster:
 
     @property
     def broken(self) -> bool:
-        """Whether a rank is known to be lost. Safe to ask from any thread."""
-        return self._fatal is not None or bool(self._control.dead_neighbours())
+        """Whether a rank is known to have died. Safe to ask from any thread."""
+        verdict = self._lacking
+        return bool((verdict and verdict.fatal) or self._control.dead_neighbours())
+
+    def skip_missed_calls(self) -> bool:
+        """Count as made the calls that the others have given up without this rank. True if there were any.
+
+        Only for a caller that will not make them late, as when requests drive it and one was lost. Its next call then
+        meets the others' next, so it must check that the two are the same.
+        """
+        self._control.listen()
+        given_up = [*self._control.verdicts, *(call for call, abort in self._control.aborts.items() if abort.stalled)]
+        if (last := max(given_up, default=0)) <= self._block_end:
+            return False
+        self._calls = last
+        return True
 
     def _meet(self, me: Member, master: tuple[str, int], timeout_s: float) -> tuple[list[Member], Link]:
         if me.world_size == 1:
@@ -115,17 +136,19 @@ class Cluster:
     def _block_end(self) -> int:
         return self._calls | (_BLOCK - 1)
 
-    def _require_unbroken(self, headline: str) -> None:
-        if self._fatal is None:
+    def _require_all_ranks(self, headline: str) -> None:
+        """A death fails all later calls at once; an absence, the rest of its sequence, which would only wait again."""
+        if (verdict := self._lacking) is None:
             return
         self._control.listen()
-        ruling = self._control.verdicts.get(self._fatal.call)
-        if ruling is not None and not ruling.fatal:  # Rank 0 was only slow to answer.
-            self._fatal = None
+        ruling = self._control.verdicts.get(verdict.call, verdict)  # It differs if rank 0 was only slow to answer.
+        if not ruling.fatal and not (ruling.absent and ruling.call // _BLOCK == self._calls // _BLOCK):
+            self._lacking = None
             return
-        failures = self._fatal.failures
-        self._control.link.send(Status(call=self._calls, step="begin", failure=failures[0], worker=None))
-        raise explain(f"{headline}: this server has lost a rank, so create a new one", failures, {})
+        self._control.link.send(Status(call=self._calls, step="begin", failure=ruling.failures[0], worker=None))
+        if ruling.fatal:
+            headline += ": this server has lost a rank, so create a new one"
+        raise explain(headline, ruling.failures, {})
 
     @contextmanager
     def call(
@@ -136,7 +159,7 @@ class Cluster:
         # Each sequence has its own block of numbers, so that ranks which leave one at different calls stay in step.
         self._calls = self._calls + 1 if self._sequence_began else self._block_end + 1
         self._sequence_began = self._in_sequence
-        self._require_unbroken(headline)
+        self._require_all_ranks(headline)
         call = Call(self._control, self._calls, verb)
         try:
             call.settings = Settings.read()  # Bad values, too, must fail the call on every rank.
@@ -147,8 +170,8 @@ class Cluster:
                 verdict = call.fail(error, workers.worker_state() if workers else None)
             finally:
                 stuck = self.groups.abandon()
-            if verdict.fatal:
-                self._fatal = verdict
+            if verdict.fatal or verdict.absent:
+                self._lacking = verdict
             if workers is not None:
                 verdict = workers.failed(call, verdict, stuck)
             if not isinstance(error, Exception):

@@ -47,6 +47,8 @@ class Withdrawal(Message):
 
 
 class Result(Message):
+    """A closed round: each rank's body, or None if a decisive offer came first."""
+
     type: Literal["result"] = "result"
     call: int
     round: int
@@ -69,11 +71,14 @@ class Abort(Message):
 
 
 class Verdict(Message):
+    """Why a call failed, and what became of the workers. It is the same for all ranks."""
+
     type: Literal["verdict"] = "verdict"
     call: int
     failures: tuple[Failure, ...]
     workers: dict[int, WorkerState]
-    fatal: bool  # A rank is lost, so no later call can work.
+    fatal: bool  # A rank has died, so no later call can work.
+    absent: tuple[int, ...] = ()  # Ranks that were waited for in vain. They may yet come back.
 
 
 ToReferee = Offer | Beat | Status | Withdrawal

@@ -1,4 +1,20 @@
-"""Closes rounds and rules on failures, so that all ranks see one outcome. No sockets, and no clock of its own."""
+"""Closes rounds and rules on failures, so that all ranks see one outcome of each collective call.
+
+Theory of operation. Ranks number their calls alike, and the rounds within a call. The referee has no sockets and no
+clock: it is given each rank's messages and the time, and all that it returns goes to every rank. A call is
+
+    open ──(a Status; Offers on different topics; a Beat after a death; a rank has withdrawn)──▶ aborted ──▶ ruled
+
+- Open: when every rank has made its `Offer` for a round, or one a decisive offer, all get the `Result`. Waiting ranks
+  send `Beat`s, and a `Pulse` tells them whether any rank is getting anywhere.
+- Aborted: an `Abort` has gone out, and no round of this call or of an earlier one will close. Each rank answers with
+  its `Status`.
+- Ruled: the `Verdict` goes out when all living ranks have answered, or `VERDICT_S` after the abort.
+
+A verdict lists causes, and leaves out symptoms such as a broken collective. If ranks only waited in vain, it blames
+those that have not answered, as `absent`. Absence is not remembered: such a rank finds the verdict when it reaches that
+call, fails it as the others did, and meets them in the next. A death is remembered, and makes all verdicts `fatal`.
+"""
 
 from dataclasses import dataclass, field
 from typing import get_args
@@ -19,11 +35,12 @@ from checkpoint_engine.cluster.messages import (
 from checkpoint_engine.errors import Failure, FailureKind
 
 VERDICT_S = 1.0
-"""How long a failed call waits to hear from every rank."""
+"""How long an aborted call waits to hear from every rank."""
 
-_INQUEST_AFTER_DEATH_S = 0.5
-_FOREVER = 1 << 62
-GONE = "its process exited, or it closed its server"
+_VERDICT_AFTER_DEATH_S = 0.5
+_LAST_ROUND = 1 << 62
+SYMPTOMS = ("network", "stalled")
+GONE = "its process exited, or it closed its server (a job that has lost a rank needs new servers)"
 SILENT = (
     "it is frozen, cut off, or never reached this call, and the others waited as long as they were allowed "
     "(to wait longer, raise timeout= or PS_TIMEOUT_SECONDS)"
@@ -31,66 +48,56 @@ SILENT = (
 
 
 @dataclass
-class _FailedCall:
-    opened_at: float
+class _AbortedCall:
+    since: float
     statuses: dict[int, Status] = field(default_factory=dict)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)  # Those that the referee found itself.
 
 
 class Referee:
-    """Each method returns messages for all ranks."""
+    """The state machine above. Call `hear` for each message, and `rule` now and then while `deliberating`."""
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._rounds: dict[tuple[int, int], dict[int, Offer]] = {}
-        self._closed = (-1, 0)
-        self._inquests: dict[int, _FailedCall] = {}
-        self._gone: dict[int, tuple[FailureKind, str]] = {}
+        self._closed = (-1, 0)  # The last call and round that take no more offers.
+        self._aborted: dict[int, _AbortedCall] = {}
+        self._dead: set[int] = set()
         self._withdrawn: dict[int, Withdrawal] = {}
         self._progress = 0
         self._pulsed_at = 0.0
 
     @property
     def deliberating(self) -> bool:
-        return bool(self._inquests)
+        """Whether a verdict is still to come."""
+        return bool(self._aborted)
 
     def lose(self, rank: int) -> None:
-        self._gone.setdefault(rank, ("died", GONE))
+        """The rank's process or its connection has ended."""
+        self._dead.add(rank)
 
     def hear(self, rank: int, message: ToReferee, now: float) -> list[ToRank]:
-        replies: list[ToRank] = []
+        """Take a rank's message. `now` is in seconds, on any clock that does not run backward."""
         if isinstance(message, Withdrawal):
             self._withdrawn[rank] = message
             return []
         if isinstance(message, Offer):
-            replies += self._offer(rank, message, now)
+            replies = self._offer(rank, message, now)
         elif isinstance(message, Beat):
-            self._progress += message.progressed
-            for dead in message.dead:
-                self.lose(dead)
-            if self._gone:
-                replies += self._abort(message.call, False, now)
-            elif now - self._pulsed_at >= TICK_S / 2:
-                self._pulsed_at = now
-                replies.append(Pulse(progress=self._progress))  # It also shows who can no longer be reached.
+            replies = self._beat(message, now)
         else:
-            stalled = message.failure is not None and message.failure.kind == "stalled"
-            replies += self._abort(message.call, stalled, now)
-            if inquest := self._inquests.get(message.call):
-                inquest.statuses[rank] = message
-        return replies + self._mind_withdrawals(message.call, now) + self.rule(now)
+            replies = self._status(rank, message, now)
+        return replies + self._answer_for_withdrawn(message.call, now) + self.rule(now)
 
-    def _mind_withdrawals(self, call: int, now: float) -> list[ToRank]:
-        replies: list[ToRank] = []
-        for rank, withdrawal in self._withdrawn.items():
-            if call <= withdrawal.call:
-                replies += self._abort(call, False, now)
-                if inquest := self._inquests.get(call):
-                    failure = withdrawal.failure
-                    inquest.statuses.setdefault(
-                        rank, Status(call=call, step=failure.step, failure=failure, worker=None)
-                    )
-        return replies
+    def rule(self, now: float) -> list[ToRank]:
+        """The verdicts that are due."""
+        verdicts: list[ToRank] = []
+        for call, aborted in list(self._aborted.items()):
+            silent = set(range(self._world_size)) - set(aborted.statuses) - self._dead
+            died = self._dead or any(s.failure and s.failure.kind == "died" for s in aborted.statuses.values())
+            if not silent or now - aborted.since >= (_VERDICT_AFTER_DEATH_S if died else VERDICT_S):
+                verdicts.append(self._verdict(call, self._aborted.pop(call), silent))
+        return verdicts
 
     def _offer(self, rank: int, offer: Offer, now: float) -> list[ToRank]:
         key = (offer.call, offer.round)
@@ -101,7 +108,7 @@ class Referee:
         if first.topic != offer.topic:
             replies = self._abort(offer.call, False, now)
             cause = f"ranks made different calls: it is in {offer.topic}, but rank {first_rank} in {first.topic}"
-            self._inquests[offer.call].failures.append(Failure(rank, "rank", "disagreement", "begin", cause))
+            self._aborted[offer.call].failures.append(Failure(rank, "rank", "disagreement", "begin", cause))
             return replies
         offers[rank] = offer
         if len(offers) < self._world_size and not offer.decisive:
@@ -110,42 +117,57 @@ class Referee:
         bodies = [offers[rank].body if rank in offers else None for rank in range(self._world_size)]
         return [Result(call=offer.call, round=offer.round, bodies=bodies)]
 
+    def _beat(self, beat: Beat, now: float) -> list[ToRank]:
+        self._progress += beat.progressed
+        self._dead.update(beat.dead)
+        if self._dead:
+            return self._abort(beat.call, False, now)
+        if now - self._pulsed_at < TICK_S / 2:
+            return []
+        self._pulsed_at = now
+        return [Pulse(progress=self._progress)]  # Sending it also shows who can no longer be reached.
+
+    def _status(self, rank: int, status: Status, now: float) -> list[ToRank]:
+        replies = self._abort(status.call, status.failure is not None and status.failure.kind == "stalled", now)
+        if aborted := self._aborted.get(status.call):
+            aborted.statuses[rank] = status
+        return replies
+
+    def _answer_for_withdrawn(self, call: int, now: float) -> list[ToRank]:
+        replies: list[ToRank] = []
+        for rank, withdrawal in self._withdrawn.items():
+            if call <= withdrawal.call:
+                replies += self._abort(call, False, now)
+                if aborted := self._aborted.get(call):
+                    status = Status(call=call, step=withdrawal.failure.step, failure=withdrawal.failure, worker=None)
+                    aborted.statuses.setdefault(rank, status)
+        return replies
+
     def _close(self, key: tuple[int, int]) -> None:
         self._closed = key
         self._rounds = {other: offers for other, offers in self._rounds.items() if other > key}
 
     def _abort(self, call: int, stalled: bool, now: float) -> list[ToRank]:
-        if (call, _FOREVER) <= self._closed:
+        if (call, _LAST_ROUND) <= self._closed:
             return []
-        self._close((call, _FOREVER))
-        self._inquests[call] = _FailedCall(now)
+        self._close((call, _LAST_ROUND))
+        self._aborted[call] = _AbortedCall(now)
         return [Abort(call=call, stalled=stalled)]
 
-    def rule(self, now: float) -> list[ToRank]:
-        verdicts: list[ToRank] = []
-        for call, inquest in list(self._inquests.items()):
-            silent = set(range(self._world_size)) - set(inquest.statuses) - set(self._gone)
-            if not silent or now - inquest.opened_at >= (_INQUEST_AFTER_DEATH_S if self._death(inquest) else VERDICT_S):
-                verdicts.append(self._verdict(call, self._inquests.pop(call), silent))
-        return verdicts
-
-    def _death(self, inquest: _FailedCall) -> bool:
-        failures = [status.failure for status in inquest.statuses.values()]
-        return bool(self._gone) or any(failure and failure.kind == "died" for failure in failures)
-
-    def _verdict(self, call: int, inquest: _FailedCall, silent: set[int]) -> Verdict:
-        statuses = inquest.statuses
-        failures = inquest.failures + [status.failure for status in statuses.values() if status.failure]
-        causes = [failure for failure in failures if failure.kind not in ("network", "stalled")]
-        if not causes and not self._gone and any(failure.kind == "stalled" for failure in failures):
-            self._gone.update(dict.fromkeys(silent, ("timeout", SILENT)))
+    def _verdict(self, call: int, aborted: _AbortedCall, silent: set[int]) -> Verdict:
+        statuses = aborted.statuses
+        failures = aborted.failures + [status.failure for status in statuses.values() if status.failure]
+        causes = [failure for failure in failures if failure.kind not in SYMPTOMS]
         step = next((status.step for status in statuses.values()), "begin")
-        for rank, (kind, cause) in self._gone.items():
+        for rank in sorted(self._dead):
             if rank not in statuses or not causes:  # One that gave its reason and then exited is explained.
-                causes.append(Failure(rank, "rank", kind, step, cause))
+                causes.append(Failure(rank, "rank", "died", step, GONE))
+        absent = sorted(silent) if not causes and any(failure.kind == "stalled" for failure in failures) else []
+        causes += [Failure(rank, "rank", "timeout", step, SILENT) for rank in absent]
         return Verdict(
             call=call,
             failures=tuple(sorted(causes or failures, key=lambda f: get_args(FailureKind).index(f.kind))),
             workers={rank: status.worker for rank, status in statuses.items() if status.worker},
-            fatal=bool(self._gone),
+            fatal=bool(self._dead),
+            absent=tuple(absent),
         )

@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 
-from checkpoint_engine import ParameterServer, errors, update_weights_from_ipc
+from checkpoint_engine import ParameterServer, errors, read_checkpoint, update_weights_from_ipc
 from checkpoint_engine.base import wire
 from checkpoint_engine.delivery.worker.receiver import Loader, receive
 from checkpoint_engine.devices import host
@@ -116,12 +116,58 @@ def test_a_busy_port_is_named():
         ParameterServer(rank=0, world_size=2, master_port=taken.getsockname()[1], device="cpu")
 
 
-@pytest.mark.parametrize("absent", [0, 1])
-def test_a_rank_never_reaches_the_call(pair, absent):
-    error = pair.ranks[1 - absent].submit(update, "a", timeout=0.5).outcome()[1]
-    all_are([error], errors.PeerTimeoutError, f"rank {absent}, at step 'begin'", "never reached", "timeout=")
+@pytest.mark.parametrize("late", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_rank_that_comes_too_late_fails_that_call_and_joins_the_next(job, late):
+    pair = job(2)
+    pair.register("a", part)
+    error = pair.ranks[1 - late].submit(update, "a", timeout=0.3).outcome()[1]
+    all_are([error], errors.PeerTimeoutError, f"rank {late}, at step 'begin'", "never reached", "timeout=")
     assert error.workers == UNTOUCHED
-    all_are([pair.ranks[absent].submit(update, "a").outcome()[1]], errors.PeerTimeoutError, "never reached")
+    all_are([pair.ranks[late].submit(update, "a").outcome()[1]], errors.PeerTimeoutError, "never reached")
+    assert pair.update("a") == EXPECTED
+
+
+def publish_step(state, step, timeout=60):
+    """Under one name for all steps, so that only the order of the calls tells them apart."""
+    got, tensors = {}, model(step, prefix=f"r{state.rank}.")
+    state.ps.publish("policy", tensors, lambda paths: got.update(load(paths[state.rank][1])), timeout=timeout)
+    return got
+
+
+def test_a_late_call_is_never_paired_with_a_later_one_of_the_others(job):
+    early, late = job(2, workers=[None] * 2).ranks
+    all_are([early.submit(publish_step, 1, 0.3).outcome()[1]], errors.PeerTimeoutError, "rank 1")
+    waiting = early.submit(publish_step, 2)
+    all_are([late.submit(publish_step, 1).outcome()[1]], errors.PeerTimeoutError, "never reached")
+    second = fingerprints({**model(2, prefix="r0."), **model(2, prefix="r1.")})
+    assert [late.run(publish_step, 2), waiting.result()] == [second, second]
+
+
+@pytest.mark.parametrize("frozen", [pytest.param(0, marks=pytest.mark.slow), 1])
+def test_a_frozen_rank_is_named_by_every_call_and_catches_up_when_it_thaws(job, frozen):
+    pair = job(2, workers=[None] * 2)
+    victim, other = pair.ranks[frozen], pair.ranks[1 - frozen]
+    os.kill(victim.pid, signal.SIGSTOP)
+    for step in (1, 2):
+        all_are([other.submit(publish_step, step, 0.2).outcome()[1]], errors.PeerTimeoutError, f"rank {frozen}, at")
+    os.kill(victim.pid, signal.SIGCONT)
+    for step in (1, 2):
+        assert isinstance(victim.submit(publish_step, step).outcome()[1], errors.PeerTimeoutError)
+    assert pair.each(publish_step, 3) == [fingerprints({**model(3, prefix="r0."), **model(3, prefix="r1.")})] * 2
+
+
+def test_the_save_after_one_that_a_rank_was_late_for_works(job, tmp_path):
+    def save(state, folder, timeout=60):
+        return state.ps.save("a", folder, timeout=timeout).result()
+
+    pair = job(2, workers=[None] * 2)
+    pair.register("a", part)
+    pair.each(save, tmp_path / "first")
+    raised = [pair.ranks[0].submit(save, tmp_path / "late", 0.3).outcome()[1]]
+    raised.append(pair.ranks[1].submit(save, tmp_path / "late").outcome()[1])
+    all_are(raised, errors.PeerTimeoutError, "rank 1", "never reached")
+    pair.each(save, tmp_path / "next")
+    assert fingerprints(read_checkpoint(tmp_path / "next")[0]) == EXPECTED[0]
 
 
 @pytest.mark.parametrize("victim", [0, 2])
