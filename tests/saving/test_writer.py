@@ -58,6 +58,7 @@ TROUBLES = {
     "failed to start: it exited with 1: .*ImportError: broken": ("raise ImportError('broken')", errors.ResourceError),
     "did not start within 0.2 s": ("import signal; signal.pause()", errors.PeerTimeoutError),
     "killed by signal 9": ("import os; os.pwrite = lambda *_: os.kill(os.getpid(), 9)", errors.PeerDiedError),
+    "ZeroDivisionError": ("import os; os.pwrite = lambda *_: 1 / 0", errors.RemoteError),
     "safetensors: No space left on device": (
         "import os\ndef full(*_): raise OSError(28, os.strerror(28))\nos.pwrite = full",
         errors.ResourceError,
@@ -154,5 +155,35 @@ def test_one_rank_s_mistake_fails_all_and_the_next_save_works(job, tmp_path):
     }.items():
         assert all(cause in str(error) for error in pair.errors(save))
     assert pair.each(lambda state: on_disk(saved(state.ps, "a", tmp_path / "0"))) == [exact(model())] * 2
-    with pytest.raises(errors.PeerTimeoutError, match=r"rank 1, .* never reached this call"):
-        pair.ranks[0].run(lambda state: saved(state.ps, "a", tmp_path / "0", timeout=0.3))
+
+
+@pytest.mark.parametrize(
+    ("busy", "then"),
+    [(1, "late"), (1, "never"), *(pytest.param(0, t, marks=pytest.mark.slow) for t in ("late", "never"))],
+)
+def test_the_next_save_works_after_a_rank_was_busy_past_the_timeout(job, tmp_path, busy, then):
+    pair = job(2)
+    for seed in range(2):
+        pair.register(str(seed), lambda rank, seed=seed: pieces(model(seed), 1, rank, 2))
+    for rank in [1 - busy, busy] if then == "late" else [1 - busy]:
+        with pytest.raises(errors.PeerTimeoutError, match=rf"rank {busy}, .* never reached this call"):
+            pair.ranks[rank].run(lambda state: saved(state.ps, "0", tmp_path, timeout=0.1))
+    for seed in 1, 0:
+        pair.each(lambda state, seed=seed: saved(state.ps, str(seed), tmp_path))
+        assert on_disk(tmp_path) == exact(model(seed))
+
+
+def test_a_scheduler_s_signals_leave_the_writer_to_finish(ps, tmp_path, boot):
+    """They come before the writer's own code has run, and again as it writes."""
+    boot("""
+import os, signal
+def warn():
+    for name in "TERM", "USR1", "USR2", "INT", "HUP":
+        os.kill(os.getpid(), getattr(signal, "SIG" + name))
+warn()
+os.pwrite = lambda *args, real=os.pwrite: warn() or real(*args)
+""")
+    assert on_disk(saved(ps, hold(ps, "a", model()), tmp_path)) == exact(model())
+    pid = writer_pid(ps)
+    ps.close()
+    assert _started(pid) is None
