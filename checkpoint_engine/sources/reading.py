@@ -25,6 +25,8 @@ Task = Callable[[], int]
 
 _THREADS = 16  # Disks and network file systems need many requests in flight, whatever the number of cores.
 _QUEUED = 256
+_BATCH_BYTES = 32 << 20
+_STEP_BYTES = 512 << 10  # What has been read is still in the core's cache when it is hashed.
 
 
 def plan_reads(pieces: list[Stored], region: Region, target: Tensor, path: Path) -> list[Read]:
@@ -83,37 +85,43 @@ def _run(task: Task) -> int:
 
 
 def _tasks(reads: list[Read], verify: bool) -> Iterator[Task]:
-    """A large piece is a task for each block. Small ones go together, since a task costs as much as reading one."""
-    small: list[Read] = []
-    small_bytes = 0
+    """A large piece is a task for each block. The others go in batches, as large as still gives every thread some."""
+    even_share = sum(read.stored.nbytes for read in reads) // (4 * _THREADS)
+    most, batch, batch_bytes = max(regions.BLOCK_BYTES, min(even_share, _BATCH_BYTES)), list[Read](), 0
     for read in reads:
-        if read.stored.nbytes > regions.BLOCK_BYTES:
+        if read.stored.nbytes > most:
             yield from _split(read, verify)
             continue
-        small.append(read)
-        small_bytes += read.stored.nbytes + 1024
-        if small_bytes >= regions.BLOCK_BYTES:
-            yield partial(_read_small, small, verify)
-            small, small_bytes = [], 0
-    if small:
-        yield partial(_read_small, small, verify)
+        batch.append(read)
+        batch_bytes += read.stored.nbytes + 1024
+        if batch_bytes >= most:
+            yield partial(_read_batch, batch, verify)
+            batch, batch_bytes = [], 0
+    if batch:
+        yield partial(_read_batch, batch, verify)
 
 
-def _read_small(reads: list[Read], verify: bool) -> int:
-    """The loop is written for models with a great many tensors."""
+def _read_batch(reads: list[Read], verify: bool) -> int:
+    """The loop is written for models with a great many tensors, each read whole into memory that takes it as it is."""
     for read in reads:
         stored, _, target = read
         if isinstance(target, Tensor) and stored.fill is None and stored.nbytes:
             target = dense_memory(target, stored)
-        if isinstance(target, memoryview) and len(target) == stored.nbytes:
-            digests = stored.digests() if verify and stored.digests else []
-            if len(digests) <= 1:
-                stored.file.read_into(target, stored.offset_bytes)
-                for saved in digests:
-                    _compare(stored, saved, xxhash.xxh3_64(target).hexdigest())
-                continue
-        for task in _split(read, verify):
-            task()
+        whole = isinstance(target, memoryview) and len(target) == stored.nbytes
+        digests = stored.digests() if whole and verify and stored.digests else []
+        if not whole or len(digests) > 1:
+            for task in _split(read, verify):
+                task()
+            continue
+        assert isinstance(target, memoryview)
+        if not digests:
+            stored.file.read_into(target, stored.offset_bytes)
+            continue
+        state = xxhash.xxh3_64()
+        for done in range(0, len(target), _STEP_BYTES):
+            stored.file.read_into(step := target[done : done + _STEP_BYTES], stored.offset_bytes + done)
+            state.update(step)
+        _compare(stored, digests[0], state.hexdigest())
     return sum(read.stored.nbytes for read in reads)
 
 

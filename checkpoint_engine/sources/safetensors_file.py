@@ -47,15 +47,18 @@ class _SavedDigests:
     def of(self, name: str, shape: tuple[int, ...]) -> list[SavedDigest]:
         whole = Region.whole(shape)
         try:
+            listed = self._listed[name]
+            if len(listed) == 1 and listed[0][:2] == [list(whole.start), list(shape)] and all(shape):  # Most are so.
+                return [SavedDigest(name, whole, listed[0][2])]
             found = [
                 SavedDigest(name, Region(tuple(map(index, start)), tuple(map(index, size))), digest)
-                for start, size, digest in self._listed[name]
+                for start, size, digest in listed
             ]
             if all(len(one.region.start) == len(shape) and whole.contains(one.region) for one in found) and (
                 sum(one.region.numel for one in found) == whole.numel
             ):
                 return found
-        except (KeyError, TypeError, ValueError, RecursionError):
+        except (LookupError, TypeError, ValueError, RecursionError):
             pass
         raise VerificationError(
             f"{self._file.path} is damaged: its digests of tensor {name!r} are missing or malformed"

@@ -67,9 +67,8 @@ class FileSource:
             renamed = self._renamed(index)
             self._indexed.append((path, renamed, self._files[first:]))
             first = len(self._files)
-            as_saved = (
-                index.complete_save and renamed.tensors == index.tensors and not any(map(self._cast, index.tensors))
-            )
+            as_saved = index.complete_save and renamed.tensors == index.tensors
+            as_saved = as_saved and not (self._options.dtype and any(map(self._cast, index.tensors)))
             unchanged.append(index.version if as_saved else None)
         self.saved_version = unchanged[0] if len(set(unchanged)) == 1 else None
 
