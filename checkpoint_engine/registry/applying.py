@@ -1,6 +1,6 @@
 """Make a part from a gathered checkpoint and deltas on disk. A rank gets the pieces that it holds of the base."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -25,13 +25,19 @@ def apply_to_base(
     base: Gathered, folders: list[Path], part: Checkpoint, everyone: Replicas, progress: Progress
 ) -> None:
     """Copy this rank's pieces of the base into `part`, and patch them there."""
-    deltas, label = list(map(_delta_at, folders)), repr(base.manifest.name)
+    given, label = list(map(_delta_at, folders)), repr(base.manifest.name)
 
-    def is_first(delta: Delta) -> bool:
-        """Only applying it shows whether it fits the base, since each rank has just a part of that."""
-        return not any(applies_after(delta.tables(), other.tables()) for other in deltas if other is not delta)
+    @cache
+    def earliest() -> Delta | None:
+        """Only applying a delta shows whether it fits the base, since each rank has just a part of that."""
+        made = {delta.saved.version for delta in given if delta.saved.version != delta.saved.base}
+        unmatched = [delta for delta in given if delta.saved.base not in made]
+        for delta in unmatched:
+            if not any(applies_after(delta.tables(), other.tables()) for other in given if other is not delta):
+                return delta
+        return next(iter(unmatched), None)
 
-    deltas = order_deltas(deltas, label, base.manifest.version, is_first)
+    deltas = order_deltas(given, label, base.manifest.version, lambda delta: delta == earliest())
     specs = deltas[-1].tensors()
     with base.lease():
         old = _base_tensors(base, everyone.position, specs)

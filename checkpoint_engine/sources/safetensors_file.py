@@ -8,6 +8,7 @@ from operator import index
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
 from checkpoint_engine.errors import SourceError, VerificationError
 from checkpoint_engine.formats.saved import FORMAT, KEY
@@ -21,9 +22,11 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _Count = Annotated[int, Field(ge=0, lt=1 << 56, strict=True)]
 
 
-class _Described(BaseModel):
+class _Described(TypedDict):
+    """Not a model: there is one for each tensor, and those cost several times as much."""
+
     dtype: str
-    shape: tuple[_Count, ...] = Field(max_length=MAX_DIMS)
+    shape: Annotated[tuple[_Count, ...], Field(max_length=MAX_DIMS)]
     data_offsets: tuple[_Count, _Count]
 
 
@@ -101,12 +104,12 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
     saved = _SavedDigests(file, metadata.get(f"{KEY}.digests", "")) if by_save else None
 
     tensors, kinds, end = [], {}, 0
-    for name, entry in sorted(header.__pydantic_extra__.items(), key=lambda pair: pair[1].data_offsets):
-        if (form := (entry.dtype, entry.shape)) not in kinds:
-            kind = _kind(name, entry)
-            kinds[form] = kind, kind.nbytes
-        kind, nbytes = kinds[form]
-        low, high = entry.data_offsets
+    for name, entry in sorted(header.__pydantic_extra__.items(), key=lambda pair: pair[1]["data_offsets"]):
+        if (spec := (entry["dtype"], entry["shape"])) not in kinds:
+            kind = _kind(name, *spec)
+            kinds[spec] = kind, kind.nbytes
+        kind, nbytes = kinds[spec]
+        low, high = entry["data_offsets"]
         if high - low != nbytes:
             raise _Malformed(f"tensor {name!r} needs {nbytes:,} bytes for its shape, but is given {high - low:,}")
         if low != end:
@@ -120,17 +123,16 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
     return Index(tensors, version=metadata.get(f"{KEY}.version"))
 
 
-def _kind(name: str, entry: _Described) -> Kind:
-    if entry.dtype not in dtypes.CODE_BY_NAME:
-        raise _Malformed(f"tensor {name!r} has dtype {entry.dtype}, which this release of torch lacks")
-    shape = entry.shape
+def _kind(name: str, dtype: str, shape: tuple[int, ...]) -> Kind:
+    if dtype not in dtypes.CODE_BY_NAME:
+        raise _Malformed(f"tensor {name!r} has dtype {dtype}, which this release of torch lacks")
     if prod(max(1, length) for length in shape) >= 1 << 56:
         raise _Malformed(f"tensor {name!r} has an impossible shape, {list(shape)}")
-    if entry.dtype == "F4":
+    if dtype == "F4":
         if not shape or shape[-1] % 2:
             raise _Malformed(f"tensor {name!r} is F4 of shape {list(shape)}; torch needs an even last dimension")
         shape = (*shape[:-1], shape[-1] // 2)
-    return Kind.whole(dtypes.CODE_BY_NAME[entry.dtype], shape)
+    return Kind.whole(dtypes.CODE_BY_NAME[dtype], shape)
 
 
 def not_weights(opening: bytes) -> str | None:

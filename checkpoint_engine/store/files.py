@@ -14,7 +14,8 @@ from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
-from checkpoint_engine.layout.holdings import Holdings
+from checkpoint_engine.layout.holdings import Holdings, Kind
+from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources import folder, nesting
 from checkpoint_engine.sources.formats import index_paths
 from checkpoint_engine.sources.options import Options
@@ -171,12 +172,14 @@ class FileSource:
         if not (self._unread or self._unchecked):
             return
         view, reads = arena.numpy().data, [Read(tensor, tensor.region, None) for tensor in self._unchecked]
+        regions: dict[Kind, Region] = {}  # A model has few kinds, however many tensors.
         for tensor, dtype, offset in self._unread:
+            region = regions.get(tensor.kind) or regions.setdefault(tensor.kind, tensor.region)
             if tensor.dense and dtypes.CODE[dtype] == tensor.kind.dtype:
-                reads.append(Read(tensor, tensor.region, view[offset : offset + tensor.nbytes]))
+                reads.append(Read(tensor, region, view[offset : offset + tensor.nbytes]))
             elif tensor.nbytes:
-                target = arena[offset:][: tensor.region.numel * dtype.itemsize].view(dtype).view(tensor.kind.size)
-                reads.append(Read(tensor, tensor.region, target))
+                target = arena[offset:][: region.numel * dtype.itemsize].view(dtype).view(tensor.kind.size)
+                reads.append(Read(tensor, region, target))
         read_all(reads, progress)
         self.check_unchanged()
         self._unread, self._unchecked = [], []

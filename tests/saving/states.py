@@ -1,11 +1,17 @@
 """Nested state, and its exact comparison."""
 
+import pytest
 import torch
 
 from checkpoint_engine import Piece, read_checkpoint
 from checkpoint_engine.sources import nesting
 from tests.support.actors import WAIT_S
 from tests.support.tensors import fingerprints, model, noise
+
+
+def slow(*values):
+    """A case of a parametrised test that the quick suite leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def training_state(seed=0):

@@ -14,7 +14,7 @@ from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.saving import coordinator
 from checkpoint_engine.saving.messages import SaveSpec, encode_path
 from checkpoint_engine.saving.writer import main as writer
-from tests.saving.states import contents, exact, hold, on_disk, saved, training_state
+from tests.saving.states import contents, exact, hold, on_disk, saved, slow, training_state
 from tests.support.actors import WAIT_S
 from tests.test_inputs import INDEX
 
@@ -110,7 +110,7 @@ def kill_everywhere(state, place, case):
     return outcomes
 
 
-@pytest.mark.parametrize("case", ["first", "the same extra files", "other extra files"])
+@pytest.mark.parametrize("case", [slow("first"), "the same extra files", slow("other extra files")])
 def test_a_kill_at_every_step(actors, shm, case):
     outcomes = actors.start().run(kill_everywhere, shm, case)
     assert outcomes == sorted(outcomes)

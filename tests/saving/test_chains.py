@@ -10,7 +10,7 @@ import torch
 
 from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint
 from checkpoint_engine.sources import chain, deltas
-from tests.saving.states import contents, exact, flat, hold, on_disk, saved, stepped
+from tests.saving.states import contents, exact, flat, hold, on_disk, saved, slow, stepped
 from tests.saving.test_damage import damaged
 from tests.saving.test_deltas import FIXTURES, fixture_state
 from tests.support.files import write_folder
@@ -56,6 +56,7 @@ def test_the_fiftieth_delta_in_one_call_and_any_order(ps, folders):
         gathered = ps._runtime.registry.find(name)
         assert (gathered.manifest.version, gathered.checkpoint.outline) == (version_of(folders[-1]), {"step": STEPS})
         assert delivered(ps, name) == flat(last)
+    assert round_trip(ps, files=folders[3:0:-1], base=hold(ps, "a copy", state_at(0))) == flat(state_at(3))
     assert delivered(ps, "0") == flat(state_at(0))
 
 
@@ -112,8 +113,9 @@ def test_gaps_and_forks_are_refused_before_anything_is_read(ps, folders):
         for restore in read_checkpoint, lambda paths: ps.register_checkpoint("a", paths):
             with pytest.raises(errors.SourceError, match=cause):
                 restore(paths)
-    with pytest.raises(errors.SourceError, match=f"gap after {folders[1]}"):
-        ps.register_checkpoint("a", [folders[1], folders[3]], base="0")
+    for base in "0", hold(ps, "a copy", state_at(0)):
+        with pytest.raises(errors.SourceError, match=f"gap after {folders[1]}"):
+            ps.register_checkpoint("a", [folders[1], folders[3]], base=base)
     with pytest.raises(errors.UsageError, match="unlink_files"):
         ps.register_checkpoint("a", folders[:2], unlink_files=True)
     with pytest.raises(errors.UsageError, match="a base and its deltas"):
@@ -173,7 +175,7 @@ def test_a_chain_of_format_1():
     assert on_disk([FIXTURES / "delta-1", FIXTURES / "whole-1"]) == exact(fixture_state(1))
 
 
-@pytest.mark.parametrize("way", ["the same job", pytest.param("restored", marks=pytest.mark.slow), "from a copy"])
+@pytest.mark.parametrize("way", ["the same job", slow("restored"), slow("from a copy")])
 def test_a_delta_never_replaces_its_own_base(ps, tmp_path, way):
     whole = saved(ps, hold(ps, "0", state_at(0)), tmp_path / "0")
     first = saved(ps, hold(ps, "1", state_at(1)), tmp_path / "1", base="0")

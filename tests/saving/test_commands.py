@@ -70,6 +70,7 @@ def test_diff_foretells_the_delta(ps, tmp_path, command):
     assert "22 of 2,112 elements" in command("diff", tmp_path / "old.pt", whole)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(command):
     rows = command("bench", "--suite", "persistence", "--scale", "0.001", "--repeats", "1", "--json")["rows"]
     assert [row["target"] for row in rows] == [0.02, 10, 1.2, 1, 0.05]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint
 from checkpoint_engine.layout import regions
-from tests.saving.states import exact, hold, saved
+from tests.saving.states import exact, hold, saved, slow
 from tests.saving.test_deltas import FIXTURES, fixture_state
 from tests.support.jobs import delivered, load
 from tests.support.tensors import fingerprints, model, noise
@@ -63,7 +63,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("where", "name", "at"), [("tmp_path", "w2", 77), ("shm", "w2", 0), ("shm", "large", -1)])
+@pytest.mark.parametrize(("where", "name", "at"), [("tmp_path", "w2", 77), slow("shm", "w2", 0), ("shm", "large", -1)])
 def test_every_way_of_reading_names_the_tensor(ps, sound, request, way, where, name, at):
     folder = damaged(sound, request.getfixturevalue(where), name, at)
     with pytest.raises(errors.VerificationError, match=f"{shard_of(folder).name} is damaged: tensor '{name}' differs"):

@@ -5,7 +5,7 @@ import resource
 import pytest
 
 from checkpoint_engine import errors
-from tests.saving.states import exact, on_disk, saved
+from tests.saving.states import exact, on_disk, saved, slow
 from tests.support.files import write_folder
 from tests.support.jobs import load
 from tests.support.tensors import fingerprints, model
@@ -26,10 +26,7 @@ def publish(state, name, source):
     return got[0]
 
 
-@pytest.mark.parametrize(
-    ("shards", "route"),
-    [(200, "direct"), *(pytest.param(1000, r, marks=pytest.mark.slow) for r in ("direct", "streamed"))],
-)
+@pytest.mark.parametrize(("shards", "route"), [(200, "direct"), slow(1000, "direct"), slow(1000, "streamed")])
 def test_a_soft_limit_is_no_obstacle(job, shm, tmp_path, shards, route):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 10 * shards:
         pytest.skip("the hard limit on open files is too low")

@@ -119,6 +119,7 @@ def test_any_region_in_blocks_of_any_size(tmp_path_factory, data):
     assert torch.equal(piece.tensor, expected)
 
 
+@pytest.mark.slow
 def test_dtensors_read_their_regions_and_ranks_their_files(job, tmp_path):
     def run(state):
         state.ps.init_process_group()

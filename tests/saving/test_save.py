@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from checkpoint_engine import Piece, errors
 from checkpoint_engine.cli import main
 from checkpoint_engine.saving import coordinator
-from tests.saving.states import contents, exact, flat, hold, on_disk, pieces, saved, training_state
+from tests.saving.states import contents, exact, flat, hold, on_disk, pieces, saved, slow, training_state
 from tests.support.actors import WAIT_S
 from tests.support.files import write_folder
 from tests.support.jobs import load
@@ -40,12 +40,13 @@ def test_the_library_reads_every_dtype_from_sharded_files(ps, tmp_path, shm, mon
     assert main(["inspect", "--verify", str(folder)]) == 0
 
 
-@pytest.mark.parametrize("state", [training_state(), {}, {"epoch": 3, 'a "key"': {1: {2.5}, "$": b"\xff"}}])
+@pytest.mark.parametrize("state", [training_state(), slow({}), {"epoch": 3, 'a "key"': {1: {2.5}, "$": b"\xff"}}])
 def test_nesting_and_values_come_back(ps, tmp_path, state):
     assert on_disk(saved(ps, hold(ps, "b", state), tmp_path)) == exact(state)
     assert round_trip(ps, files=tmp_path) == flat(state)
 
 
+@pytest.mark.slow
 def test_transformers_loads_the_folder(ps, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, n_positions=8)

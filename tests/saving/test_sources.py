@@ -78,6 +78,7 @@ def test_views_and_older_model_folders(ps, tmp_path):
     assert round_trip(ps, files=tmp_path) == fingerprints({"t": base.T, **model()})
 
 
+@pytest.mark.slow
 def test_ranks_divide_a_dcp_folder_and_take_their_own_files(job, tmp_path):
     def save(state):
         state.ps.init_process_group()

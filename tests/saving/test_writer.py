@@ -14,7 +14,7 @@ import pytest
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.base.process import _started
 from checkpoint_engine.saving import writer_process as handle
-from tests.saving.states import contents, exact, hold, on_disk, pieces, saved
+from tests.saving.states import contents, exact, hold, on_disk, pieces, saved, slow
 from tests.support.actors import WAIT_S, wait_until
 from tests.support.tensors import model
 
@@ -66,7 +66,7 @@ TROUBLES = {
 }
 
 
-@pytest.mark.parametrize("cause", TROUBLES)
+@pytest.mark.parametrize("cause", [cause if "No space" in cause else slow(cause) for cause in TROUBLES])
 def test_trouble_reaches_the_future_and_the_next_save_works(ps, tmp_path, boot, monkeypatch, cause):
     with ParameterServer(device="cpu") as other:
         before = contents(saved(other, hold(other, "a", model()), tmp_path))
@@ -80,6 +80,7 @@ def test_trouble_reaches_the_future_and_the_next_save_works(ps, tmp_path, boot, 
     assert on_disk(saved(ps, "b", tmp_path)) == exact(model(1))
 
 
+@pytest.mark.slow
 def test_the_kernel_refuses_a_write_or_the_folder_is_taken(ps, tmp_path):
     before = contents(saved(ps, hold(ps, "a", model()), tmp_path))
     resource.prlimit(writer_pid(ps), resource.RLIMIT_FSIZE, (10_000, 10_000))
@@ -110,6 +111,7 @@ def test_close_waits_for_saves_whose_callbacks_use_the_server(ps, tmp_path):
     assert (on_disk(future.result(0)), on_disk(last.result(0))) == (exact(model()), exact(model(1)))
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once_and_its_exit_waits(tmp_path):
     (script := tmp_path / "train.py").write_text(f"""
 import torch, checkpoint_engine
@@ -124,7 +126,7 @@ ps.save("a", {str(tmp_path / "m")!r})
     assert list(on_disk(tmp_path / "m")) == ["w"]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [slow(0), 1])
 def test_a_dead_rank_fails_every_future_and_takes_its_writer_along(job, tmp_path, victim):
     folder, pair = tmp_path / "m", job(2)
     for seed in range(2):
@@ -157,10 +159,7 @@ def test_one_rank_s_mistake_fails_all_and_the_next_save_works(job, tmp_path):
     assert pair.each(lambda state: on_disk(saved(state.ps, "a", tmp_path / "0"))) == [exact(model())] * 2
 
 
-@pytest.mark.parametrize(
-    ("busy", "then"),
-    [(1, "late"), (1, "never"), *(pytest.param(0, t, marks=pytest.mark.slow) for t in ("late", "never"))],
-)
+@pytest.mark.parametrize(("busy", "then"), [(1, "never"), slow(1, "late"), slow(0, "late"), slow(0, "never")])
 def test_the_next_save_works_after_a_rank_was_busy_past_the_timeout(job, tmp_path, busy, then):
     pair = job(2)
     for seed in range(2):
