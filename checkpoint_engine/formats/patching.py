@@ -152,6 +152,8 @@ def _compress_planes(column: NDArray[Any], compressor: zstandard.ZstdCompressor)
 
 
 class _Reader:
+    """Takes the fields of a patch in order, and refuses one that ends early."""
+
     def __init__(self, patch: bytes | memoryview) -> None:
         self.left = memoryview(patch)
         self._decompressor = zstandard.ZstdDecompressor()

@@ -52,7 +52,7 @@ def index_folder(folder: Path, open_file: Callable[[Path], OpenFile]) -> Index:
         metadata = _Unpickler(io.BytesIO(file.read(0, file.nbytes))).load()
         if not isinstance(metadata, Metadata):
             raise TypeError("it holds something else")
-        chunks = _Folder(folder, metadata, open_file)
+        chunks = _ChunkReader(folder, metadata, open_file)
         flat = {name: chunks.value(name, entry, file) for name, entry in metadata.state_dict_metadata.items()}
         paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
         index = index_state(unflatten_state_dict(flat, {name: paths.get(name, (name,)) for name in flat}), file)
@@ -65,7 +65,9 @@ def index_folder(folder: Path, open_file: Callable[[Path], OpenFile]) -> Index:
     return index._replace(version=version if isinstance(version, str) else None)
 
 
-class _Folder:
+class _ChunkReader:
+    """The open files of a DCP checkpoint, and DCP's own reader pointed at them."""
+
     def __init__(self, folder: Path, metadata: Metadata, open_file: Callable[[Path], OpenFile]) -> None:
         self._reader = FileSystemReader(folder)
         self._files: dict[MetadataIndex, OpenFile] = {}
@@ -105,8 +107,8 @@ class _Folder:
         )
 
     def _read(self, index: MetadataIndex, target: Tensor | None, start: tuple[int, ...]) -> bytes:
-        form, size = (LoadItemType.BYTE_IO, ()) if target is None else (LoadItemType.TENSOR, target.shape)
-        item = ReadItem(form, index, torch.Size([0] * len(size)), index, torch.Size(start), torch.Size(size))
+        item_type, size = (LoadItemType.BYTE_IO, ()) if target is None else (LoadItemType.TENSOR, target.shape)
+        item = ReadItem(item_type, index, torch.Size([0] * len(size)), index, torch.Size(start), torch.Size(size))
         planner: Any = _Planner(target)
         try:
             self._reader.read_data(LoadPlan([item]), planner).wait()

@@ -14,6 +14,8 @@ Rename = Callable[[str], str | None] | Mapping[str, str | None]
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one registration, checked. `ParameterServer.register_checkpoint` explains each."""
+
     use_shared_memory_pool: bool = False
     use_inplace_pin_memory: bool = True
     unlink_files: bool = False

@@ -53,6 +53,8 @@ def read_checkpoint(
 
 
 class _Selection:
+    """Matches a template with what is stored. It collects the `reads` that will fill it, and the `missing` keys."""
+
     def __init__(self, reader: Reader, device: torch.device) -> None:
         self._reader, self._device = reader, device
         self.reads: list[Read] = []

@@ -12,7 +12,7 @@ from torch import Tensor
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.regions import Region
-from checkpoint_engine.sources.formats import index_paths
+from checkpoint_engine.sources.indexing import index_paths
 from checkpoint_engine.sources.reading import plan_reads, read_all
 from checkpoint_engine.sources.stored import OpenFile, Read, Stored
 

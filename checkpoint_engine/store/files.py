@@ -17,7 +17,7 @@ from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources import folder, nesting
-from checkpoint_engine.sources.formats import index_paths
+from checkpoint_engine.sources.indexing import index_paths
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.reading import read_all
 from checkpoint_engine.sources.shards import Replicas

@@ -26,7 +26,7 @@ class Pool:
         self._takes = 0
         self._idle_takes = IDLE_TAKES
         self._freed_at: int | None = None  # The takes so far, when an arena was last freed for being passed over.
-        self._sweeping = False
+        self._sweeper: threading.Thread | None = None
 
     def take(self, expected_bytes: int | None) -> Arena:
         """The smallest arena that is large enough. Failing that, or if the size is unknown, the largest.
@@ -60,9 +60,8 @@ class Pool:
             if arena in self._lent:
                 self._lent.remove(arena)
                 self._idle[arena] = self._takes, time.monotonic()
-                if len(self._idle) > 1 and not self._sweeping:
-                    self._sweeping = True
-                    start_loop("pool", self._sweep)
+                if len(self._idle) > 1 and self._sweeper is None:
+                    self._sweeper = start_loop("pool", self._sweep)
                 return
         arena.close()
 
@@ -78,14 +77,17 @@ class Pool:
                         del self._idle[oldest]
                         oldest.close()
             finally:
-                self._sweeping = False
+                self._sweeper = None
 
     def clear(self) -> None:
         with self._changed:
             idle, self._idle, self._lent = self._idle, {}, set()
+            sweeper = self._sweeper
             self._changed.notify()
         for arena in idle:
             arena.close()
+        if sweeper is not None:
+            sweeper.join(1)  # It has nothing left to wait for.
 
 
 def _nbytes(arena: Arena) -> int:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
@@ -88,7 +87,7 @@ def pool():
     pool = pools.Pool(CpuDevice())
     yield pool
     pool.clear()
-    wait_until(lambda: all(thread.name != "checkpoint-engine-pool" for thread in threading.enumerate()))
+    wait_until(lambda: pool._sweeper is None, "the pool's thread to end")
 
 
 def use(pool, count):
