@@ -14,7 +14,7 @@ import pytest
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.base.process import _started
 from checkpoint_engine.saving import writer_process as handle
-from tests.saving.states import contents, exact, hold, on_disk, pieces, saved
+from tests.saving.states import contents, exact, hold, on_disk, pieces, saved, slow
 from tests.support.actors import WAIT_S, wait_until
 from tests.support.tensors import model
 
@@ -24,10 +24,9 @@ def writer_pid(ps):
 
 
 def hangs_in_writing(sign):
-    """It ignores SIGTERM, and writes its pid to `sign` when it has got there."""
+    """It writes its pid to `sign` when it has got there."""
     return f"""
 import os, pathlib, signal
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
 def hang(*_):
     pathlib.Path({str(sign)!r}).write_text(f"{{os.getpid()}}.")
     signal.pause()
@@ -59,6 +58,7 @@ TROUBLES = {
     "failed to start: it exited with 1: .*ImportError: broken": ("raise ImportError('broken')", errors.ResourceError),
     "did not start within 0.2 s": ("import signal; signal.pause()", errors.PeerTimeoutError),
     "killed by signal 9": ("import os; os.pwrite = lambda *_: os.kill(os.getpid(), 9)", errors.PeerDiedError),
+    "ZeroDivisionError": ("import os; os.pwrite = lambda *_: 1 / 0", errors.RemoteError),
     "safetensors: No space left on device": (
         "import os\ndef full(*_): raise OSError(28, os.strerror(28))\nos.pwrite = full",
         errors.ResourceError,
@@ -66,7 +66,7 @@ TROUBLES = {
 }
 
 
-@pytest.mark.parametrize("cause", TROUBLES)
+@pytest.mark.parametrize("cause", [cause if "No space" in cause else slow(cause) for cause in TROUBLES])
 def test_trouble_reaches_the_future_and_the_next_save_works(ps, tmp_path, boot, monkeypatch, cause):
     with ParameterServer(device="cpu") as other:
         before = contents(saved(other, hold(other, "a", model()), tmp_path))
@@ -80,6 +80,7 @@ def test_trouble_reaches_the_future_and_the_next_save_works(ps, tmp_path, boot, 
     assert on_disk(saved(ps, "b", tmp_path)) == exact(model(1))
 
 
+@pytest.mark.slow
 def test_the_kernel_refuses_a_write_or_the_folder_is_taken(ps, tmp_path):
     before = contents(saved(ps, hold(ps, "a", model()), tmp_path))
     resource.prlimit(writer_pid(ps), resource.RLIMIT_FSIZE, (10_000, 10_000))
@@ -94,7 +95,6 @@ def test_the_kernel_refuses_a_write_or_the_folder_is_taken(ps, tmp_path):
 
 def test_close_gives_up_on_a_hung_writer_and_kills_it(ps, tmp_path, boot, monkeypatch):
     boot(hangs_in_writing(tmp_path / "sign"))
-    monkeypatch.setattr(handle, "_GRACE_S", 0.5)
     futures = [ps.save(hold(ps, "a", model()), tmp_path / "m"), ps.save(Future(), tmp_path / "n")]
     pid = hung(tmp_path / "sign")
     monkeypatch.setenv("PS_WRITER_SHUTDOWN_SECONDS", "0.2")
@@ -111,6 +111,7 @@ def test_close_waits_for_saves_whose_callbacks_use_the_server(ps, tmp_path):
     assert (on_disk(future.result(0)), on_disk(last.result(0))) == (exact(model()), exact(model(1)))
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once_and_its_exit_waits(tmp_path):
     (script := tmp_path / "train.py").write_text(f"""
 import torch, checkpoint_engine
@@ -125,7 +126,7 @@ ps.save("a", {str(tmp_path / "m")!r})
     assert list(on_disk(tmp_path / "m")) == ["w"]
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [slow(0), 1])
 def test_a_dead_rank_fails_every_future_and_takes_its_writer_along(job, tmp_path, victim):
     folder, pair = tmp_path / "m", job(2)
     for seed in range(2):
@@ -156,5 +157,32 @@ def test_one_rank_s_mistake_fails_all_and_the_next_save_works(job, tmp_path):
     }.items():
         assert all(cause in str(error) for error in pair.errors(save))
     assert pair.each(lambda state: on_disk(saved(state.ps, "a", tmp_path / "0"))) == [exact(model())] * 2
-    with pytest.raises(errors.PeerTimeoutError, match=r"rank 1, .* never reached this call"):
-        pair.ranks[0].run(lambda state: saved(state.ps, "a", tmp_path / "0", timeout=0.3))
+
+
+@pytest.mark.parametrize(("busy", "then"), [(1, "never"), slow(1, "late"), slow(0, "late"), slow(0, "never")])
+def test_the_next_save_works_after_a_rank_was_busy_past_the_timeout(job, tmp_path, busy, then):
+    pair = job(2)
+    for seed in range(2):
+        pair.register(str(seed), lambda rank, seed=seed: pieces(model(seed), 1, rank, 2))
+    for rank in [1 - busy, busy] if then == "late" else [1 - busy]:
+        with pytest.raises(errors.PeerTimeoutError, match=rf"rank {busy}, .* never reached this call"):
+            pair.ranks[rank].run(lambda state: saved(state.ps, "0", tmp_path, timeout=0.1))
+    for seed in 1, 0:
+        pair.each(lambda state, seed=seed: saved(state.ps, str(seed), tmp_path))
+        assert on_disk(tmp_path) == exact(model(seed))
+
+
+def test_a_scheduler_s_signals_leave_the_writer_to_finish(ps, tmp_path, boot):
+    """They come before the writer's own code has run, and again as it writes."""
+    boot("""
+import os, signal
+def warn():
+    for name in "TERM", "USR1", "USR2", "INT", "HUP":
+        os.kill(os.getpid(), getattr(signal, "SIG" + name))
+warn()
+os.pwrite = lambda *args, real=os.pwrite: warn() or real(*args)
+""")
+    assert on_disk(saved(ps, hold(ps, "a", model()), tmp_path)) == exact(model())
+    pid = writer_pid(ps)
+    ps.close()
+    assert _started(pid) is None
