@@ -1,10 +1,15 @@
-"""ZeroMQ sockets that never block, never drop, and can tell that a peer is gone."""
+"""ZeroMQ sockets that never block, never drop, and can tell that a peer is gone; and the names of hosts."""
 
+import ipaddress
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from socket import inet_aton
 
 import zmq
 
 from checkpoint_engine.base.wire import MAX_MESSAGE_BYTES
+from checkpoint_engine.errors import UsageError
 
 _POLLIN = int(zmq.POLLIN)  # Arithmetic on pyzmq's enums costs more than the system calls.
 
@@ -28,6 +33,8 @@ def _readable(socket: "zmq.Socket[bytes]") -> bool:
 
 
 class Router:
+    """The listening end, which any number of `Dealer`s connect to. The caller binds `socket`."""
+
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", ipv6: bool = False) -> None:
         self.socket = _open(context, zmq.ROUTER, ipv6)
         self.socket.set(zmq.ROUTER_MANDATORY, 1)
@@ -79,6 +86,33 @@ class Dealer:
         self.socket.disable_monitor()
         self.monitor.close(0)
         self.socket.close(linger_ms)
+
+
+def parse_host(text: str, setting: str) -> str:
+    """A host's name or address, without the brackets that IPv6 has in URLs. Raises if no lookup could make it work."""
+    host = text.strip()
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    with suppress(ValueError, OSError):
+        if ":" in host:
+            ipv6 = ipaddress.IPv6Address(host)
+            if not ipv6.is_multicast and (ipv6.scope_id or not ipv6.is_link_local):
+                return host
+        elif re.fullmatch(r"[0-9.]+", host):
+            ipv4 = ipaddress.IPv4Address(inet_aton(host))
+            if not ipv4.is_multicast and str(ipv4) != "255.255.255.255":
+                return host
+        elif re.fullmatch(rb"[\w.-]+", host.encode("idna")) and not host.lower().rstrip(".").endswith(".invalid"):
+            return host
+    raise UsageError(
+        f"{setting}={text!r} cannot be reached: give one host's name or IP address, with no scheme or port"
+    )
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def tcp_endpoint(host: str, port: int | str) -> str:

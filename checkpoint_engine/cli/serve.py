@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint_engine.base.settings import Settings
+from checkpoint_engine.base.sockets import is_loopback, parse_host
 from checkpoint_engine.cli import launch
-from checkpoint_engine.cluster.rendezvous import is_loopback
 from checkpoint_engine.errors import ResourceError, UsageError
 from checkpoint_engine.ps import ParameterServer
 
@@ -31,9 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if absent := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise ResourceError(f"the service needs the 'service' extra. Run: pip install {' '.join(absent)}")
+    args.host = args.host and parse_host(args.host, "--host")
     if not args.uds and not is_loopback(args.host) and not Settings.read().service_token:
         raise UsageError(f"other hosts can reach {args.host}, so set PS_SERVICE_TOKEN: callers must then present it")
-    args.allow_dir = [Path(folder).expanduser().resolve() for folder in args.allow_dir]
+    args.allow_dir = [Path(os.path.expanduser(folder)).resolve() for folder in args.allow_dir]
     if absent := [str(folder) for folder in args.allow_dir if not folder.is_dir()]:
         raise UsageError(f"--allow-dir {absent[0]}: no such folder")
     args.ranks = args.ranks or 1
@@ -47,10 +48,18 @@ def _serve(args: argparse.Namespace) -> None:
     from checkpoint_engine.service.access import Access
     from checkpoint_engine.service.app import create_app
 
+    for handler in (*logging.getLogger().handlers, *logging.getLogger("checkpoint_engine").handlers):
+        handler.addFilter(_on_one_line)
     access = Access(Settings.read().service_token, args.allow_dir, on_tcp=not args.uds)
     with ParameterServer(device=args.device, timeout=args.timeout) as ps, _listen(args, ps.rank) as listener:
         logger.info("rank %d listens at %s", ps.rank, listener.getsockname())
-        uvicorn.Server(uvicorn.Config(create_app(ps, access), log_level="warning")).run([listener])
+        uvicorn.Server(uvicorn.Config(create_app(ps, access, args.timeout), log_level="warning")).run([listener])
+
+
+def _on_one_line(record: logging.LogRecord) -> bool:
+    """Callers choose the names and paths that get logged, and must not be able to start a line of their own."""
+    record.msg, record.args = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in record.getMessage()), None
+    return True
 
 
 @contextmanager

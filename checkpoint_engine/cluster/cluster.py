@@ -17,7 +17,7 @@ from checkpoint_engine.cluster.control import Control
 from checkpoint_engine.cluster.groups import Groups
 from checkpoint_engine.cluster.links import Hub, Link, LoneLink, SocketLink
 from checkpoint_engine.cluster.messages import Status, Verdict, Withdrawal
-from checkpoint_engine.cluster.rendezvous import Member, host_meeting, join_meeting
+from checkpoint_engine.cluster.rendezvous import Member, host_rendezvous, join_rendezvous
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import Failure, Fault, WorkerState, explain
 
@@ -109,9 +109,9 @@ class Cluster:
             return hub.port, hub.secret
 
         if me.rank == 0:
-            roster = host_meeting(me, *master, timeout_s, open_hub)
+            roster = host_rendezvous(me, *master, timeout_s, open_hub)
         else:
-            roster = join_meeting(me, *master, timeout_s)
+            roster = join_rendezvous(me, *master, timeout_s)
             endpoint = tcp_endpoint(roster.members[me.rank].master_address, roster.hub_port)
         return roster.members, SocketLink(self.context, endpoint, roster.secret, me.rank)
 
@@ -182,7 +182,10 @@ class Cluster:
     def combine(
         self, call: Call, blob: bytes, salt: str, cache: Recent[str, T], make: Callable[[str, list[bytes]], T]
     ) -> T:
-        """What `make` gives for a key and all ranks' blobs. They move only if some rank lacks that in its cache."""
+        """Gather every rank's `blob` and return `make(key, blobs)`.
+
+        The result is cached under `key`, a digest of `salt` and the blobs, so that a repeat costs one small message.
+        """
         replies = call.exchange(_Content(digest=wire.digest(blob), cached=list(cache.held)))
         key = wire.digest(salt, *(reply.digest for reply in replies))
         blobs = [] if all(key in reply.cached for reply in replies) else self.groups.all_gather(call, blob)

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from checkpoint_engine.base.sockets import parse_host
 from checkpoint_engine.errors import UsageError
 
 
 class Identity(NamedTuple):
     rank: int
     world_size: int
-    master: tuple[str, int]
+    master: tuple[str, int]  # The host and port of the rendezvous.
 
 
 def identify(rank: int | None, world_size: int | None, master_addr: str | None, master_port: int | None) -> Identity:
@@ -26,7 +27,10 @@ def identify(rank: int | None, world_size: int | None, master_addr: str | None, 
         master_port = 0 if world_size == 1 else _number("MASTER_PORT", None) + 1
     if world_size > 1 and not 0 < master_port < 1 << 16:
         raise UsageError(f"master_port {master_port} is not a port")
-    return Identity(rank, world_size, (master_addr or os.environ.get("MASTER_ADDR") or "127.0.0.1", master_port))
+    host = master_addr or os.environ.get("MASTER_ADDR", "").strip() or "127.0.0.1"
+    if world_size > 1:
+        host = parse_host(str(host), "master_addr" if master_addr else "MASTER_ADDR")
+    return Identity(rank, world_size, (host, master_port))
 
 
 def _number(variable: str, default: int | None) -> int:

@@ -4,19 +4,19 @@ The port is open only until all have come. So another server can use it next, an
 channel, which is handed out here, cannot be asked for later.
 """
 
-import ipaddress
+import errno
 import selectors
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from typing import Literal
 
 from checkpoint_engine import errors
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.process import Process
-from checkpoint_engine.errors import name_ranks
+from checkpoint_engine.base.sockets import is_loopback
+from checkpoint_engine.errors import Failure, name_ranks
 
 _MAX_GREETING_BYTES = 1 << 16
 _MAX_ROSTER_BYTES = 1 << 26
@@ -24,6 +24,8 @@ _RETRY_S = 0.05
 
 
 class Member(wire.Message):
+    """One rank of the job, as all ranks know it."""
+
     rank: int
     world_size: int
     device_id: str
@@ -45,6 +47,8 @@ class _Greeting(_Versioned):
 
 
 class Roster(wire.Message):
+    """What the rendezvous gives every rank: all members in rank order, and the way into the control channel."""
+
     members: list[Member]
     hub_port: int
     secret: str
@@ -52,42 +56,41 @@ class Roster(wire.Message):
 
 class _Reply(wire.Message):
     roster: Roster | None = None
-    error_type: Literal["DisagreementError", "PeerDiedError", "PeerTimeoutError", "RemoteError"] = "RemoteError"
-    error: str = "rank 0 gave up before all ranks had met"
+    failure: Failure | None = None
+    error: str = ""  # The failure in words, which is all that ranks of different releases can tell each other.
 
 
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
-
-
-def host_meeting(
+def host_rendezvous(
     me: Member, address: str, port: int, timeout_s: float, open_hub: Callable[[str], tuple[int, str]]
 ) -> Roster:
     """On rank 0. `open_hub` is given the address to listen at, and returns the hub's port and secret."""
-    reply = _Reply()
     with ExitStack() as stack:
-        guests: dict[socket.socket, Member | None] = {}
+        peers: dict[socket.socket, Member | None] = {}
         try:
             with _listen(address, port) as listener:
-                _collect(me, listener, guests, stack, Deadline(timeout_s))
+                _collect(me, listener, peers, stack, Deadline(timeout_s))
                 everywhere = listener.getsockname()[0]
-            members = _choose_addresses(me, [member for member in guests.values() if member])
-            doors = {member.master_address for member in members[1:]}
-            hub_port, secret = open_hub(doors.pop() if len(doors) == 1 else everywhere)
-            roster = Roster(members=members, hub_port=hub_port, secret=secret)
-            reply = _Reply(roster=roster)
-            return roster
-        except (errors.DisagreementError, errors.PeerDiedError, errors.PeerTimeoutError) as error:
-            reply = _Reply.model_validate({"error_type": type(error).__name__, "error": str(error)})
+            members = _choose_addresses(me, [member for member in peers.values() if member])
+            reached_at = {member.master_address for member in members[1:]}
+            hub_port, secret = open_hub(reached_at.pop() if len(reached_at) == 1 else everywhere)
+        except BaseException as error:
+            told = error
+            if not isinstance(error, errors.CheckpointEngineError):
+                told = errors.RemoteError(f"rank 0 gave up before all ranks had met: {error!r}")
+            failure = Failure.caught(told, 0, "rank", "rendezvous")
+            _answer(peers, _Reply(failure=failure, error=str(failure.as_error())), timeout_s)
             raise
-        finally:
-            data = reply.encode() + b"\n"
-            for guest in guests:
-                with suppress(OSError):
-                    guest.settimeout(timeout_s)
-                    guest.sendall(data)
+        roster = Roster(members=members, hub_port=hub_port, secret=secret)
+        _answer(peers, _Reply(roster=roster), timeout_s)
+        return roster
+
+
+def _answer(peers: Iterable[socket.socket], reply: _Reply, timeout_s: float) -> None:
+    data = reply.encode() + b"\n"
+    for peer in peers:
+        with suppress(OSError):
+            peer.settimeout(timeout_s)
+            peer.sendall(data)
 
 
 def _listen(address: str, port: int) -> socket.socket:
@@ -108,7 +111,7 @@ def _listen(address: str, port: int) -> socket.socket:
 def _collect(
     me: Member,
     listener: socket.socket,
-    guests: dict[socket.socket, Member | None],
+    peers: dict[socket.socket, Member | None],
     stack: ExitStack,
     deadline: Deadline,
 ) -> None:
@@ -120,15 +123,15 @@ def _collect(
             what = f"{name_ranks(sorted(missing))} did not create a ParameterServer"
             raise errors.PeerTimeoutError(timed_out(what, deadline.seconds))
         for key, _ in selector.select(min(deadline.left_s, 60)):
-            guest = key.fileobj
-            assert isinstance(guest, socket.socket)
-            if guest is listener:
+            peer = key.fileobj
+            assert isinstance(peer, socket.socket)
+            if peer is listener:
                 selector.register(stack.enter_context(listener.accept()[0]), selectors.EVENT_READ, bytearray())
                 continue
             chunk = b""
             with suppress(OSError):
-                chunk = guest.recv(_MAX_GREETING_BYTES)
-            if member := guests.get(guest):
+                chunk = peer.recv(_MAX_GREETING_BYTES)
+            if member := peers.get(peer):
                 raise errors.PeerDiedError(f"rank {member.rank} exited before all ranks had met")
             key.data.extend(chunk)
             if chunk and not chunk.endswith(b"\n") and len(key.data) < _MAX_GREETING_BYTES:
@@ -136,11 +139,11 @@ def _collect(
             try:
                 versioned = wire.decode(_Versioned, bytes(key.data))
             except errors.ProtocolError:  # A stray, such as a port scanner.
-                selector.unregister(guest)
-                guest.close()
+                selector.unregister(peer)
+                peer.close()
                 continue
-            guests[guest] = None
-            guests[guest] = _admit(me, versioned, bytes(key.data), missing)
+            peers[peer] = None
+            peers[peer] = _admit(me, versioned, bytes(key.data), missing)
             deadline.renew()
 
 
@@ -162,16 +165,16 @@ def _admit(me: Member, versioned: _Versioned, greeting: bytes, missing: set[int]
     return member
 
 
-def _choose_addresses(me: Member, guests: list[Member]) -> list[Member]:
+def _choose_addresses(me: Member, peers: list[Member]) -> list[Member]:
     """One host stays on loopback. Otherwise rank 0's host uses the address at which the others reached it."""
-    outside = next((guest.master_address for guest in guests if guest.host != me.host), "127.0.0.1")
+    outside = next((peer.master_address for peer in peers if peer.host != me.host), "127.0.0.1")
     return [
         member.model_copy(update={"address": outside}) if member.host == me.host else member
-        for member in sorted([me, *guests], key=lambda member: member.rank)
+        for member in sorted([me, *peers], key=lambda member: member.rank)
     ]
 
 
-def join_meeting(me: Member, address: str, port: int, timeout_s: float) -> Roster:
+def join_rendezvous(me: Member, address: str, port: int, timeout_s: float) -> Roster:
     with _connect(address, port, Deadline(timeout_s)) as connection:
         seen = {"address": connection.getsockname()[0], "master_address": connection.getpeername()[0]}
         greeting = _Greeting(checkpoint_engine_protocol=wire.PROTOCOL, rank=me.rank, member=me.model_copy(update=seen))
@@ -188,7 +191,7 @@ def join_meeting(me: Member, address: str, port: int, timeout_s: float) -> Roste
         raise errors.PeerDiedError(f"rank 0 exited before all ranks had met, or another program has port {port}")
     reply = wire.decode(_Reply, line)
     if reply.roster is None:
-        raise getattr(errors, reply.error_type)(reply.error)
+        raise reply.failure.as_error() if reply.failure else errors.DisagreementError(reply.error)
     return reply.roster
 
 
@@ -201,6 +204,8 @@ def _connect(address: str, port: int, deadline: Deadline) -> socket.socket:
                 return connection
             connection.close()
         except OSError as error:
-            trouble = error
+            if error.errno == errno.EAFNOSUPPORT or (error.errno == errno.EADDRNOTAVAIL and is_loopback(address)):
+                raise errors.ResourceError(f"this host cannot connect to {address}: {error.strerror}") from error
+            trouble = error  # Also an unknown name: an orchestrator may publish it only once rank 0 runs.
         time.sleep(_RETRY_S)
     raise errors.PeerTimeoutError(timed_out(f"rank 0 did not appear at {address}:{port} ({trouble})", deadline.seconds))

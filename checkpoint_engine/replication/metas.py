@@ -10,8 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, ValidationError
 
-from checkpoint_engine.api import split_credentials
-from checkpoint_engine.base import wire
+from checkpoint_engine.base import http, wire
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.errors import ProtocolError, RemoteError, UsageError
 
@@ -29,6 +28,8 @@ class NoMetasError(RemoteError):
 
 
 class Metas(wire.Message):
+    """Which checkpoint it is, where its ranks listen, and the secret that they ask for."""
+
     checkpoint_engine_metas: int = FORMAT
     name: str
     version: str
@@ -60,7 +61,7 @@ class Metas(wire.Message):
 
 def write_metas(path: Place, metas: Mapping[str, Any]) -> None:
     """Only the user can read the file, and a reader sees the old metas or the new ones."""
-    data, path = Metas.parse(metas).encode(), Path(path).expanduser()
+    data, path = Metas.parse(metas).encode(), Path(os.path.expanduser(path))
     try:
         fd, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Its mode is 0600.
         try:
@@ -86,7 +87,7 @@ def read_metas(path_or_url: Place, headers: Mapping[str, str] | None = None, tim
     else:
         where = str(path_or_url)
         try:
-            data = Path(path_or_url).expanduser().read_bytes()
+            data = Path(os.path.expanduser(path_or_url)).read_bytes()
         except FileNotFoundError:
             raise NoMetasError(f"there are no metas at {where}: no such file") from None
         except OSError as error:
@@ -99,29 +100,22 @@ def read_metas(path_or_url: Place, headers: Mapping[str, str] | None = None, tim
 
 
 def _download(url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[str, bytes]:
-    """The URL without its credentials, and the body."""
-    import httpx
-
+    """The URL as errors show it, and the body."""
     try:
         parts = urlsplit(url)
     except ValueError:
         raise UsageError("the URL of the metas is malformed") from None
-    parts = parts._replace(path=parts.path.rstrip("/").removesuffix(ROUTE) + ROUTE)
-    shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    sent = httpx.Headers(headers)
-    if token := Settings.read().service_token:
-        sent.setdefault("Authorization", f"Bearer {token}")
+    url = parts._replace(path=parts.path.rstrip("/").removesuffix(ROUTE) + ROUTE).geturl()
+    token, shown = Settings.read().service_token, http.shown_url(url)
+    if token and "authorization" not in map(str.lower, headers):
+        headers = {**headers, "Authorization": f"Bearer {token}"}
     try:
-        with httpx.Client(transport=httpx.HTTPTransport(), timeout=timeout_s) as client:
-            response = client.get(headers=sent, **split_credentials(parts.geturl()))
-    except (httpx.InvalidURL, httpx.LocalProtocolError):  # Their text may quote a password or a header.
-        raise UsageError(f"cannot GET {shown}: the URL or a header is malformed") from None
-    except httpx.HTTPError as error:
-        raise RemoteError(f"GET {shown} failed: {error!r}") from None
-    if response.status_code == 404:
-        raise NoMetasError(f"there are no metas at {shown}: it answered 404")
-    if response.status_code in (401, 403):
-        raise UsageError(f"GET {shown} answered {response.status_code}: set PS_SERVICE_TOKEN to the service's token")
-    if not response.is_success:
-        raise RemoteError(f"GET {shown} answered {response.status_code}: {response.text[:500]}")
-    return shown, response.content
+        return shown, http.request("GET", url, timeout_s=timeout_s, headers=headers)
+    except http.HttpError as error:
+        if error.status == 404:
+            raise NoMetasError(f"there are no metas at {shown}: it answered 404") from None
+        if error.status in (401, 403):
+            raise UsageError(
+                f"GET {shown} answered {error.status}: set PS_SERVICE_TOKEN to the service's token"
+            ) from None
+        raise

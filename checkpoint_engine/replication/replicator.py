@@ -8,6 +8,7 @@ from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Settings, Timeout
+from checkpoint_engine.base.sockets import parse_host
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.errors import UsageError, require_same
 from checkpoint_engine.registry.registry import Registry
@@ -57,9 +58,10 @@ class Replicator:
     def _address(self, settings: Settings) -> str:
         if settings.serve_address is None:
             return self._me.address
+        host = parse_host(settings.serve_address, "PS_SERVE_ADDRESS")
         try:
-            found = socket.getaddrinfo(settings.serve_address, None, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
+            found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        except OSError as error:
             raise UsageError(f"PS_SERVE_ADDRESS={settings.serve_address!r}: {error}") from None
         address = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
         if ipaddress.ip_address(address).is_unspecified:

@@ -1,30 +1,33 @@
 """The routes. Changes queue on one thread, in order of arrival; all else answers meanwhile."""
 
-import asyncio
+import json
 import logging
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, replace
-from typing import Any, TypeVar
+from typing import Annotated, Any
+from urllib.parse import unquote
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from checkpoint_engine import __version__, errors
-from checkpoint_engine.api import redact, request_inference_to_update
+from checkpoint_engine.api import request_inference_to_update
+from checkpoint_engine.base.http import redact
+from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.delivery.rank.req_func import Paths
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.ps import ParameterServer, runtime_of
-from checkpoint_engine.service.access import Access, ForbiddenError
+from checkpoint_engine.replication.metas import Metas
+from checkpoint_engine.service.access import HEALTH_ROUTE, Access, ForbiddenError, Guard
+from checkpoint_engine.service.call_queue import CallQueue
 from checkpoint_engine.service.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
+_UPDATE_TIMEOUT_S = 300.0
 _STATUS: dict[type, int] = {
     ForbiddenError: 403,
     errors.UsageError: 400,
@@ -36,6 +39,9 @@ _STATUS: dict[type, int] = {
     errors.CheckpointEngineError: 502,
 }
 
+Name = Annotated[str, AfterValidator(unquote)]  # `Guard` leaves the path escaped.
+Json = dict[str, Any]
+
 
 class RegisterBody(BaseModel):
     files: list[str]
@@ -45,43 +51,47 @@ class UpdateBody(BaseModel):
     ranks: list[int] = []
     update_url: str | None = Field(None, description="null if another rank makes the request")
     inference_group_ranks: list[int] = Field([], description="whose addresses to send there; empty for all")
-    timeout: float = Field(300, gt=0, allow_inf_nan=False)
+    timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="by default --timeout, or else 300")
     uds: str | None = None
+    only: list[str] | None = Field(None, description="deliver just the tensors of these names")
     verify: bool = False
 
 
 class _Service:
-    def __init__(self, ps: ParameterServer, access: Access) -> None:
+    """A method for each route. They run on the event loop, so what may block goes to the queue."""
+
+    def __init__(self, ps: ParameterServer, access: Access, timeout_s: float | None) -> None:
         self._ps = ps
         self._access = access
-        self._queue = ThreadPoolExecutor(1, "service")
+        self._timeout_s = timeout_s
         self._metrics = Metrics(lambda: len(_overview(ps)))
+        self._queue = CallQueue(ps, self._metrics)
         self._report: Report | None = None
-        self._metas: dict[str, Any] | None = None
+        self._metas: Json | None = None
 
-    async def _change(self, call: str, work: Callable[[], T]) -> T:
-        def measured() -> T:
-            start, outcome = time.perf_counter(), "ok"
+    async def _change_metas(self, label: str, work: Callable[[], None]) -> None:
+        def forgetting() -> None:
             try:
-                return work()
-            except Exception as error:
-                outcome = type(error).__name__
-                raise
+                work()
             finally:
-                if call not in ("register", "update"):
-                    self._metas = None
-                self._metrics.called(call, outcome, time.perf_counter() - start)
+                self._metas = None
 
-        # Shielded: a rank must not skip a collective call because its client has gone.
-        return await asyncio.shield(asyncio.wrap_future(self._queue.submit(measured)))
+        await self._queue.change(label, forgetting)
 
-    async def register(self, name: str, body: RegisterBody) -> None:
-        await self._change("register", lambda: self._ps.register_checkpoint(name, self._access.checked(body.files)))
+    async def register(self, name: Name, body: RegisterBody, request: Request) -> Json | None:
+        unknown = await _unknown_fields(request, RegisterBody.model_fields)
+        await self._queue.change("register", lambda: self._queue.register(name, self._access.checked(body.files)))
+        return unknown or None
 
-    async def gather(self, name: str) -> None:
-        await self._change("gather", lambda: self._ps.gather_metas(name))
+    async def gather(self, name: Name, request: Request) -> Json | None:
+        unknown = await _unknown_fields(request)
+        await self._change_metas("gather", lambda: self._queue.gather(name, self._timeout_s))
+        return unknown or None
 
-    async def update(self, name: str, body: UpdateBody) -> dict[str, Any]:
+    async def update(self, name: Name, body: UpdateBody, request: Request) -> Json:
+        unknown = await _unknown_fields(request, UpdateBody.model_fields)
+        timeout_s = body.timeout or self._timeout_s or _UPDATE_TIMEOUT_S
+
         def ranks() -> Iterator[int]:
             """Read within the collective call, so that a mistake here fails it on all ranks."""
             if strays := [rank for rank in body.inference_group_ranks if not 0 <= rank < self._ps.world_size]:
@@ -91,39 +101,41 @@ class _Service:
         def req_func(paths: Paths) -> None:
             if body.update_url is not None:
                 group = [paths[rank] for rank in body.inference_group_ranks or sorted(set(body.ranks))] or paths
-                request_inference_to_update(body.update_url, dict(group), body.timeout, body.uds)
+                request_inference_to_update(body.update_url, dict(group), Settings.read().seconds(timeout_s), body.uds)
 
         def update() -> Report:
-            self._report = self._ps.update(name, req_func, body.timeout, ranks(), verify=body.verify)
+            self._report = self._ps.update(name, req_func, timeout_s, ranks(), only=body.only, verify=body.verify)
             self._metrics.updated(self._report)
             return self._report
 
-        return _as_json(await self._change("update", update))
+        return _as_json(await self._queue.change("update", update)) | unknown
 
-    async def unregister(self, name: str) -> None:
-        await self._change("unregister", lambda: self._ps.unregister_checkpoint(name))
+    async def unregister(self, name: Name, request: Request) -> Json | None:
+        unknown = await _unknown_fields(request)
+        await self._change_metas("unregister", lambda: self._ps.unregister_checkpoint(name))
+        return unknown or None
 
-    async def get_metas(self) -> dict[str, Any]:
+    async def get_metas(self) -> Json:
         """A follower that has asked before does not wait for an update, which cannot change them."""
-        if self._metas is not None:
-            return self._metas
 
-        def read() -> dict[str, Any]:
+        def read() -> Json:
             self._metas = self._ps.get_metas()
             return self._metas
 
         try:
-            return await asyncio.wrap_future(self._queue.submit(read))
+            return self._metas or await self._queue.read(read)
         except errors.UsageError as error:
             raise HTTPException(404, str(error)) from None
 
-    async def load_metas(self, metas: dict[str, Any]) -> None:
-        await self._change("load_metas", lambda: self._ps.load_metas(metas))
+    async def load_metas(self, metas: Json, request: Request) -> Json | None:
+        unknown = await _unknown_fields(request, Metas.model_fields)
+        await self._change_metas("load_metas", lambda: self._ps.load_metas(metas))
+        return unknown or None
 
-    async def checkpoints(self) -> list[dict[str, Any]]:
+    async def checkpoints(self) -> list[Json]:
         return _overview(self._ps)
 
-    async def report(self) -> dict[str, Any]:
+    async def report(self) -> Json:
         if self._report is None:
             raise HTTPException(404, "no update has succeeded yet")
         return _as_json(self._report)
@@ -136,11 +148,25 @@ class _Service:
             raise HTTPException(503, "the job has lost a rank; restart it")
 
 
-def _as_json(report: Report) -> dict[str, Any]:
+async def _unknown_fields(request: Request, known: Collection[str] = ()) -> Json:
+    """What to add to the reply. A route that needs no body takes any, JSON or not."""
+    try:
+        body = await request.json()
+    except (ValueError, RecursionError):
+        return {}
+    unknown = sorted(body.keys() - known) if isinstance(body, dict) else []
+    return {"unknown_fields": [_printable(name) for name in unknown]} if unknown else {}
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _as_json(report: Report) -> Json:
     return {key: value for key, value in asdict(replace(report, spans={})).items() if key != "spans"}
 
 
-def _overview(ps: ParameterServer) -> list[dict[str, Any]]:
+def _overview(ps: ParameterServer) -> list[Json]:
     listed = []
     for name, entry in runtime_of(ps).registry.entries.items():
         row = {"name": name, "registered": entry.part is not None, "gathered": entry.manifest is not None}
@@ -152,27 +178,36 @@ def _overview(ps: ParameterServer) -> list[dict[str, Any]]:
     return listed
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _failed(request: Request, error: Exception) -> Response:
     assert isinstance(error, errors.CheckpointEngineError)
-    detail = redact(str(error)).encode(errors="backslashreplace").decode()
-    logger.warning("%s %r failed: %s", request.method, request.url.path, detail)
+    detail = _printable(redact(str(error)))
+    logger.warning("%s %s failed: %s", request.method, request.scope["path"], detail)
     status = next(_STATUS[kind] for kind in type(error).__mro__ if kind in _STATUS)
     return JSONResponse({"detail": detail, "error": type(error).__name__, "workers": dict(error.workers)}, status)
 
 
-def create_app(ps: ParameterServer, access: Access) -> FastAPI:
-    service, guarded = _Service(ps, access), APIRouter(dependencies=[Depends(access.admit)])
-    guarded.get("/v1/checkpoints")(service.checkpoints)
-    guarded.post("/v1/checkpoints/{name}/files")(service.register)
-    guarded.post("/v1/checkpoints/{name}/gather-metas")(service.gather)
-    guarded.post("/v1/checkpoints/{name}/update")(service.update)
-    guarded.delete("/v1/checkpoints/{name}")(service.unregister)
-    guarded.get("/v1/metas")(service.get_metas)
-    guarded.post("/v1/metas")(service.load_metas)
-    guarded.get("/v1/report")(service.report)
-    guarded.get("/metrics")(service.metrics)
+async def _malformed(request: Request, error: Exception) -> Response:
+    """FastAPI's own reply, but for the input that it quotes: JSON cannot hold all of that, such as infinity."""
+    assert isinstance(error, RequestValidationError)
+    detail = json.loads(json.dumps(error.errors(), default=str), parse_constant=str)
+    return Response(json.dumps({"detail": detail}), 422, media_type="application/json")
+
+
+def create_app(ps: ParameterServer, access: Access, timeout_s: float | None = None) -> FastAPI:
+    """`timeout_s` bounds the waits of a gather, and of an update that names no timeout."""
+    service = _Service(ps, access, timeout_s)
     app = FastAPI(title="checkpoint-engine", version=__version__, docs_url=None, redoc_url=None)
-    app.get("/v1/healthz")(service.health)
-    app.include_router(guarded)
-    app.add_exception_handler(errors.CheckpointEngineError, _refuse)
+    app.get(HEALTH_ROUTE)(service.health)
+    app.get("/v1/checkpoints")(service.checkpoints)
+    app.post("/v1/checkpoints/{name}/files")(service.register)
+    app.post("/v1/checkpoints/{name}/gather-metas")(service.gather)
+    app.post("/v1/checkpoints/{name}/update")(service.update)
+    app.delete("/v1/checkpoints/{name}")(service.unregister)
+    app.get("/v1/metas")(service.get_metas)
+    app.post("/v1/metas")(service.load_metas)
+    app.get("/v1/report")(service.report)
+    app.get("/metrics")(service.metrics)
+    app.add_middleware(Guard, access=access)
+    app.add_exception_handler(errors.CheckpointEngineError, _failed)
+    app.add_exception_handler(RequestValidationError, _malformed)
     return app

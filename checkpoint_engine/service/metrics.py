@@ -10,6 +10,8 @@ _BUCKETS_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
+    """One service's counters. `checkpoints` is asked for their number at each scrape."""
+
     def __init__(self, checkpoints: Callable[[], float]) -> None:
         self._registry = registry = CollectorRegistry()
         name = "checkpoint_engine_{}".format
