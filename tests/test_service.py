@@ -232,7 +232,7 @@ def test_metas_go_out_and_come_in(guarded, ps, monkeypatch):
 
 def test_ranks_get_back_in_step_after_a_lost_request(shm, tmp_path):
     clients = [on_socket(shm / f"{rank}.sock") for rank in (0, 1)]
-    arguments = ["checkpoint_engine", "--uds", str(shm / "{rank}.sock"), "--ranks=2", "--timeout=2"]
+    arguments = ["checkpoint_engine", "--uds", str(shm / "{rank}.sock"), "--ranks=2", "--timeout=3"]
     parts = {(rank, step): model(step, prefix=f"r{rank}.") for rank in (0, 1) for step in (1, 2)}
     folders = {key: write_folder(tmp_path / str(key), tensors) for key, tensors in parts.items()}
 

@@ -15,7 +15,7 @@ from checkpoint_engine.replication.metas import Metas, read_metas, write_metas
 
 logger = logging.getLogger(__name__)
 
-_LOOKS_PER_CHECK = 10  # Asking an engine for its version costs it more than the metas cost the source.
+_POLLS_PER_CHECK = 10  # Asking an engine for its version costs it more than the metas cost the source.
 _LONGEST_REST_S = 30.0
 
 
@@ -43,16 +43,18 @@ def _join(args: argparse.Namespace) -> None:
         if args.follow:
             joiner.follow()
         else:
-            joiner.say(ps.fetch("joined", args.metas, timeout=args.timeout))
-            joiner.say(ps.update("joined", joiner.engines, args.timeout))
+            joiner.log(ps.fetch("joined", args.metas, timeout=args.timeout))
+            joiner.log(ps.update("joined", joiner.engines, args.timeout))
 
 
-class _News(wire.Message):
+class _Poll(wire.Message):
     metas: Metas | None
-    lapsed: bool  # An engine no longer has the version that it was given, as after a restart.
+    outdated: bool  # An engine no longer has the version that it was given, as after a restart.
 
 
 class _Joiner:
+    """One rank of the command. Rank 0 polls the source for all, so that all ranks make the same calls."""
+
     def __init__(self, ps: ParameterServer, args: argparse.Namespace) -> None:
         self.engines = [ENGINES[args.engine](url, uds=args.uds) for url in args.endpoint or [ENDPOINT]]
         self._ps = ps
@@ -61,41 +63,41 @@ class _Joiner:
         self._names: dict[str, str] = {}  # Of the registered checkpoints, by version.
         self._fetched: str | None = None  # These two are versions.
         self._served: str | None = None
-        self._told: list[str] | None = None  # What the engines said that they held, after the last update.
-        self._looks = 0
-        self._said = ""
+        self._reported: list[str] | None = None  # What the engines said that they held, after the last update.
+        self._polls = 0
+        self._logged = ""
 
     def follow(self) -> None:
         """Rides out trouble at the source and at the engines. A wrong argument or a lost rank ends it."""
         rest_s = self._args.interval
         while True:
-            metas, lapsed = self._look()
+            metas, outdated = self._poll()
             try:
                 if metas is not None and metas.version != self._fetched:
                     self._fetch(metas)
-                if self._fetched is not None and (lapsed or self._fetched != self._served):
+                if self._fetched is not None and (outdated or self._fetched != self._served):
                     self._update(self._fetched)
                 rest_s = self._args.interval
             except UsageError:
                 raise
             except CheckpointEngineError as error:
-                self.say(f"will try again: {error}")
+                self.log(f"will try again: {error}")
                 rest_s = max(self._args.interval, min(2 * rest_s, _LONGEST_REST_S))
             time.sleep(rest_s)
 
-    def _look(self) -> tuple[Metas | None, bool]:
+    def _poll(self) -> tuple[Metas | None, bool]:
         with runtime_of(self._ps).cluster.call("join", self._args.timeout) as call:
-            metas, lapsed = None, False
+            metas, outdated = None, False
             if call.rank == 0:
                 try:
                     metas = Metas.parse(read_metas(self._args.metas, timeout_s=self._ask_s))
                 except (RemoteError, ProtocolError) as error:
-                    self.say(f"waiting: {error}")
-            self._looks += 1
-            if self._told and self._looks % _LOOKS_PER_CHECK == 0:
-                lapsed = self._engine_versions() not in (None, self._told)
-            replies = call.exchange(_News(metas=metas, lapsed=lapsed))
-        return replies[0].metas, any(reply.lapsed for reply in replies)
+                    self.log(f"waiting: {error}")
+            self._polls += 1
+            if self._reported and self._polls % _POLLS_PER_CHECK == 0:
+                outdated = self._engine_versions() not in (None, self._reported)
+            replies = call.exchange(_Poll(metas=metas, outdated=outdated))
+        return replies[0].metas, any(reply.outdated for reply in replies)
 
     def _fetch(self, metas: Metas) -> None:
         """The version before stays until the next fetch: it is the base of those who follow this job."""
@@ -105,17 +107,17 @@ class _Joiner:
             self._ps.gather_metas(self._names[metas.version], timeout=self._args.timeout)
         else:
             name, base = f"{metas.name}@{metas.version}", self._names.get(self._fetched or "")
-            self.say(self._ps.fetch(name, metas.model_dump(), base, self._args.timeout))
+            self.log(self._ps.fetch(name, metas.model_dump(), base, self._args.timeout))
             self._names[metas.version] = name
         self._fetched = metas.version
         if self._args.save_metas_file and self._ps.rank == 0:
             write_metas(self._args.save_metas_file, self._ps.get_metas())
 
     def _update(self, version: str) -> None:
-        self.say(self._ps.update(self._names[version], self.engines, self._args.timeout))
+        self.log(self._ps.update(self._names[version], self.engines, self._args.timeout))
         self._served = version
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            self._told = self._engine_versions() or [version] * len(self.engines)
+            self._reported = self._engine_versions() or [version] * len(self.engines)
 
     def _engine_versions(self) -> list[str] | None:
         try:
@@ -123,8 +125,8 @@ class _Joiner:
         except CheckpointEngineError:
             return None
 
-    def say(self, what: object) -> None:
+    def log(self, what: object) -> None:
         """Once for the job, and not twice in a row."""
-        if self._ps.rank == 0 and str(what) != self._said:
-            self._said = str(what)
-            logger.info("%s", self._said)
+        if self._ps.rank == 0 and str(what) != self._logged:
+            self._logged = str(what)
+            logger.info("%s", self._logged)

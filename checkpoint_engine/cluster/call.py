@@ -1,4 +1,4 @@
-"""One collective call. Its waits for other processes go through here, to have a deadline and end at any failure."""
+"""One collective call. Waiting through it gives a wait a deadline, and ends it at any rank's failure."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -27,9 +27,11 @@ Blame = tuple[Party, str]
 class Watcher(Protocol):
     """Something else to attend to while waiting. Its methods raise `Fault` to fail the call."""
 
-    def listen(self) -> None: ...
+    def listen(self) -> None:
+        """Take any input. Called whenever a wait wakes and is not yet over."""
 
-    def tick(self) -> None: ...
+    def tick(self) -> None:
+        """Called about ten times a second."""
 
 
 class Aborted(Exception):
@@ -43,15 +45,17 @@ class _Vote(wire.Message):
 class Call:
     """One rank's side of a collective call: a series of rounds, in each of which all ranks hear from all.
 
-    `step` is what a failure will name. Only `wake` may be called from other threads.
+    `Cluster.call` makes one. All ranks take the same rounds (`exchange`, `barrier`). In between, a rank waits with
+    `wait` or `result`, and calls `progress` during long work: these attend to the referee and to the watchers. Set
+    `step` to what a failure should name. Only `wake` may be called from other threads.
     """
 
     def __init__(self, control: Control, number: int, verb: str) -> None:
         self._control = control
         self.rank = control.rank
         self.members = control.members
-        self.wake = control.wake
-        self.sleep = control.sleep
+        self.wake = control.wake  # Has a wait look at its condition again.
+        self.sleep = control.sleep  # For so many seconds at most: until `wake`, or input from the referee.
         self.settings = _DEFAULTS
         self.timeout_s = _DEFAULTS.timeout_seconds
         self.step = "begin"
@@ -91,6 +95,7 @@ class Call:
         return lambda: self._rounds_offered > number
 
     def watch(self, watcher: Watcher) -> None:
+        """For the rest of the call."""
         self._watchers.append(watcher)
 
     @contextmanager
@@ -175,7 +180,7 @@ class Call:
         self._progressed = False
 
     def fail(self, error: BaseException, worker: WorkerState | None) -> Verdict:
-        """Tell the other ranks, and learn what they have to tell."""
+        """For `Cluster` alone. Tell the other ranks, and return the verdict; without a referee, this rank's own."""
         failure = None
         if isinstance(error, Fault):
             failure = error.failure

@@ -11,6 +11,12 @@ from checkpoint_engine.cluster.rendezvous import Member
 
 
 class Control:
+    """Files what the referee says under its call's number, until that call is over on this rank.
+
+    A rank that is behind the others thus finds the outcome of each call that it missed. Only `wake` and
+    `dead_neighbours` are for other threads.
+    """
+
     def __init__(self, link: Link, members: list[Member], rank: int) -> None:
         self.link = link
         self.members = members
@@ -20,24 +26,25 @@ class Control:
         self.verdicts: dict[int, Verdict] = {}
         self.progress = 0
         self._neighbours = [member for member in members if member.rank != rank and member.process.visible]
-        self._bell, self._bell_push = socket.socketpair()
-        self._bell.setblocking(False)
-        self._bell_push.setblocking(False)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_reader.setblocking(False)
+        self._wake_writer.setblocking(False)
         self.poller = zmq.Poller()
-        for source in (self._bell.fileno(), *link.sockets):
+        for source in (self._wake_reader.fileno(), *link.sockets):
             self.poller.register(source, zmq.POLLIN)
 
     def wake(self, *_: object) -> None:
         """From any thread: have the waiting one look again."""
         with suppress(OSError):
-            self._bell_push.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def sleep(self, seconds: float) -> None:
         """Until something comes in, at the latest."""
-        if any(source == self._bell.fileno() for source, _ in self.poller.poll(int(seconds * 1000) + 1)):
-            self._bell.recv(4096)
+        if any(source == self._wake_reader.fileno() for source, _ in self.poller.poll(int(seconds * 1000) + 1)):
+            self._wake_reader.recv(4096)
 
     def listen(self) -> None:
+        """File all that has come in, without waiting."""
         while (message := self.link.receive()) is not None:
             if isinstance(message, Result):
                 self.results[message.call, message.round] = message
@@ -54,9 +61,10 @@ class Control:
         self.verdicts = {key: verdict for key, verdict in self.verdicts.items() if key >= call}
 
     def dead_neighbours(self) -> list[int]:
+        """The ranks whose processes can be seen from here, and have ended."""
         return [member.rank for member in self._neighbours if member.process.dead]
 
     def close(self) -> None:
         self.link.close()
-        self._bell.close()
-        self._bell_push.close()
+        self._wake_reader.close()
+        self._wake_writer.close()

@@ -1,4 +1,4 @@
-"""A rank's line to the referee, and the thread on rank 0 that runs it."""
+"""A rank's connection to the referee, and the thread on rank 0 that runs it."""
 
 import secrets
 import time
@@ -21,11 +21,15 @@ _STOP = b"stop"
 
 
 class Link(Protocol):
-    @property
-    def sockets(self) -> "list[zmq.Socket[bytes]]": ...
+    """Carries one rank's messages to and from the referee, in order. No method blocks."""
 
     @property
-    def lost(self) -> bool: ...
+    def sockets(self) -> "list[zmq.Socket[bytes]]":
+        """What to poll for input."""
+
+    @property
+    def lost(self) -> bool:
+        """Whether the referee's end has closed."""
 
     def send(self, message: ToReferee) -> None: ...
 
@@ -55,6 +59,8 @@ class LoneLink:
 
 
 class SocketLink:
+    """A link to the `Hub`. The secret is part of its ZeroMQ identity, by which the hub tells ranks from strays."""
+
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", endpoint: str, secret: str, rank: int) -> None:
         self._dealer = Dealer(context, endpoint, _identity(secret, rank))
         self.sockets = [self._dealer.socket]
@@ -80,7 +86,10 @@ def _identity(secret: str, rank: int) -> bytes:
 
 
 class Hub:
-    """It runs whatever rank 0's caller is doing, so that a late rank 0 does not hide another rank's death."""
+    """The thread on rank 0 that feeds the `Referee` from a socket, and sends its words to every rank.
+
+    It runs whatever rank 0's caller is doing, so that a late rank 0 does not hide another rank's death.
+    """
 
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", host: str, world_size: int) -> None:
         self.secret = secrets.token_hex(16)

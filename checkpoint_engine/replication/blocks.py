@@ -15,8 +15,8 @@ from checkpoint_engine.layout.copies import byte_view
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.messages import Encoding
-from checkpoint_engine.replication.pieces import Pieces
 from checkpoint_engine.store.checkpoint import Checkpoint
 
 
@@ -27,14 +27,14 @@ def digest(data: Bytes) -> int:
 class CheckpointBlocks:
     """One rank's part of a checkpoint, cut into blocks that another job fetches by number. Read it under a lease."""
 
-    def __init__(self, pieces: Pieces, manifest: Manifest, checkpoint: Checkpoint, rank: int) -> None:
-        self.pieces = pieces
+    def __init__(self, layout: BlockLayout, manifest: Manifest, checkpoint: Checkpoint, rank: int) -> None:
+        self.layout = layout
         self.digests: dict[int, int] = {}  # By block.
         self.patches: dict[str, tuple[list[Encoding], bytes]] = {}  # By request.
         self.patch_bytes = 0
         boxes, memory = manifest.layout.pieces, manifest.memory_of(checkpoint, rank)
         own = boxes.owner == rank
-        self.nbytes = int(pieces.nbytes[own].sum())
+        self.nbytes = int(layout.nbytes[own].sum())
         segment, offset = boxes.segment.copy(), boxes.offset.copy()
         # A piece that lost some columns to an overlapping one is no run of bytes, so it is served from a copy.
         strided = np.flatnonzero(own & ~is_dense(boxes.size, boxes.stride))
@@ -43,12 +43,12 @@ class CheckpointBlocks:
             where = byte_view(int(offset[row]), boxes.size[row].tolist(), boxes.stride[row].tolist())
             self.memories[-1 - row] = view(memory(int(segment[row])), where).contiguous().view(-1).numpy()
             segment[row], offset[row] = -1 - row, 0
-        self._segment = segment[pieces.block_piece]
-        self._offset = offset[pieces.block_piece] + pieces.block_offset
+        self._segment = segment[layout.block_piece]
+        self._offset = offset[layout.block_piece] + layout.block_offset
 
     def data(self, block: int) -> Bytes:
         offset = self._offset.item(block)
-        return self.memories[self._segment.item(block)][offset : offset + self.pieces.block_bytes.item(block)]
+        return self.memories[self._segment.item(block)][offset : offset + self.layout.block_bytes.item(block)]
 
     def digest(self, block: int) -> int:
         if block not in self.digests:
@@ -68,34 +68,34 @@ class BlockIndex:
         self._registry = registry
         self._rank = rank
         self._lock = threading.RLock()
-        self._pieces: WeakKeyDictionary[Layout, Pieces] = WeakKeyDictionary()
-        self._stocks: WeakKeyDictionary[Checkpoint, CheckpointBlocks] = WeakKeyDictionary()
+        self._layouts: WeakKeyDictionary[Layout, BlockLayout] = WeakKeyDictionary()
+        self._blocks: WeakKeyDictionary[Checkpoint, CheckpointBlocks] = WeakKeyDictionary()
 
-    def held(self) -> list[Gathered]:
+    def with_parts(self) -> list[Gathered]:
         """The checkpoints of which this rank has a part, newest first."""
         return [gathered for gathered in self._registry.gathered() if gathered.checkpoint]
 
-    def pieces(self, layout: Layout) -> Pieces:
+    def block_layout(self, layout: Layout) -> BlockLayout:
         with self._lock:
-            if layout not in self._pieces:
+            if layout not in self._layouts:
                 boxes = layout.pieces
-                self._pieces[layout] = Pieces(
+                self._layouts[layout] = BlockLayout(
                     layout.key, layout.catalogue, boxes.tensor, boxes.owner, boxes.start, boxes.size
                 )
-            return self._pieces[layout]
+            return self._layouts[layout]
 
-    def lease(self, held: Gathered, until: ExitStack) -> CheckpointBlocks | None:
+    def lease(self, gathered: Gathered, cleanup: ExitStack) -> CheckpointBlocks | None:
         """None if the checkpoint has gone meanwhile."""
-        manifest, checkpoint = held
+        manifest, checkpoint = gathered
         assert checkpoint is not None
         try:
-            until.enter_context(checkpoint.lease())
+            cleanup.enter_context(checkpoint.lease())
         except UsageError:
             return None
         with self._lock:
-            stock = self._stocks.get(checkpoint)
-            if stock is None or stock.pieces.key != manifest.layout.key:
-                stock = self._stocks[checkpoint] = CheckpointBlocks(
-                    self.pieces(manifest.layout), manifest, checkpoint, self._rank
+            blocks = self._blocks.get(checkpoint)
+            if blocks is None or blocks.layout.key != manifest.layout.key:
+                blocks = self._blocks[checkpoint] = CheckpointBlocks(
+                    self.block_layout(manifest.layout), manifest, checkpoint, self._rank
                 )
-            return stock
+            return blocks

@@ -1,7 +1,9 @@
 """A ZeroMQ DEALER on a plain TCP socket: ZMTP 3.0 with the NULL mechanism, which is a greeting and sized frames.
 
-The library receives each frame into memory of its own. Here the kernel writes it straight to where it belongs, and
-its size is checked before any of it is read.
+This is the one socket that does not use pyzmq, for two reasons. libzmq reads every frame into memory of its own, so
+even `recv_into` is a second copy, which costs a joiner half as much CPU time again (docs/replication.md has figures).
+And it takes in a whole message before handing over any of it, with a limit on each frame but none on their number.
+Here the kernel writes a frame straight to where it belongs, and its size is checked before any of it is read.
 """
 
 import errno
@@ -26,8 +28,9 @@ def _frame(body: bytes, flags: int = 0) -> bytes:
 
 
 class Connection:
-    """Starts to connect at once. `greet` and `await_greeting` follow, so that many can connect side by side.
+    """One joining rank's connection to one source rank, read a frame at a time.
 
+    It starts to connect at once. `greet` and `await_greeting` follow, so that many can connect side by side.
     No system call blocks for longer than a tick, so that a failure on another rank ends any wait.
     """
 

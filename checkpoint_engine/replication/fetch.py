@@ -2,34 +2,28 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
-
-import numpy as np
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
-from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.errors import ProtocolError, UsageError, VerificationError, require_same
-from checkpoint_engine.formats.patching import Bytes
-from checkpoint_engine.registry.manifest import Manifest
+from checkpoint_engine.errors import UsageError, VerificationError, require_same
+from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
+from checkpoint_engine.replication.client import SourceClient
 from checkpoint_engine.replication.messages import Encoding
-from checkpoint_engine.replication.metas import Metas, Place, read_metas
+from checkpoint_engine.replication.metas import Location, Metas, read_metas
 from checkpoint_engine.replication.mooncake import Mooncake
-from checkpoint_engine.replication.pieces import Pieces
+from checkpoint_engine.replication.plan import FetchPlan, plan_fetch
 from checkpoint_engine.replication.report import FetchReport
-from checkpoint_engine.replication.share import Share, divide
-from checkpoint_engine.replication.source import Source
-from checkpoint_engine.replication.transfer import Tally, Transfer
+from checkpoint_engine.replication.transfer import Received, Transfer
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.store.checkpoint import Checkpoint
 
-Origin = Mapping[str, Any] | Place
+Origin = Mapping[str, Any] | Location
 
 
 class _Terms(wire.Message):
@@ -41,72 +35,47 @@ class _Terms(wire.Message):
 
 
 class Fetcher:
-    """A rank's side of `fetch`."""
+    """A joining rank's side of `fetch`. It keeps the source's layouts and its own plans from one fetch to the next."""
 
     def __init__(self, registry: Registry, index: BlockIndex, mooncake: Mooncake) -> None:
         self._registry = registry
         self._index = index
         self._mooncake = mooncake
-        self._described: Recent[str, Pieces] = Recent()
-        self._shares: Recent[tuple[str, str | None], Share] = Recent()
+        self._layouts: Recent[str, BlockLayout] = Recent()
+        self._plans: Recent[tuple[str, str | None], FetchPlan] = Recent()
 
     def fetch(
         self, call: Call, name: str, origin: Origin, base_name: str | None, address: str, make_room: Callable[[], None]
     ) -> FetchReport:
-        """Claim the name, fill it and commit it. `make_room` is called once the source has answered."""
-        with self._registry.claim(name, Options(use_shared_memory_pool=True)) as part:
-            return self._fetch(call, name, part, origin, base_name, address, make_room)
+        """Claim the name, fill it and commit it. Collective.
 
-    def _fetch(
-        self,
-        call: Call,
-        name: str,
-        checkpoint: Checkpoint,
-        origin: Origin,
-        base_name: str | None,
-        address: str,
-        make_room: Callable[[], None],
-    ) -> FetchReport:
-        marks = [time.perf_counter()]
-        call.step = "metas"
-        metas, base = self._agree(call, name, origin, base_name)
-        with ExitStack() as until:
-            source = until.enter_context(closing(Source(call, metas)))
-            call.step = "describe"
-            pieces = self._describe(call, source, metas)
-            old = self._index.pieces(base.layout) if base else None
-            key, ranks = (pieces.key, old.key if old else None), len(call.members)
-            share = self._shares.get(key, lambda: divide(pieces, old, call.rank, ranks))
-            source.hold({pieces.block_owner.item(blocks[0]) for blocks in share.parcels})
-            marks.append(time.perf_counter())
+        `address` is this rank's, for Mooncake. `make_room` is called once the source has answered.
+        """
+        stages: dict[str, float] = {}
+        with self._registry.claim(name, Options(use_shared_memory_pool=True)) as part, ExitStack() as leases:
+            with _stage(call, stages, "describe"):
+                metas, base = self._agree(call, name, origin, base_name)
+                source = leases.enter_context(closing(SourceClient(call, metas)))
+                layout = self._layouts.get(metas.layout, lambda: _describe(call, source, metas))
+                plan = self._plan(call, layout, base)
+                source.hold({layout.block_owner.item(batch[0]) for batch in plan.batches})
+            with _stage(call, stages, "allocate"):
+                make_room()
+                transfer = Transfer(source, layout, plan, part, self._mooncake)
+                if fabric := self._mooncake.start(call.settings, address):
+                    transfer.use_mooncake(fabric, call.settings.transport == "mooncake", leases)
+            with _stage(call, stages, "transfer"):
+                own = transfer.run(self._lease(base, leases))
+                leases.close()  # The source need not wait for this job's slower ranks.
+                received = call.exchange(own)
+            with _stage(call, stages, "gather"):
+                manifest = self._registry.gather(call, name, part, metas.version)
+                if blocks := self._lease(Gathered(manifest, part), leases):
+                    blocks.learn(transfer.digests)
+            return _report(manifest, received, stages, base_name, base is not None, plan.resharded)
 
-            call.step = "allocate"
-            make_room()
-            checkpoint.holdings = share.holdings
-            arena = checkpoint.allocate(share.nbytes)
-            arena.pin()
-            memory = arena.memory.numpy()
-            fabric = self._mooncake.start(call.settings, address)
-            if fabric and share.nbytes:
-                until.enter_context(self._mooncake.registered([memory]))
-            marks.append(time.perf_counter())
-
-            call.step = "transfer"
-            transfer = Transfer(source, pieces, share, self._lease(base, until), memory)
-            pull = partial(self._pull, source, checkpoint, memory) if fabric else _unasked
-            tally = transfer.run(fabric, pull, insist=call.settings.transport == "mooncake")
-        tallies = call.exchange(tally)
-        marks.append(time.perf_counter())
-
-        manifest = self._registry.gather(call, name, checkpoint, metas.version)
-        with ExitStack() as until:
-            if stock := self._lease(manifest, until):
-                stock.learn(transfer.digests)
-        marks.append(time.perf_counter())
-        stages = dict(zip(("describe", "allocate", "transfer", "gather"), np.diff(marks).tolist(), strict=True))
-        return _report(manifest, tallies, stages, base_name, base is not None, share.resharded)
-
-    def _agree(self, call: Call, name: str, origin: Origin, base: str | None) -> tuple[Metas, Manifest | None]:
+    def _agree(self, call: Call, name: str, origin: Origin, base: str | None) -> tuple[Metas, Gathered | None]:
+        """The metas, and the base if all ranks have the same one."""
         metas = None
         if not isinstance(origin, str | os.PathLike):
             metas = Metas.parse(origin)
@@ -132,64 +101,54 @@ class Fetcher:
         require_same("base=", [reply.base for reply in replies])
         gathered = {reply.base_gathered for reply in replies}
         if base is not None and gathered == {None} and any(reply.base_registered for reply in replies):
-            return metas, self._registry.gather(call, base)
-        return metas, manifest if len(gathered) == 1 else None
+            self._registry.gather(call, base)
+            return metas, self._registry.find(base)
+        return metas, found if len(gathered) == 1 else None
 
-    def _describe(self, call: Call, source: Source, metas: Metas) -> Pieces:
-        owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
-        asked = owners[call.rank * len(owners) // len(call.members)]
+    def _plan(self, call: Call, layout: BlockLayout, base: Gathered | None) -> FetchPlan:
+        old = self._index.block_layout(base.manifest.layout) if base else None
+        key = layout.key, old.key if old else None
+        return self._plans.get(key, lambda: plan_fetch(layout, old, call.rank, len(call.members)))
 
-        def describe() -> Pieces:
-            source.hold([asked])
-            source.ask(asked, verb="describe")
-            reply, connection = source.reply(asked), source.ranks[asked]
-            frames = [bytes(connection.receive()) for _ in range(2) if connection.more]
-            if wire.digest(*frames) != reply.checksum:
-                raise VerificationError(f"the list of tensors differs from the digest of {connection.name}")
-            return Pieces.decode(metas.layout, frames, owners, metas.total_bytes)
-
-        return self._described.get(metas.layout, describe)
-
-    def _lease(self, manifest: Manifest | None, until: ExitStack) -> CheckpointBlocks | None:
-        gathered = self._registry.find(manifest.name) if manifest else None
+    def _lease(self, gathered: Gathered | None, cleanup: ExitStack) -> CheckpointBlocks | None:
         if gathered is None or gathered.checkpoint is None:
             return None
-        return self._index.lease(until.enter_context(gathered.lease()), until)
-
-    def _pull(
-        self,
-        source: Source,
-        checkpoint: Checkpoint,
-        memory: Bytes,
-        owner: int,
-        session: str,
-        addresses: list[int],
-        targets: list[Bytes],
-    ) -> None:
-        """A read cannot be stopped. One that is given up keeps the arena from other uses until it ends."""
-        with ExitStack() as stack:
-            stack.enter_context(checkpoint.lease())
-            stack.enter_context(self._mooncake.registered([memory]))
-            held = stack.pop_all()
-
-        def read() -> None:
-            with held:
-                self._mooncake.read(session, addresses, targets)
-
-        source.wait(owner, Background("mooncake", read).future)
+        return self._index.lease(cleanup.enter_context(gathered.lease()), cleanup)
 
 
-def _unasked(*_: object) -> None:
-    raise ProtocolError("the source offered Mooncake, which it was not asked for")
+@contextmanager
+def _stage(call: Call, stages: dict[str, float], stage: str) -> Iterator[None]:
+    """Time the block as a stage, which is also the step that a failure names."""
+    start, call.step = time.perf_counter(), stage
+    yield
+    stages[stage] = time.perf_counter() - start
+
+
+def _describe(call: Call, source: SourceClient, metas: Metas) -> BlockLayout:
+    """Ask for the checkpoint's layout. This job's ranks spread their questions over the source's."""
+    owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
+    asked = owners[call.rank * len(owners) // len(call.members)]
+    source.hold([asked])
+    source.ask(asked, verb="describe")
+    reply, connection = source.reply(asked), source.ranks[asked]
+    frames = [bytes(connection.receive()) for _ in range(2) if connection.more]
+    if wire.digest(*frames) != reply.checksum:
+        raise VerificationError(f"the list of tensors differs from the digest of {connection.name}")
+    return BlockLayout.decode(metas.layout, frames, owners, metas.total_bytes)
 
 
 def _report(
-    manifest: Manifest, tallies: list[Tally], stages: dict[str, float], base: str | None, held: bool, resharded: bool
+    manifest: Manifest,
+    received: list[Received],
+    stages: dict[str, float],
+    base: str | None,
+    has_base: bool,
+    resharded: bool,
 ) -> FetchReport:
-    nbytes = {form: sum(tally.form_bytes[form] for tally in tallies) for form in Encoding}
+    nbytes = {encoding: sum(of_rank.encoded_bytes[encoding] for of_rank in received) for encoding in Encoding}
     whole, saved = nbytes[Encoding.WHOLE] + nbytes[Encoding.NO_BASE], nbytes[Encoding.SAME] + nbytes[Encoding.PATCHED]
     reasons = {
-        f"this job holds no checkpoint {base!r}": base is not None and not held,
+        f"this job holds no checkpoint {base!r}": base is not None and not has_base,
         f"{base!r} is sharded differently": resharded,
         f"the source holds nothing with the digests of {base!r}": nbytes[Encoding.NO_BASE],
     }
@@ -200,13 +159,13 @@ def _report(
         name=manifest.name,
         version=manifest.version,
         route="delta" if saved else "full",
-        transport="mooncake" if any(tally.pulled for tally in tallies) else "zmq",
+        transport="mooncake" if any(of_rank.through_mooncake for of_rank in received) else "zmq",
         seconds=sum(stages.values()),
         total_bytes=manifest.layout.catalogue.total_bytes,
         unchanged_bytes=nbytes[Encoding.SAME],
         patched_bytes=nbytes[Encoding.PATCHED],
         whole_bytes=whole,
-        network_bytes=whole + sum(tally.patch_bytes for tally in tallies),
+        network_bytes=whole + sum(of_rank.patch_bytes for of_rank in received),
         fallback=fallback or None,
         stages=stages,
     )

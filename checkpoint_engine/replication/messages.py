@@ -14,14 +14,14 @@ Fabric = Literal["rdma", "tcp"]
 """What Mooncake runs on."""
 
 
-class Greeting(wire.Message):
+class RequestHead(wire.Message):
     """What every release can read of a request."""
 
     protocol: int = PROTOCOL
     secret: str = Field(repr=False)
 
 
-class BlockRequest(Greeting):
+class BlockRequest(RequestHead):
     """Each takes or renews the lease that it names, or ends it."""
 
     verb: Literal["hold", "describe", "read", "renew", "release"]
@@ -47,6 +47,6 @@ class Reply(wire.Message):
     refusal: str | None = None
     checksum: str = ""  # Of the frames of a description.
     digests: list[int] = Field(default_factory=list)
-    forms: list[Encoding] = Field(default_factory=list)
+    forms: list[Encoding] = Field(default_factory=list)  # Each block's encoding. The protocol fixes the name.
     session: str | None = None  # Mooncake's, with an address for each whole block.
     addresses: list[NonNegativeInt] = Field(default_factory=list)

@@ -17,7 +17,7 @@ from checkpoint_engine.errors import ProtocolError, RemoteError, UsageError
 FORMAT = 1
 ROUTE = "/v1/metas"
 
-Place = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 """A file, or a service's URL."""
 
 _Endpoint = Annotated[str, Field(pattern=r"^tcp://([0-9.]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5}$")]
@@ -59,7 +59,7 @@ class Metas(wire.Message):
         return metas
 
 
-def write_metas(path: Place, metas: Mapping[str, Any]) -> None:
+def write_metas(path: Location, metas: Mapping[str, Any]) -> None:
     """Only the user can read the file, and a reader sees the old metas or the new ones."""
     data, path = Metas.parse(metas).encode(), Path(os.path.expanduser(path))
     try:
@@ -77,7 +77,9 @@ def write_metas(path: Place, metas: Mapping[str, Any]) -> None:
         raise UsageError(f"cannot write metas to {path}: {error.strerror}") from error
 
 
-def read_metas(path_or_url: Place, headers: Mapping[str, str] | None = None, timeout_s: float = 30) -> dict[str, Any]:
+def read_metas(
+    path_or_url: Location, headers: Mapping[str, str] | None = None, timeout_s: float = 30
+) -> dict[str, Any]:
     """From a file, or from a service by its base URL or that of its `/v1/metas`.
 
     `PS_SERVICE_TOKEN` is sent as a bearer token, unless `headers` has an `Authorization` of its own.

@@ -44,7 +44,7 @@ def share_of(cards: list[str], position: int, ranks: int) -> list[str]:
 
 
 class Mooncake:
-    """One rank's engine, for serving and for fetching."""
+    """One rank's transfer engine, for serving and for fetching. `position` among its host's ranks picks its cards."""
 
     def __init__(self, position: int, ranks_on_host: int) -> None:
         self.session = ""

@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class FetchReport:
+    """What `fetch` returns: how much came by which means, and how long each stage took."""
+
     name: str
     version: str  # The source's.
     route: Literal["full", "delta"]

@@ -16,10 +16,10 @@ from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, ResourceError
 from checkpoint_engine.formats import patching
 from checkpoint_engine.replication import messages
+from checkpoint_engine.replication.block_layout import BATCH_BYTES, BLOCK_BYTES
 from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
-from checkpoint_engine.replication.messages import BlockRequest, Encoding, Greeting, Reply
+from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply, RequestHead
 from checkpoint_engine.replication.mooncake import Mooncake
-from checkpoint_engine.replication.pieces import BLOCK_BYTES, PARCEL_BYTES
 from checkpoint_engine.sources.safetensors_file import OpenFile
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,10 @@ Frames = list[bytes | memoryview]
 
 @dataclass
 class _Lease:
-    stock: CheckpointBlocks
-    until: ExitStack
+    """One joiner's hold on one checkpoint."""
+
+    blocks: CheckpointBlocks
+    cleanup: ExitStack
     deadline: Deadline
     files: list[OpenFile]  # Mapped, so they can change under the lease.
     session: str | None = None
@@ -44,6 +46,12 @@ def _check(files: list[OpenFile]) -> None:
 
 
 class BlockServer:
+    """Answers `BlockRequest`s at `endpoint`, on a thread of its own, for those who know the job's secret.
+
+    A joiner's first request takes a lease on the checkpoint, which keeps its memory from being reused until the joiner
+    releases it or has been silent for `lease_s`. Whole blocks are sent from that memory without a copy.
+    """
+
     def __init__(
         self, index: BlockIndex, mooncake: Mooncake, rank: int, address: str, secret: str, lease_s: float
     ) -> None:
@@ -102,11 +110,11 @@ class BlockServer:
             self._router.send(peer, frames, copy=False)
 
     def _answer(self, body: bytes) -> Frames:
-        greeting = wire.decode(Greeting, body)
-        if not hmac.compare_digest(greeting.secret.encode(), self._secret):
+        head = wire.decode(RequestHead, body)
+        if not hmac.compare_digest(head.secret.encode(), self._secret):
             raise ProtocolError("wrong secret: the metas have been altered, or are those of an earlier job")
-        if greeting.protocol != messages.PROTOCOL:
-            raise ProtocolError(f"it speaks protocol version {messages.PROTOCOL}, not {greeting.protocol}")
+        if head.protocol != messages.PROTOCOL:
+            raise ProtocolError(f"it speaks protocol version {messages.PROTOCOL}, not {head.protocol}")
         request = wire.decode(BlockRequest, body)
         key = (request.lease, *request.key)
         if request.verb == "release":
@@ -119,44 +127,46 @@ class BlockServer:
         lease = self._leases[key] = self._leases.get(key) or self._new_lease(request)
         try:
             if request.verb == "describe":
-                frames = lease.stock.pieces.encoded
+                frames = lease.blocks.layout.encoded
                 return [Reply(checksum=wire.digest(*frames)).encode(), *frames]
             return self._read(request, lease) if request.verb == "read" else [Reply().encode()]
         finally:
             lease.deadline.renew()
 
     def _new_lease(self, request: BlockRequest) -> _Lease:
-        with ExitStack() as until:
-            for held in self._index.held():
-                key = held.manifest.name, held.manifest.version, held.manifest.layout.key
-                if key == request.key and (stock := self._index.lease(held, until)):
-                    _check(files := held.checkpoint.open_files if held.checkpoint else [])
-                    return _Lease(stock, until.pop_all(), Deadline(self._lease_s), files)
+        with ExitStack() as cleanup:
+            for gathered in self._index.with_parts():
+                key = gathered.manifest.name, gathered.manifest.version, gathered.manifest.layout.key
+                if key == request.key and (blocks := self._index.lease(gathered, cleanup)):
+                    _check(files := gathered.checkpoint.open_files if gathered.checkpoint else [])
+                    return _Lease(blocks, cleanup.pop_all(), Deadline(self._lease_s), files)
         name, version, _ = request.key
         raise ProtocolError(f"the metas are stale: it no longer holds version {version} of checkpoint {name!r}")
 
     def _release(self, key: tuple[str, ...]) -> None:
         if lease := self._leases.pop(key, None):
-            lease.until.close()
+            lease.cleanup.close()
 
     def _read(self, request: BlockRequest, lease: _Lease) -> Frames:
-        stock, blocks, pieces = lease.stock, request.blocks, lease.stock.pieces
+        blocks, numbers, layout = lease.blocks, request.blocks, lease.blocks.layout
         if (
-            len(blocks) != len(request.bases)
-            or max(blocks, default=0) >= len(pieces.block_owner)
-            or (pieces.block_owner[blocks] != self._rank).any()
-            or pieces.block_bytes[blocks].sum() > PARCEL_BYTES + BLOCK_BYTES
+            len(numbers) != len(request.bases)
+            or max(numbers, default=0) >= len(layout.block_owner)
+            or (layout.block_owner[numbers] != self._rank).any()
+            or layout.block_bytes[numbers].sum() > BATCH_BYTES + BLOCK_BYTES
         ):
             raise ProtocolError("the request is for blocks that this rank does not own, or for too many")
         _check(lease.files)
-        forms, patch = self._encode(stock, blocks, request.bases)
-        whole = [stock.data(block) for block, form in zip(blocks, forms, strict=True) if form >= Encoding.WHOLE]
-        reply: dict[str, Any] = {"digests": [stock.digest(block) for block in blocks], "forms": forms}
+        encodings, patch = self._encode(blocks, numbers, request.bases)
+        whole = [
+            blocks.data(block) for block, encoding in zip(numbers, encodings, strict=True) if encoding >= Encoding.WHOLE
+        ]
+        reply: dict[str, Any] = {"digests": [blocks.digest(block) for block in numbers], "forms": encodings}
         _check(lease.files)  # The digests are of what was registered, whatever becomes of the bytes.
         if whole and request.fabric and lease.session is None:
             lease.session = ""
             if self._mooncake.start(Settings.read(), self._address) == request.fabric:
-                lease.until.enter_context(self._mooncake.registered(stock.memories.values()))
+                lease.cleanup.enter_context(self._mooncake.registered(blocks.memories.values()))
                 lease.session = self._mooncake.session
         if whole and lease.session:
             addresses = [data.ctypes.data for data in whole]
@@ -164,40 +174,40 @@ class BlockServer:
         return [Reply(**reply).encode(), patch, *(data.data for data in whole)]
 
     def _encode(
-        self, stock: CheckpointBlocks, blocks: list[int], bases: list[int | None]
+        self, blocks: CheckpointBlocks, numbers: list[int], bases: list[int | None]
     ) -> tuple[list[Encoding], bytes]:
-        key = wire.digest(repr((blocks, bases)))
-        if key in stock.patches:
-            return stock.patches[key]
-        forms = [
-            Encoding.WHOLE if base is None else Encoding.SAME if base == stock.digest(block) else Encoding.NO_BASE
-            for block, base in zip(blocks, bases, strict=True)
+        key = wire.digest(repr((numbers, bases)))
+        if key in blocks.patches:
+            return blocks.patches[key]
+        encodings = [
+            Encoding.WHOLE if base is None else Encoding.SAME if base == blocks.digest(block) else Encoding.NO_BASE
+            for block, base in zip(numbers, bases, strict=True)
         ]
         spans: dict[int, patching.Patched] = {}
-        with ExitStack() as until:
-            for held in self._index.held():
-                lacking = [row for row, form in enumerate(forms) if form is Encoding.NO_BASE]
-                other = self._index.lease(held, until) if lacking else None
-                if other is None or other is stock:
+        with ExitStack() as cleanup:
+            for gathered in self._index.with_parts():
+                lacking = [row for row, encoding in enumerate(encodings) if encoding is Encoding.NO_BASE]
+                other = self._index.lease(gathered, cleanup) if lacking else None
+                if other is None or other is blocks:
                     continue
                 if any(
                     file.current_stamp() != file.stamp
-                    for file in (held.checkpoint.open_files if held.checkpoint else [])
+                    for file in (gathered.checkpoint.open_files if gathered.checkpoint else [])
                 ):
                     continue
-                counterparts = stock.pieces.counterparts(other.pieces)
+                counterparts = blocks.layout.counterparts(other.layout)
                 for row in lacking:
-                    block, old = blocks[row], counterparts.item(blocks[row])
-                    if old >= 0 and other.pieces.block_owner[old] == self._rank and other.digest(old) == bases[row]:
-                        forms[row] = Encoding.WHOLE
-                        itemsize = stock.pieces.block_itemsize.item(block)
-                        spans[row] = patching.Patched(other.data(old), stock.data(block), itemsize)
+                    block, old = numbers[row], counterparts.item(numbers[row])
+                    if old >= 0 and other.layout.block_owner[old] == self._rank and other.digest(old) == bases[row]:
+                        encodings[row] = Encoding.WHOLE
+                        itemsize = blocks.layout.block_itemsize.item(block)
+                        spans[row] = patching.Patched(other.data(old), blocks.data(block), itemsize)
             if not spans:
-                return forms, b""
+                return encodings, b""
             covered, patch = patching.encode([spans[row] for row in sorted(spans)])
         for row, inside in zip(sorted(spans), covered, strict=True):
-            forms[row] = Encoding.PATCHED if inside else Encoding.WHOLE
-        if stock.patch_bytes + len(patch) <= stock.nbytes:  # Joiners with many bases could fill any memory.
-            stock.patches[key] = forms, patch
-            stock.patch_bytes += len(patch)
-        return forms, patch
+            encodings[row] = Encoding.PATCHED if inside else Encoding.WHOLE
+        if blocks.patch_bytes + len(patch) <= blocks.nbytes:  # Joiners with many bases could fill any memory.
+            blocks.patches[key] = encodings, patch
+            blocks.patch_bytes += len(patch)
+        return encodings, patch

@@ -1,103 +1,135 @@
-"""Fill a rank's arena with its share of another job's checkpoint, and verify every block."""
+"""Fill a rank's arena with its part of another job's checkpoint, and verify every block."""
 
 from collections import deque
-from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.errors import ResourceError, VerificationError
+from checkpoint_engine.base.threads import Background
+from checkpoint_engine.errors import ProtocolError, ResourceError, VerificationError
 from checkpoint_engine.formats import patching
 from checkpoint_engine.formats.patching import Bytes
+from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.blocks import CheckpointBlocks, digest
+from checkpoint_engine.replication.client import SourceClient
 from checkpoint_engine.replication.messages import Encoding, Fabric
-from checkpoint_engine.replication.pieces import Pieces
-from checkpoint_engine.replication.share import Share
-from checkpoint_engine.replication.source import Source
+from checkpoint_engine.replication.mooncake import Mooncake
+from checkpoint_engine.replication.plan import FetchPlan
+from checkpoint_engine.store.checkpoint import Checkpoint
 
 _WINDOW = 3  # Requests in flight to each source rank,
 _MOST_IN_FLIGHT = 16  # and to all together.
 
-Pull = Callable[[int, str, list[int], list[Bytes]], None]
-"""Reads from a source rank through Mooncake, given its session and addresses."""
 
+class Received(wire.Message):
+    """What came to one rank."""
 
-class Tally(wire.Message):
-    form_bytes: list[int]  # Of the checkpoint, by the form in which they came.
+    encoded_bytes: list[int]  # Of the checkpoint, by the `Encoding` in which they came.
     patch_bytes: int
-    pulled: bool
+    through_mooncake: bool
 
 
 class Transfer:
+    """Carries out a `FetchPlan`. Creating it gives `part` its arena; `run` asks for each batch and writes it there."""
+
     def __init__(
-        self, source: Source, pieces: Pieces, share: Share, base: CheckpointBlocks | None, memory: Bytes
+        self, source: SourceClient, layout: BlockLayout, plan: FetchPlan, part: Checkpoint, mooncake: Mooncake
     ) -> None:
         self.digests: dict[int, int] = {}  # By offset in the arena.
         self._source = source
-        self._pieces = pieces
-        self._share = share
-        self._base = base
-        self._memory = memory
-        self._form_bytes = [0] * len(Encoding)
+        self._layout = layout
+        self._plan = plan
+        self._part = part
+        self._mooncake = mooncake
+        self._base: CheckpointBlocks | None = None
+        self._fabric: Fabric | None = None
+        self._mooncake_required = False
+        self._encoded_bytes = [0] * len(Encoding)
         self._patch_bytes = 0
-        self._pulled = False
+        self._through_mooncake = False
+        part.holdings = plan.holdings
+        arena = part.allocate(plan.nbytes)
+        arena.pin()
+        self._memory: Bytes = arena.memory.numpy()
 
-    def run(self, fabric: Fabric | None, pull: Pull, insist: bool) -> Tally:
-        """With `insist`, it is an error if whole blocks do not come through Mooncake."""
-        owners = [self._pieces.block_owner.item(blocks[0]) for blocks in self._share.parcels]
+    def use_mooncake(self, fabric: Fabric, required: bool, cleanup: ExitStack) -> None:
+        """Offer to read whole blocks through Mooncake. If `required`, a source that sends them itself is an error."""
+        self._fabric, self._mooncake_required = fabric, required
+        if self._plan.nbytes:
+            cleanup.enter_context(self._mooncake.registered([self._memory]))
+
+    def run(self, base: CheckpointBlocks | None) -> Received:
+        """`base` is this rank's part of the checkpoint that patches apply to, under a lease."""
+        self._base = base
+        owners = [self._layout.block_owner.item(batch[0]) for batch in self._plan.batches]
         window = min(_WINDOW * len(set(owners)), _MOST_IN_FLIGHT)
         asked: deque[tuple[int, list[int]]] = deque()
-        for owner, blocks in zip(owners, self._share.parcels, strict=True):
-            olds = self._share.block_base[blocks].tolist()
-            bases = [self._base.digest(old) if self._base and old >= 0 else None for old in olds]
-            asked.append((owner, blocks.tolist()))
-            self._source.ask(owner, verb="read", fabric=fabric, blocks=asked[-1][1], bases=bases)
+        for owner, batch in zip(owners, self._plan.batches, strict=True):
+            bases = [base.digest(old) if base and old >= 0 else None for old in self._plan.block_base[batch].tolist()]
+            asked.append((owner, batch.tolist()))
+            self._source.ask(owner, verb="read", fabric=self._fabric, blocks=asked[-1][1], bases=bases)
             if len(asked) >= window:
-                self._take(*asked.popleft(), pull, insist)
+                self._take(*asked.popleft())
         while asked:
-            self._take(*asked.popleft(), pull, insist)
-        return Tally(form_bytes=self._form_bytes, patch_bytes=self._patch_bytes, pulled=self._pulled)
+            self._take(*asked.popleft())
+        return Received(
+            encoded_bytes=self._encoded_bytes, patch_bytes=self._patch_bytes, through_mooncake=self._through_mooncake
+        )
 
-    def _take(self, owner: int, blocks: list[int], pull: Pull, insist: bool) -> None:
+    def _take(self, owner: int, batch: list[int]) -> None:
         reply, connection = self._source.reply(owner), self._source.ranks[owner]
-        offsets, lengths = self._share.block_offset[blocks].tolist(), self._pieces.block_bytes[blocks].tolist()
+        offsets, lengths = self._plan.block_offset[batch].tolist(), self._layout.block_bytes[batch].tolist()
         targets = [self._memory[offset : offset + nbytes] for offset, nbytes in zip(offsets, lengths, strict=True)]
-        if not connection.more or not len(blocks) == len(reply.forms) == len(reply.digests):
+        encodings = reply.forms
+        if not connection.more or not len(batch) == len(encodings) == len(reply.digests):
             raise connection.malformed()
         patch = connection.receive()
-        whole = [target for target, form in zip(targets, reply.forms, strict=True) if form >= Encoding.WHOLE]
+        whole = [target for target, encoding in zip(targets, encodings, strict=True) if encoding >= Encoding.WHOLE]
         if reply.session is not None:
             if len(reply.addresses) != len(whole):
                 raise connection.malformed()
-            pull(owner, reply.session, reply.addresses, whole)
-            self._pulled = True
-        elif whole and insist:
+            self._read_through_mooncake(owner, reply.session, reply.addresses, whole)
+        elif whole and self._mooncake_required:
             raise ResourceError(
                 f"PS_TRANSPORT=mooncake, but {connection.name} does not offer it: set it there too. "
                 "Both sides must have RDMA cards, or neither"
             )
 
-        patched = [row for row, form in enumerate(reply.forms) if form is Encoding.PATCHED]
-        if patched:
-            itemsize = self._pieces.block_itemsize
-            spans = [
-                patching.Patched(self._old(owner, blocks[r]), targets[r], itemsize.item(blocks[r])) for r in patched
-            ]
+        if patched := [row for row, encoding in enumerate(encodings) if encoding is Encoding.PATCHED]:
+            itemsize = self._layout.block_itemsize
+            spans = [patching.Patched(self._old(owner, batch[r]), targets[r], itemsize.item(batch[r])) for r in patched]
             patching.apply(memoryview(patch), spans)
             self._patch_bytes += len(patch)
-        for block, offset, target, form, due in zip(blocks, offsets, targets, reply.forms, reply.digests, strict=True):
-            if form is Encoding.SAME:
+        for block, offset, target, encoding, due in zip(batch, offsets, targets, encodings, reply.digests, strict=True):
+            if encoding is Encoding.SAME:
                 np.copyto(target, self._old(owner, block))
-            elif form >= Encoding.WHOLE and reply.session is None:
+            elif encoding >= Encoding.WHOLE and reply.session is None:
                 connection.receive_into(target.data)
             if digest(target) != due:
-                name = self._pieces.regions[self._pieces.block_piece[block]][0]
+                name = self._layout.regions[self._layout.block_piece[block]][0]
                 raise VerificationError(f"the bytes of {name!r} differ from the digest of {connection.name}")
             self.digests[offset] = due
-            self._form_bytes[form] += len(target)
+            self._encoded_bytes[encoding] += len(target)
 
     def _old(self, owner: int, block: int) -> Bytes:
-        old = self._share.block_base.item(block)
+        old = self._plan.block_base.item(block)
         if self._base is None or old < 0:
             raise self._source.ranks[owner].malformed()
         return self._base.data(old)
+
+    def _read_through_mooncake(self, owner: int, session: str, addresses: list[int], targets: list[Bytes]) -> None:
+        """A read cannot be stopped. One that is given up keeps the arena from other uses until it ends."""
+        if self._fabric is None:
+            raise ProtocolError("the source offered Mooncake, which it was not asked for")
+        with ExitStack() as stack:
+            stack.enter_context(self._part.lease())
+            stack.enter_context(self._mooncake.registered([self._memory]))
+            while_reading = stack.pop_all()
+
+        def read() -> None:
+            with while_reading:
+                self._mooncake.read(session, addresses, targets)
+
+        self._source.wait(owner, Background("mooncake", read).future)
+        self._through_mooncake = True

@@ -32,6 +32,12 @@ def part(rank):
 EXPECTED = [fingerprints({**part(0), **part(1)})] * 2
 
 
+@pytest.fixture(params=["direct", pytest.param("streamed", marks=pytest.mark.slow)])
+def route(request):
+    """Most of these calls fail before the route matters."""
+    return request.param
+
+
 @pytest.fixture
 def pair(job, route):
     pair = job(2, route)
@@ -235,7 +241,7 @@ def test_the_save_after_one_that_a_rank_was_late_for_works(job, tmp_path):
     assert fingerprints(read_checkpoint(tmp_path / "next")[0]) == EXPECTED[0]
 
 
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("victim", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_death_is_seen_through_a_forked_child_and_a_late_rank(job, victim):
     def fork(state):
         if not (pid := os.fork()):
@@ -337,6 +343,7 @@ def test_slow_progress_is_no_timeout(job, route):
     assert reports[0].seconds > 1.5
 
 
+@pytest.mark.slow
 def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
     def take(state, address, slow):
         def dawdle(*args):
@@ -350,8 +357,8 @@ def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
     assert reports[0].seconds > 2
 
 
-@pytest.mark.parametrize("form", [dict, list])
-def test_a_slow_snapshot_is_no_timeout(job, form):
+@pytest.mark.parametrize("container", [dict, pytest.param(list, marks=pytest.mark.slow)])
+def test_a_slow_snapshot_is_no_timeout(job, container):
     def publish(state):
         class Slow(torch.Tensor):
             @classmethod
@@ -363,7 +370,7 @@ def test_a_slow_snapshot_is_no_timeout(job, form):
         def req_func(paths):
             got.update(load(paths[state.rank][1]))
 
-        got, tensors = {}, form((name, tensor.as_subclass(Slow)) for name, tensor in part(state.rank).items())
+        got, tensors = {}, container((name, tensor.as_subclass(Slow)) for name, tensor in part(state.rank).items())
         return state.ps.publish("a", tensors, req_func, timeout=1.2).stages["register"], got
 
     seconds, got = zip(*job(2, workers=[None] * 2).each(publish), strict=True)

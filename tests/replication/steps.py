@@ -42,12 +42,12 @@ def leases(ps):
 
 
 @contextmanager
-def midway(action, parcel=2):
-    """Within, a fetch in this process calls `action(transfer)` before it takes its nth parcel. It must get that far."""
+def midway(action, batch=2):
+    """Within, a fetch in this process calls `action(transfer)` before it takes its nth batch. It must get that far."""
     original, calls = Transfer._take, itertools.count(1)
 
     def take(*args):
-        if next(calls) == parcel:
+        if next(calls) == batch:
             action(args[0])
         return original(*args)
 
@@ -55,7 +55,7 @@ def midway(action, parcel=2):
         try:
             yield
         finally:
-            assert next(calls) > parcel, "the fault did not fire"
+            assert next(calls) > batch, "the fault did not fire"
 
 
 def is_blank(ps):

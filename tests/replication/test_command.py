@@ -23,7 +23,7 @@ def command(state, *words):
     return join.run(parser.parse_args([*map(str, words), "--device", "cpu"]))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_engine_joins_from_a_file(source, tmp_path, workers):
     write_metas(tmp_path / "metas", offer(source, "a", model()))
     with closing(Vllm(workers)) as engine:

@@ -15,17 +15,18 @@ def nbytes(*tensors):
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def test_a_chain_of_50_deltas_ends_bit_exact(source, ps):
+@pytest.mark.parametrize("length", [4, pytest.param(50, marks=pytest.mark.slow)])
+def test_a_chain_of_deltas_ends_bit_exact(source, ps, length):
     tensors = {str(dtype): noise((90, 101), dtype) for dtype in ALL_DTYPES} | {"large": noise((700, 501))}
     ps.fetch("0", offer(source, "0", tensors))
-    for step in range(1, 51):
+    for step in range(1, length + 1):
         tensors = stepped(tensors, seed=step)
         report = ps.fetch(str(step), offer(source, str(step), tensors, use_shared_memory_pool=True), str(step - 1))
         assert (report.route, report.fallback, report.whole_bytes) == ("delta", None, 0)
         assert report.network_bytes < report.total_bytes / 40
         for server in (source, ps):
             server.unregister_checkpoint(str(step - 1))
-    assert delivered(ps, "50") == fingerprints(tensors)
+    assert delivered(ps, str(length)) == fingerprints(tensors)
     assert len(ps._runtime.registry.pool._idle) == len(source._runtime.registry.pool._idle) == 1
 
 

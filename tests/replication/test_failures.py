@@ -18,8 +18,8 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.errors import DisagreementError, PeerTimeoutError, ProtocolError, ResourceError
 from checkpoint_engine.replication import mooncake
+from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply
-from checkpoint_engine.replication.pieces import Pieces
 from checkpoint_engine.replication.server import BlockServer
 from tests.replication.steps import fetch, is_blank, leases, metas_of, midway, offer
 from tests.support.actors import ActorDied, wait_until
@@ -110,7 +110,7 @@ def test_another_program_at_the_port_is_told_no_secret(source, ps):
 
     def answer(listener):
         with listener.accept()[0] as connection, suppress(ConnectionError):
-            connection.sendall(b"HTTP/1.1 400 Bad BlockRequest\r\n".ljust(64))
+            connection.sendall(b"HTTP/1.1 400 Bad Request\r\n".ljust(64))
             while data := connection.recv(4096):
                 heard.extend(data)
 
@@ -175,12 +175,12 @@ def test_a_reply_that_does_not_fit_is_refused(source, ps, monkeypatch, spoil):
 @pytest.mark.parametrize(("column", "value"), [("tensor", 12), ("owner", 1), ("start", 1), ("size", 1), ("size", -1)])
 def test_a_description_that_is_out_of_bounds_is_refused(source, column, value):
     metas = offer(source, "a", model())
-    pieces = source._runtime.replicator._index.pieces(source._runtime.registry.manifests["a"].layout)
+    pieces = source._runtime.replicator._index.block_layout(source._runtime.registry.find("a").manifest.layout)
     columns = {name: np.copy(getattr(pieces, name)) for name in ("tensor", "owner", "start", "size")}
     columns[column][0] = value
     frames = [pieces.catalogue.encoded, wire.pack(wire.Message(), **columns)]
     with pytest.raises(ProtocolError, match="malformed"):
-        Pieces.decode("key", frames, [0], metas["total_bytes"])
+        BlockLayout.decode("key", frames, [0], metas["total_bytes"])
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def hosts(actors):
     return two_hosts(actors)
 
 
-@pytest.fixture(params=["zmq", "mooncake"])
+@pytest.fixture(params=["zmq", pytest.param("mooncake", marks=pytest.mark.slow)])
 def transport(request, hosts):
     if request.param == "mooncake" and (trouble := not find_spec("mooncake") or hosts[0].start().run(_load_mooncake)):
         pytest.skip(f"needs Mooncake and its libraries: see scripts/system_packages.sh ({trouble})")
@@ -84,6 +84,7 @@ def test_a_job_across_two_hosts_streams_and_serves_on_the_addresses_of_its_ranks
     assert joiner.update("a") == [expected]
 
 
+@pytest.mark.slow
 def test_a_job_on_one_host_cannot_be_reached_from_another_unless_told_to(hosts):
     source, joiner = Job(hosts[0], 1), Job(hosts[1], 1)
     source.register("a", part)
@@ -97,6 +98,7 @@ def _received_bytes(state):
         return next(int(line.partition(":")[2].split()[0]) for line in table if "wire:" in line)
 
 
+@pytest.mark.parametrize("transport", ["zmq", "mooncake"], indirect=True)
 def test_three_ranks_fetch_from_two_and_each_byte_crosses_once(hosts, source, transport):
     joiner = Job(hosts[1], 3)
     report = joiner.each(fetch, "a", metas_of(source))[0]
@@ -189,6 +191,7 @@ def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, t
     assert joiner.update("a") == [fingerprints(part(0) | part(1))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["mooncake"], indirect=True)
 def test_a_joiner_cannot_make_the_source_start_mooncake(hosts, joiner):
     source = Job(hosts[0], 1, env={"PS_TRANSPORT": "auto"})

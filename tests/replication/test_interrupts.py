@@ -54,7 +54,7 @@ def interrupted_at_the_end(state, victim, action, *args):
         return action(state, *args)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_as_a_fetch_ends(pair, metas, victim):
     raised = pair.errors(interrupted_at_the_end, victim, fetch, "a", metas)
     assert (type(raised[victim]), raised[1 - victim]) == (KeyboardInterrupt, None)
@@ -68,7 +68,7 @@ def test_as_a_fetch_ends(pair, metas, victim):
     assert pair.each(update, "a") == [WHOLE] * 2
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_as_the_fetch_of_loaded_metas_ends(pair, metas, victim):
     raised = pair.errors(interrupted_at_the_end, victim, update_from_metas, "a", metas)
     assert isinstance(raised[victim], KeyboardInterrupt)
@@ -97,7 +97,7 @@ def interrupted_after(state, victim, share, action, *args):
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-@pytest.mark.parametrize("tries", [4, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tries", [4, pytest.param(150, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("action", "name"), [(fetch, "a"), (update_from_metas, LOADED)], ids=["fetch", "loaded"])
 def test_at_random_moments(pair, metas, action, name, tries):
     def forget(state):

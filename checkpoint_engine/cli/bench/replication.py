@@ -26,7 +26,7 @@ from checkpoint_engine.devices.host import SharedMemory
 from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.formats import patching
 from checkpoint_engine.ps import ParameterServer, runtime_of
-from checkpoint_engine.replication.pieces import BLOCK_BYTES, PARCEL_BYTES
+from checkpoint_engine.replication.block_layout import BATCH_BYTES, BLOCK_BYTES
 from checkpoint_engine.replication.report import FetchReport
 
 logger = logging.getLogger(__name__)
@@ -63,29 +63,29 @@ def _change(tensors: Tensors, percent: float, rng: np.random.Generator) -> None:
         flat[at] ^= rng.integers(1, 1 << 16, len(at), np.uint16)
 
 
-def _parcels(old: Tensors, new: Tensors) -> list[list[patching.Patched]]:
+def _batches(old: Tensors, new: Tensors) -> list[list[patching.Patched]]:
     """Cut as a fetch cuts them."""
-    parcels: list[list[patching.Patched]] = []
+    batches: list[list[patching.Patched]] = []
     passed = 0
     for name in new:
         before, after = (tensors[name].view(-1).view(torch.uint8).numpy() for tensors in (old, new))
         for low in range(0, len(after), BLOCK_BYTES):
-            if passed >= len(parcels) * PARCEL_BYTES:
-                parcels.append([])
-            parcels[-1].append(patching.Patched(before[low : low + BLOCK_BYTES], after[low : low + BLOCK_BYTES], 2))
-            passed += len(parcels[-1][-1].new)
-    return parcels
+            if passed >= len(batches) * BATCH_BYTES:
+                batches.append([])
+            batches[-1].append(patching.Patched(before[low : low + BLOCK_BYTES], after[low : low + BLOCK_BYTES], 2))
+            passed += len(batches[-1][-1].new)
+    return batches
 
 
-def _xor_encode(parcels: list[list[patching.Patched]]) -> list[bytes]:
+def _xor_encode(batches: list[list[patching.Patched]]) -> list[bytes]:
     compressor, scratch = zstandard.ZstdCompressor(level=1), np.empty(BLOCK_BYTES, np.uint8)
-    spans = (span for parcel in parcels for span in parcel)
+    spans = (span for batch in batches for span in batch)
     return [compressor.compress(np.bitwise_xor(old, new, out=scratch[: len(new)]).data) for old, new, _ in spans]
 
 
-def _xor_apply(frames: list[bytes], parcels: list[list[patching.Patched]]) -> None:
+def _xor_apply(frames: list[bytes], batches: list[list[patching.Patched]]) -> None:
     decompressor = zstandard.ZstdDecompressor()
-    for frame, (old, new, _) in zip(frames, (span for parcel in parcels for span in parcel), strict=True):
+    for frame, (old, new, _) in zip(frames, (span for batch in batches for span in batch), strict=True):
         np.bitwise_xor(old, np.frombuffer(decompressor.decompress(frame), np.uint8), out=new)
 
 
@@ -136,18 +136,18 @@ class _Joiner:
         return found
 
     def _codec(self, label: str, old: Tensors, new: Tensors, out: Tensors, target: float | None) -> list[Row]:
-        changed, rebuilt = _parcels(old, new), _parcels(old, out)
+        changed, rebuilt = _batches(old, new), _batches(old, out)
         patches, frames = list(map(patching.encode, changed)), _xor_encode(changed)
 
         def encode() -> None:
-            for parcel in changed:
-                patching.encode(parcel)
+            for batch in changed:
+                patching.encode(batch)
 
         def apply() -> None:
-            for (covered, patch), parcel, truth in zip(patches, rebuilt, changed, strict=True):
+            for (covered, patch), batch, truth in zip(patches, rebuilt, changed, strict=True):
                 if patch:
-                    patching.apply(patch, [span for span, inside in zip(parcel, covered, strict=True) if inside])
-                for span, whole, inside in zip(parcel, truth, covered, strict=True):
+                    patching.apply(patch, [span for span, inside in zip(batch, covered, strict=True) if inside])
+                for span, whole, inside in zip(batch, truth, covered, strict=True):
                     if not inside:
                         np.copyto(span.new, whole.new)
 
@@ -166,7 +166,7 @@ class _Joiner:
             apply()
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            found.append(Row(f"working memory of both, {label}", peak / 1e6, "a parcel", PARCEL_BYTES / 1e6, 1, "MB"))
+            found.append(Row(f"working memory of both, {label}", peak / 1e6, "a batch", BATCH_BYTES / 1e6, 1, "MB"))
         return found
 
     def loopback(self) -> list[Row]:
@@ -242,7 +242,7 @@ class _Joiner:
                 ps.fetch("base", _offer(source, "old", old))
                 sent = _follow(ps, _offer(source, "new", new)).network_bytes
             name = f"delta, SmolLM2-135M, AdamW at {rate:g}, step {step}: {2 * changed / total_bytes(new):.2%} changed"
-            peers = sum(map(len, _xor_encode(_parcels(old, new))))
+            peers = sum(map(len, _xor_encode(_batches(old, new))))
             found.append(Row(name, sent / 1e6, _PEERS, peers / 1e6, 1.8, "MB", higher_is_better=True))
         return found
 

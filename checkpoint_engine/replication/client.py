@@ -14,7 +14,12 @@ from checkpoint_engine.replication.messages import BlockRequest, Reply
 from checkpoint_engine.replication.metas import Metas
 
 
-class Source:
+class SourceClient:
+    """Asks the source's ranks for one checkpoint, under one lease on each, which `close` ends.
+
+    Requests may be sent ahead; each rank's replies come in their order.
+    """
+
     def __init__(self, call: Call, metas: Metas) -> None:
         self.ranks: dict[int, Connection] = {}
         self._call = call

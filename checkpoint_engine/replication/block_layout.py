@@ -1,7 +1,7 @@
-"""A layout as it crosses between jobs: its pieces, cut into blocks, and those grouped into parcels.
+"""A layout as it crosses between jobs: its pieces, cut into blocks, and those grouped into batches.
 
-A block is the unit of digests and deltas, a parcel that of requests. Both depend on the layout alone, so jobs of
-any size ask for the same parcels, and the source encodes each once.
+A block is the unit of digests and deltas, a batch that of requests. Both depend on the layout alone, so jobs of
+any size ask for the same batches, and the source encodes each once.
 """
 
 import threading
@@ -17,13 +17,16 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.holdings import Kind
 
 BLOCK_BYTES = 1 << 20
-PARCEL_BYTES = 8 << 20
-_FEWEST_PARCELS = 32  # So that ranks can split a small checkpoint too.
-_LIGHTEST_BYTES = 4096  # What a block counts for at least, which bounds their number in a parcel.
+BATCH_BYTES = 8 << 20
+_FEWEST_BATCHES = 32  # So that ranks can split a small checkpoint too.
+_LIGHTEST_BYTES = 4096  # What a block counts for at least, which bounds their number in a batch.
 
 
-class Pieces:
-    """Blocks are numbered in the order of their pieces, and run through a piece's bytes in row-major order."""
+class BlockLayout:
+    """Where each block of a checkpoint lies, as columns: `block_*` have a row for each block, the rest for each piece.
+
+    Blocks are numbered in the order of their pieces, and run through a piece's bytes in row-major order.
+    """
 
     def __init__(self, key: str, catalogue: Catalogue, tensor: Ints, owner: Ints, start: Ints, size: Ints) -> None:
         self.key, self.catalogue = key, catalogue
@@ -40,15 +43,15 @@ class Pieces:
         self._counterparts: Recent[str, Ints] = Recent()
 
     @cached_property
-    def block_parcel(self) -> Ints:
-        """Parcels are numbered by owner, and have one each."""
+    def block_batch(self) -> Ints:
+        """Batches are numbered by owner, and have one each."""
         order = np.argsort(self.block_owner, kind="stable")
         weight = np.maximum(self.block_bytes[order], _LIGHTEST_BYTES)
-        most = max(1, min(PARCEL_BYTES, int(weight.sum()) // _FEWEST_PARCELS))
+        most = max(1, min(BATCH_BYTES, int(weight.sum()) // _FEWEST_BATCHES))
         stretch = (weight.cumsum() - weight) // most
-        parcel = np.empty_like(order)
-        parcel[order] = ((np.diff(stretch, prepend=0) > 0) | (np.diff(self.block_owner[order], prepend=0) > 0)).cumsum()
-        return parcel
+        batch = np.empty_like(order)
+        batch[order] = ((np.diff(stretch, prepend=0) > 0) | (np.diff(self.block_owner[order], prepend=0) > 0)).cumsum()
+        return batch
 
     @cached_property
     def regions(self) -> list[tuple[str, Kind]]:
@@ -60,7 +63,7 @@ class Pieces:
             for t, start, size in zip(self.tensor.tolist(), self.start.tolist(), self.size.tolist(), strict=True)
         ]
 
-    def counterparts(self, other: "Pieces") -> Ints:
+    def counterparts(self, other: "BlockLayout") -> Ints:
         """For each block, the number in `other` of the same stretch of the same region of the same tensor, or -1."""
 
         def match() -> Ints:
@@ -79,7 +82,7 @@ class Pieces:
         return [self.catalogue.encoded, columns]
 
     @classmethod
-    def decode(cls, key: str, frames: list[bytes], owners: list[int], total_bytes: int) -> "Pieces":
+    def decode(cls, key: str, frames: list[bytes], owners: list[int], total_bytes: int) -> "BlockLayout":
         if len(frames) != 2:
             raise ProtocolError("malformed description of a checkpoint")
         catalogue = Catalogue.decode(frames[0])
