@@ -1,5 +1,6 @@
 """The HTTP service, in processes started as a user starts them."""
 
+import asyncio
 import json
 import os
 import signal
@@ -16,7 +17,10 @@ import httpx
 import pytest
 
 from checkpoint_engine.cli import main
+from checkpoint_engine.errors import PeerTimeoutError
 from checkpoint_engine.service.access import MAX_BODY_BYTES
+from checkpoint_engine.service.call_queue import CallQueue
+from checkpoint_engine.service.metrics import Metrics
 from tests.engines.stand_ins import Vllm
 from tests.support.actors import wait_until
 from tests.support.files import write_folder
@@ -141,6 +145,12 @@ def test_a_large_body_is_refused_before_it_has_been_sent(guarded, token, status)
 def test_a_chunked_body_has_the_same_limit(guarded, excess, status):
     reply = guarded.client.post("/v1/metas", content=iter([b" " * (MAX_BODY_BYTES - 2 + excess), b"{}"]), headers=JSON)
     assert (reply.status_code, "16 MiB" in reply.text) == (status, bool(excess))
+
+
+def test_a_list_of_wrong_items_gets_one_error(guarded):
+    for route, field in [("files", "files"), ("update", "ranks"), ("update", "only")]:
+        reply = guarded.client.post(f"/v1/checkpoints/a/{route}", json={field: [None] * 1000})
+        assert [error["loc"] for error in reply.json()["detail"]] == [["body", field, 0]]
 
 
 def test_mistakes_get_a_4xx_that_says_why(guarded):
@@ -268,6 +278,24 @@ def test_ranks_get_back_in_step_after_a_lost_request(shm, tmp_path):
         assert on_both("gather-metas", None, None) == [409, 409]
         register(0, 2)
         check_update(2)
+
+
+def test_a_request_that_waited_in_the_queue_is_late_and_not_lost(job, tmp_path):
+    def behind_slow_work(state):
+        async def queued():
+            queue = CallQueue(state.ps, Metrics(lambda: 0))
+            slow = queue.change("register", lambda: ((tmp_path / "busy").touch(), wait_until((tmp_path / "go").exists)))
+            await asyncio.gather(slow, queue.change("gather", lambda: queue.gather("a", 3600)))
+
+        asyncio.run(queued())
+
+    pair = job(2, workers=[None] * 2)
+    late = pair.ranks[1].submit(behind_slow_work)
+    wait_until((tmp_path / "busy").exists)
+    early = pair.ranks[0].submit(lambda state: CallQueue(state.ps, Metrics(lambda: 0)).gather("a", 0.1))
+    assert isinstance(early.outcome()[1], PeerTimeoutError)
+    (tmp_path / "go").touch()
+    assert isinstance(late.outcome()[1], PeerTimeoutError)
 
 
 def test_without_a_token_web_pages_are_refused():

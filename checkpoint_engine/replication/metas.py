@@ -35,7 +35,7 @@ class Metas(wire.Message):
     version: str
     layout: str
     total_bytes: NonNegativeInt
-    ranks: list[_Endpoint | None]  # None where a rank has registered nothing.
+    ranks: list[_Endpoint | None] = Field(fail_fast=True)  # None where a rank has registered nothing.
     secret: str = Field(repr=False)
 
     @property

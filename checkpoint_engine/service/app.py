@@ -41,19 +41,22 @@ _STATUS: dict[type, int] = {
 
 Name = Annotated[str, AfterValidator(unquote)]  # `Guard` leaves the path escaped.
 Json = dict[str, Any]
+# Only a list's first wrong item is reported: an error for each would take a thousand times the body's size.
+Strings = Annotated[list[str], Field(fail_fast=True)]
+Ranks = Annotated[list[int], Field(fail_fast=True)]
 
 
 class RegisterBody(BaseModel):
-    files: list[str]
+    files: Strings
 
 
 class UpdateBody(BaseModel):
-    ranks: list[int] = []
+    ranks: Ranks = []
     update_url: str | None = Field(None, description="null if another rank makes the request")
-    inference_group_ranks: list[int] = Field([], description="whose addresses to send there; empty for all")
+    inference_group_ranks: Ranks = Field([], description="whose addresses to send there; empty for all")
     timeout: float | None = Field(None, gt=0, allow_inf_nan=False, description="by default --timeout, or else 300")
     uds: str | None = None
-    only: list[str] | None = Field(None, description="deliver just the tensors of these names")
+    only: Strings | None = Field(None, description="deliver just the tensors of these names")
     verify: bool = False
 
 

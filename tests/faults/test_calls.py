@@ -18,6 +18,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.identity import identify
 from checkpoint_engine.delivery.worker.receiver import Loader, receive
 from checkpoint_engine.devices import host
+from checkpoint_engine.ps import runtime_of
 from tests.support.actors import wait_until
 from tests.support.jobs import bucket_setting, delivered, free_port, load, update
 from tests.support.tensors import fingerprints, model
@@ -225,6 +226,18 @@ def test_a_frozen_rank_is_named_by_every_call_and_catches_up_when_it_thaws(job, 
     for step in (1, 2):
         assert isinstance(victim.submit(publish_step, step).outcome()[1], errors.PeerTimeoutError)
     assert pair.each(publish_step, 3) == [fingerprints({**model(3, prefix="r0."), **model(3, prefix="r1.")})] * 2
+
+
+def test_after_an_absence_the_rest_of_a_sequence_does_not_wait_again(job):
+    def two_calls(state):
+        with runtime_of(state.ps).in_use():
+            with pytest.raises(errors.PeerTimeoutError):
+                state.ps.store_based_barrier(0.1)
+            state.ps.store_based_barrier(3600)
+
+    pair = job(2, workers=[None] * 2)
+    all_are([rank.submit(two_calls).outcome()[1] for rank in pair.ranks], errors.PeerTimeoutError, "rank 1, at")
+    assert pair.errors(lambda state: state.ps.store_based_barrier(60)) == [None, None]
 
 
 def test_the_save_after_one_that_a_rank_was_late_for_works(job, tmp_path):
