@@ -1,11 +1,13 @@
 """Ranks that fail before an update, disagree, come late or never come; a `req_func` that does not do its job."""
 
+import json
 import os
 import resource
 import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -13,10 +15,12 @@ import torch
 
 from checkpoint_engine import ParameterServer, errors, read_checkpoint, update_weights_from_ipc
 from checkpoint_engine.base import wire
+from checkpoint_engine.cluster.identity import identify
 from checkpoint_engine.delivery.worker.receiver import Loader, receive
 from checkpoint_engine.devices import host
+from checkpoint_engine.ps import runtime_of
 from tests.support.actors import wait_until
-from tests.support.jobs import bucket_setting, free_port, load, update
+from tests.support.jobs import bucket_setting, delivered, free_port, load, update
 from tests.support.tensors import fingerprints, model
 
 UNTOUCHED = {0: "untouched", 1: "untouched"}
@@ -27,6 +31,12 @@ def part(rank):
 
 
 EXPECTED = [fingerprints({**part(0), **part(1)})] * 2
+
+
+@pytest.fixture(params=["direct", pytest.param("streamed", marks=pytest.mark.slow)])
+def route(request):
+    """Most of these calls fail before the route matters."""
+    return request.param
 
 
 @pytest.fixture
@@ -106,6 +116,68 @@ def test_ranks_that_do_not_match_cannot_meet(actors, odd, phrase):
     all_are(meet(actors, {"rank": 0}, {"rank": 1, **odd}), errors.DisagreementError, phrase)
 
 
+def test_a_rank_of_the_first_release_is_told_why_it_cannot_meet(actors):
+    """That release reads and writes only these fields."""
+    options = {"world_size": 2, "master_port": (port := free_port()), "device": "cpu", "timeout": 60}
+    host = actors.start().submit(lambda _: ParameterServer(rank=0, **options))
+
+    def connect():
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection(("127.0.0.1", port), 60)
+
+    with wait_until(connect) as connection, connection.makefile() as lines:
+        connection.sendall(b'{"checkpoint_engine_protocol": 1, "rank": 1}\n')
+        assert "install the same release" in json.loads(lines.readline())["error"]
+    all_are([host.outcome()[1]], errors.DisagreementError, "protocol version 1")
+
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        joining = actors.start().submit(lambda _: ParameterServer(rank=1, **options))
+        with listener.accept()[0] as connection:
+            connection.sendall(b'{"roster": null, "error_type": "DisagreementError", "error": "another release"}\n')
+            all_are([joining.outcome()[1]], errors.DisagreementError, "another release")
+
+
+def test_an_ipv6_master_may_have_brackets(job):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("needs IPv6 on loopback")
+    pair = job(2, env={"MASTER_ADDR": "[::1]", "PS_SERVE_ADDRESS": "[::1]"})
+    pair.register("a", part)
+    assert pair.update("a") == EXPECTED
+    with ParameterServer(device="cpu") as joiner:
+        joiner.fetch("a", pair.ranks[0].run(lambda state: state.ps.get_metas()))
+        assert delivered(joiner, "a") == EXPECTED[0]
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "node0:29500",
+        "[::1]:29500",
+        "tcp://node0",
+        "a b",
+        "a,b",
+        "a..b",
+        "[::1",
+        "[]",
+        "300.1.1.1",
+        "224.0.0.1",
+        "fe80::1",
+        "x.invalid",
+    ],
+)
+def test_a_master_that_cannot_be_reached_is_refused_at_once(monkeypatch, address):
+    monkeypatch.setenv("MASTER_ADDR", address)
+    with pytest.raises(errors.UsageError, match="MASTER_ADDR="):
+        identify(1, 2, None, 29500)
+
+
+@pytest.mark.parametrize("address", ["node-0.job_a.svc.", "10.0.0.1", "0.0.0.0", "::1", "fe80::1%eth0", "nœud"])
+def test_other_masters_are_taken_as_they_are(address):
+    assert identify(1, 2, address, 29500).master == (address, 29500)
+
+
 def test_a_rank_that_never_starts_is_named(actors):
     all_are(meet(actors, {"rank": 0, "world_size": 3, "timeout": 0.2}), errors.PeerTimeoutError, "ranks 1, 2 did not")
     all_are(meet(actors, {"rank": 1, "timeout": 0.2}), errors.PeerTimeoutError, "rank 0 did not appear")
@@ -156,6 +228,18 @@ def test_a_frozen_rank_is_named_by_every_call_and_catches_up_when_it_thaws(job, 
     assert pair.each(publish_step, 3) == [fingerprints({**model(3, prefix="r0."), **model(3, prefix="r1.")})] * 2
 
 
+def test_after_an_absence_the_rest_of_a_sequence_does_not_wait_again(job):
+    def two_calls(state):
+        with runtime_of(state.ps).in_use():
+            with pytest.raises(errors.PeerTimeoutError):
+                state.ps.store_based_barrier(0.1)
+            state.ps.store_based_barrier(3600)
+
+    pair = job(2, workers=[None] * 2)
+    all_are([rank.submit(two_calls).outcome()[1] for rank in pair.ranks], errors.PeerTimeoutError, "rank 1, at")
+    assert pair.errors(lambda state: state.ps.store_based_barrier(60)) == [None, None]
+
+
 def test_the_save_after_one_that_a_rank_was_late_for_works(job, tmp_path):
     def save(state, folder, timeout=60):
         return state.ps.save("a", folder, timeout=timeout).result()
@@ -170,7 +254,7 @@ def test_the_save_after_one_that_a_rank_was_late_for_works(job, tmp_path):
     assert fingerprints(read_checkpoint(tmp_path / "next")[0]) == EXPECTED[0]
 
 
-@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("victim", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_death_is_seen_through_a_forked_child_and_a_late_rank(job, victim):
     def fork(state):
         if not (pid := os.fork()):
@@ -272,6 +356,7 @@ def test_slow_progress_is_no_timeout(job, route):
     assert reports[0].seconds > 1.5
 
 
+@pytest.mark.slow
 def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
     def take(state, address, slow):
         def dawdle(*args):
@@ -285,8 +370,8 @@ def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
     assert reports[0].seconds > 2
 
 
-@pytest.mark.parametrize("form", [dict, list])
-def test_a_slow_snapshot_is_no_timeout(job, form):
+@pytest.mark.parametrize("container", [dict, pytest.param(list, marks=pytest.mark.slow)])
+def test_a_slow_snapshot_is_no_timeout(job, container):
     def publish(state):
         class Slow(torch.Tensor):
             @classmethod
@@ -298,7 +383,7 @@ def test_a_slow_snapshot_is_no_timeout(job, form):
         def req_func(paths):
             got.update(load(paths[state.rank][1]))
 
-        got, tensors = {}, form((name, tensor.as_subclass(Slow)) for name, tensor in part(state.rank).items())
+        got, tensors = {}, container((name, tensor.as_subclass(Slow)) for name, tensor in part(state.rank).items())
         return state.ps.publish("a", tensors, req_func, timeout=1.2).stages["register"], got
 
     seconds, got = zip(*job(2, workers=[None] * 2).each(publish), strict=True)
