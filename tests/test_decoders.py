@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors
 import torch
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
@@ -16,16 +17,18 @@ from checkpoint_engine import errors
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster import messages as control
 from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.checks import Checks, encode_checks
+from checkpoint_engine.delivery.checks import Checks, encode_checks, labelled
 from checkpoint_engine.delivery.worker.views import Views
+from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.demand import Want, demand
+from checkpoint_engine.layout.demand import demand
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import direct_plan
 from checkpoint_engine.layout.table import Table
+from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.sources.safetensors_file import read_index
 from checkpoint_engine.sources.stored import OpenFile
 
@@ -112,8 +115,8 @@ for number, shape in enumerate([(2, 3), (), (0, 4), (5,)]):
     HOLDINGS.add(f"t{number}", HOLDINGS.number(Kind.whole(dtypes.CODE[torch.float32], shape)), 0, 64 * number)
 LAYOUT = join("key", [HOLDINGS])
 CATALOGUE = LAYOUT.catalogue
-DEMAND = demand(LAYOUT, {(0,): Want.everything(CATALOGUE)})
-PLAN = direct_plan(DEMAND, 0, 100, 1000)
+DEMAND = demand(LAYOUT, {(0,): b""}, 0)
+PLAN = direct_plan(DEMAND, 100, 1000)
 MEMORY = torch.zeros(256, dtype=torch.uint8)
 
 
@@ -126,7 +129,7 @@ def use_table(blob):
 
 def use_checks(blob):
     with pytest.raises(errors.VerificationError):
-        Checks(blob, CATALOGUE, PLAN.table).verify(0, lambda number: MEMORY)
+        Checks(blob, CATALOGUE, PLAN.table).verify(0, lambda number: MEMORY, CpuDevice())
 
 
 def use_holdings(blob):
@@ -135,7 +138,8 @@ def use_holdings(blob):
 
 
 def use_want(blob):
-    assert demand(LAYOUT, {(0,): Want.decode(blob, CATALOGUE)}).total_bytes <= CATALOGUE.total_bytes
+    fragments = demand(LAYOUT, {(0,): zstandard.compress(blob)}, 0).fragments
+    assert CATALOGUE.holds(fragments.tensor, fragments.start, fragments.size)
 
 
 def use_catalogue(blob):
@@ -146,9 +150,9 @@ def use_catalogue(blob):
     ("blob", "use"),
     [
         (PLAN.table.encoded, use_table),
-        (encode_checks(DEMAND, PLAN, np.zeros(3, np.int64)), use_checks),
+        (encode_checks(DEMAND, PLAN, [labelled(DEMAND.fragments, np.zeros(3, np.int64))]), use_checks),
         (HOLDINGS.encode(), use_holdings),
-        (Want.everything(CATALOGUE).encode(), use_want),
+        (zstandard.decompress(Want.everything(CATALOGUE).encoded), use_want),
         (CATALOGUE.encoded, use_catalogue),
     ],
     ids=["table", "checks", "holdings", "want", "catalogue"],

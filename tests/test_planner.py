@@ -10,11 +10,15 @@ from hypothesis import strategies as st
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.copies import RING
-from checkpoint_engine.layout.demand import Want, demand
+from checkpoint_engine.layout.demand import demand
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import join
-from checkpoint_engine.layout.plan import direct_plan, peers, streamed_plan
+from checkpoint_engine.layout.plan import direct_plan, streamed_plan
+from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.ring import STAGES, place
+from checkpoint_engine.layout.steps import mergeable, streamed_steps
+from checkpoint_engine.layout.transfers import Topology, peers
+from checkpoint_engine.layout.wants import Want
 from tests.test_round_trip import SHAPES, cut, region
 
 
@@ -39,9 +43,9 @@ def scatter(rng, forms, ranks):
     return tensors, holdings, [np.array(segment, np.int64) for segment in segments]
 
 
-def carry_out(steps, rings, segments, direct, targets):
+def carry_out(steps, rings, segments, direct, targets, topology):
     """One step of all ranks. Returns the bytes that each received from the others."""
-    received = [[] for _ in steps]
+    received, hosts = [[] for _ in steps], topology.hosts
     for rank, step in enumerate(steps):
         rings[rank][step.slot.offset_bytes :][: step.slot.nbytes] = 0
         for segment, source, target in step.reads:
@@ -53,11 +57,19 @@ def carry_out(steps, rings, segments, direct, targets):
         received[rank].append(rings[source][sent.offset_bytes :][: sent.nbytes].copy())
         rings[rank][taken.offset_bytes :][: taken.nbytes] = received[rank][-1]
 
-    for source, rank in np.ndindex(len(steps), len(steps)):
-        sends = [send for send in steps[source].sends if send.peer == rank]
-        for sent, taken in zip(sends, [r for r in steps[rank].receives if r.peer == source], strict=True):
-            move(source, sent, rank, taken)
-    for parts in zip(*(steps[rank].broadcasts for rank in targets), strict=True):
+    for stage in ("from_owners", "within_host"):
+        exchanges = [getattr(step.traffic, stage) for step in steps]
+        entered = Counter()
+        for source, rank in np.ndindex(len(steps), len(steps)):
+            sends = [send for send in exchanges[source].sends if send.peer == rank]
+            for sent, taken in zip(sends, [r for r in exchanges[rank].receives if r.peer == source], strict=True):
+                move(source, sent, rank, taken)
+                if hosts[source] != hosts[rank]:
+                    entered[hosts[rank], source, sent.offset_bytes] += 1
+        assert set(entered.values()) <= ({1} if stage == "from_owners" else set())
+    if steps[targets[0]].traffic.broadcasts and not topology.broadcast_knows_hosts:
+        assert len({hosts[rank] for rank in targets}) in (1, len(targets))
+    for parts in zip(*(steps[rank].traffic.broadcasts for rank in targets), strict=True):
         (root,) = {part.peer for part in parts}
         for rank, part in zip(targets, parts, strict=True):
             if rank != root:
@@ -83,41 +95,53 @@ def test_every_wanted_element_is_delivered_exactly_once(forms, ranks, direct, bu
     tensors, holdings, segments = scatter(rng, forms, ranks)
     layout = join("key", holdings)
     catalogue, targets = layout.catalogue, sorted(rng.sample(range(ranks), rng.randint(1, ranks)))
+    topology = Topology([rng.choice("abc") for _ in range(ranks)], rng.random() < 0.5)
     tastes = [
         {
-            name: rng.choice(cut(rng, t.shape[:-1], rng.randint(1, 2)))
+            (name, tuple(map(tuple, rng.choice(cut(rng, t.shape[:-1], rng.randint(1, 2))))))
             for name, t in tensors.items()
-            if rng.random() < 0.8
+            for _ in range(rng.choice([0, 1, 1, 1, 3]))
         }
-        for _ in range(2)
+        for _ in range(rng.randint(1, 3))
     ]
     boxes = {rank: rng.choice(tastes) for rank in targets}
-    slices = {
-        r: {n: tuple(slice(a, a + b) for a, b in zip(*box, strict=True)) for n, box in boxes[r].items()}
-        for r in targets
+    wants = {
+        (rank,): Want.of_regions(
+            catalogue, [(catalogue.index[name], Region(*box)) for name, box in boxes[rank]]
+        ).encoded
+        for rank in targets
     }
-    wanted = demand(layout, {(rank,): Want.of(catalogue, slices[rank]) for rank in targets})
-    assert (np.bincount(wanted.item, wanted.fragments.nbytes, len(wanted.item_bytes)) == wanted.item_bytes).all()
-
-    plan = direct_plan if direct else streamed_plan
-    plans = [plan(wanted, rank, bucket_bytes, rng.choice([0, 5000, 1 << 30])) for rank in range(ranks)]
-    for rank, of_rank in enumerate(() if direct else plans):
-        sent_to = {send.peer for step in of_rank.steps for send in step.sends}
-        assert peers(wanted, rank) == (sent_to, {part.peer for step in of_rank.steps for part in step.receives})
+    demands, plans = [demand(layout, wants, rank) for rank in range(ranks)], []
+    step_of = streamed_steps(demands[0].totals, bucket_bytes, holds_layers=False)
+    for rank, of_rank in enumerate(demands):
+        fragments, wanted = of_rank.fragments, of_rank.wanted
+        assert (np.bincount(of_rank.item, fragments.nbytes, len(wanted)) == of_rank.item_bytes)[wanted].all()
+        assert (wanted[of_rank.item] | (fragments.owner == rank)).all()  # It knows no more than concerns it.
+        budget = rng.choice([0, 5000, 1 << 30])
+        plans.append(
+            direct_plan(of_rank, bucket_bytes, budget) if direct else streamed_plan(of_rank, topology, step_of, budget)
+        )
+        largest = max(bucket_bytes, of_rank.totals.room.max(initial=0))
+        assert all(step.slot.nbytes <= largest for step in plans[-1].steps)
+        if not direct:
+            exchanges = [exchange for step in plans[-1].steps for exchange in step.traffic.exchanges]
+            sent_to = {send.peer for exchange in exchanges for send in exchange.sends}
+            assert peers(of_rank, topology) == (sent_to, {part.peer for e in exchanges for part in e.receives})
     rings, seen, moved = [np.zeros(p.ring_bytes, np.int64) for p in plans], Counter(), np.zeros(ranks, np.int64)
     for steps in zip(*(p.steps for p in plans), strict=True):
-        moved += carry_out(steps, rings, segments, direct, targets)
+        moved += carry_out(steps, rings, segments, direct, targets, topology)
         for rank, step in enumerate(steps):
             table = plans[rank].table
             for row in () if step.bucket is None else range(*table.bounds[step.bucket : step.bucket + 2]):
                 name = catalogue.names[table.tensor[row]]
-                expected = region(tensors[name], *boxes[rank][name]).ravel()
+                box = tuple(tuple(side[row, : tensors[name].ndim - 1].tolist()) for side in (table.start, table.size))
+                expected = region(tensors[name], *box).ravel()
                 memory = rings[rank] if table.memory[row] == RING else segments[table.memory[row]]
                 assert (memory[table.offset[row] :][: len(expected)] == expected).all()
-                seen[rank, name] += 1
-    assert seen == Counter((rank, name) for rank in targets for name in boxes[rank])
-    for rank in range(ranks):  # Nothing reaches a rank that its worker does not want, but for padding.
-        assert moved[rank] <= aligned(wanted.fragments.nbytes)[wanted.wanted_by(rank)[wanted.item]].sum()
+                seen[rank, name, box] += 1
+    assert seen == Counter((rank, *box) for rank in targets for box in boxes[rank])
+    for rank, of_rank in enumerate(demands):  # Nothing reaches a rank that its worker does not want, but for padding.
+        assert moved[rank] <= aligned(of_rank.fragments.nbytes)[of_rank.wanted[of_rank.item]].sum()
 
 
 @given(st.lists(st.integers(0, 50), max_size=30), st.integers(0, 200))
@@ -137,6 +161,24 @@ def test_three_stages_overlap_and_all_owners_copy_in_each_step():
         for index in range(40):
             held.add(f"{rank}.{index}", held.number(Kind.whole(1, (1024,))), 0, 1024 * index)
     layout = join("key", holdings)
-    steps = streamed_plan(demand(layout, {(0, 1, 2, 3): Want.everything(layout.catalogue)}), 2, 8192, 1 << 30).steps
+    wanted = demand(layout, {(0, 1, 2, 3): b""}, 2)
+    steps = streamed_plan(wanted, Topology("aaaa", False), streamed_steps(wanted.totals, 8192, False), 1 << 30).steps
     assert [step.slot.after for step in steps] == [max(0, index - 2) for index in range(20)]
-    assert {(len(step.reads), tuple(part.peer for part in step.broadcasts)) for step in steps} == {(1, (0, 1, 2, 3))}
+    assert {(len(step.reads), tuple(part.peer for part in step.traffic.broadcasts)) for step in steps} == {
+        (1, (0, 1, 2, 3))
+    }
+
+
+def test_steps_are_merged_as_far_as_each_ranks_slices_fit_a_bucket():
+    holdings = [Holdings(segments=1) for _ in range(8)]
+    for index in range(400):
+        held = holdings[index % 8]
+        held.add(f"layer.{index // 8}.{index % 8}", held.number(Kind.whole(1, (1024,))), 0, 1024 * (index // 8))
+    layout = join("key", holdings)
+    eighths = [dict.fromkeys(layout.catalogue.names, slice(128 * rank, 128 * rank + 128)) for rank in range(8)]
+    wanted = demand(layout, {(rank,): Want.of(layout.catalogue, eighths[rank]).encoded for rank in range(8)}, 3)
+    step_of = streamed_steps(wanted.totals, 4096, holds_layers=True)
+    count = mergeable(wanted, step_of, 4096)
+    steps = streamed_plan(wanted, Topology("a" * 8, False), step_of // count, 1 << 30).steps
+    assert count >= 4
+    assert 3000 < max(step.slot.nbytes for step in steps) <= 4096

@@ -10,15 +10,26 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.digests import regions
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import ProtocolError, VerificationError, name_some
-from checkpoint_engine.layout.boxes import Boxes, row_major
+from checkpoint_engine.layout.boxes import Boxes, row_hashes, row_major
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.layout.table import Table
 
 
-def encode_checks(demand: Demand, plan: Plan, fragment_digests: Ints) -> bytes:
+def labelled(fragments: Boxes, digests: Ints) -> bytes:
+    """An owner's digests, each with a label that a rank can work out from the fragment's region alone."""
+    return np.column_stack([_labels(fragments), digests]).tobytes()
+
+
+def _labels(fragments: Boxes) -> Ints:
+    return row_hashes(fragments.tensor, *fragments.start.T, *fragments.size.T).view(np.int64)
+
+
+def encode_checks(demand: Demand, plan: Plan, from_owners: list[bytes]) -> bytes:
     """A check for each fragment: its row in the table, its region within that row's tensor, and its digest."""
+    labels, digests = np.frombuffer(b"".join(from_owners), np.int64).reshape(-1, 2).T
+    order = np.argsort(labels)
     row_of_item = np.full(len(demand.items.tensor), -1)
     row_of_item[plan.items] = np.arange(len(plan.items))
     row = row_of_item[demand.item]
@@ -29,7 +40,7 @@ def encode_checks(demand: Demand, plan: Plan, fragment_digests: Ints) -> bytes:
         row=row[mine],
         start=demand.fragments.start[mine] - demand.items.start[demand.item[mine]],
         size=demand.fragments.size[mine],
-        digest=fragment_digests[mine],
+        digest=digests[order[np.searchsorted(labels[order], _labels(demand.fragments)[mine])]],
     )
 
 

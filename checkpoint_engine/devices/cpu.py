@@ -1,5 +1,6 @@
 """The CPU: shared memory and gloo."""
 
+import ctypes
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -17,6 +18,7 @@ from checkpoint_engine.devices.digests import xxh3_digests
 from checkpoint_engine.devices.interface import NEVER, Backend, Buffer, Device, Stream, copyable
 
 _UNUSED_TAG = 1 << 30
+_LARGE_BYTES = 1 << 20
 
 
 class CpuDevice(Device):
@@ -63,10 +65,23 @@ class _Immediate(Stream):
         return nullcontext()
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        Tensor.copy_(*copyable(target, source))
+        if target.nbytes >= _LARGE_BYTES and torch.get_num_threads() == 1 and _same_bytes(target, source):
+            ctypes.memmove(
+                target.data_ptr(), source.data_ptr(), target.nbytes
+            )  # It bypasses the cache; torch does not.
+        else:
+            Tensor.copy_(*copyable(target, source))
 
     def finish(self) -> None:
         pass
+
+
+def _same_bytes(target: Tensor, source: Tensor) -> bool:
+    """Whether a copy between these is one of a run of host memory."""
+    return (target.dtype, target.shape) == (source.dtype, source.shape) and all(
+        type(side) is Tensor and side.is_cpu and side.is_contiguous() and not (side.is_conj() or side.is_neg())
+        for side in (target, source)
+    )
 
 
 class Gloo(Backend):

@@ -48,6 +48,17 @@ def group_starts(*keys: Ints) -> Ints:
     return np.flatnonzero(changed)
 
 
+def row_hashes(*columns: Ints) -> "np.typing.NDArray[np.uint64]":
+    """A 64-bit hash of each row, mixed well enough that sums of them tell sets of rows apart."""
+    hashes = np.ones(len(columns[0]), np.uint64)
+    for column in columns:
+        hashes += column.astype(np.uint64)
+        for _ in range(2):
+            hashes *= np.uint64(0x9E3779B97F4A7C15)
+            hashes ^= hashes >> np.uint64(32)
+    return hashes
+
+
 def append(totals: Ints, group: Ints, nbytes: Ints) -> Ints:
     """Put each size, aligned, at the end of its group, growing `totals`. Returns where each starts."""
     order = np.argsort(group, kind="stable")

@@ -1,124 +1,41 @@
-"""What workers want, and which parts of which pieces that comes to."""
+"""What all workers want, as far as it concerns one rank, and which parts of which pieces that comes to.
 
-from collections.abc import Iterable, Mapping
+An *item* is a distinct region that some workers want, and those workers are its *audience*. A *fragment* is the part
+of an item in one piece. Tensors of which each worker wants the same regions are *alike*: a large model has a few dozen
+kinds. So wants are read one at a time, items and audiences are worked out for one example of each kind, and a rank
+spells out only the fragments that it takes or owns.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
-from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.errors import MismatchError, ProtocolError
-from checkpoint_engine.layout.boxes import Boxes, group_starts, padded
+from checkpoint_engine.layout.boxes import ALIGN_BYTES, Boxes, aligned, group_starts, row_hashes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.layout import Layout
-from checkpoint_engine.layout.tiling import Region
+from checkpoint_engine.layout.wants import Want
 
-Slices = tuple[slice, ...] | slice | None
-Regions = Slices | list[Slices]
-"""One region of a tensor, or a list of them. A list of nothing but slices is one region, as a tuple of them is."""
-
-
-def several(regions: Regions) -> TypeGuard[list[Slices]]:
-    return isinstance(regions, list) and not all(isinstance(part, slice) for part in regions)
+Wants = Mapping[tuple[int, ...], bytes]
+"""For each set of ranks whose workers want the same, that want, encoded."""
 
 
 @dataclass(frozen=True, eq=False)
-class Want:
-    """Distinct regions of tensors, sorted by tensor."""
-
-    tensor: Ints
-    start: Ints
-    size: Ints
-
-    @classmethod
-    def everything(cls, catalogue: Catalogue) -> "Want":
-        return cls(np.arange(len(catalogue)), np.zeros_like(catalogue.shape), catalogue.shape)
-
-    @classmethod
-    def of(cls, catalogue: Catalogue, wanted: Mapping[str, Regions]) -> "Want":
-        regions = []
-        for number, (name, given) in zip(catalogue.find(wanted).tolist(), wanted.items(), strict=True):
-            for slices in given if several(given) else [given]:
-                spans = _spans(name, slices, catalogue.shapes[number])
-                regions.append((number, Region(tuple(span.start for span in spans), tuple(map(len, spans)))))
-        return cls.of_regions(catalogue, regions)
-
-    @classmethod
-    def of_regions(cls, catalogue: Catalogue, regions: Iterable[tuple[int, Region]]) -> "Want":
-        """Each region with its tensor's number."""
-        rows, width = sorted(set(regions)), catalogue.shape.shape[1]
-        return cls(
-            np.array([tensor for tensor, _ in rows], np.int64),
-            padded([region.start for _, region in rows], width, 0),
-            padded([region.size for _, region in rows], width, 1),
-        )
-
-    @cached_property
-    def encoded(self) -> bytes:
-        return wire.pack(wire.Message(), tensor=self.tensor, start=self.start, size=self.size)
-
-    @classmethod
-    def decode(cls, blob: bytes, catalogue: Catalogue) -> "Want":
-        """No bytes at all stand for everything."""
-        if not blob:
-            return cls.everything(catalogue)
-        _, columns = wire.unpack(blob, wire.Message, tensor=1, start=2, size=2)
-        want = cls(columns["tensor"], columns["start"], columns["size"])
-        if not catalogue.holds(want.tensor, want.start, want.size) or not _ascending(
-            np.column_stack([want.tensor, want.start, want.size])
-        ):
-            raise ProtocolError("a worker asked for regions that the checkpoint does not have")
-        return want
-
-
-def _ascending(rows: Ints) -> bool:
-    """Whether each row comes after the one before it, as tuples compare."""
-    steps = np.diff(rows, axis=0)
-    return bool((steps[np.arange(len(steps)), (steps != 0).argmax(1)] > 0).all())
-
-
-def _spans(name: str, slices: Regions, shape: tuple[int, ...]) -> list[range]:
-    given = () if slices is None else slices if isinstance(slices, tuple | list) else (slices,)
-    parts = [part for part in given if isinstance(part, slice) and part.step in (None, 1)]
-    if len(given) > len(shape) or len(parts) < len(given):
-        raise MismatchError(f"want[{name!r}] must be at most {len(shape)} slices of step 1, not {slices!r}")
-    parts += [slice(None)] * (len(shape) - len(parts))
-    for part, length in zip(parts, shape, strict=True):
-        if any(bound is not None and abs(bound) > length for bound in (part.start, part.stop)):
-            raise MismatchError(f"want[{name!r}] reaches outside the tensor's shape {list(shape)}: {part}")
-    return [range(length)[part] for part, length in zip(parts, shape, strict=True)]
-
-
-@dataclass(frozen=True, eq=False)
-class Demand:
-    """An item is a distinct region that some workers want. A fragment is the part of an item in one piece."""
+class Totals:
+    """What all workers together want of each tensor. The same on all ranks."""
 
     layout: Layout
-    targets: tuple[int, ...]
-    items: Want
-    audience: Ints  # For each item, an index into `audiences`.
-    audiences: list[tuple[int, ...]]
-    fragments: Boxes  # Sorted by item.
-    item: Ints  # For each fragment.
-    ignored: tuple[str, ...]  # The tensors on offer of which no worker wants anything.
-
-    @cached_property
-    def item_bytes(self) -> Ints:
-        nbytes: Ints = self.items.size.prod(1) * self.layout.catalogue.itemsize[self.items.tensor]
-        return nbytes
-
-    @cached_property
-    def fragment_counts(self) -> Ints:
-        """For each item."""
-        return np.bincount(self.item, minlength=len(self.items.tensor))
+    tensors: Ints  # Those of which any worker wants anything.
+    nbytes: Ints
+    room: Ints  # The most that each can take of any rank's slot.
 
     @cached_property
     def bundle_bytes(self) -> Ints:
-        """What all workers together want of each bundle, by the number of its first tensor."""
-        return np.bincount(self.layout.catalogue.bundle[self.items.tensor], self.item_bytes, 1).astype(np.int64)
+        """By the number of each bundle's first tensor."""
+        return np.bincount(self.layout.catalogue.bundle[self.tensors], self.nbytes, 1).astype(np.int64)
 
     @cached_property
     def largest_bytes(self) -> int:
@@ -126,40 +43,125 @@ class Demand:
 
     @cached_property
     def total_bytes(self) -> int:
-        return int(self.item_bytes.sum())
-
-    def wanted_by(self, rank: int) -> "np.typing.NDArray[np.bool_]":
-        return np.array([rank in ranks for ranks in self.audiences], bool)[self.audience]
+        return int(self.nbytes.sum())
 
 
-def demand(layout: Layout, wants: Mapping[tuple[int, ...], Want], only: Ints | None = None) -> Demand:
-    """`wants` maps each set of ranks whose workers want the same to what that is."""
-    rows = np.concatenate([np.column_stack([want.tensor, want.start, want.size]) for want in wants.values()])
-    asker = np.repeat(np.arange(len(wants)), [len(want.tensor) for want in wants.values()])
-    order = np.lexsort(rows.T[::-1])
-    if only is not None:
-        order = order[np.isin(rows[order, 0], only)]
-    rows, asker = rows[order], asker[order]
-    firsts = group_starts(*rows.T)
-    start, size = np.hsplit(rows[firsts, 1:], 2)
-    items = Want(rows[firsts, 0], start, size)
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """All fragments of the items that one rank's worker wants, and the rank's own fragments of all other items."""
 
-    # Items have the same audience if the hashes of their askers have the same sum.
-    marks = np.array([xxhash.xxh3_64_intdigest(repr(ranks).encode()) for ranks in wants], np.uint64)
-    sums = np.add.reduceat(marks[asker], firsts)
-    _, examples, audience = np.unique(sums, return_index=True, return_inverse=True)
+    rank: int
+    targets: tuple[int, ...]
+    totals: Totals
+    ignored: tuple[str, ...]  # The tensors on offer of which no worker wants anything.
+    audiences: list[tuple[int, ...]]  # The same on all ranks.
+    items: Want
+    audience: Ints  # For each item, an index into `audiences`.
+    wanted: "np.typing.NDArray[np.bool_]"  # For each item, whether this rank's worker is in its audience.
+    fragments: Boxes  # Sorted by item.
+    item: Ints  # For each fragment.
+
+    @cached_property
+    def item_bytes(self) -> Ints:
+        nbytes: Ints = self.items.size.prod(1) * self.totals.layout.catalogue.itemsize[self.items.tensor]
+        return nbytes
+
+    @cached_property
+    def fragment_counts(self) -> Ints:
+        """For each item."""
+        return np.bincount(self.item, minlength=len(self.items.tensor))
+
+
+class _Kinds(NamedTuple):
+    kind: Ints  # For each tensor.
+    items: Want  # Of one example of each kind, whose number stands where a tensor's would.
+    audience: Ints
+    audiences: list[tuple[int, ...]]
+
+
+def demand(layout: Layout, wants: Wants, rank: int, only: Ints | None = None) -> Demand:
+    catalogue, pieces = layout.catalogue, layout.pieces
+    kinds = _kinds(catalogue, wants)
+    on_offer = np.arange(len(catalogue)) if only is None else only
+    taken = np.isin(kinds.kind[on_offer], kinds.items.tensor)
+    tensors = on_offer[taken]
+
+    in_audience = np.array([rank in ranks for ranks in kinds.audiences], bool)[kinds.audience]
+    own_pieces = np.flatnonzero(pieces.owner == rank)
+    owned = np.intersect1d(tensors, pieces.tensor[own_pieces])
+    found = []  # Each item as its tensor and its row of `kinds.items`.
+    for among, rows in ((tensors, np.flatnonzero(in_audience)), (owned, np.flatnonzero(~in_audience))):
+        left, right = _matches(kinds.kind[among], kinds.items.tensor[rows])
+        found.append((among[left], rows[right]))
+    tensor, row = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((row, tensor))
+    tensor, row = tensor[order], row[order]
+    items, wanted = Want(tensor, kinds.items.start[row], kinds.items.size[row]), in_audience[row]
+
+    found = []  # Each fragment as its item and its piece.
+    for among, rows in ((np.flatnonzero(wanted), np.arange(len(pieces))), (np.flatnonzero(~wanted), own_pieces)):
+        left, right = _matches(tensor[among], pieces.tensor[rows])
+        found.append((among[left], rows[right]))
+    item, piece = map(np.concatenate, zip(*found, strict=True))
+    order = np.argsort(item, kind="stable")
+    item, piece = item[order], piece[order]
+    fragments = pieces.take(piece).clip(items.start[item], items.size[item])
+    met = fragments.nbytes > 0
+    return Demand(
+        rank=rank,
+        targets=tuple(sorted(target for ranks in wants for target in ranks)),
+        totals=_totals(layout, kinds, tensors),
+        ignored=tuple(catalogue.names[number] for number in on_offer[~taken].tolist()),
+        audiences=kinds.audiences,
+        items=items,
+        audience=kinds.audience[row],
+        wanted=wanted,
+        fragments=fragments.take(met),
+        item=item[met],
+    )
+
+
+def _kinds(catalogue: Catalogue, wants: Wants) -> _Kinds:
+    """Sets are told apart by the sums of their members' hashes."""
+    sums = np.zeros(len(catalogue), np.uint64)
+    for number, blob in enumerate(wants.values()):
+        want = Want.decode(blob, catalogue)
+        firsts = group_starts(want.tensor)
+        hashes = row_hashes(np.full(len(want.tensor), number), *want.start.T, *want.size.T)
+        sums[want.tensor[firsts]] += np.add.reduceat(hashes, firsts)
+    _, examples, kind = np.unique(sums, return_index=True, return_inverse=True)
+
+    listed = []
+    for number, blob in enumerate(wants.values()):
+        want = Want.decode(blob, catalogue)
+        want = want.take(examples[kind[want.tensor]] == want.tensor)
+        listed.append(np.column_stack([kind[want.tensor], want.start, want.size, np.full(len(want.tensor), number)]))
+    rows = np.concatenate(listed)
+    rows = rows[np.lexsort(rows.T[::-1])]
+    firsts, asker = group_starts(*rows.T[:-1]), rows[:, -1]
+    _, examples, audience = np.unique(np.add.reduceat(row_hashes(asker), firsts), True, True)
     ends, askers = np.append(firsts[1:], len(rows)), list(wants)
     audiences = [
         tuple(sorted(rank for index in asker[firsts[item] : ends[item]] for rank in askers[index])) for item in examples
     ]
+    return _Kinds(kind, Want(rows[firsts, 0], *np.hsplit(rows[firsts, 1:-1], 2)), audience, audiences)
 
-    bounds = np.searchsorted(layout.pieces.tensor, np.arange(len(layout.catalogue) + 1))
-    counts = np.diff(bounds)[items.tensor]
-    item = np.repeat(np.arange(len(firsts)), counts)
-    piece = np.arange(len(item)) + (bounds[items.tensor] - (np.cumsum(counts) - counts))[item]
-    fragments = layout.pieces.take(piece).clip(items.start[item], items.size[item])
-    met = fragments.nbytes > 0
-    targets = tuple(sorted(rank for ranks in wants for rank in ranks))
-    unwanted = np.setdiff1d(np.arange(len(layout.catalogue)) if only is None else only, items.tensor)
-    ignored = tuple(layout.catalogue.names[tensor] for tensor in unwanted.tolist())
-    return Demand(layout, targets, items, audience, audiences, fragments.take(met), item[met], ignored)
+
+def _totals(layout: Layout, kinds: _Kinds, tensors: Ints) -> Totals:
+    def over_items(values: Any) -> Ints:
+        return np.bincount(kinds.items.tensor, values).astype(np.int64)[kinds.kind[tensors]]
+
+    elements, items = kinds.items.size.prod(1), over_items(None)
+    nbytes = over_items(elements) * layout.catalogue.itemsize[tensors]
+    pieces = np.bincount(layout.pieces.tensor, minlength=len(layout.catalogue))[tensors]
+    room = aligned(nbytes) + ALIGN_BYTES * (items - 1)
+    # An item in several pieces comes as that many fragments, each aligned, and is then assembled beside them.
+    return Totals(layout, tensors, nbytes, np.where(pieces > 1, 2 * room + ALIGN_BYTES * items * (pieces - 1), room))
+
+
+def _matches(keys: Ints, ascending: Ints) -> tuple[Ints, Ints]:
+    """The positions of all pairs of equal entries, in the order of `keys`."""
+    first = np.searchsorted(ascending, keys)
+    counts = np.searchsorted(ascending, keys, "right") - first
+    left = np.repeat(np.arange(len(keys)), counts)
+    return left, np.arange(len(left)) + (first - (np.cumsum(counts) - counts))[left]

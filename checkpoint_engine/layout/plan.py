@@ -11,28 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.layout.boxes import Boxes, aligned, append, group_starts, is_dense, row_major
+from checkpoint_engine.layout.boxes import Boxes, append, is_dense, row_major
 from checkpoint_engine.layout.copies import RING, Copy, Side, copies
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.ring import Slot, place
-from checkpoint_engine.layout.steps import divide, layers_are_shared
+from checkpoint_engine.layout.steps import divide
 from checkpoint_engine.layout.table import Table
-
-
-class Transfer(NamedTuple):
-    peer: int  # For a broadcast, the root.
-    offset_bytes: int
-    nbytes: int
+from checkpoint_engine.layout.transfers import Topology, Traffic, traffic
 
 
 class Step(NamedTuple):
-    """In order: read, send and receive, broadcast among the targets, assemble, offer to the worker."""
+    """In order: read, carry over the network, assemble, offer to the worker."""
 
     slot: Slot
     reads: list[Copy]
-    sends: list[Transfer]
-    receives: list[Transfer]
-    broadcasts: list[Transfer]
+    traffic: Traffic
     assemblies: list[Copy]
     bucket: int | None  # None if this rank's worker wants nothing of the step.
 
@@ -59,42 +52,39 @@ class Plan:
     network_bytes: int  # Received by this rank.
 
 
-def direct_plan(demand: Demand, rank: int, bucket_bytes: int, budget_bytes: int) -> Plan:
+def direct_plan(demand: Demand, bucket_bytes: int, budget_bytes: int) -> Plan:
     """The worker maps the owners' segments. Only items that it cannot use as they lie there are built in the ring."""
     fragments, item = demand.fragments, demand.item
     single = demand.fragment_counts[item] == 1
     usable = single & is_dense(fragments.size, fragments.stride) & (fragments.offset % fragments.stride[:, -1] == 0)
-    ring = _RingLayout(demand, rank, divide(demand, bucket_bytes, by_layer=True, paced=False), usable)
+    ring = _RingLayout(demand, divide(demand.totals, bucket_bytes, by_layer=True, paced=False), usable)
     ring.lay_out(np.empty(0, np.int64), budget_bytes)
     loose = ring.loose
     reads = ring.copies(loose, fragments.segment[loose], ring.in_segments(loose), ring.in_items(), single[loose])
     return ring.plan(reads, memory=fragments.segment[usable], offset=fragments.offset[usable])
 
 
-def streamed_plan(demand: Demand, rank: int, bucket_bytes: int, budget_bytes: int, holds_layers: bool = False) -> Plan:
-    """Every byte passes through the ring. `holds_layers`: some worker keeps a layer's tensors until it has them all."""
-    fragments, item = demand.fragments, demand.item
+def streamed_plan(demand: Demand, topology: Topology, tensor_step: Ints, budget_bytes: int) -> Plan:
+    """Every byte passes through the ring. All ranks must have the same `tensor_step`."""
+    fragments, item, rank = demand.fragments, demand.item, demand.rank
     usable = demand.fragment_counts[item] == 1
-    by_layer = holds_layers or layers_are_shared(demand)
-    ring = _RingLayout(demand, rank, divide(demand, bucket_bytes, by_layer, paced=True), usable)
-    packed = np.flatnonzero(ring.wanted[item] | (fragments.owner == rank))
-    keys = (fragments.offset, fragments.segment, demand.audience[item], ring.step)
-    packed = packed[np.lexsort([key[packed] for key in keys])]
+    ring = _RingLayout(demand, tensor_step, usable)
+    packed = np.lexsort((fragments.offset, fragments.segment, demand.audience[item], ring.step))
     ring.lay_out(packed, budget_bytes)
 
     own, loose = packed[fragments.owner[packed] == rank], ring.loose
     reads = ring.copies(own, fragments.segment[own], ring.in_segments(own), ring.in_parts(own), True)
     assemblies = ring.copies(loose, np.full(len(loose), RING), ring.in_parts(loose), ring.in_items(), False)
-    transfers = _transfers(demand, rank, ring.steps, packed, ring.step[packed], ring.fragment_at[packed])
+    transfers = traffic(demand, topology, ring.steps, packed, ring.step[packed], ring.fragment_at[packed])
     local = ring.plan(reads, memory=RING, offset=ring.fragment_at[usable])
     return replace(
         local,
         steps=[
-            step._replace(sends=sends, receives=receives, broadcasts=broadcasts, assemblies=assembled)
-            for step, sends, receives, broadcasts, assembled in zip(local.steps, *transfers, assemblies, strict=True)
+            step._replace(traffic=carried, assemblies=assembled)
+            for step, carried, assembled in zip(local.steps, transfers, assemblies, strict=True)
         ],
         own=OwnFragments(fragments.take(own), ring.step[own], ring.fragment_at[own]),
-        network_bytes=int(fragments.nbytes[packed][fragments.owner[packed] != rank].sum()),
+        network_bytes=int(fragments.nbytes[fragments.owner != rank].sum()),
     )
 
 
@@ -105,10 +95,11 @@ class _RingLayout:
     wants are `loose`, and their items are built in the slot.
     """
 
-    def __init__(self, demand: Demand, rank: int, item_step: Ints, usable: Any) -> None:
-        self.steps = int(item_step.max(initial=-1)) + 1
+    def __init__(self, demand: Demand, tensor_step: Ints, usable: Any) -> None:
+        item_step = tensor_step[np.searchsorted(demand.totals.tensors, demand.items.tensor)]
+        self.steps = int(tensor_step.max(initial=-1)) + 1
         self.step = item_step[demand.item]
-        self.wanted = demand.wanted_by(rank)
+        self.wanted = demand.wanted
         self.loose = np.flatnonzero(self.wanted[demand.item] & ~usable)
         self.fragment_at = np.zeros(len(demand.item), np.int64)
         self._item_at = np.zeros(len(item_step), np.int64)
@@ -153,7 +144,7 @@ class _RingLayout:
         offered, bucket = np.unique(self._item_step[rows], return_inverse=True)
         numbers = {step: number for number, step in enumerate(offered.tolist())}
         return Plan(
-            steps=[Step(slot, reads[step], [], [], [], [], numbers.get(step)) for step, slot in enumerate(self._slots)],
+            steps=[Step(slot, reads[step], Traffic(), [], numbers.get(step)) for step, slot in enumerate(self._slots)],
             table=Table(
                 items.tensor[rows], items.start[rows], items.size[rows], item_memory[rows], item_at[rows], bucket
             ),
@@ -164,39 +155,3 @@ class _RingLayout:
             delivered_bytes=int(demand.item_bytes[rows].sum()),
             network_bytes=0,
         )
-
-
-def peers(demand: Demand, rank: int) -> tuple[set[int], set[int]]:
-    """The ranks that this one sends to and receives from on the streamed route, broadcasts aside."""
-    owner, audience = demand.fragments.owner, demand.audience[demand.item]
-    rows = np.flatnonzero(demand.wanted_by(rank)[demand.item] | (owner == rank))
-    _, examples = np.unique(audience[rows] * (owner.max(initial=0) + 1) + owner[rows], return_index=True)
-    zeros = np.zeros_like(examples)  # A part for each audience and owner, as if all were in one step.
-    (sends,), (receives,), _ = _transfers(demand, rank, 1, rows[examples], zeros, zeros)
-    return {send.peer for send in sends}, {receive.peer for receive in receives}
-
-
-def _transfers(
-    demand: Demand, rank: int, steps: int, packed: Ints, step: Ints, offset: Ints
-) -> tuple[list[list[Transfer]], list[list[Transfer]], list[list[Transfer]]]:
-    sends: list[list[Transfer]] = [[] for _ in range(steps)]
-    receives: list[list[Transfer]] = [[] for _ in range(steps)]
-    broadcasts: list[list[Transfer]] = [[] for _ in range(steps)]
-    audience, owner = demand.audience[demand.item[packed]], demand.fragments.owner[packed]
-    firsts = group_starts(step, audience, owner)
-    lengths = np.add.reduceat(aligned(demand.fragments.nbytes[packed]), firsts)
-    targets, is_target = demand.targets, set(demand.targets)
-    columns = (step[firsts], audience[firsts], owner[firsts], offset[firsts], lengths)
-    for number, index, source, at, length in zip(*(column.tolist() for column in columns), strict=True):
-        receivers = demand.audiences[index]
-        if len(receivers) == len(targets) > 1:
-            # An owner with no worker hands its part to one target, which broadcasts it.
-            root = source if source in is_target else targets[source % len(targets)]
-            receivers = (root,)
-            if rank in is_target:
-                broadcasts[number].append(Transfer(root, at, length))
-        if source == rank:
-            sends[number] += [Transfer(peer, at, length) for peer in receivers if peer != rank]
-        elif rank in receivers:
-            receives[number].append(Transfer(source, at, length))
-    return sends, receives, broadcasts

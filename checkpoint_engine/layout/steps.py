@@ -1,37 +1,37 @@
 """Divide what workers want into the steps of an update. All ranks come to the same answer."""
 
+from bisect import bisect_right
+
 import numpy as np
 
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import aligned, append
-from checkpoint_engine.layout.demand import Demand
+from checkpoint_engine.layout.demand import Demand, Totals
 
 _MAX_BUCKET_TENSORS = 2048
+_FEWEST_MERGED_STEPS = 16  # Fewer would leave the stages of the pipeline little to overlap.
 
 
-def divide(demand: Demand, bucket_bytes: int, by_layer: bool, paced: bool) -> Ints:
-    """The step of each item. The items of a bundle share a step, and fit any rank's slot together.
+def divide(totals: Totals, bucket_bytes: int, by_layer: bool, paced: bool) -> Ints:
+    """The step of each of the wanted tensors. Those of a bundle share a step, and fit any rank's slot together.
 
     Args:
         by_layer: Finish each layer before the next, since a loader may hold an unfinished one back.
         paced: Advance through all owners' bytes at the same pace, so that they all copy at once: within each layer,
             or else through the whole model. Otherwise the order is the catalogue's.
     """
-    catalogue, fragments = demand.layout.catalogue, demand.fragments
-    room = np.bincount(demand.item, aligned(fragments.nbytes), len(demand.items.tensor)).astype(np.int64)
-    room += np.where(demand.fragment_counts > 1, aligned(demand.item_bytes), 0)
-    tensors, tensor_of_item = np.unique(demand.items.tensor, return_inverse=True)
-    tensor_cost = np.maximum(np.bincount(tensor_of_item, room), max(1, bucket_bytes // _MAX_BUCKET_TENSORS))
+    catalogue, pieces, tensors = totals.layout.catalogue, totals.layout.pieces, totals.tensors
+    tensor_cost = np.maximum(totals.room, max(1, bucket_bytes // _MAX_BUCKET_TENSORS))
     _, first, bundle = np.unique(catalogue.bundle[tensors], return_index=True, return_inverse=True)
     cost, leaders = np.bincount(bundle, tensor_cost).astype(np.int64), tensors[first]
 
     layer = catalogue.layer[leaders] if by_layer else np.zeros_like(leaders)
     progress = np.zeros(len(leaders))
-    if paced and len(fragments):
-        owner = fragments.owner[np.minimum(np.searchsorted(fragments.tensor, leaders), len(fragments) - 1)]
+    if paced and len(pieces) and len(tensors):
+        owner = pieces.owner[np.minimum(np.searchsorted(pieces.tensor, leaders), len(pieces) - 1)]
         queues, queue = np.unique(layer * (owner.max() + 1) + owner, return_inverse=True)
-        totals = np.zeros(len(queues), np.int64)
-        progress = append(totals, queue, cost) / totals[queue]
+        lengths = np.zeros(len(queues), np.int64)
+        progress = append(lengths, queue, cost) / lengths[queue]
     order = np.lexsort((progress, layer))
 
     ends = np.cumsum(cost[order])
@@ -42,17 +42,33 @@ def divide(demand: Demand, bucket_bytes: int, by_layer: bool, paced: bool) -> In
         upto = max(done + 1, int(np.searchsorted(ends, used + bucket_bytes, "right")))
         step[order[done:upto]] = steps
         done, steps = upto, steps + 1
-    return step[bundle[tensor_of_item]]
+    return step[bundle]
 
 
-def layers_are_shared(demand: Demand) -> bool:
+def streamed_steps(totals: Totals, bucket_bytes: int, holds_layers: bool) -> Ints:
+    """`divide`, for the streamed route. `holds_layers`: some worker keeps a layer's tensors until it has them all."""
+    return divide(totals, bucket_bytes, holds_layers or _layers_are_shared(totals), paced=True)
+
+
+def mergeable(demand: Demand, tensor_step: Ints, bucket_bytes: int) -> int:
+    """How many steps in a row fit this rank's slot together. Several do where workers take slices."""
+    steps = int(tensor_step.max(initial=-1)) + 1
+    item_step = tensor_step[np.searchsorted(demand.totals.tensors, demand.items.tensor)]
+    assembled = demand.wanted & (demand.fragment_counts > 1)
+    room = np.bincount(item_step[demand.item], aligned(demand.fragments.nbytes), steps)
+    ends = np.cumsum(np.append(0, room + np.bincount(item_step, aligned(demand.item_bytes) * assembled, steps)))
+    counts = range(2, steps // _FEWEST_MERGED_STEPS + 1)
+    return 1 + bisect_right(counts, bucket_bytes, key=lambda count: (ends[count:] - ends[:-count]).max())
+
+
+def _layers_are_shared(totals: Totals) -> bool:
     """Whether all owners can stay busy while layers go one by one. Not if the caller gave ranks whole layers."""
-    fragments = demand.fragments
-    if not len(fragments):
+    pieces = totals.layout.pieces.take(np.isin(totals.layout.pieces.tensor, totals.tensors))
+    if not len(pieces):
         return True
-    layer, owner = demand.layout.catalogue.layer[fragments.tensor], fragments.owner
+    layer, owner = totals.layout.catalogue.layer[pieces.tensor], pieces.owner
     layers, owners = int(layer.max()) + 1, int(owner.max()) + 1
-    held = np.bincount(layer * owners + owner, fragments.nbytes, layers * owners).reshape(layers, owners)[1:]
+    held = np.bincount(layer * owners + owner, pieces.nbytes, layers * owners).reshape(layers, owners)[1:]
     held = held[held.any(1)][:, held.any(0)]
     if held.shape[1] < 2:
         return True

@@ -159,6 +159,9 @@ class Vllm(StandIn):
 
     route_finish_weight_update = route_start_weight_update
 
+    def route_init_weight_transfer_engine(self, query, body):
+        self._load(body["init_info"]["zmq_handles"])
+
     def route_update_weights(self, query, body):
         self._load(body["update_info"]["zmq_handles"])
 

@@ -7,6 +7,7 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.shares import deal_runs
+from checkpoint_engine.layout.transfers import Topology
 
 Model = dict[str, Kind]
 _Linears = dict[str, tuple[int, int]]
@@ -74,6 +75,11 @@ def _decoder(vocabulary: int, hidden: int, layers: Sequence[_Linears], fp8: bool
                 add(f"{at}.{name}.weight_scale_inv", "F32", -(-rows // 128), -(-columns // 128))
     add("lm_head.weight", "BF16", vocabulary, hidden)
     return model
+
+
+def cluster_of(ranks: int) -> Topology:
+    """Hosts of eight GPUs."""
+    return Topology([str(rank // 8) for rank in range(ranks)], broadcast_knows_hosts=True)
 
 
 def from_folder(model: Model, ranks: int) -> list[int]:

@@ -10,9 +10,10 @@ from checkpoint_engine.cli.bench import architectures
 from checkpoint_engine.cli.bench.architectures import Model, from_folder, held
 from checkpoint_engine.cli.bench.measuring import Options, Row
 from checkpoint_engine.layout import ring
-from checkpoint_engine.layout.demand import Want, demand
+from checkpoint_engine.layout.demand import demand
 from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import streamed_plan
+from checkpoint_engine.layout.steps import streamed_steps
 
 _ROOM_BYTES = int(0.9 * 20e9)  # A GPU with 20 GB free.
 
@@ -30,10 +31,12 @@ class Order(NamedTuple):
 def order_of(model: Model, holders: Sequence[int | None], ranks: int, holds_layers: bool = False) -> Order:
     """Layers and pairs are found here by these models' own names, and not by the planner's rules."""
     layout = join("", held(model, holders, ranks))
-    wanted = demand(layout, {tuple(range(ranks)): Want.everything(layout.catalogue)})
-    bucket = ring.bucket_bytes(wanted.total_bytes, _ROOM_BYTES, None, on_gpu=True)
-    budget = ring.ring_budget_bytes(wanted.largest_bytes, bucket, _ROOM_BYTES)
-    plan = streamed_plan(wanted, 0, bucket, budget, holds_layers)
+    wanted = demand(layout, {tuple(range(ranks)): b""}, 0)
+    bucket = ring.bucket_bytes(wanted.totals.total_bytes, _ROOM_BYTES, None, on_gpu=True)
+    budget = ring.ring_budget_bytes(wanted.totals.largest_bytes, bucket, _ROOM_BYTES)
+    plan = streamed_plan(
+        wanted, architectures.cluster_of(ranks), streamed_steps(wanted.totals, bucket, holds_layers), budget
+    )
     names = [layout.catalogue.names[tensor] for tensor in plan.table.tensor.tolist()]
     call = dict(zip(names, plan.table.bucket.tolist(), strict=True))
 
@@ -46,7 +49,7 @@ def order_of(model: Model, holders: Sequence[int | None], ranks: int, holds_laye
         unfinished[min(calls) : max(calls)] += 1
     partners = ((name, name.removesuffix("_scale_inv").replace("kv_a_proj_with_mqa", "q_a_proj")) for name in names)
     together = [call[name] == call[partner] for name, partner in partners if name != partner]
-    owners = np.mean([len(step.broadcasts) for step in plan.steps])
+    owners = np.mean([len(step.traffic.broadcasts) for step in plan.steps])
     return Order(len(plan.steps), int(unfinished.max()), len(together), together.count(False), float(owners))
 
 

@@ -1,38 +1,39 @@
 """The real planner on Kimi-K2's layout, for simulated ranks. Planning is measured; the transfer is only a model."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from checkpoint_engine.cli.bench.architectures import Model, from_folder, held, kimi_k2
+from checkpoint_engine.cli.bench.architectures import Model, cluster_of, from_folder, held, kimi_k2
 from checkpoint_engine.cli.bench.measuring import Options, Row
 from checkpoint_engine.layout import ring
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.demand import Demand, Want, demand
+from checkpoint_engine.layout.demand import Demand, Wants, demand
 from checkpoint_engine.layout.holdings import Holdings
-from checkpoint_engine.layout.layout import join
+from checkpoint_engine.layout.layout import Layout, join
 from checkpoint_engine.layout.plan import Plan, streamed_plan
+from checkpoint_engine.layout.steps import divide, mergeable
+from checkpoint_engine.layout.wants import Want
 
 _RANKS = (16, 256, 1024)
 _PUBLISHED_S = {16: 14.4, 256: 16.0}  # Moonshot AI's figures for this model on H20 GPUs.
 _LINKS_GB_S = (50, 200)  # Into each GPU: one 400 Gbit/s card, or four.
 _COPY_IN_GB_S = 50
+_ROOM_BYTES = int(0.9 * 20e9)  # A GPU with 20 GB free.
 _EXPERT = ".experts."
-
-_Wants = dict[tuple[int, ...], Want]
 
 
 def rows(options: Options) -> Iterator[Row]:
     kinds = kimi_k2(options.scale)
     fewest: tuple[float, float] | None = None
     for ranks in _RANKS:
-        blobs = _divided(kinds, ranks, shard=False)
-        first_s, wanted, steps = _planned(blobs, _everything)
+        blobs = divided(kinds, ranks, shard=False)
+        first_s, wanted, steps = planned(blobs, {tuple(range(ranks)): b""})
         metadata_mb = sum(map(len, blobs)) / 1e6
         at, few = f"{len(kinds):,} tensors, {ranks} ranks", f"with {_RANKS[0]} ranks"
         fewest = fewest or (first_s, metadata_mb)
-        total_gb, link_gb = wanted.total_bytes / 1e9, steps.network_bytes / 1e9
+        total_gb, link_gb = wanted.totals.total_bytes / 1e9, steps.network_bytes / 1e9
         yield Row(f"{at}: first plan", first_s, few, fewest[0])
         yield Row(f"{at}: metadata for a rank, once", metadata_mb, few, fewest[1], unit="MB")
         yield Row(f"{at}: the busiest link", link_gb, "the checkpoint", total_gb, unit="GB")
@@ -42,39 +43,72 @@ def rows(options: Options) -> Iterator[Row]:
             baseline = f"published by Moonshot AI, {published} H20"
             yield Row(f"{at}: MODEL of an update at {link} GB/s", modelled, baseline, _PUBLISHED_S[published])
         if ranks == 256:
-            sharded_s = _planned(_divided(kinds, ranks, shard=True), _shares)[0]
-            yield Row(f"{at}: first plan, sharded on both sides", sharded_s, "with whole tensors", first_s)
+            blobs = divided(kinds, ranks, shard=True)
+            wants = _shares(joined(blobs).catalogue, ranks)
+            yield Row(f"{at}: first plan, sharded on both sides", planned(blobs, wants)[0], "whole tensors", first_s)
+            wants_mb = sum(map(len, wants.values())) / 1e6
+            yield Row(f"{at}: {len(wants)} different wants", wants_mb, "the metadata", metadata_mb, unit="MB")
 
 
-def _planned(blobs: list[bytes], wants: Callable[[Catalogue, int], _Wants]) -> tuple[float, Demand, Plan]:
-    """All that rank 0 computes from the gathered holdings, and how long it takes."""
+def joined(blobs: list[bytes]) -> Layout:
+    return join("", [Holdings.decode(blob) for blob in blobs])
+
+
+def planned(blobs: list[bytes], wants: Wants) -> tuple[float, Demand, Plan]:
+    """All that rank 0 computes from the gathered holdings and wants, and how long it takes."""
     start = time.perf_counter()
-    layout = join("", [Holdings.decode(blob) for blob in blobs])
-    wanted = demand(layout, wants(layout.catalogue, len(blobs)))
-    bucket = ring.bucket_bytes(wanted.total_bytes, ring.UNLIMITED, None)
-    steps = streamed_plan(wanted, 0, bucket, ring.ring_budget_bytes(wanted.largest_bytes, bucket, ring.UNLIMITED))
+    wanted = demand(joined(blobs), wants, 0)
+    bucket = _bucket_bytes(wanted)
+    budget = ring.ring_budget_bytes(wanted.totals.largest_bytes, bucket, _ROOM_BYTES)
+    step = divide(wanted.totals, bucket, by_layer=True, paced=True)
+    steps = streamed_plan(wanted, cluster_of(len(blobs)), step // mergeable(wanted, step, bucket), budget)
     return time.perf_counter() - start, wanted, steps
 
 
-def _everything(catalogue: Catalogue, ranks: int) -> _Wants:
-    return {tuple(range(ranks)): Want.everything(catalogue)}
+def modelled_s(layout: Layout, wants: Wants, link_gb_s: float, region_s: float) -> float:
+    """An update of replicas on different hosts, with every step as slow as its busiest link or its busiest worker.
+
+    A worker spends `region_s` on each region, while the next step travels. A broadcast leaves its owner once.
+    """
+    demands = {ranks: demand(layout, wants, ranks[0]) for ranks in wants}
+    first, owners = next(iter(demands.values())), int(layout.pieces.owner.max()) + 1
+    tensor_step = divide(first.totals, _bucket_bytes(first), by_layer=True, paced=True)
+    tensor_step //= min(mergeable(of_rank, tensor_step, _bucket_bytes(first)) for of_rank in demands.values())
+    steps = int(tensor_step.max()) + 1
+    sent, received, regions = np.zeros(steps * owners), [], []
+    for ranks, of_rank in demands.items():
+        step = tensor_step[np.searchsorted(first.totals.tensors, of_rank.items.tensor)]
+        taken = of_rank.wanted[of_rank.item]
+        fragments, item = of_rank.fragments.take(taken), of_rank.item[taken]
+        to_all = np.array([audience == of_rank.targets for audience in of_rank.audiences])[of_rank.audience[item]]
+        times = np.where(to_all, 1 / len(wants), len(ranks))
+        sent += np.bincount(step[item] * owners + fragments.owner, fragments.nbytes * times, len(sent))
+        received.append(np.bincount(step[item], fragments.nbytes, steps))
+        regions.append(np.bincount(step[of_rank.wanted], minlength=steps))
+    travel_s = np.maximum(sent.reshape(steps, owners).max(1), np.max(received, 0)) / (link_gb_s * 1e9)
+    load_s = np.max(regions, 0) * region_s
+    return float(np.maximum(np.append(travel_s, 0), np.append(0, load_s)).sum())
 
 
-def _shares(catalogue: Catalogue, ranks: int) -> _Wants:
+def _bucket_bytes(wanted: Demand) -> int:
+    return ring.bucket_bytes(wanted.totals.total_bytes, _ROOM_BYTES, None, on_gpu=True)
+
+
+def _shares(catalogue: Catalogue, ranks: int) -> Wants:
     """Each worker wants its own experts, and an eighth of the rows of all else."""
     expert = np.array([int(name.split(".")[5]) if _EXPERT in name else -1 for name in catalogue.names])
-    wants: _Wants = {}
+    wants: dict[tuple[int, ...], bytes] = {}
     for rank in range(ranks):
         tensor = np.flatnonzero((expert < 0) | (expert % ranks == rank))
         size, dense = catalogue.shape[tensor], expert[tensor] < 0
         start = np.zeros_like(size)
         start[dense, 0] = size[dense, 0] * (rank % 8) // 8
         size[dense, 0] = size[dense, 0] * (rank % 8 + 1) // 8 - start[dense, 0]
-        wants[rank,] = Want(tensor, start, size)
+        wants[rank,] = Want(tensor, start, size).encoded
     return wants
 
 
-def _divided(model: Model, ranks: int, shard: bool) -> list[bytes]:
+def divided(model: Model, ranks: int, shard: bool) -> list[bytes]:
     """Each rank's holdings, as when all name one folder. With `shard`, all but the experts are cut as FSDP does."""
     dealt = zip(model, from_folder(model, ranks), strict=True)
     holders = [None if shard and _EXPERT not in name else holder for name, holder in dealt]

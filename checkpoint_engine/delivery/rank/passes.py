@@ -15,7 +15,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.checks import encode_checks
+from checkpoint_engine.delivery.checks import encode_checks, labelled
 from checkpoint_engine.delivery.messages import Ack, Contents, Needs, Open, Wanted
 from checkpoint_engine.delivery.rank.channel import Channel
 from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_tensors, tensor_reads
@@ -29,9 +29,10 @@ from checkpoint_engine.devices.interface import Buffer
 from checkpoint_engine.errors import MismatchError, ProtocolError, ResourceError, WorkerState, name_some
 from checkpoint_engine.layout import ring as sizing
 from checkpoint_engine.layout.copies import RING
-from checkpoint_engine.layout.demand import Demand, Want, demand
-from checkpoint_engine.layout.plan import Plan, direct_plan, peers, streamed_plan
-from checkpoint_engine.registry.gather import gather_digests
+from checkpoint_engine.layout.demand import Demand, demand
+from checkpoint_engine.layout.plan import Plan, direct_plan, streamed_plan
+from checkpoint_engine.layout.steps import mergeable, streamed_steps
+from checkpoint_engine.layout.transfers import peers
 from checkpoint_engine.registry.manifest import Gathered
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,10 @@ class _Ready(wire.Message):
 class _Budget(wire.Message):
     bucket_bytes: int
     holds_layers: bool
+
+
+class _Merged(wire.Message):
+    steps: int
 
 
 class Pass:
@@ -222,14 +227,13 @@ class Pass:
             alike: dict[bytes, list[int]] = {}
             for rank in self.targets:
                 alike.setdefault(blobs[rank], []).append(rank)
-            wants = {tuple(ranks): Want.decode(blob, layout.catalogue) for blob, ranks in alike.items()}
-            return key, demand(layout, wants, only)
+            return key, demand(layout, {tuple(ranks): blob for blob, ranks in alike.items()}, self._call.rank, only)
 
         salt = wire.digest(layout.key, repr((self.targets, only is None)), b"" if only is None else only.tobytes())
         return self._resources.cluster.combine(self._call, want, salt, self._resources.demands, make)
 
     def _plan(self, key: str, wanted: Demand) -> Plan:
-        call, resources, direct = self._call, self._resources, self._terms.direct
+        call, resources, direct, totals = self._call, self._resources, self._terms.direct, wanted.totals
         fraction = resources.mem_fraction or call.settings.mem_fraction
         on_gpu, holds_layers = (
             resources.device.torch_device.type != "cpu",
@@ -237,44 +241,60 @@ class Pass:
         )
 
         def bucket_within(room: int) -> int:
-            return sizing.bucket_bytes(wanted.total_bytes, room, call.settings.bucket_bytes, on_gpu)
+            return sizing.bucket_bytes(totals.total_bytes, room, call.settings.bucket_bytes, on_gpu)
 
-        def arguments(bucket: int, room: int) -> tuple[int, int, int]:
-            return call.rank, bucket, sizing.ring_budget_bytes(wanted.largest_bytes, bucket, room)
+        def budget(bucket: int, room: int) -> int:
+            return sizing.ring_budget_bytes(totals.largest_bytes, bucket, room)
 
         room = sizing.UNLIMITED
         bucket = bucket_within(room)
-        ideal = resources.plans.held.get((key, direct, holds_layers, arguments(bucket, room)))
+        like = (key, direct, holds_layers, bucket, budget(bucket, room))
+        ideal = next((plan for terms, plan in resources.plans.held.items() if terms[:-1] == like), None)
         if ideal is None or ideal.ring_bytes > resources.rings.held_bytes:  # Asking for free memory takes time.
             # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
-            small = sizing.bucket_bytes(wanted.total_bytes, room, call.settings.bucket_bytes)
-            needed = sizing.STAGES * max(small, wanted.largest_bytes)
+            small = sizing.bucket_bytes(totals.total_bytes, room, call.settings.bucket_bytes)
+            needed = sizing.STAGES * max(small, totals.largest_bytes)
             room = int(fraction * resources.rings.free_bytes(int(needed / fraction)))
             bucket = bucket_within(room)
         if not direct:
             replies = call.exchange(_Budget(bucket_bytes=bucket, holds_layers=holds_layers))
             bucket = min(reply.bucket_bytes for reply in replies)
             holds_layers = any(reply.holds_layers for reply in replies)
-        given = arguments(bucket, room)
-        steps = resources.plans.get(
-            (key, direct, holds_layers, given),
-            lambda: direct_plan(wanted, *given) if direct else streamed_plan(wanted, *given, holds_layers),
-        )
+        merged = 1 if direct else self._agree_on_merging(key, wanted, bucket, holds_layers)
+
+        def plan() -> Plan:
+            if direct:
+                return direct_plan(wanted, bucket, budget(bucket, room))
+            step = streamed_steps(totals, bucket, holds_layers) // merged
+            return streamed_plan(wanted, resources.topology, step, budget(bucket, room))
+
+        steps = resources.plans.get((key, direct, holds_layers, bucket, budget(bucket, room), merged), plan)
         if steps.ring_bytes > room:
-            name = wanted.layout.catalogue.names[np.argmax(wanted.bundle_bytes)]
+            name = totals.layout.catalogue.names[np.argmax(totals.bundle_bytes)]
             raise ResourceError(
                 f"tensor {name!r} needs a ring of {steps.ring_bytes:,} bytes, but only {room:,} may be used on "
                 f"{resources.device.torch_device} (PS_MEM_FRACTION={fraction:g} of what is free)"
             )
         return steps
 
-    def _digests(self, key: str, wanted: Demand) -> Ints:
+    def _agree_on_merging(self, key: str, wanted: Demand, bucket: int, holds_layers: bool) -> int:
+        if len(wanted.audiences) < 2:
+            return 1
+        own = self._resources.merges.get(
+            (key, bucket, holds_layers),
+            lambda: mergeable(wanted, streamed_steps(wanted.totals, bucket, holds_layers), bucket),
+        )
+        return min(reply.steps for reply in self._call.exchange(_Merged(steps=own)))
+
+    def _digests(self, key: str, wanted: Demand) -> list[bytes]:
         call, fragments, gathered = self._call, wanted.fragments, self._terms.gathered
         own = self._resources.digests.get(
             (key, repr(gathered.manifest.registrations[call.rank])),
             lambda: self._resources.device.digests(gathered.own_regions(fragments, call.rank), call.progress),
         )
-        return gather_digests(self._resources.cluster, call, fragments, own)
+        return self._resources.cluster.groups.all_gather(
+            call, labelled(fragments.take(fragments.owner == call.rank), own)
+        )
 
     def _network(self, key: str, wanted: Demand) -> Network:
         groups = self._resources.cluster.groups
@@ -282,7 +302,8 @@ class Pass:
             return Network(groups.lane)
         everyone = groups.get(self._call, groups.everyone)
         assert everyone is not None
-        groups.link(self._call, everyone, *self._resources.peers.get(key, lambda: peers(wanted, self._call.rank)))
+        linked = self._resources.peers.get(key, lambda: peers(wanted, self._resources.topology))
+        groups.link(self._call, everyone, *linked)
         if len(self.targets) in (1, len(groups.everyone)):
             return Network(groups.lane, everyone, everyone)
         return Network(groups.lane, everyone, groups.get(self._call, self.targets))

@@ -16,6 +16,7 @@ from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan
+from checkpoint_engine.layout.transfers import Topology
 
 STOP_S = 0.5
 
@@ -36,6 +37,7 @@ class Resources:
         self.mappings = Mappings()
         self.demands: Recent[str, tuple[str, Demand]] = Recent()
         self.peers: Recent[str, tuple[set[int], set[int]]] = Recent()
+        self.merges: Recent[tuple[str, int, bool], int] = Recent()
         self.plans: Recent[tuple[object, ...], Plan] = Recent()
         self.tensor_reads: Recent[Plan, TensorReads] = Recent()
         self.digests: Recent[tuple[str, ...], Ints] = Recent()
@@ -51,6 +53,10 @@ class Resources:
             or not member.process.visible
             or not os.access(f"/proc/{member.process.pid}/root", os.F_OK)
         )
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology([member.host for member in self.cluster.members], self.device.backend_name == "nccl")
 
     def may_be_mapped(self, settings: Settings) -> bool:
         """Whether updates will take the direct route, as far as this rank can tell alone."""

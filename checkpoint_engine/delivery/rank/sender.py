@@ -16,7 +16,8 @@ from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices.digests import view
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.lane import Lane, Pending
-from checkpoint_engine.layout.plan import Plan, Step, Transfer
+from checkpoint_engine.layout.plan import Plan, Step
+from checkpoint_engine.layout.transfers import Transfer
 
 
 class Network(NamedTuple):
@@ -53,7 +54,7 @@ class Sender:
         jobs = {}
         if step.reads:
             jobs["copy_in"] = self.copier.submit(partial(self.copy_in, number))
-        if step.sends or step.receives or step.broadcasts or step.assemblies:
+        if step.traffic or step.assemblies:
             jobs["network"] = self.network.lane.submit(partial(self._carry, step), after=jobs.get("copy_in"))
         for last in list(jobs.values())[-1:]:
             last.add_done_callback(self.call.wake)
@@ -61,10 +62,11 @@ class Sender:
 
     def _carry(self, step: Step, stream: Stream) -> None:
         with on_network(self.call):
-            if self.network.everyone and (step.sends or step.receives):
-                self.network.everyone.exchange(self._parts(step.sends), self._parts(step.receives))
+            if self.network.everyone:
+                for exchange in step.traffic.exchanges:
+                    self.network.everyone.exchange(self._parts(exchange.sends), self._parts(exchange.receives))
             if self.network.targets:
-                self.network.targets.broadcast(self._parts(step.broadcasts))
+                self.network.targets.broadcast(self._parts(step.traffic.broadcasts))
         for _, source, target in step.assemblies:
             stream.copy(view(self.ring, target), view(self.ring, source))
 

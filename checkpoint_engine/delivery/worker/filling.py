@@ -13,9 +13,8 @@ from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.demand import Want
-from checkpoint_engine.layout.regions import whole
-from checkpoint_engine.layout.tiling import Region
+from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.sources.shards import Piece, Shards, is_sharded, shards_of
 
 
@@ -59,7 +58,7 @@ class Filler:
         needs = Needs(missing=tuple(self.missing))
         if not (self._parts or self.unexpected):
             return Choice(None, needs)
-        regions = [(name, whole(tuple(tensor.shape))) for name, tensor in self._whole.items()]
+        regions = [(name, Region.whole(tensor.shape)) for name, tensor in self._whole.items()]
         regions += [(name, region) for name, held in self._parts.items() for region in held]
         return Choice(Want.of_regions(catalogue, ((catalogue.index[name], region) for name, region in regions)), needs)
 

@@ -21,8 +21,8 @@ from checkpoint_engine.delivery.worker.views import Views, Weights
 from checkpoint_engine.delivery.worker.written import Written
 from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.demand import Want
 from checkpoint_engine.layout.table import Table
+from checkpoint_engine.layout.wants import Want
 
 WORKERS_FAILED = "Some workers failed to update weights"
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from checkpoint_engine.layout.tiling import Region
+from checkpoint_engine.layout.regions import Region
 
 Shape = tuple[int, ...]
 

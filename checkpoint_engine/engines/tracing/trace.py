@@ -13,8 +13,7 @@ from checkpoint_engine.engines.tracing.dry_run import Offered, Recording
 from checkpoint_engine.engines.tracing.geometry import Strided, dense_strides, merged, spanned, within
 from checkpoint_engine.engines.tracing.recorder import Copy, Target
 from checkpoint_engine.layout import names as naming
-from checkpoint_engine.layout.regions import whole
-from checkpoint_engine.layout.tiling import Region
+from checkpoint_engine.layout.regions import Region
 
 
 class Move(NamedTuple):
@@ -55,7 +54,7 @@ class Trace:
 
     @classmethod
     def all_whole(cls, offered: Sequence[Offered]) -> "Trace":
-        regions = {tensor: whole(tensor.shape) for tensor in offered}
+        regions = {tensor: Region.whole(tensor.shape) for tensor in offered}
         listed = [(tensor.number, region) for tensor, region in regions.items()]
         return cls(listed, {}, {}, {tensor.name: region for tensor, region in regions.items()}, None)
 

@@ -18,8 +18,8 @@ from checkpoint_engine.engines.vllm.study import ModelState, Study, study
 from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.demand import Want
-from checkpoint_engine.layout.tiling import Region
+from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.layout.wants import Want
 
 DRAFT = "draft."
 """Tensors whose names start with this are the draft model's."""

@@ -12,7 +12,7 @@ from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.engines.vllm.borrowed import Keepers
 from checkpoint_engine.engines.vllm.internals import Reloader
 from checkpoint_engine.errors import ProtocolError, name_some
-from checkpoint_engine.layout.tiling import Region
+from checkpoint_engine.layout.regions import Region
 
 
 class Reload:

@@ -1,0 +1,102 @@
+"""The way that each part takes through the network. A part is the fragments that one owner has for one audience."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.layout.boxes import aligned, group_starts
+from checkpoint_engine.layout.demand import Demand
+
+
+class Topology(NamedTuple):
+    hosts: Sequence[str]  # Of each rank.
+    broadcast_knows_hosts: bool  # NCCL's enters each host once. Gloo's goes by the ranks' numbers.
+
+
+class Transfer(NamedTuple):
+    peer: int  # For a broadcast, the root.
+    offset_bytes: int
+    nbytes: int
+
+
+@dataclass
+class Exchange:
+    sends: list[Transfer] = field(default_factory=list)
+    receives: list[Transfer] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.sends or self.receives)
+
+
+@dataclass
+class Traffic:
+    """One rank's transfers in one step, in order."""
+
+    from_owners: Exchange = field(default_factory=Exchange)
+    within_host: Exchange = field(default_factory=Exchange)  # A part enters a host once, and is passed on there.
+    broadcasts: list[Transfer] = field(default_factory=list)  # Among the targets.
+
+    def __bool__(self) -> bool:
+        return bool(self.from_owners or self.within_host or self.broadcasts)
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        return [exchange for exchange in (self.from_owners, self.within_host) if exchange]
+
+
+def traffic(demand: Demand, topology: Topology, steps: int, packed: Ints, step: Ints, offset: Ints) -> list[Traffic]:
+    """For each step. The `packed` fragments lie part by part; `step` and `offset` are theirs."""
+    rank, targets, hosts = demand.rank, demand.targets, topology.hosts
+    is_target, target_hosts = set(targets), len({hosts[target] for target in targets})
+    may_broadcast = len(targets) > 1 and (topology.broadcast_knows_hosts or target_hosts in (1, len(targets)))
+
+    @cache
+    def by_host(audience: int) -> dict[str, list[int]]:
+        listed: dict[str, list[int]] = {}
+        for receiver in demand.audiences[audience]:
+            listed.setdefault(hosts[receiver], []).append(receiver)
+        return listed
+
+    def first_to_get(receivers: list[int], source: int) -> list[int]:
+        """Of one host's receivers. Owners choose different ones, so that all the host's links are used."""
+        return receivers if hosts[receivers[0]] == hosts[source] else [receivers[source % len(receivers)]]
+
+    result = [Traffic() for _ in range(steps)]
+    audience, owner = demand.audience[demand.item[packed]], demand.fragments.owner[packed]
+    firsts = group_starts(step, audience, owner)
+    lengths = np.add.reduceat(aligned(demand.fragments.nbytes[packed]), firsts)
+    columns = (step[firsts], audience[firsts], owner[firsts], offset[firsts], lengths)
+    for number, index, source, at, length in zip(*(column.tolist() for column in columns), strict=True):
+        of_step = result[number]
+        if may_broadcast and len(demand.audiences[index]) == len(targets):
+            # An owner with no worker hands its part to one target, which broadcasts it.
+            first = [source if source in is_target else targets[source % len(targets)]]
+            if rank in is_target:
+                of_step.broadcasts.append(Transfer(first[0], at, length))
+        elif source == rank:
+            first = [peer for receivers in by_host(index).values() for peer in first_to_get(receivers, source)]
+        else:
+            neighbours = by_host(index)[hosts[rank]]
+            first = first_to_get(neighbours, source)
+            if rank not in first:
+                of_step.within_host.receives.append(Transfer(first[0], at, length))
+            elif len(first) < len(neighbours):
+                of_step.within_host.sends += [Transfer(peer, at, length) for peer in neighbours if peer != rank]
+        if source == rank:
+            of_step.from_owners.sends += [Transfer(peer, at, length) for peer in first if peer != rank]
+        elif rank in first:
+            of_step.from_owners.receives.append(Transfer(source, at, length))
+    return result
+
+
+def peers(demand: Demand, topology: Topology) -> tuple[set[int], set[int]]:
+    """The ranks that this one sends to and receives from on the streamed route, broadcasts aside."""
+    owner, audience = demand.fragments.owner, demand.audience[demand.item]
+    _, examples = np.unique(audience * (owner.max(initial=0) + 1) + owner, return_index=True)
+    zeros = np.zeros_like(examples)  # A part for each audience and owner, as if all were in one step.
+    exchanges = traffic(demand, topology, 1, examples, zeros, zeros)[0].exchanges
+    return {send.peer for e in exchanges for send in e.sends}, {part.peer for e in exchanges for part in e.receives}
