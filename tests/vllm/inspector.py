@@ -10,7 +10,7 @@ def fingerprints_in_use(model, prefix=""):
     found = {name: tensor for name, tensor in model.named_parameters(prefix) if tensor.numel()}
     for name, layer in model.named_modules(prefix=prefix):
         if hasattr(layer, "cpu_linear"):  # Its weight is only to be had by multiplying.
-            width = getattr(layer, "input_size_per_partition", None) or layer.weight.shape[1]
+            width = getattr(layer, "input_size_per_partition", getattr(layer, "input_size", 0)) or layer.embedding_dim
             found[name] = layer.cpu_linear(torch.eye(width, dtype=layer.weight.dtype), layer.weight, None)
     return {name: fingerprint(tensor) for name, tensor in found.items()}
 

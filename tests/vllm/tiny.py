@@ -22,6 +22,7 @@ _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size":
 _LATENT = {
     **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "first_k_dense_replace": 1},
     **{"n_group": 1, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4},
+    **{"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64},
 }
 _ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
@@ -32,7 +33,7 @@ CONFIGS = {
     "qwen3": {},
     "phi3": {},
     "gemma2": {"tie_word_embeddings": True},
-    "gpt2": {"tie_word_embeddings": True},
+    "gpt2": {"tie_word_embeddings": True, "activation_function": "gelu"},
     "gpt_neox": {"num_key_value_heads": None},
     "opt": {"ffn_dim": 256, "word_embed_proj_dim": 128, "tie_word_embeddings": True},
     "falcon": {"head_dim": None, "new_decoder_architecture": True, "num_kv_heads": 2, "tie_word_embeddings": True},
