@@ -20,6 +20,7 @@ class Status(wire.Message):
     device_ids: list[str]  # Of the first workers, as far as the engine tells them.
     version: str
     paused: bool
+    can_pause: bool = True
     can_dry_run: bool = False
 
     @property

@@ -33,6 +33,10 @@ class _Release(NamedTuple):
     whole_layout: str | None  # The key of its layout, if it filled every parameter.
 
 
+class _Remembered(wire.Message):
+    releases: dict[str, str]  # By engine.
+
+
 class _Paused(wire.Message):
     seconds: float
 
@@ -54,10 +58,19 @@ class Rollouts:
         call.step = "wait for engines"
         fleet = Fleet(call, engines, options.targets)
         fleet.meet(call)
+        self._forget_disputed(call)
         torn = [label for label, status in fleet.statuses.items() if status.version == INCOMPLETE]
         if torn and options.only is not None:
             raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without only=")
         return fleet
+
+    def _forget_disputed(self, call: Call) -> None:
+        """An interrupted rank may have missed the end of an update. What is remembered decides which calls follow."""
+        own = {label: repr((held.name, held.version, held.whole_layout)) for label, held in self._held.items()}
+        replies = call.exchange(_Remembered(releases=own))
+        for label, release in own.items():
+            if any(reply.releases.get(label) != release for reply in replies):
+                del self._held[label]
 
     def dry_run(self, fleet: Fleet, options: UpdateOptions, name: str, layout: Layout) -> None:
         """Ask the serving engines whether they can load this layout, unless they hold a whole model of it already."""
@@ -124,7 +137,7 @@ class Rollouts:
                 with suppress(CheckpointEngineError), self._cluster.call("restore", options.timeout) as call:
                     _seal(call, fleet, [label], status.version, flush=False)
             elif touched and label not in self._held:
-                outcomes[label] = _stays_paused("this server has given it no earlier version to restore")
+                outcomes[label] = _stays_paused(status, "this server has given it no earlier version to restore")
             else:
                 groups.setdefault(self._held[label].version if touched else status.version, []).append(label)
         for version, labels in groups.items():
@@ -132,7 +145,9 @@ class Rollouts:
             troubles = self._restore(fleet, labels, version, previous, options)
             success = f"was restored to {previous.name!r}, and serves" if previous else "is unchanged, and serves"
             for label in labels:
-                outcomes[label] = _stays_paused(troubles[label]) if label in troubles else success
+                outcomes[label] = (
+                    _stays_paused(fleet.statuses[label], troubles[label]) if label in troubles else success
+                )
         return "\n".join(f"{label} {outcome}." for label, outcome in outcomes.items())
 
     def _restore(
@@ -191,5 +206,6 @@ def _resume(call: Call, fleet: Fleet, labels: list[str]) -> Troubles:
     return fleet.tell(call, labels, lambda _, engine: engine.resume(call.timeout_s))
 
 
-def _stays_paused(reason: str) -> str:
-    return f"stays paused until an update succeeds: {reason}"
+def _stays_paused(status: Status, reason: str) -> str:
+    state = "stays paused" if status.can_pause else "cannot pause, so it may give WRONG ANSWERS"
+    return f"{state} until an update succeeds: {reason}"

@@ -261,7 +261,7 @@ def test_an_engine_may_answer_before_its_rank_has_moved_on(ps, vllm, monkeypatch
     monkeypatch.setattr(Router, "send", send_and_stall)
     server = vllm()
     ps.publish("a", A, VllmEngine(server.url))
-    assert len(held) == 1
+    assert len(held) == 2  # The dry run, and the update.
     assert server.served == [[fingerprints(A)]]
 
 

@@ -5,11 +5,12 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
-from checkpoint_engine.engines.vllm.worker import take_update
+from checkpoint_engine.worker import VllmColocateWorkerExtension
 from tests.vllm import kernels
 from tests.vllm.inspector import fingerprints_in_use
 from tests.vllm.servers import ENV
@@ -31,7 +32,7 @@ def _start():
     return parallel_state
 
 
-class Worker:
+class Worker(VllmColocateWorkerExtension):
     """Worker number `rank` of an engine that is split `tp` or `pp` ways, with its model loaded by vLLM."""
 
     def __init__(self, folder, rank=0, tp=1, pp=1, load="auto", **arguments):
@@ -42,7 +43,8 @@ class Worker:
         from vllm.model_executor.model_loader.utils import initialize_model
         from vllm.utils.torch_utils import set_default_torch_dtype
 
-        self.config = EngineArgs(
+        self.rank, self.device, self.model_runner = 0, CPU, SimpleNamespace(get_model=lambda: self.model)
+        self.vllm_config = EngineArgs(
             str(folder),
             load_format="dummy" if load == "meta" else load,
             tensor_parallel_size=tp,
@@ -55,10 +57,10 @@ class Worker:
         ).create_engine_config()
         with self.posing():
             if load != "meta":
-                self.model = get_model(vllm_config=self.config)
+                self.model = get_model(vllm_config=self.vllm_config)
                 return
-            with set_default_torch_dtype(self.config.model_config.dtype), torch.device("meta"):
-                self.model = initialize_model(self.config)
+            with set_default_torch_dtype(self.vllm_config.model_config.dtype), torch.device("meta"):
+                self.model = initialize_model(self.vllm_config)
                 record_metadata_for_reloading(self.model)
 
     @contextmanager
@@ -71,13 +73,20 @@ class Worker:
                 group = object.__new__(type(alone))
                 vars(group).update(vars(alone), rank=rank, rank_in_group=rank, world_size=size, ranks=[*range(size)])
                 stack.enter_context(patch.object(self._state, name, group))
-            stack.enter_context(set_current_vllm_config(self.config))
+            stack.enter_context(set_current_vllm_config(self.vllm_config))
             yield
 
     def req_func(self, paths):
-        addresses = {str(number): paths[0][1] for number in range(self.config.parallel_config.world_size)}
+        addresses = {str(number): paths[0][1] for number in range(self.vllm_config.parallel_config.world_size)}
         with self.posing():
-            take_update(addresses, self.config, 0, CPU, self.model, None)
+            self.update_weights_from_ipc(addresses)
+
+    def sleep(self, level=1):
+        for parameter in self.model.parameters() if level == 2 else ():
+            parameter.data.zero_()
+
+    def wake_up(self, tags=None):
+        pass
 
     def weights(self):
         return fingerprints_in_use(self.model)

@@ -42,6 +42,35 @@ def experts(output, hidden, up, down, up_bias, down_bias, weights, chosen, *args
         output[token] += (result * weights[token, choice, None]).to(output.dtype)
 
 
+def _flipped(weight):
+    return weight.view(torch.uint8).flip(-2).view(weight.dtype)
+
+
+def _dequantised(packed, scales):
+    return _flipped(packed).float() * scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
+
+
+def fp8_linear(x, packed, scales, block, bias, dtype, *args):
+    return F.linear(x.float(), _dequantised(packed, scales), None if bias is None else bias.float()).to(dtype)
+
+
+def fp8_experts(output, hidden, up, down, weights, chosen, method, up_scales, down_scales, *args):
+    up, down = (_dequantised(*pair).to(hidden.dtype).flip(1) for pair in ((up, up_scales), (down, down_scales)))
+    experts(output, hidden.clone(), up, down, None, None, weights, chosen)
+
+
+def _install_fp8():
+    """Block FP8, which otherwise needs AMX."""
+    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+
+    CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *args, **options: (True, None))
+    cpu_moe.CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
+    cpu_moe.fused_experts_cpu = fp8_experts
+    torch.ops._C.convert_weight_packed = _flipped
+    torch.ops._C.fp8_scaled_mm_cpu = fp8_linear
+
+
 def sample(logits, seeds):
     generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
     rows = zip(logits.softmax(-1), generators, strict=True)
@@ -51,11 +80,14 @@ def sample(logits, seeds):
 def install():
     from vllm import _custom_ops as ops
     from vllm import envs
+    from vllm.model_executor.models import registry
     from vllm.utils import cpu_triton_utils
 
     # On the CPU, vLLM spawns for the sake of OpenMP. With one thread it can fork as on a GPU, and start much sooner.
     envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
-    torch.cpu._is_amx_tile_supported = lambda: False  # The same choice of kernels on every machine.
+    registry._run_in_subprocess = lambda inspect: inspect()  # Ten seconds less for each architecture.
+    # The same choice of kernels on every machine.
+    torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.silu_and_mul = None  # Looked up, but not called.
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).flatten()
@@ -69,3 +101,4 @@ def install():
     ops.onednn_mm = lambda packed, x, bias: F.linear(x, packed, bias)
     ops.cpu_prepack_moe_weight = lambda weight, isa: weight.flip(1)
     ops.cpu_fused_moe = experts
+    _install_fp8()

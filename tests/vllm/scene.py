@@ -1,14 +1,16 @@
 """Two ranks, and what the tests at TP=2 share."""
 
 import os
-
-import torch
+from unittest.mock import patch
 
 from checkpoint_engine import VllmEngine
+from checkpoint_engine.delivery.messages import Bucket
+from checkpoint_engine.delivery.rank.channel import Channel
 from tests.support.jobs import Job, bucket_setting
 from tests.vllm import models
 
 A, B = 0, 1  # Seeds of weights.
+MIDWAY = 8  # A bucket.
 
 
 class Ranks:
@@ -18,8 +20,11 @@ class Ranks:
         self._folder = folder
         self._count = 0
 
-    def outcomes(self, seed, target, change=lambda tensors: tensors, route="streamed", **options):
-        """Publish, with each rank giving half of the tensors. `target` may be a server."""
+    def outcomes(self, seed, target, change=lambda tensors: tensors, route="streamed", fails_at=None, **options):
+        """Publish, with each rank giving half of the tensors. `target` may be a server.
+
+        The second rank fails once, in place of handing over the bucket numbered `fails_at`.
+        """
         self._count += 1
         folder, name = self._folder, f"update-{self._count}"
         target = VllmEngine(target.url) if hasattr(target, "url") else target
@@ -28,7 +33,15 @@ class Ranks:
             os.environ["PS_ROUTE"] = route
             tensors = list(change(models.weights(folder, seed)).items())
             half = len(tensors) // 2
-            return state.ps.publish(name, tensors[half:] if state.rank else tensors[:half], target, **options)
+            send, faults = Channel.send, [fails_at] * state.rank
+
+            def faulty(channel, message, *frames):
+                if isinstance(message, Bucket) and message.index in faults:
+                    raise OSError(f"bucket {faults.pop()} is lost")
+                return send(channel, message, *frames)
+
+            with patch.object(Channel, "send", faulty):
+                return state.ps.publish(name, tensors[half:] if state.rank else tensors[:half], target, **options)
 
         return self.job.outcomes(publish)
 
@@ -46,10 +59,6 @@ class Ranks:
 
 
 def cut_short(tensors):
-    """Only the second worker finds that its part of one tensor is missing, when q and k of that layer wait for it."""
+    """Only the second worker finds that its part of one tensor is missing."""
     name = "model.layers.1.self_attn.v_proj.weight"
     return {**tensors, name: tensors[name][:32]}
-
-
-def with_stray(tensors):
-    return {**tensors, "model.no_such.weight": torch.ones(3)}

@@ -29,6 +29,7 @@ ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
+    "TORCH_COMPILE_DISABLE": "1",
 }
 _FLAGS = (
     *("--host", "127.0.0.1", "--served-model-name", "model", "--skip-tokenizer-init", "--enforce-eager"),

@@ -18,7 +18,7 @@ def share_of_a_normal_load(ps, folder, tensors, **place):
     """Two updates: the second goes straight into the parameters where it can."""
     expected, worker = Worker(folder, **place).weights(), Worker(folder, load="dummy", **place)
     for step in range(2):
-        ps.publish(f"other {step}", {name: (t.float() * 2).to(t.dtype) for name, t in tensors.items()}, worker.req_func)
+        ps.publish(f"other {step}", {name: (t.float() / 2).to(t.dtype) for name, t in tensors.items()}, worker.req_func)
         assert worker.weights() != expected
         report = ps.publish(f"step {step}", tensors, worker.req_func, verify=True, strict=True)
         assert worker.weights() == expected
@@ -27,7 +27,7 @@ def share_of_a_normal_load(ps, folder, tensors, **place):
 
 
 # Some loaders rearrange fused tensors by copying them, and so get them whole. The rest is replicated.
-MOST = {"falcon": 0.65, "gpt2": 0.6, "opt": 0.6, "deepseek_v3": 0.62, "qwen2_vl": 0.62, "mamba": 0.6}
+MOST = {"falcon": 0.65, "gpt2": 0.6, "opt": 0.6, "deepseek_v3": 0.62, "idefics3": 0.62, "mamba": 0.6}
 
 
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
@@ -42,6 +42,12 @@ def test_both_forms_of_experts(ps, tmp_path, fused, expert_parallel):
     tensors = tiny.write(tmp_path, "qwen3_moe", fused)
     assert fused == any(name.endswith("gate_up_proj") for name in tensors)
     assert share_of_a_normal_load(ps, tmp_path, tensors, tp=2, enable_expert_parallel=expert_parallel) <= 0.52
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_block_fp8(ps, tmp_path, kind):
+    tensors = tiny.in_fp8(tiny.write_fp8(tmp_path, kind))
+    assert share_of_a_normal_load(ps, tmp_path, tensors, rank=1, tp=2) <= 0.52
 
 
 @pytest.mark.parametrize("stage", [0, 1])

@@ -8,7 +8,7 @@ import pytest
 from checkpoint_engine import VllmEngine, request_inference_to_update
 from tests.support.actors import Actors
 from tests.vllm import models
-from tests.vllm.scene import A, B, Ranks, cut_short
+from tests.vllm.scene import MIDWAY, A, B, Ranks
 from tests.vllm.servers import WITH_BACKEND, WITH_EXTENSION, quiet_port
 
 
@@ -43,7 +43,7 @@ def test_every_replica_is_updated_and_rolled_back(scene):
         assert len(ranks.publish(B, server).workers) == 2
         b = answers()
         assert b[0] == b[1] != a[0]
-        assert "was restored to" in str(ranks.error(A, server, cut_short))
+        assert "was restored to" in str(ranks.error(A, server, fails_at=MIDWAY))
         assert answers() == b
         ranks.publish(A, server)
     assert answers() == a

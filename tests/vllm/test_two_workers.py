@@ -15,8 +15,8 @@ import pytest
 from checkpoint_engine import VllmEngine, request_inference_to_update
 from checkpoint_engine.errors import WorkerError
 from tests.support.actors import Actors, wait_until
-from tests.vllm import models
-from tests.vllm.scene import A, B, Ranks, cut_short, with_stray
+from tests.vllm import models, tiny
+from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short
 from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION, quiet_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -54,19 +54,57 @@ def test_a_then_b_then_a_equals_a_normal_load(scene, which, route):
         answers.append(server.answer())
     assert answers[0] == answers[2] == scene.a != answers[1]
     assert (report.route, server.get("/weight_info")) == (route, report.version)
-    print(report)
+    assert report.delivered_bytes / 2 <= 0.52 * report.total_bytes
 
 
 @pytest.mark.parametrize("which", ["server", "native"])
-@pytest.mark.parametrize("fault", [cut_short, with_stray])
-def test_a_failure_in_mid_update_is_rolled_back(scene, which, fault):
+def test_what_does_not_fit_one_worker_is_refused_before_the_pause(dense, which):
+    server = getattr(dense, which)
+    version = dense.ranks.publish(A, server).version
+    error = dense.ranks.error(B, server, cut_short)
+    assert isinstance(error, WorkerError)
+    assert "'model.layers.1.self_attn.v_proj.weight' of shape [32, 128]" in str(error)
+    assert "is unchanged, and serves" in str(error)
+    assert (server.answer(), server.get("/weight_info")) == (dense.a, version)
+
+
+@pytest.mark.parametrize("which", ["server", "native"])
+def test_a_sleeping_server_needs_waking_and_then_all_tensors(dense, which):
+    server, some = getattr(dense, which), ["model.norm.weight"]
+    dense.ranks.publish(A, server)
+    server.http.post("/sleep?level=2").raise_for_status()
+    assert "pass wake=True" in str(dense.ranks.error(B, server))
+    error = dense.ranks.error(B, VllmEngine(server.url, wake=True), only=some)
+    assert "a sleep at level 2 has discarded them" in str(error)
+    assert server.get("/is_paused")
+    dense.ranks.publish(A, VllmEngine(server.url, wake=True))
+    dense.ranks.publish(A, server, only=some)
+    assert server.answer() == dense.a
+
+
+@pytest.mark.parametrize("which", ["server", "native"])
+def test_a_failure_in_mid_update_is_rolled_back(scene, which):
     server = getattr(scene, which)
     version = scene.ranks.publish(A, server).version
-    error = scene.ranks.error(B, server, fault)
-    assert isinstance(error, WorkerError)
+    error = scene.ranks.error(B, server, fails_at=MIDWAY)
     assert "partly written" in error.workers.values()
     assert "was restored to" in str(error)
     assert (server.answer(), server.get("/weight_info")) == (scene.a, version)
+
+
+def test_block_fp8_from_slices_answers_as_after_a_normal_load(serve, tmp_path):
+    unquantised = tiny.write_fp8(tmp_path, "qwen3_moe")
+    (server,) = serve(tmp_path, ("-tp", "2", *WITH_EXTENSION))
+    a = server.answer()
+    with closing(Actors()) as actors:
+        ranks = Ranks(actors, tmp_path)
+        assert "cannot quantise it" in str(ranks.error(A, server, lambda _: unquantised))
+        assert server.answer() == a
+        ranks.publish(A, server, lambda _: tiny.in_fp8({name: -tensor for name, tensor in unquantised.items()}))
+        assert server.answer() != a
+        report = ranks.publish(A, server)
+    assert server.answer() == a
+    assert report.delivered_bytes / 2 <= 0.52 * report.total_bytes
 
 
 def test_without_a_snapshot_it_answers_as_after_a_normal_load(scene):
@@ -79,7 +117,7 @@ def test_without_a_snapshot_it_answers_as_after_a_normal_load(scene):
 def test_a_version_that_lacks_a_written_tensor_is_not_restored(dense):
     server, name = dense.server, "model.layers.0.input_layernorm.weight"
     dense.ranks.publish(A, server, lambda tensors: {other: t for other, t in tensors.items() if other != name})
-    error = str(dense.ranks.error(B, server, cut_short))
+    error = str(dense.ranks.error(B, server, fails_at=MIDWAY))
     assert "stays paused" in error
     assert f"left out {name}, which the failed update has written" in error
     dense.ranks.publish(A, server)
@@ -88,7 +126,7 @@ def test_a_version_that_lacks_a_written_tensor_is_not_restored(dense):
 
 def test_with_no_way_back_requests_wait_for_a_whole_update(dense):
     server = dense.server
-    assert "stays paused" in str(dense.ranks.error(B, server, cut_short, keep=1))
+    assert "stays paused" in str(dense.ranks.error(B, server, fails_at=MIDWAY, keep=1))
     assert (server.get("/is_paused"), server.get("/weight_info")) == (True, "incomplete")
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.answer)
@@ -105,6 +143,8 @@ def test_a_plain_req_func_works_and_its_failure_does_not_kill_the_engine(dense, 
             request_inference_to_update(url, form(paths))
 
     assert isinstance(dense.ranks.error(B, req_func, cut_short), WorkerError)
+    assert dense.server.answer() == dense.a
+    dense.ranks.error(B, req_func, fails_at=MIDWAY)
     assert dense.server.answer() != dense.a  # Nobody paused it, so it answers from what it has.
     dense.ranks.publish(A, req_func)
     assert dense.server.answer() == dense.a
@@ -126,7 +166,7 @@ def test_every_request_is_answered_by_one_whole_version(dense):
         try:
             for seed, expected in [(B, b), (A, a)]:
                 dense.ranks.publish(seed, server)
-                dense.ranks.error(A + B - seed, server, cut_short)
+                dense.ranks.error(A + B - seed, server, fails_at=MIDWAY)
                 later = len(answers) + 1
                 wait_until(lambda later=later: len(answers) > later or asking.done())
                 assert answers[later] == expected
@@ -154,7 +194,7 @@ def test_only_updates_whole_layers_and_refuses_part_of_one(dense):
     some = [name for name in names if "layers.0." in name]
     dense.ranks.publish(A, server)
     error = dense.ranks.error(B, server, only=["model.layers.0.self_attn.q_proj.weight"])
-    assert "splits model.layers.0.self_attn.qkv_proj" in str(error)
+    assert "only part of model.layers.0.self_attn.qkv_proj" in str(error)
     assert server.answer() == dense.a
     dense.ranks.publish(B, server, only=some)
     assert server.answer() != dense.a

@@ -1,8 +1,10 @@
 """Tiny checkpoints of many architectures, as transformers saves them."""
 
+import json
+
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 _TEXT = {
     "vocab_size": 500,
@@ -25,7 +27,7 @@ _LATENT = {
     **{"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64},
 }
-_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
+_VISION = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 CONFIGS = {
     "llama": {},
@@ -43,9 +45,10 @@ CONFIGS = {
     "deepseek_v3": _LATENT,
     "mamba": {"tie_word_embeddings": True},
     "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 16, "tie_word_embeddings": True},
-    "qwen2_vl": {
-        "text_config": {**_TEXT, **_ROPE},
-        "vision_config": {"depth": 2, "embed_dim": 128, "hidden_size": 128, "num_heads": 2},
+    "idefics3": {
+        "text_config": {"model_type": "llama", **_TEXT},
+        "vision_config": {"image_size": 56, "patch_size": 14, **_VISION},
+        **{"image_token_id": 3, "pad_token_id": 0},
     },
 }
 
@@ -54,10 +57,35 @@ def write(folder, kind, fused_experts=False, **changes):
     """Returns the tensors too."""
     settings = {**({} if "text_config" in CONFIGS[kind] else _TEXT), **CONFIGS[kind], **changes}
     config = transformers.AutoConfig.for_model(kind, **{name: v for name, v in settings.items() if v is not None})
-    models = transformers.AutoModelForImageTextToText if "vl" in kind else transformers.AutoModelForCausalLM
+    models = (
+        transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
+    )
     torch.manual_seed(0)
     model = models.from_config(config, dtype=torch.bfloat16)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.1)
     model.save_pretrained(folder, save_original_format=not fused_experts)
     return load_file(folder / "model.safetensors")
+
+
+def in_fp8(tensors):
+    """Projections in blocks of 128 by 128, each with a scale."""
+    result = dict(tensors)
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        blocks = tensors[name].float().unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        result[name] = (blocks / scales).to(torch.float8_e4m3fn).view(tensors[name].shape)
+        result[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    return result
+
+
+def write_fp8(folder, kind):
+    """Returns the tensors from before quantising."""
+    sizes = {"hidden_size": 256, "head_dim": 128, **({"moe_intermediate_size": 256} if "moe" in kind else {})}
+    tensors = {name: tensor.clone() for name, tensor in write(folder, kind, **sizes).items()}
+    save_file(in_fp8(tensors), folder / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    scheme["ignored_layers"] = [name.removesuffix(".weight") for name in tensors if name.endswith("gate.weight")]
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
+    return tensors

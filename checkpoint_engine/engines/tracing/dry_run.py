@@ -31,8 +31,8 @@ class Loadable(Protocol):
 
     model: Module
 
-    def stand_ins(self, layer: Module) -> Mapping[str, Tensor]:
-        """New tensors on the meta device for a layer's own, in the form that its loaders expect."""
+    def stand_ins(self, layer: Module) -> Mapping[str, Tensor | None]:
+        """New tensors on the meta device for a layer's own, as its loaders expect them. None hides one."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterable[str] | None:
         """Returns the names of the parameters that the loader counts as loaded, if it tells."""
@@ -135,7 +135,7 @@ def _on_meta(loadable: Loadable) -> Iterator[dict[Target, Tensor]]:
                     delattr(layer, name)
                 if isinstance(tensor, torch.nn.Parameter):
                     layer.register_parameter(name, tensor)
-                else:
+                elif tensor is not None:
                     layer.register_buffer(name, tensor, name not in attributes["_non_persistent_buffers_set"])
         yield _tensors_of(loadable.model)
     finally:

@@ -10,6 +10,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from checkpoint_engine.api import Handles
+from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, calling_worker
 from checkpoint_engine.engines.vllm.worker import log_failure, take_update
 
 
@@ -29,6 +30,11 @@ class Backend(WeightTransferEngine):
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._worker = calling_worker()
+        Sleep.of(self._worker)
+
     def update_weights(self, update_info: dict[str, Any]) -> None:
         try:
             self.receive_weights(self.parse_update_info(update_info))
@@ -36,10 +42,8 @@ class Backend(WeightTransferEngine):
             log_failure(error)  # Raising could kill the engine, and this route takes no value back.
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        model = self._default_model
-        draft = None if self.model is model else self.model
-        config, rank = self.vllm_config, self.parallel_config.rank
-        take_update(update_info.zmq_handles, config, rank, self.device, model, draft, draft_only=draft is not None)
+        draft = None if self.model is self._default_model else self.model
+        take_update(self._worker, update_info.zmq_handles, draft, draft_only=draft is not None)
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         if init_info.zmq_handles is not None:

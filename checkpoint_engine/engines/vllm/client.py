@@ -1,11 +1,15 @@
 """The client of a vLLM server."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from checkpoint_engine import api
 from checkpoint_engine.engines.engine import INCOMPLETE, Engine, Status
+from checkpoint_engine.engines.vllm.releases.routes import Routes, config_from_text
 from checkpoint_engine.errors import RemoteError, UsageError
+
+logger = logging.getLogger(__name__)
 
 Pause = Literal["wait", "keep", "abort"]
 
@@ -38,13 +42,17 @@ class VllmEngine(Engine):
             raise UsageError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
         self._pause = pause
         self._wake = wake
-        self._native = False  # These two are as of the last `status`.
+        self._native = False  # These are as of the last `status`.
         self._has_draft = False
+        self._version_in_workers = False
+        self._routes = Routes("")
 
     def status(self, timeout_s: float) -> Status:
         self._send("GET /health", timeout_s)
         # Calling a method that workers lack can kill the engine, so first see how it was started.
         config = self._send("GET /server_info?config_format=json", timeout_s, optional=True).get("vllm_config")
+        if isinstance(config, str):
+            config = config_from_text(config, EXTENSION)
         if not isinstance(config, dict):
             raise UsageError("it does not tell its configuration: start vLLM with VLLM_SERVER_DEV_MODE=1")
         parallel = config["parallel_config"]
@@ -52,19 +60,39 @@ class VllmEngine(Engine):
         self._native = extension != EXTENSION and (config.get("weight_transfer_config") or {}).get("backend") == BACKEND
         if not (extension or self._native):
             raise UsageError(f"its workers cannot take updates: start vLLM with --worker-extension-cls {EXTENSION}")
+        self._routes = Routes(self._send("GET /version", timeout_s, optional=True).get("version", ""))
+        self._routes.require(self._pause, self._native)
         speculates = self._native and bool(config.get("speculative_config"))
         self._has_draft = speculates and "True" in self._rpc("supports_draft_weight_updates", timeout_s)
         shared = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
         replicas = parallel["data_parallel_size_local" if shared else "data_parallel_size"]
         # Of data-parallel replicas, only the first one's answers come back.
-        workers = [] if self._native else self._rpc("checkpoint_engine_device_id", timeout_s)
+        workers = [] if self._native else self._device_ids(timeout_s)
+        version = self._send("GET /weight_info", timeout_s, optional=True)
+        self._version_in_workers = not (version or self._native)
+        if self._version_in_workers:
+            version = {"weight_version": self._rpc("checkpoint_engine_version", timeout_s)[0]}
+        states = ("is_paused", "is_sleeping")
         return Status(
             workers=parallel["world_size"] * replicas,
             device_ids=[device_id for device_id in workers if device_id],
-            version=self._send("GET /weight_info", timeout_s, optional=True).get("weight_version") or "default",
-            paused=self._send("GET /is_paused", timeout_s)["is_paused"],
+            version=version.get("weight_version") or "default",
+            paused=any(self._send(f"GET /{state}", timeout_s, optional=True).get(state) for state in states),
+            can_pause=self._routes.can_pause,
             can_dry_run=True,
         )
+
+    def _device_ids(self, timeout_s: float) -> list[str | None]:
+        try:
+            return self._rpc("checkpoint_engine_device_id", timeout_s)
+        except api.HttpError as error:
+            if (error.status or 0) < 500:
+                raise
+            # Not an `HttpError`, which would be tried again: each such call puts the workers' replies out of step.
+            raise UsageError(
+                f"its workers lack this package's extension: install the package beside vLLM, in place of any other "
+                f"of its name, and start vLLM with --worker-extension-cls {EXTENSION} or a subclass ({error})"
+            ) from error
 
     def dry_run(self, handles: dict[str, str]) -> None:
         if self._native:  # Its other routes would unload LoRA adapters.
@@ -77,7 +105,10 @@ class VllmEngine(Engine):
             if status.version == INCOMPLETE:  # Waking a server with no memory left asleep makes it serve.
                 self._send("POST /sleep?level=1&mode=keep", timeout_s)
             self._send("POST /wake_up?tags=weights", timeout_s)
-        self._send(f"POST /pause?mode={self._pause}", timeout_s)
+        if status.can_pause:
+            self._send(f"POST /pause?{self._routes.pause_query(self._pause)}", timeout_s)
+        elif self._pause != "keep":
+            logger.warning("%r cannot pause before vLLM 0.12: requests in flight go on with the new weights", self)
 
     def load(self, handles: dict[str, str]) -> None:
         if not self._native:
@@ -100,12 +131,16 @@ class VllmEngine(Engine):
             raise RemoteError("it could not reset its prefix cache")
 
     def set_version(self, version: str, timeout_s: float) -> None:
-        self._send("POST /update_weight_version", timeout_s, {"new_version": version}, optional=True)
+        if self._version_in_workers:
+            self._rpc("checkpoint_engine_version", timeout_s, version)
+        else:
+            self._send("POST /update_weight_version", timeout_s, {"new_version": version}, optional=True)
 
     def resume(self, timeout_s: float) -> None:
         if self._wake:
             self._send("POST /wake_up", timeout_s)
-        self._send("POST /resume", timeout_s)
+        if self._routes.can_pause:
+            self._send("POST /resume", timeout_s)
 
     def _rpc(self, method: str, timeout_s: float | None, *args: object) -> list[Any]:
         return api.rpc_results(self._send("POST /collective_rpc", timeout_s, {"method": method, "args": args}))

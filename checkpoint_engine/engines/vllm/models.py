@@ -3,7 +3,6 @@
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-import torch
 from torch.nn import Module
 
 from checkpoint_engine.base import wire
@@ -12,10 +11,11 @@ from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.engines.tracing.dry_run import Offered
-from checkpoint_engine.engines.vllm.internals import Reloader
+from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep
+from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.engines.vllm.reload import Reload
 from checkpoint_engine.engines.vllm.study import ModelState, Study, study
-from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.errors import MismatchError, UsageError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.regions import Region
@@ -42,15 +42,15 @@ class _Studied(NamedTuple):
 class Models:
     """One update of a worker's models. With `draft_only`, the main model is left as it is."""
 
-    def __init__(
-        self, config: Any, device: torch.device, model: Module, draft: Module | None, draft_only: bool = False
-    ) -> None:
+    def __init__(self, worker: Any, draft: Module | None, draft_only: bool = False) -> None:
+        config, device, model = worker.vllm_config, worker.device, worker.model_runner.get_model()
+
         def entry(module: Module, model_config: Any, shared: Set[Module]) -> _Model:
             return _Model(
                 module, Reloader.of(module, model_config, device), ModelState.of(module, config, device), shared
             )
 
-        self._config = config
+        self._config, self._sleep = config, Sleep.of(worker)
         self._target = None if draft_only else entry(model, config.model_config, set())
         self._models = [self._target] if self._target else []
         self._draft_shares_checkpoint = False  # As in multi-token prediction.
@@ -62,6 +62,10 @@ class Models:
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
         """Raises, with nothing written, unless the checkpoint fits."""
+        if self._sleep.asleep:
+            raise UsageError("the engine is asleep, and its weights have no memory: wake it, or pass wake=True")
+        for model in self._models:
+            model.reloader.require_reloadable()
         key = wire.digest(catalogue.key, str(len(self._models)), "all" if selected is None else selected.tobytes())
         studied: _Studied = self._models[0].state.studies.get(key, lambda: self._study(catalogue, selected))
         self._reloads = [
@@ -71,7 +75,7 @@ class Models:
         missing = studied.studies[0][1].missing if self._target else []
         takes_any = len(studied.want.tensor) > 0
         if self._target and len(catalogue):
-            self._target.state.require_real(self._target.module, missing)
+            self._target.state.require_real(self._target.module, missing, self._sleep.discarded)
         needs = Needs(
             holds_layers=self._models[0].reloader.layerwise,
             is_engine=self._target is not None,
@@ -110,7 +114,7 @@ class Models:
         for _, reload in self._reloads:
             reload.finish()
         if self._target:
-            self._target.state.unreal = None  # Or `choose` would have refused.
+            self._target.state.dummy = self._sleep.discarded = False  # Or `choose` would have refused.
 
     def abandon(self) -> None:
         for _, reload in self._reloads:

@@ -10,7 +10,7 @@ from torch.nn import Module
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.engines.vllm.borrowed import Keepers
-from checkpoint_engine.engines.vllm.internals import Reloader
+from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.errors import ProtocolError, name_some
 from checkpoint_engine.layout.regions import Region
 

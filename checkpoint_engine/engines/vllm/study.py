@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
+from fnmatch import fnmatch
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,12 +17,11 @@ from checkpoint_engine.engines.tracing.dry_run import Offered, Untraceable, dry_
 from checkpoint_engine.engines.tracing.recorder import Target
 from checkpoint_engine.engines.tracing.replay import Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
-from checkpoint_engine.engines.vllm.internals import Reloader
+from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.errors import MismatchError, name_some
 
 logger = logging.getLogger(__name__)
 
-_DUMMY = "the engine was started with --load-format dummy"
 _DUMMY_BOUND = 1.01e-3  # vLLM draws dummy weights from within this.
 _ALWAYS_STORED = re.compile(r"(weight|weight_packed|scales|weight_scale|weight_scale_inv)$")
 
@@ -36,25 +36,27 @@ class Study(NamedTuple):
 class ModelState:
     """Kept for as long as its model lives."""
 
-    def __init__(self, device: torch.device, dummy: bool) -> None:
+    def __init__(self, config: Any, device: torch.device) -> None:
         self.replayer = Replayer(device)
         self.studies: Recent[str, Any] = Recent()
-        self.unreal: str | None = _DUMMY if dummy else None  # Why its weights are not real, if they are not.
+        self.dummy = config.load_config.load_format == "dummy"  # Until its first whole update.
+        self._kept_in_sleep: Sequence[str] = getattr(config.model_config, "sleep_preserve_parameter_names", None) or ()
 
     @classmethod
     def of(cls, model: Module, config: Any, device: torch.device) -> "ModelState":
         if model not in _states:
-            load_format = getattr(getattr(config, "load_config", None), "load_format", None)
-            _states[model] = cls(device, load_format == "dummy")
+            _states[model] = cls(config, device)
         return _states[model]
 
-    def require_real(self, model: Module, names: list[str]) -> None:
+    def require_real(self, model: Module, names: list[str], discarded: bool) -> None:
         """Raises unless these parameters, which an update leaves out, hold real weights."""
-        if self.unreal is None or not names:
+        if discarded and (lost := [n for n in names if not any(fnmatch(n, kept) for kept in self._kept_in_sleep)]):
+            names, reason = lost, "a sleep at level 2 has discarded them"
+        elif self.dummy and names and not _loaded_otherwise(model, names):
+            reason = "the engine was started with --load-format dummy"
+        else:
             return
-        if self.unreal is _DUMMY and _loaded_otherwise(model, names):
-            return
-        raise MismatchError(f"{name_some(names)} would be left without real weights: {self.unreal}. Send all tensors")
+        raise MismatchError(f"{name_some(names)} would be left without real weights: {reason}. Send all tensors")
 
 
 _states: WeakKeyDictionary[Module, ModelState] = WeakKeyDictionary()
@@ -88,6 +90,9 @@ def study(
         return Study(Trace.all_whole(offered), [])
     layers, parallel = dict(model.named_modules()), config.parallel_config
     ignored = {name for name, layer in layers.items() if layer in (shared or ())}
+    scales = [str(target) for target in recording.recorder.written if reloader.is_attention(layers[target.layer])]
+    if scales and not reloader.reloads_attention:
+        raise MismatchError(f"vLLM before 0.20 cannot reload {name_some(scales)}: drop such scales with rename=")
     tied = _tied_to(layers, recording.recorder.written)
 
     def required(target: Target, tensor: Tensor) -> bool:

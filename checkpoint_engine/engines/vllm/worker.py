@@ -2,73 +2,85 @@
 
 import logging
 import traceback
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.engines.vllm.client import BACKEND
 from checkpoint_engine.engines.vllm.models import Models
-from checkpoint_engine.engines.vllm.study import ModelState
+from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.errors import UsageError, name_some
 
 logger = logging.getLogger(__name__)
-
-_DISCARDED = "a sleep at level 2 has discarded the engine's"
 
 
 class VllmColocateWorkerExtension:
     """For vLLM's `--worker-extension-cls`, which makes it a base of the worker's class."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """The one hook that an extension has before the worker's first sleep."""
+        worker = super().__new__(cls)
+        lifecycle.Sleep.of(worker)
+        return worker
+
     def update_weights_from_ipc(self: Any, zmq_handles: Handles) -> dict[str, str]:
         """Take one update. Returns `{"version": ...}`, or `{"error": ...}`: raising could kill the engine."""
         try:
-            _watch_sleep(self)
-            runner = self.model_runner
-            model, draft = runner.get_model(), _draft_model(runner)
-            version = take_update(zmq_handles, self.vllm_config, self.rank, self.device, model, draft)
-            for reset in ("reset_lora_state", "reset_encoder_cache") if version else ():  # A dry run has none.
-                getattr(runner, reset, lambda: None)()
+            from vllm.config import set_current_vllm_config
+
+            draft, was_discarded = lifecycle.draft_model(self.model_runner), lifecycle.Sleep.of(self).discarded
+            with lifecycle.heads_shared(draft):
+                version = take_update(self, zmq_handles, draft, make_room=True)
+            if version:  # A dry run has none.
+                with set_current_vllm_config(self.vllm_config):
+                    lifecycle.refresh(self.model_runner, was_discarded)
         except Exception as error:
             return {"error": log_failure(error)}
         return {"version": version}
 
     def checkpoint_engine_device_id(self: Any) -> str | None:
         """None on the CPU, where workers pair by position."""
-        _watch_sleep(self)
         return _device_id(self.device)
+
+    def checkpoint_engine_version(self: Any, new: str | None = None) -> str:
+        """Get or set the weight version, for releases that keep none."""
+        self._checkpoint_engine_version = new or vars(self).get("_checkpoint_engine_version", "default")
+        return str(self._checkpoint_engine_version)
 
 
 def register_backend() -> None:
     """The `vllm.general_plugins` entry point, which runs in every process of vLLM."""
-    try:
-        from vllm.distributed.weight_transfer import WeightTransferEngineFactory
-    except ImportError:
-        return  # This release has no weight-transfer backends.
-    WeightTransferEngineFactory.register_engine(BACKEND, "checkpoint_engine.engines.vllm.backend", "Backend")
+    if factory := lifecycle.optional("distributed.weight_transfer", "WeightTransferEngineFactory"):
+        factory.register_engine(BACKEND, "checkpoint_engine.engines.vllm.backend", "Backend")
 
 
 def take_update(
-    handles: Handles,
-    config: Any,
-    rank: int,
-    device: torch.device,
-    model: Module,
-    draft: Module | None,
-    draft_only: bool = False,
+    worker: Any, handles: Handles, draft: Module | None, draft_only: bool = False, make_room: bool = False
 ) -> str:
-    """Load `model`, `draft` or both from this worker's rank. Returns the version."""
+    """Load the worker's model, `draft` or both from its rank. Returns the version."""
     from vllm.config import set_current_vllm_config
 
-    address = _choose(dict(handles), config.parallel_config, rank, device)  # type: ignore[arg-type]
-    models = Models(config, device, model, draft, draft_only)
-    with set_current_vllm_config(config), torch.no_grad():
+    config, device = worker.vllm_config, worker.device
+    address = _choose(dict(handles), config.parallel_config, worker.rank, device)  # type: ignore[arg-type]
+    models = Models(worker, draft, draft_only)
+    with set_current_vllm_config(config), torch.no_grad(), ExitStack() as loan:
+        # Not before the first bucket: by then the ring has its size, and cannot take the memory that is lent.
+        borrow = cache(lambda: make_room and loan.enter_context(lifecycle.kv_cache_lent(worker)))
+
+        def load(weights: Weights, starts: Ints) -> None:
+            borrow()
+            models.load(weights, starts)
+
         try:
-            loader = Loader(models.choose, models.load, models.finish)
-            return receive(None, address, device.index, loader)
+            return receive(None, address, device.index, Loader(models.choose, load, models.finish))
         finally:
             models.abandon()
             if device.type == "cuda":
@@ -79,30 +91,6 @@ def log_failure(error: Exception) -> str:
     text = redact("".join(traceback.format_exception(error)))
     logger.error("the weight update failed:\n%s", text)
     return text
-
-
-def _watch_sleep(worker: Any) -> None:
-    """Note when a sleep discards the weights. vLLM lets an extension add methods to the worker, but replace none."""
-    state = ModelState.of(worker.model_runner.get_model(), worker.vllm_config, worker.device)
-    if getattr(worker, "_sleep_saved_buffers", None):  # It is in such a sleep now.
-        state.unreal = _DISCARDED
-    if hasattr(worker, "sleep") and "sleep" not in vars(worker):
-        sleep = worker.sleep
-
-        def watched(level: int = 1, **options: Any) -> Any:
-            if level >= 2:
-                state.unreal = _DISCARDED
-            return sleep(level, **options)
-
-        worker.sleep = watched
-
-
-def _draft_model(runner: Any) -> Module | None:
-    if hasattr(runner, "get_draft_model"):
-        draft = runner.get_draft_model()
-    else:
-        draft = getattr(getattr(runner, "drafter", None), "model", None)
-    return draft if isinstance(draft, Module) else None
 
 
 def _device_id(device: torch.device) -> str | None:

@@ -1,18 +1,27 @@
-"""All that the worker's side uses of vLLM's insides, and so all that differs between its releases."""
+"""Reload some layers of a vLLM model, in the way of its release."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
+from importlib import import_module
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_engine.engines.vllm.releases.lifecycle import optional
+
+_HOOK = "process_weights_after_loading"
+_hooked: WeakSet[Module] = WeakSet()  # Models whose `load_weights` ends by calling their own such method.
+
 
 class Reloader:
-    """The reload of releases that have no layerwise one: load in place, and process the whole model at the end."""
+    """The reload of releases before 0.16: load in place, and process the whole model at the end."""
 
     layerwise = False
+    reloads_attention = True  # Its scales.
 
     def __init__(self, model: Module, model_config: Any, device: torch.device) -> None:
         self._model, self._model_config, self._device = model, model_config, device
@@ -24,12 +33,20 @@ class Reloader:
         except ImportError:
             return Reloader(model, model_config, device)
 
-    def stand_ins(self, layer: Module) -> dict[str, Tensor]:
+    def require_reloadable(self) -> None:
+        """Some layers know that they cannot be."""
+        for layer in self._layers_with("validate_weight_reload"):
+            layer.validate_weight_reload()
+
+    def _layers_with(self, method: str) -> list[Any]:
+        return [layer for layer in self._model.modules() if hasattr(type(layer), method)]
+
+    def stand_ins(self, layer: Module) -> Mapping[str, Tensor | None]:
         """New tensors on the meta device for a layer's own, in the checkpoint's form."""
         return {name: _with_data(live, live.data.to("meta")) for name, live in layer.named_parameters(recurse=False)}
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
-        with _no_completeness_check():
+        with _only_a_part():
             return self._model.load_weights(weights)  # type: ignore[operator]
 
     def is_attention(self, layer: Module) -> bool:
@@ -63,17 +80,22 @@ class LayerwiseReloader(Reloader):
     layerwise = True
 
     def __init__(self, model: Module, model_config: Any, device: torch.device) -> None:
-        from vllm.model_executor.model_loader.reload import layerwise, sanitize
-
+        layerwise: Any = import_module("vllm.model_executor.model_loader.reload.layerwise")
+        sanitize: Any = import_module("vllm.model_executor.model_loader.reload.sanitize")
         super().__init__(model, model_config, device)
         self._layerwise, self._sanitize = layerwise, sanitize
+        self._never_on_meta = optional("model_executor.model_loader.reload.meta", "SKIP_TENSORS")
+        self.reloads_attention = hasattr(layerwise, "_reload_attention_scales")
         self._begun = _SomeLayers(model, [])
         self._processed: set[Module] = set()
         self._expert_kernels: list[tuple[Any, object]] = []
 
-    def stand_ins(self, layer: Module) -> dict[str, Tensor]:
+    def stand_ins(self, layer: Module) -> Mapping[str, Tensor | None]:
         parameters, buffers = self._layerwise.get_layerwise_info(layer).restore_metadata
-        made = {}
+        derived = (
+            name for name, _ in layer.named_parameters(recurse=False) if name not in self._never_on_meta
+        )  # As scales may be.
+        made: dict[str, Tensor | None] = dict.fromkeys(derived if parameters else ())
         for name, kept in (parameters | buffers).items():
             fresh = _with_data(kept, torch.empty_strided(kept.shape, kept.stride(), dtype=kept.dtype, device="meta"))
             if hasattr(fresh, "weight_loader"):  # An earlier reload has left its wrapper on it.
@@ -82,16 +104,27 @@ class LayerwiseReloader(Reloader):
         return made
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Any:
-        before = getattr(self._model, "_do_torchao_reload", False)
-        vars(self._model)["_do_torchao_reload"] = False  # Or `load_weights` would start a reload of its own.
-        try:
+        with ExitStack() as stack:
+            stack.enter_context(self._on_device())
+            stack.enter_context(_replaced(self._model, "_do_torchao_reload", False))  # Or it starts its own reload.
+            for model in self._models_with_hook:  # The hook would find layers on the meta device. `finish` calls it.
+                stack.enter_context(_replaced(model, _HOOK, partial(_hooked.add, model)))
             return super().load_weights(weights)
-        finally:
-            vars(self._model)["_do_torchao_reload"] = before
+
+    @cached_property
+    def _models_with_hook(self) -> list[Any]:
+        models = (layer for layer in self._layers_with(_HOOK) if hasattr(type(layer), "load_weights"))
+        return [model for model in models if not hasattr(model, "quant_method")]
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Before 0.19, layers are remade on torch's default device."""
+        knows_device = hasattr(self._layerwise.get_layerwise_info(self._model), "restore_device")
+        return nullcontext() if knows_device else self._device
 
     def is_attention(self, layer: Module) -> bool:
-        deferred: Callable[[Module], bool] = self._layerwise.is_deferred_attention_layer
-        return deferred(layer)
+        if deferred := getattr(self._layerwise, "is_deferred_attention_layer", None):
+            return bool(deferred(layer))
+        return isinstance(layer, self._layerwise.Attention | self._layerwise.MLAAttention)
 
     def begin(self, layers: Iterable[Module]) -> None:
         """Attention layers are always among them, since they derive tensors from other layers' weights."""
@@ -108,16 +141,24 @@ class LayerwiseReloader(Reloader):
 
     def records(self) -> list[Any]:
         infos = map(self._layerwise.get_layerwise_info, self._begun.modules())
-        return [info for info in infos if info.can_load()]
+        return [info for info in infos if _is_open(info)]
 
     def process(self, layer: Module, tensors: Mapping[str, Tensor]) -> None:
+        if not _is_open(info := self._layerwise.get_layerwise_info(layer)):
+            return  # It opts out of layerwise reload, and was loaded in place.
         for name, data in tensors.items():
             setattr(layer, name, _with_data(getattr(layer, name), data))
-        self._layerwise._layerwise_process(layer, self._layerwise.get_layerwise_info(layer))
+        # The layer has its memory, which some releases would replace.
+        with self._on_device(), _replaced(self._layerwise, "materialize_layer", lambda *args: None):
+            self._layerwise._layerwise_process(layer, info)
         self._processed.add(layer)
 
     def finish(self) -> None:
-        self._layerwise.finalize_layerwise_reload(self._begun, self._model_config)
+        with self._on_device():
+            self._layerwise.finalize_layerwise_reload(self._begun, self._model_config)
+        if not hasattr(self._layerwise, "finalize_model_weights"):  # Which calls all hooks.
+            for model in filter(_hooked.__contains__, self._models_with_hook):
+                model.process_weights_after_loading()
         self._repack_tied_heads()
         for method, kernel in self._expert_kernels:
             if method.moe_kernel is None:  # Its layer was not loaded.
@@ -160,11 +201,28 @@ def _with_data(like: Tensor, data: Tensor) -> Any:
     return made
 
 
-def _no_completeness_check() -> AbstractContextManager[object]:
-    """Draft models otherwise demand all their layers in each call."""
+def _is_open(info: Any) -> bool:
+    """Whether a layer's reload has begun, and not ended."""
+    return info.load_numel_total is not None
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
-        from vllm.model_executor.model_loader.mtp_validation import disable_mtp_completeness_check
-    except ImportError:
-        return nullcontext()
-    context: AbstractContextManager[object] = disable_mtp_completeness_check()
-    return context
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def _only_a_part() -> AbstractContextManager[object]:
+    """Tell loaders that a call has only some of the tensors. Draft models otherwise demand all their layers."""
+    if optional("model_executor.model_loader.reload.lifecycle", "weight_update_active"):
+        return _replaced(
+            import_module("vllm.model_executor.model_loader.reload.lifecycle"), "_weight_update_active", True
+        )
+    context = optional("model_executor.model_loader.mtp_validation", "disable_mtp_completeness_check") or nullcontext
+    return context()
