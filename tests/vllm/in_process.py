@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
@@ -24,12 +24,24 @@ def _start():
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 
-    import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
+    with suppress(ImportError):
+        import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
     kernels.install()
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         initialize_model_parallel(1, 1)
     return parallel_state
+
+
+def _on_meta(config):
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+        model = initialize_model(config)
+        record_metadata_for_reloading(model)
+    return model
 
 
 class Worker(VllmColocateWorkerExtension):
@@ -39,9 +51,6 @@ class Worker(VllmColocateWorkerExtension):
         self._state, self._places = _start(), {"_TP": (rank % tp, tp), "_EP": (rank % tp, tp), "_PP": (rank // tp, pp)}
         from vllm.engine.arg_utils import EngineArgs
         from vllm.model_executor.model_loader import get_model
-        from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-        from vllm.model_executor.model_loader.utils import initialize_model
-        from vllm.utils.torch_utils import set_default_torch_dtype
 
         self.rank, self.device, self.model_runner = 0, CPU, SimpleNamespace(get_model=lambda: self.model)
         self.vllm_config = EngineArgs(
@@ -56,12 +65,7 @@ class Worker(VllmColocateWorkerExtension):
             **arguments,
         ).create_engine_config()
         with self.posing():
-            if load != "meta":
-                self.model = get_model(vllm_config=self.vllm_config)
-                return
-            with set_default_torch_dtype(self.vllm_config.model_config.dtype), torch.device("meta"):
-                self.model = initialize_model(self.vllm_config)
-                record_metadata_for_reloading(self.model)
+            self.model = _on_meta(self.vllm_config) if load == "meta" else get_model(vllm_config=self.vllm_config)
 
     @contextmanager
     def posing(self):

@@ -4,8 +4,14 @@ It leaves weight loading alone. Like the real kernels, the linear and expert one
 weights, so a reload that does not repack gives wrong answers here too.
 """
 
+from functools import cache
+from importlib import import_module
+from importlib.metadata import version
+
 import torch
 import torch.nn.functional as F
+
+from tests.vllm import runner_kernels
 
 
 def map_slots(num_tokens, max_num_tokens, starts, positions, tables, stride, slots, KV_CACHE_BLOCK_SIZE, *args, **_):
@@ -77,28 +83,52 @@ def sample(logits, seeds):
     return torch.cat([row.multinomial(1, generator=generator) for row, generator in rows])
 
 
+def release():
+    """The installed vLLM's minor number."""
+    return int(version("vllm").split(".")[1])
+
+
+def platform():
+    """The first hook that vLLM calls. Older releases were written for a torch that had these."""
+    torch._C._cpu._is_avx512_supported = torch._C._cpu._is_amx_tile_supported = lambda: False
+    torch._C._cpu._is_avx512_bf16_supported = lambda: False
+    return "vllm.platforms.cpu.CpuPlatform"
+
+
+@cache
 def install():
-    from vllm import _custom_ops as ops
     from vllm import envs
     from vllm.model_executor.models import registry
-    from vllm.utils import cpu_triton_utils
 
+    ops = import_module("vllm._cpu_ops" if release() >= 35 else "vllm._custom_ops")
     # On the CPU, vLLM spawns for the sake of OpenMP. With one thread it can fork as on a GPU, and start much sooner.
     envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
     registry._run_in_subprocess = lambda inspect: inspect()  # Ten seconds less for each architecture.
     # The same choice of kernels on every machine.
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
-    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.compiler.set_stance("force_eager")
+    torch.ops._C.init_cpu_memory_env = torch.ops._C_utils.init_cpu_threads_env = lambda places: None
     torch.ops._C.silu_and_mul = None  # Looked up, but not called.
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).flatten()
     torch.ops._C.fused_gumbel_argmax = sample
-    cpu_triton_utils._compute_slot_mapping_kernel_impl = map_slots
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = store
     ops.cpu_attention_with_kv_cache = attend
     ops._supports_onednn = True
+    ops.is_onednn_acl_supported = lambda: False
     ops.create_onednn_mm = lambda weight, cache_size: weight.t().clone()
     ops.onednn_mm = lambda packed, x, bias: F.linear(x, packed, bias)
     ops.cpu_prepack_moe_weight = lambda weight, isa: weight.flip(1)
     ops.cpu_fused_moe = experts
-    _install_fp8()
+    if release() < 16:  # As on a GPU, a layer keeps its weight. Without layerwise reload it could get no other.
+        utils = import_module("vllm.model_executor.layers.utils")
+        dispatch = utils.dispatch_cpu_unquantized_gemm
+        utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: dispatch(layer, False)
+    if release() < 11:  # It would repack experts with Intel's extension.
+        import_module("vllm.model_executor.layers.fused_moe.cpu_fused_moe").IPEXFusedMOE = lambda layer: None
+    if release() == 32:
+        import_module("vllm.utils.cpu_triton_utils")._compute_slot_mapping_kernel_impl = map_slots
+    if release() >= 32:
+        _install_fp8()
+    if release() >= 35:
+        runner_kernels.install(ops)

@@ -23,7 +23,7 @@ class Ranks:
     def outcomes(self, seed, target, change=lambda tensors: tensors, route="streamed", fails_at=None, **options):
         """Publish, with each rank giving half of the tensors. `target` may be a server.
 
-        The second rank fails once, in place of handing over the bucket numbered `fails_at`.
+        The first rank fails once, in place of handing over the bucket numbered `fails_at`.
         """
         self._count += 1
         folder, name = self._folder, f"update-{self._count}"
@@ -33,7 +33,7 @@ class Ranks:
             os.environ["PS_ROUTE"] = route
             tensors = list(change(models.weights(folder, seed)).items())
             half = len(tensors) // 2
-            send, faults = Channel.send, [fails_at] * state.rank
+            send, faults = Channel.send, [] if state.rank else [fails_at]
 
             def faulty(channel, message, *frames):
                 if isinstance(message, Bucket) and message.index in faults:

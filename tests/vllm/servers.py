@@ -15,6 +15,7 @@ import psutil
 from checkpoint_engine.engines.vllm.client import BACKEND, EXTENSION
 
 WITH_EXTENSION = ("--worker-extension-cls", EXTENSION)
+WITH_INSPECTOR = ("--worker-extension-cls", "tests.vllm.inspector.Extension")
 WITH_BACKEND = ("--weight-transfer-config", f'{{"backend": "{BACKEND}"}}')
 DUMMY = ("--load-format", "dummy")
 PROMPT = [5, 81, 17, 230, 44, 9]
@@ -29,11 +30,17 @@ ENV = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
-    "TORCH_COMPILE_DISABLE": "1",
 }
 _FLAGS = (
     *("--host", "127.0.0.1", "--served-model-name", "model", "--skip-tokenizer-init", "--enforce-eager"),
-    *("--max-model-len", "4096", "--kv-cache-memory-bytes", str(1 << 27), "-cc", '{"custom_ops":["none"]}'),
+    *(
+        "--max-model-len",
+        "4096",
+        "--kv-cache-memory-bytes",
+        str(1 << 27),
+        "--compilation-config",
+        '{"custom_ops":["none"]}',
+    ),
     *("--generation-config", "vllm", "--gpu-memory-utilization", "0.05"),
 )
 
@@ -54,18 +61,14 @@ def quiet_port():
 
 
 class Server:
-    """Starting does not wait. `folder` is for its log, and for the entry point of the test kernels."""
+    """Starting does not wait. `folder` is for its log."""
 
     def __init__(self, folder, model, *flags):
-        plugin = folder / "test_kernels-0.dist-info"
-        plugin.mkdir()
-        (plugin / "METADATA").write_text("Name: test-kernels\nVersion: 0\n")
-        (plugin / "entry_points.txt").write_text("[vllm.general_plugins]\nkernels = tests.vllm.kernels:install\n")
         port, self._log = quiet_port(), folder / "log"
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.http.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.
-        env = {**os.environ, **ENV, "PYTHONPATH": f"{os.environ['PYTHONPATH']}:{folder}"}
+        env = {**os.environ, **ENV}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--port", str(port)]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -111,6 +114,10 @@ class Server:
         steps = response.json()["choices"][0]["logprobs"]["top_logprobs"]
         assert len(steps) == tokens
         return steps
+
+    def weights(self):
+        """Of its first worker. It must have been started with `WITH_INSPECTOR`."""
+        return self.post("/collective_rpc", method="fingerprints_in_use")["results"][0]
 
     def get(self, route):
         (value,) = self.http.get(route).raise_for_status().json().values()

@@ -9,7 +9,7 @@ from checkpoint_engine import VllmEngine, request_inference_to_update
 from tests.support.actors import Actors
 from tests.vllm import models
 from tests.vllm.scene import MIDWAY, A, B, Ranks
-from tests.vllm.servers import WITH_BACKEND, WITH_EXTENSION, quiet_port
+from tests.vllm.servers import WITH_BACKEND, WITH_EXTENSION, WITH_INSPECTOR, quiet_port
 
 
 @pytest.fixture(scope="module")
@@ -20,15 +20,11 @@ def scene(serve, tmp_path_factory):
         ("-dp", "2", "--api-server-count", "1", "--data-parallel-rpc-port", str(quiet_port()), *WITH_EXTENSION),
         (
             *("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}', "--dtype", "float32"),
-            *("--worker-extension-cls", "tests.vllm.inspector.Extension", *WITH_BACKEND),
+            *(*WITH_INSPECTOR, *WITH_BACKEND),
         ),
     )
-    a = in_use(speculating)
+    a = speculating.weights()
     return SimpleNamespace(folder=folder, replicated=replicated, speculating=speculating, a=a)
-
-
-def in_use(server):
-    return server.post("/collective_rpc", method="fingerprints_in_use")["results"][0]
 
 
 def test_every_replica_is_updated_and_rolled_back(scene):
@@ -60,18 +56,18 @@ def target(request, scene):
 def test_the_draft_model_is_updated_too(scene, ps, target, monkeypatch):
     monkeypatch.setenv("PS_MAX_BUCKET_SIZE_GB", "0.00004")
     ps.publish("b", models.weights(scene.folder, B), target)
-    b = in_use(scene.speculating)
+    b = scene.speculating.weights()
     assert [name for name in b if name.startswith("draft.") and "qkv_proj" in name]
     assert [name for name in b if b[name] == scene.a[name]] == []
     ps.publish("a", scene.folder, target)
-    assert in_use(scene.speculating) == scene.a
+    assert scene.speculating.weights() == scene.a
 
 
 def test_a_draft_model_can_have_tensors_of_its_own(scene, ps, target):
     a, b = models.weights(scene.folder), models.weights(scene.folder, B)
     ps.publish("mixed", {**a, **{f"draft.{name}": tensor for name, tensor in b.items()}}, target)
-    mixed = in_use(scene.speculating)
+    mixed = scene.speculating.weights()
     # The embedding and the head are the target model's, which the draft's tensors must not overwrite.
     assert {name for name in mixed if mixed[name] != scene.a[name]} == {name for name in mixed if "mtp_layers" in name}
     ps.publish("a", a, target)
-    assert in_use(scene.speculating) == scene.a
+    assert scene.speculating.weights() == scene.a

@@ -94,7 +94,7 @@ def test_a_failure_in_mid_update_is_rolled_back(scene, which):
 
 def test_block_fp8_from_slices_answers_as_after_a_normal_load(serve, tmp_path):
     unquantised = tiny.write_fp8(tmp_path, "qwen3_moe")
-    (server,) = serve(tmp_path, ("-tp", "2", *WITH_EXTENSION))
+    (server,) = serve(tmp_path, ("-tp", "2", "--max-model-len", "512", *WITH_EXTENSION))
     a = server.answer()
     with closing(Actors()) as actors:
         ranks = Ranks(actors, tmp_path)

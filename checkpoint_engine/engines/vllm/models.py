@@ -11,7 +11,7 @@ from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.engines.tracing.dry_run import Offered
-from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep
+from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, device_of
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.engines.vllm.reload import Reload
 from checkpoint_engine.engines.vllm.study import ModelState, Study, study
@@ -43,7 +43,7 @@ class Models:
     """One update of a worker's models. With `draft_only`, the main model is left as it is."""
 
     def __init__(self, worker: Any, draft: Module | None, draft_only: bool = False) -> None:
-        config, device, model = worker.vllm_config, worker.device, worker.model_runner.get_model()
+        config, device, model = worker.vllm_config, device_of(worker), worker.model_runner.get_model()
 
         def entry(module: Module, model_config: Any, shared: Set[Module]) -> _Model:
             return _Model(

@@ -88,6 +88,10 @@ def study(
     except Untraceable as error:
         logger.warning("the model's loader cannot be traced (%s): all tensors are taken whole, and unchecked", error)
         return Study(Trace.all_whole(offered), [])
+    except MismatchError as error:
+        if reloader.layerwise:
+            raise
+        raise MismatchError(f"{error}. Or it is vLLM before 0.16, which cannot reload what it has repacked") from error
     layers, parallel = dict(model.named_modules()), config.parallel_config
     ignored = {name for name, layer in layers.items() if layer in (shared or ())}
     scales = [str(target) for target in recording.recorder.written if reloader.is_attention(layers[target.layer])]

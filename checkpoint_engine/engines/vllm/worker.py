@@ -48,7 +48,7 @@ class VllmColocateWorkerExtension:
 
     def checkpoint_engine_device_id(self: Any) -> str | None:
         """None on the CPU, where workers pair by position."""
-        return _device_id(self.device)
+        return _device_id(lifecycle.device_of(self))
 
     def checkpoint_engine_version(self: Any, new: str | None = None) -> str:
         """Get or set the weight version, for releases that keep none."""
@@ -68,7 +68,7 @@ def take_update(
     """Load the worker's model, `draft` or both from its rank. Returns the version."""
     from vllm.config import set_current_vllm_config
 
-    config, device = worker.vllm_config, worker.device
+    config, device = worker.vllm_config, lifecycle.device_of(worker)
     address = _choose(dict(handles), config.parallel_config, worker.rank, device)  # type: ignore[arg-type]
     models = Models(worker, draft, draft_only)
     with set_current_vllm_config(config), torch.no_grad(), ExitStack() as loan:

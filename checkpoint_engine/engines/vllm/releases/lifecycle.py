@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 
@@ -62,6 +63,11 @@ def calling_worker() -> Any:
     """The worker that is making a weight-transfer backend: vLLM hands that only the model."""
     callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
     return next(caller for caller in callers if hasattr(type(caller), "load_model") and hasattr(caller, "model_runner"))
+
+
+def device_of(worker: Any) -> torch.device:
+    """Older releases' CPU workers have none."""
+    return worker.device or torch.device("cpu")
 
 
 def draft_model(runner: Any) -> Module | None:

@@ -159,25 +159,29 @@ class LayerwiseReloader(Reloader):
         if not hasattr(self._layerwise, "finalize_model_weights"):  # Which calls all hooks.
             for model in filter(_hooked.__contains__, self._models_with_hook):
                 model.process_weights_after_loading()
-        self._repack_tied_heads()
+        self._repack_heads()
         for method, kernel in self._expert_kernels:
             if method.moe_kernel is None:  # Its layer was not loaded.
                 method.moe_kernel = kernel
 
     def abandon(self) -> None:
         """Unfinished layers get their old parameters back: on the meta device, they would kill the engine."""
-        for info in self.records():
-            info.loaded_weights.clear()
-            info.load_numel = info.load_numel_total = 0
+        for layer in self._begun.modules():
+            if _is_open(info := self._layerwise.get_layerwise_info(layer)):
+                info.loaded_weights.clear()
+                info.load_numel = 0
+                if not self.is_attention(layer):
+                    self._layerwise._place_kernel_tensors(layer, info)
+                    info.reset()
         self.finish()
 
-    def _repack_tied_heads(self) -> None:
-        """A CPU kernel has a packed copy of the head, which is not remade when only the embedding was loaded."""
-        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+    def _repack_heads(self) -> None:
+        """A CPU kernel has a packed copy of the head, which is not remade when it is tied, or was loaded in place."""
+        from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-        for layer in self._model.modules():
-            head = isinstance(layer, ParallelLMHead) and layer not in self._processed
-            if head and isinstance(method := layer.quant_method, UnquantizedEmbeddingMethod):
+        for layer in self._model.modules() if self._device.type == "cpu" else ():
+            method = getattr(layer, "quant_method", None)
+            if isinstance(method, UnquantizedEmbeddingMethod) and layer not in self._processed:
                 method.process_weights_after_loading(layer)
 
 
