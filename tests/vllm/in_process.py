@@ -34,11 +34,22 @@ def _start():
 
 
 def _on_meta(config):
+    from vllm.model_executor.layers.fused_moe import expert_map_manager
     from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+    def real_map(*args, **options):
+        """Loaders look up in it which experts are theirs."""
+        with CPU:
+            return make_map(*args, **options)
+
+    make_map = expert_map_manager.determine_expert_map
+    with (
+        set_default_torch_dtype(config.model_config.dtype),
+        torch.device("meta"),
+        patch.object(expert_map_manager, "determine_expert_map", real_map),
+    ):
         model = initialize_model(config)
         record_metadata_for_reloading(model)
     return model

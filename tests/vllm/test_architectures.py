@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.jobs import bucket_setting
-from tests.vllm import tiny
+from tests.vllm import large, tiny
 from tests.vllm.in_process import Worker
 
 
@@ -22,7 +22,6 @@ def share_of_a_normal_load(ps, folder, tensors, **place):
         assert worker.weights() != expected
         report = ps.publish(f"step {step}", tensors, worker.req_func, verify=True, strict=True)
         assert worker.weights() == expected
-    print(f"{report.delivered_bytes / report.total_bytes:.1%}")
     return report.delivered_bytes / report.total_bytes
 
 
@@ -54,3 +53,16 @@ def test_block_fp8(ps, tmp_path, kind):
 def test_a_pipelines_stage_with_a_tied_head(ps, tmp_path, stage):
     tensors = tiny.write(tmp_path, "qwen2")
     assert share_of_a_normal_load(ps, tmp_path, tensors, rank=stage, pp=2) <= 0.6
+
+
+@pytest.mark.parametrize(
+    ("model", "place", "least", "most"),
+    [
+        (large.LLAMA, {"tp": 8}, 0.125, 0.13),
+        (large.QWEN, {"tp": 8}, 0.125, 0.13),
+        (large.DEEPSEEK, {"tp": 16, "enable_expert_parallel": True}, 0.0625, 0.07),
+    ],
+)
+def test_a_workers_share_of_a_large_model(tmp_path, model, place, least, most):
+    layers = model.config.get("first_k_dense_replace", 0) + 1
+    assert least <= large.share(model, large.traced(tmp_path, model, layers, rank=3, **place)) <= most

@@ -58,11 +58,11 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"machine": machine, **asdict(options), "rows": described}, indent=1))
     else:
         print(", ".join(f"{key}: {value}" for key, value in {**machine, **asdict(options)}.items() if value))
-        print(_table(rows))
+        print(table(rows))
     return 0
 
 
-def _table(rows: list[Row]) -> str:
+def table(rows: list[Row]) -> str:
     cells = [("", "measured", "baseline", "", "ratio", "target", "")]
     for row in rows:
         target = "" if row.target is None else f"{'≥' if row.higher_is_better else '≤'} {row.target:g}"

@@ -57,7 +57,7 @@ def _experts(hidden: int, inner: int, count: int) -> _Linears:
 
 
 def _decoder(vocabulary: int, hidden: int, layers: Sequence[_Linears], fp8: bool) -> Model:
-    """With `fp8`, each projection has a scale for every block of 128 by 128."""
+    """With `fp8`, each projection has a scale for every block of 128 by 128, and each router a bias, as in DeepSeek-V3."""
     model: Model = {}
 
     def add(name: str, dtype: str, *shape: int) -> None:
@@ -73,6 +73,8 @@ def _decoder(vocabulary: int, hidden: int, layers: Sequence[_Linears], fp8: bool
             add(f"{at}.{name}.weight", "F8_E4M3" if quantised else "BF16", rows, columns)
             if quantised:
                 add(f"{at}.{name}.weight_scale_inv", "F32", -(-rows // 128), -(-columns // 128))
+            elif fp8:
+                add(f"{at}.{name}.e_score_correction_bias", "F32", rows)
     add("lm_head.weight", "BF16", vocabulary, hidden)
     return model
 

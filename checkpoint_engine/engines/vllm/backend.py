@@ -12,6 +12,7 @@ from vllm.distributed.weight_transfer.base import (
 from checkpoint_engine.api import Handles
 from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, calling_worker
 from checkpoint_engine.engines.vllm.worker import log_failure, take_update
+from checkpoint_engine.errors import UsageError
 
 
 @dataclass
@@ -57,3 +58,8 @@ class Backend(WeightTransferEngine):
 
     def shutdown(self) -> None:
         pass
+
+    @staticmethod
+    def trainer_send_weights(*args: object, **kwargs: object) -> None:
+        """Some releases demand this method."""
+        raise UsageError("send weights to this backend with ParameterServer.publish")
