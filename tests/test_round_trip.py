@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoint_engine import Piece, update_weights_from_ipc
+from checkpoint_engine import Piece, receive_into, update_weights_from_ipc
 from tests.support.actors import Actors
 from tests.support.jobs import Job, bucket_setting, load
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
@@ -101,6 +101,23 @@ def test_the_report_counts_what_moved(job, route):
     ]
     assert all(other.workers == report.workers and other.stages == report.stages for other in job.reports)
     assert report.version in str(report)
+
+
+def test_several_regions_of_one_tensor(ps, route):
+    whole, got = torch.arange(64.0).view(8, 8), []
+    regions = [(slice(0, 2),), (slice(4, 6), slice(1, 3))]
+
+    def take(paths):
+        def run(weights):
+            got.extend((tuple(piece.offset), piece.tensor.tolist()) for _, piece in weights)
+
+        update_weights_from_ipc(None, paths[0][1], run=run, want={"w": regions})
+
+    assert ps.publish("a", {"w": whole}, take).delivered_bytes == (16 + 4) * 4
+    assert sorted(got) == [((0, 0), whole[:2].tolist()), ((4, 1), whole[4:6, 1:3].tolist())]
+    pieces = [Piece(torch.zeros(2, 8), (0, 0), (8, 8)), Piece(torch.zeros(1, 8), (7, 0), (8, 8))]
+    assert ps.update("a", lambda paths: receive_into({"w": pieces}, paths[0][1])).delivered_bytes == 24 * 4
+    assert torch.equal(torch.cat([piece.tensor for piece in pieces]), whole[[0, 1, 7]])
 
 
 def test_only_sends_a_subset(job, route):

@@ -1,13 +1,15 @@
-"""What the real servers in tests/vllm cannot show: a release without layerwise reload, and a worker on a GPU."""
+"""What the real servers in tests/vllm cannot show: a loader that keeps tensors, and a worker on a GPU."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from checkpoint_engine.engines.vllm import worker as vllm_worker
+from checkpoint_engine.engines.vllm.releases import lifecycle
+from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep
 from checkpoint_engine.worker import VllmColocateWorkerExtension
 from tests.support.tensors import fingerprints, model
 
@@ -43,6 +45,7 @@ def worker(monkeypatch):
     worker.model_runner = SimpleNamespace(get_model=lambda: target, drafter=SimpleNamespace(model=Model()))
     worker.vllm_config = SimpleNamespace(
         model_config=SimpleNamespace(model="target"),
+        load_config=SimpleNamespace(load_format="auto"),
         speculative_config=SimpleNamespace(draft_model_config=SimpleNamespace(model="target")),
         parallel_config=SimpleNamespace(world_size=1, data_parallel_rank=0),
     )
@@ -63,6 +66,31 @@ def test_errors_are_values(worker):
     worker.vllm_config.parallel_config.world_size = 2
     assert "has 2 workers, but there are 1 addresses" in worker.update_weights_from_ipc({"CPU-0": "x"})["error"]
     assert "TypeError" in worker.update_weights_from_ipc(7)["error"]
+
+
+def test_adapters_stay_loaded_unless_a_sleep_has_discarded_them(ps, worker):
+    resets = []
+    worker.model_runner.reset_lora_state = lambda: resets.append(None)
+    ps.publish("a", model(), worker.update_weights_from_ipc)
+    assert not resets
+    Sleep.of(worker).discarded = True
+    ps.publish("b", model(), worker.update_weights_from_ipc)
+    assert len(resets) == 1
+
+
+def test_the_kv_cache_is_lent_from_the_first_bucket_to_the_end(ps, worker, monkeypatch):
+    target, seen = worker.model_runner.get_model(), []
+
+    @contextmanager
+    def lend(cache, lent_for, *, reclaimable, fail_if_short):
+        seen.append((cache, lent_for, reclaimable, len(target.pending["layer"])))
+        yield
+        seen.append(len(target.processed))
+
+    monkeypatch.setattr(lifecycle, "optional", lambda module, name: lend if "lent" in name else None)
+    worker.model_runner.extensible_kv_cache, worker._kv_cache_reclaimable = "cache", True
+    ps.publish("a", model(), worker.update_weights_from_ipc)
+    assert seen == [("cache", target, True, 0), 1]
 
 
 def test_on_a_gpu_the_address_is_chosen_by_device_id(worker, monkeypatch):

@@ -22,8 +22,8 @@ def map_slots(num_tokens, max_num_tokens, starts, positions, tables, stride, slo
 
 def store(keys, values, key_cache, value_cache, slots, *args, **_):
     size = key_cache.shape[2]
-    for cache, new in ((key_cache, keys), (value_cache, values)):
-        cache[slots // size, :, slots % size] = new[: len(slots)]
+    for blocks, new in ((key_cache, keys), (value_cache, values)):
+        blocks[slots // size, :, slots % size] = new[: len(slots)]
 
 
 def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **options):
@@ -130,5 +130,5 @@ def install():
         import_module("vllm.utils.cpu_triton_utils")._compute_slot_mapping_kernel_impl = map_slots
     if release() >= 32:
         _install_fp8()
-    if release() >= 35:
+    if release() >= 33:
         runner_kernels.install(ops)

@@ -93,6 +93,24 @@ def test_so_must_those_that_a_sleep_discarded(ps, moe):
     assert "a sleep at level 2" in refusal(ps, worker, some)
 
 
+def test_a_models_own_hook_runs_once_and_sees_whole_weights(ps, moe, monkeypatch):
+    """DeepSeek-V4's `load_weights` ends by deriving a tensor from a parameter."""
+    worker, seen = Worker(moe.folder), []
+    kind, load_weights = type(worker.model), type(worker.model).load_weights
+
+    def load_and_derive(model, weights):
+        load_weights(model, weights)
+        model.process_weights_after_loading()
+
+    def derive(model):
+        seen.append(model.model.norm.weight.tolist())
+
+    monkeypatch.setattr(kind, "load_weights", load_and_derive)
+    monkeypatch.setattr(kind, "process_weights_after_loading", derive, raising=False)
+    ps.publish("a", moe.tensors, worker.req_func)
+    assert seen == [moe.tensors["model.norm.weight"].tolist()]
+
+
 def test_an_fp8_checkpoints_layers_need_fp8_and_scales(ps, tmp_path):
     tensors, worker = tiny.write_fp8(tmp_path, "qwen3"), Worker(tmp_path)
     assert "cannot quantise it" in refusal(ps, worker, tensors)

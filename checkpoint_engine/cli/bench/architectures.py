@@ -57,7 +57,7 @@ def _experts(hidden: int, inner: int, count: int) -> _Linears:
 
 
 def _decoder(vocabulary: int, hidden: int, layers: Sequence[_Linears], fp8: bool) -> Model:
-    """With `fp8`, each projection has a scale for every block of 128 by 128, and each router a bias, as in DeepSeek-V3."""
+    """With `fp8`, each projection has a scale for every block of 128 by 128, and each router has a bias."""
     model: Model = {}
 
     def add(name: str, dtype: str, *shape: int) -> None:

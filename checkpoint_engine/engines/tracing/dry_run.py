@@ -129,7 +129,7 @@ def _on_meta(loadable: Loadable) -> Iterator[dict[Target, Tensor]]:
     try:
         for layer, attributes in saved.items():
             stand_ins = loadable.stand_ins(layer)
-            vars(layer).update({name: copy(v) for name, v in attributes.items() if isinstance(v, dict | list | set)})
+            vars(layer).update(_with_own_containers(attributes))
             for name, tensor in stand_ins.items():
                 if hasattr(layer, name):
                     delattr(layer, name)
@@ -142,6 +142,17 @@ def _on_meta(loadable: Loadable) -> Iterator[dict[Target, Tensor]]:
         for layer, attributes in saved.items():
             vars(layer).clear()
             vars(layer).update(attributes)
+
+
+def _with_own_containers(value: Any, depth: int = 4) -> Any:
+    """A loader may keep tensors in a dict within a dict."""
+    if not (depth and isinstance(value, dict | list | set)):
+        return value
+    own: Any = copy(value)
+    for key, item in own.items() if isinstance(own, dict) else enumerate(own) if isinstance(own, list) else ():
+        if isinstance(item, dict | list | set):
+            own[key] = _with_own_containers(item, depth - 1)
+    return own
 
 
 def _tensors_of(model: Module) -> dict[Target, Tensor]:
