@@ -106,10 +106,10 @@ class Server:
         body = {"model": "model", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         return {**body, "logprobs": 5, "return_tokens_as_token_ids": True, **more}
 
-    def answer(self, prompt=PROMPT, tokens=4, replica=None):
+    def answer(self, prompt=PROMPT, tokens=4, replica=None, **more):
         """The likeliest tokens at each step, with their log-probabilities."""
         headers = {} if replica is None else {"X-data-parallel-rank": str(replica)}
-        response = self.http.post("/v1/completions", json=self.request(prompt, tokens), headers=headers)
+        response = self.http.post("/v1/completions", json=self.request(prompt, tokens, **more), headers=headers)
         assert response.is_success, response.text + self.log()
         steps = response.json()["choices"][0]["logprobs"]["top_logprobs"]
         assert len(steps) == tokens
