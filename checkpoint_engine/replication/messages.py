@@ -10,7 +10,7 @@ from checkpoint_engine.base import wire
 PROTOCOL = 1
 MAX_REQUEST_BYTES = 1 << 20
 
-Fabric = Literal["rdma", "tcp"]
+Fabric = Literal["rdma", "efa", "tcp"]
 """What Mooncake runs on."""
 
 

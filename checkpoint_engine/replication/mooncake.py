@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from checkpoint_engine.base.settings import Settings
-from checkpoint_engine.errors import RemoteError, ResourceError
+from checkpoint_engine.errors import CheckpointEngineError, RemoteError, ResourceError
 from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.replication.messages import Fabric
 
 logger = logging.getLogger(__name__)
 
 CARDS = Path("/sys/class/infiniband")
+_AMAZON = "0x1d0f"  # The PCI vendor of Elastic Fabric Adapters, which lack the queue pairs that "rdma" uses.
 _TRIES = 3  # It keeps connections from fetch to fetch, and one may have broken meanwhile.
 
 
@@ -37,10 +38,28 @@ def rdma_cards(settings: Settings) -> list[str]:
     return [card for card in present if not names or (card in names if exact else card.startswith(names)) != excluding]
 
 
+def fabric_of(cards: list[str]) -> Fabric:
+    vendors = [CARDS / card / "device/vendor" for card in cards]
+    if any(vendor.is_file() and vendor.read_text().strip() == _AMAZON for vendor in vendors):
+        return "efa"
+    return "rdma" if cards else "tcp"
+
+
+def go_on_without(error: CheckpointEngineError, required: bool) -> None:
+    """Raises Mooncake's `error` if the user `required` Mooncake. Otherwise the caller goes on over ZeroMQ."""
+    if required:
+        raise error
+    logger.warning("going on over ZeroMQ: %s", error)
+
+
 def share_of(cards: list[str], position: int, ranks: int) -> list[str]:
     """The cards of one of a host's ranks. Neighbouring ranks get neighbouring cards, and none goes unused."""
     low = position * len(cards) // ranks
     return cards[low : max(low + 1, (position + 1) * len(cards) // ranks)]
+
+
+class ReadError(RemoteError):
+    """A read through Mooncake has ended in failure."""
 
 
 class Mooncake:
@@ -64,11 +83,9 @@ class Mooncake:
                 return None
             if self._engine is None:
                 try:
-                    self._start(address, "rdma" if cards else "tcp", cards)
+                    self._start(address, fabric_of(cards), cards)
                 except ResourceError as error:
-                    if settings.transport != "auto":
-                        raise
-                    logger.warning("going on over ZeroMQ: %s", error)
+                    go_on_without(error, settings.transport == "mooncake")
             return self._fabric
 
     def _start(self, address: str, fabric: Fabric, cards: list[str]) -> None:
@@ -112,7 +129,7 @@ class Mooncake:
         for _ in range(_TRIES):
             if not (code := self._engine.batch_transfer_sync_read(session, places, list(addresses), lengths)):
                 return
-        raise RemoteError(f"Mooncake could not read from the source at {session} (error {code})")
+        raise ReadError(f"Mooncake could not read from the source at {session} (error {code})")
 
     def close(self) -> None:
         self._engine = None

@@ -18,8 +18,8 @@ from checkpoint_engine.formats import patching
 from checkpoint_engine.replication import messages
 from checkpoint_engine.replication.block_layout import BATCH_BYTES, BLOCK_BYTES
 from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
-from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply, RequestHead
-from checkpoint_engine.replication.mooncake import Mooncake
+from checkpoint_engine.replication.messages import BlockRequest, Encoding, Fabric, Reply, RequestHead
+from checkpoint_engine.replication.mooncake import Mooncake, go_on_without
 from checkpoint_engine.sources.stored import OpenFile
 
 logger = logging.getLogger(__name__)
@@ -164,14 +164,23 @@ class BlockServer:
         reply: dict[str, Any] = {"digests": [blocks.digest(block) for block in numbers], "forms": encodings}
         _check(lease.files)  # The digests are of what was registered, whatever becomes of the bytes.
         if whole and request.fabric and lease.session is None:
-            lease.session = ""
-            if self._mooncake.start(Settings.read(), self._address) == request.fabric:
-                lease.cleanup.enter_context(self._mooncake.registered(blocks.memories.values()))
-                lease.session = self._mooncake.session
-        if whole and lease.session:
+            lease.session = self._share(lease, request.fabric)
+        if whole and request.fabric and lease.session:
             addresses = [data.ctypes.data for data in whole]
             return [Reply(**reply, session=lease.session, addresses=addresses).encode(), patch]
         return [Reply(**reply).encode(), patch, *(data.data for data in whole)]
+
+    def _share(self, lease: _Lease, fabric: Fabric) -> str:
+        """Register the checkpoint with Mooncake. Returns its session, or an empty one if blocks are to be sent."""
+        settings = Settings.read()
+        if self._mooncake.start(settings, self._address) != fabric:
+            return ""
+        try:
+            lease.cleanup.enter_context(self._mooncake.registered(lease.blocks.memories.values()))
+        except ResourceError as error:
+            go_on_without(error, settings.transport == "mooncake")
+            return ""
+        return self._mooncake.session
 
     def _encode(
         self, blocks: CheckpointBlocks, numbers: list[int], bases: list[int | None]

@@ -14,7 +14,7 @@ from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.blocks import CheckpointBlocks, digest
 from checkpoint_engine.replication.client import SourceClient
 from checkpoint_engine.replication.messages import Encoding, Fabric
-from checkpoint_engine.replication.mooncake import Mooncake
+from checkpoint_engine.replication.mooncake import Mooncake, ReadError, go_on_without
 from checkpoint_engine.replication.plan import FetchPlan
 from checkpoint_engine.store.checkpoint import Checkpoint
 
@@ -43,7 +43,8 @@ class Transfer:
         self._part = part
         self._mooncake = mooncake
         self._base: CheckpointBlocks | None = None
-        self._fabric: Fabric | None = None
+        self._fabric: Fabric | None = None  # If Mooncake has been offered to the source.
+        self._unreadable = False  # Whether a read through it has failed.
         self._mooncake_required = False
         self._encoded_bytes = [0] * len(Encoding)
         self._patch_bytes = 0
@@ -54,30 +55,40 @@ class Transfer:
         self._memory: Bytes = arena.memory.numpy()
 
     def use_mooncake(self, fabric: Fabric, required: bool, cleanup: ExitStack) -> None:
-        """Offer to read whole blocks through Mooncake. If `required`, a source that sends them itself is an error."""
-        self._fabric, self._mooncake_required = fabric, required
-        if self._plan.nbytes:
-            cleanup.enter_context(self._mooncake.registered([self._memory]))
+        """Offer to read whole blocks through Mooncake. Unless it is `required`, they may come another way."""
+        self._mooncake_required = required
+        try:
+            cleanup.enter_context(self._mooncake.registered([self._memory] if self._plan.nbytes else []))
+        except ResourceError as error:
+            go_on_without(error, required)
+        else:
+            self._fabric = fabric
 
     def run(self, base: CheckpointBlocks | None) -> Received:
         """`base` is this rank's part of the checkpoint that patches apply to, under a lease."""
         self._base = base
         owners = [self._layout.block_owner.item(batch[0]) for batch in self._plan.batches]
         window = min(_WINDOW * len(set(owners)), _MOST_IN_FLIGHT)
+        waiting = deque((owner, batch.tolist()) for owner, batch in zip(owners, self._plan.batches, strict=True))
         asked: deque[tuple[int, list[int]]] = deque()
-        for owner, batch in zip(owners, self._plan.batches, strict=True):
-            bases = [base.digest(old) if base and old >= 0 else None for old in self._plan.block_base[batch].tolist()]
-            asked.append((owner, batch.tolist()))
-            self._source.ask(owner, verb="read", fabric=self._fabric, blocks=asked[-1][1], bases=bases)
-            if len(asked) >= window:
-                self._take(*asked.popleft())
-        while asked:
-            self._take(*asked.popleft())
+        while waiting or asked:
+            while waiting and len(asked) < window:
+                asked.append(waiting.popleft())
+                self._ask(*asked[-1])
+            oldest = asked.popleft()
+            if not self._take(*oldest):
+                waiting.append(oldest)
         return Received(
             encoded_bytes=self._encoded_bytes, patch_bytes=self._patch_bytes, through_mooncake=self._through_mooncake
         )
 
-    def _take(self, owner: int, batch: list[int]) -> None:
+    def _ask(self, owner: int, batch: list[int]) -> None:
+        base, fabric = self._base, None if self._unreadable else self._fabric
+        bases = [base.digest(old) if base and old >= 0 else None for old in self._plan.block_base[batch].tolist()]
+        self._source.ask(owner, verb="read", fabric=fabric, blocks=batch, bases=bases)
+
+    def _take(self, owner: int, batch: list[int]) -> bool:
+        """False if the batch must be asked for again, without Mooncake."""
         reply, connection = self._source.reply(owner), self._source.ranks[owner]
         offsets, lengths = self._plan.block_offset[batch].tolist(), self._layout.block_bytes[batch].tolist()
         targets = [self._memory[offset : offset + nbytes] for offset, nbytes in zip(offsets, lengths, strict=True)]
@@ -89,11 +100,12 @@ class Transfer:
         if reply.session is not None:
             if len(reply.addresses) != len(whole):
                 raise connection.malformed()
-            self._read_through_mooncake(owner, reply.session, reply.addresses, whole)
+            if self._unreadable or not self._read_through_mooncake(owner, reply.session, reply.addresses, whole):
+                return False
         elif whole and self._mooncake_required:
             raise ResourceError(
                 f"PS_TRANSPORT=mooncake, but {connection.name} does not offer it: set it there too. "
-                "Both sides must have RDMA cards, or neither"
+                "Both sides must have RDMA cards of one kind, or neither"
             )
 
         if patched := [row for row, encoding in enumerate(encodings) if encoding is Encoding.PATCHED]:
@@ -111,6 +123,7 @@ class Transfer:
                 raise VerificationError(f"the bytes of {name!r} differ from the digest of {connection.name}")
             self.digests[offset] = due
             self._encoded_bytes[encoding] += len(target)
+        return True
 
     def _old(self, owner: int, block: int) -> Bytes:
         old = self._plan.block_base.item(block)
@@ -118,7 +131,7 @@ class Transfer:
             raise self._source.ranks[owner].malformed()
         return self._base.data(old)
 
-    def _read_through_mooncake(self, owner: int, session: str, addresses: list[int], targets: list[Bytes]) -> None:
+    def _read_through_mooncake(self, owner: int, session: str, addresses: list[int], targets: list[Bytes]) -> bool:
         """A read cannot be stopped. One that is given up keeps the arena from other uses until it ends."""
         if self._fabric is None:
             raise ProtocolError("the source offered Mooncake, which it was not asked for")
@@ -131,5 +144,11 @@ class Transfer:
             with while_reading:
                 self._mooncake.read(session, addresses, targets)
 
-        self._source.wait(owner, Background("mooncake", read).future)
+        try:
+            self._source.wait(owner, Background("mooncake", read).future)
+        except ReadError as error:
+            go_on_without(error, self._mooncake_required)
+            self._unreadable = True
+            return False
         self._through_mooncake = True
+        return True
