@@ -172,13 +172,29 @@ class Vllm(StandIn):
 
 
 class Sglang(StandIn):
-    """Worker n looks its address up by the id `CPU-<first_device + n>`, as SGLang does by its GPU's."""
+    """Worker n looks its address up by the id `CPU-<first_device + n>`, as SGLang does by its GPU's.
 
-    def __init__(self, workers=1, draft=False, first_device=0, **options):
+    With an `admin_key` it guards routes as SGLang 1.0 does; an empty one stands for a server that was given none.
+    """
+
+    stages = 1
+
+    def __init__(self, workers=1, draft=False, first_device=0, admin_key=None, **options):
+        self._admin_key = admin_key
         self.drafts = [{} for _ in range(workers)] if draft else None
         self.first_device = first_device
         self.flushes = 0
         super().__init__(workers, **options)
+
+    def answer(self, route, query, body, headers):
+        if self._admin_key is not None and not route.endswith(("info", "ping")):
+            if not self._admin_key:
+                return 403, {"error": "Forbidden"}
+            if headers.get("Authorization") != f"Bearer {self._admin_key}":
+                return 401, {"error": "Unauthorized"}
+        if route == "update_weights_from_ipc" and body is None:
+            return 405, {"detail": "Method Not Allowed"}
+        return super().answer(route, query, body, headers)
 
     def route_ping(self, query, body):
         return 200 if self.weights[0] else 503, None
@@ -187,7 +203,7 @@ class Sglang(StandIn):
         return {"weight_version": self.version}
 
     def route_server_info(self, query, body):
-        return {"tp_size": len(self.weights), "pp_size": 1}
+        return {"tp_size": len(self.weights), "pp_size": self.stages}
 
     def route_pause_generation(self, query, body):
         assert body == {"mode": "retract"}

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from checkpoint_engine import SglangEngine
-from checkpoint_engine.errors import WorkerError
+from checkpoint_engine.errors import CheckpointEngineError, WorkerError
 from checkpoint_engine.ps import ParameterServer
 from tests.support.jobs import free_port
 from tests.support.tensors import fingerprints, model
@@ -41,6 +41,40 @@ def test_a_failure_in_the_draft_model_rolls_back_both(ps, sglang, tmp_path):
         ps.publish("b", B, engine)
     assert server.served == [[fingerprints(A)]] * 2
     assert (server.drafts, server.version) == ([fingerprints(A)], version)
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice"),
+    [
+        ({"admin_key": "sesame"}, "401 without its --admin-api-key"),
+        ({"admin_key": ""}, "start it with --admin-api-key"),
+        ({"token": "sesame"}, "401 without its --api-key"),
+    ],
+)
+def test_a_lacking_key_is_found_before_the_pause(ps, sglang, keys, advice):
+    server = sglang(**keys)
+    with pytest.raises(CheckpointEngineError, match=advice) as caught:
+        ps.publish("a", A, SglangEngine(server.url, headers={"Authorization": "Bearer hunter2"}))
+    assert "hunter2" not in str(caught.value)
+    assert "paused" not in str(caught.value)
+    assert set(server.routes) <= {"model_info", "server_info"}
+
+
+def test_pipeline_stages_are_refused_before_the_pause(ps, sglang):
+    server = sglang()
+    server.stages = 2
+    with pytest.raises(CheckpointEngineError, match="2 pipeline stages"):
+        ps.publish("a", A, SglangEngine(server.url))
+    assert server.routes == ["model_info", "server_info"]
+
+
+def test_an_early_release_is_asked_by_its_own_routes(ps, sglang):
+    server = sglang()
+    for route in ("model_info", "server_info"):
+        server.before[route] = lambda body: (404, {"detail": "Not Found"})
+        setattr(server, f"route_get_{route}", getattr(server, f"route_{route}"))
+    assert ps.publish("a", A, SglangEngine(server.url)).version == server.version
+    assert server.served == [[fingerprints(A)]]
 
 
 def script(state, url, metas=None):

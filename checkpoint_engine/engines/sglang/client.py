@@ -1,6 +1,14 @@
-"""The client of an SGLang server. Its workers need nothing from here: SGLang has its own code for them."""
+"""The client of an SGLang server."""
 
+from typing import Any
+
+from checkpoint_engine.api import HttpError
 from checkpoint_engine.engines.engine import Engine, Status
+from checkpoint_engine.errors import UsageError
+
+KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+
+_SEND_KEY = f"pass headers={{'Authorization': 'Bearer <key>'}}, or set {KEY_VARIABLE} for a command"
 
 
 class SglangEngine(Engine):
@@ -8,16 +16,44 @@ class SglangEngine(Engine):
 
     Args:
         url: The server's root.
-        headers: Sent with every request, such as `Authorization`.
+        headers: Sent with every request. From SGLang 1.0 on, `Authorization` must carry its `--admin-api-key`.
         uds: A Unix socket to send requests through.
     """
 
     def status(self, timeout_s: float) -> Status:
         # Its health routes answer 503 until it has weights, and it may be waiting for these.
-        version = self._send("GET /model_info", timeout_s).get("weight_version")
-        server = self._send("GET /server_info", timeout_s)
-        workers = server["tp_size"] * server.get("pp_size", 1)
-        return Status(workers=workers, device_ids=[], version=version or "default", paused=False)
+        version = self._info("model_info", timeout_s).get("weight_version")
+        server = self._info("server_info", timeout_s)
+        if (stages := server.get("pp_size", 1)) > 1:
+            raise UsageError(
+                f"it has {stages} pipeline stages, and SGLang passes an update to a stage only when the one before has "
+                "finished, while ranks update all workers together: start it without --pp-size"
+            )
+        self._require_access(timeout_s)
+        return Status(workers=server["tp_size"], device_ids=[], version=version or "default", paused=False)
+
+    def _info(self, route: str, timeout_s: float) -> dict[str, Any]:
+        """Early releases have these routes only under names that start with `get_`."""
+        try:
+            return self._send(f"GET /{route}", timeout_s, optional=True) or self._send(f"GET /get_{route}", timeout_s)
+        except HttpError as error:
+            if error.status == 401:
+                raise UsageError(
+                    f"it answers 401 without its --api-key: {_SEND_KEY}. An --admin-api-key must be the same key"
+                ) from None
+            raise
+
+    def _require_access(self, timeout_s: float) -> None:
+        """SGLang checks the key before the method, so a GET tells whether a POST would be let in, and does nothing."""
+        try:
+            self._send("GET /update_weights_from_ipc", timeout_s)
+        except HttpError as error:
+            if error.status == 401:
+                raise UsageError(f"it answers 401 without its --admin-api-key: {_SEND_KEY}") from None
+            if error.status == 403:
+                raise UsageError(f"it answers 403 to updates: start it with --admin-api-key, and {_SEND_KEY}") from None
+            if error.status is None:
+                raise
 
     def pause(self, status: Status, timeout_s: float) -> None:
         self._send("POST /pause_generation", timeout_s, {"mode": "retract"})
