@@ -15,6 +15,8 @@ _HOMES = {
     "receive_into": "worker",
     "update_weights_from_ipc": "worker",
     "request_inference_to_update": "api",
+    "VllmColocateWorkerExtension": "worker",
+    "DeviceManager": "device_utils",
     "CheckpointEngineError": "errors",
 }
 __all__ = ["__version__", *_HOMES]

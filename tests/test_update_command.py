@@ -5,6 +5,7 @@ import stat
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -55,9 +56,41 @@ def test_the_command_starts_its_own_ranks(folder, kind, stand_in):
         assert engine.served == [[WEIGHTS, WEIGHTS]]
 
 
+@pytest.mark.parametrize(
+    ("kind", "variable", "start"),
+    [
+        ("vllm", "VLLM_API_KEY", partial(Vllm, token="sesame")),
+        ("sglang", "SGLANG_ADMIN_API_KEY", partial(Sglang, admin_key="sesame")),
+    ],
+)
+def test_the_key_comes_from_the_environment_and_is_never_shown(folder, kind, variable, start, monkeypatch, capsys):
+    with closing(start()) as engine:
+        flags = [f"--checkpoint-path={folder}", f"--engine={kind}", f"--endpoint={engine.url}", "--device=cpu"]
+        for wrong, cause in [("hunter2", "401"), ("hunter2\nmore", variable)]:
+            monkeypatch.setenv(variable, wrong)
+            assert main(["update", *flags]) == 1
+            message = capsys.readouterr().err
+            assert cause in message
+            assert "hunter2" not in message
+        monkeypatch.setenv(variable, "sesame\n")
+        assert main(["update", *flags]) == 0
+        assert engine.served == [[WEIGHTS]]
+
+
+def test_wake_updates_a_sleeping_engine(folder):
+    with closing(Vllm()) as engine:
+        engine.route_sleep({}, None)
+        assert (
+            main(["update", f"--checkpoint-path={folder}", f"--endpoint={engine.url}", "--wake", "--device=cpu"]) == 0
+        )
+        assert (engine.served[-1], engine.asleep) == ([WEIGHTS], set())
+
+
 def test_mistakes_end_in_a_message(folder, capsys):
     for flags, cause in [
         ([], "give --checkpoint-path"),
+        (["--load-metas-file=metas", "--metas-url=http://127.0.0.1:1"], "not both"),
+        ([f"--checkpoint-path={folder}", "--engine=sglang", "--wake"], "--wake is for vLLM"),
         ([f"--checkpoint-path={folder}/absent"], "absent: No such file"),
         ([f"--checkpoint-path={folder}", f"--endpoint=http://127.0.0.1:{free_port()}", "--timeout=0.3"], "was not up"),
     ]:

@@ -7,8 +7,8 @@ import time
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Settings
-from checkpoint_engine.cli import launch, seconds
-from checkpoint_engine.cli.update import ENDPOINT, ENGINES
+from checkpoint_engine.cli import engines, launch, seconds
+from checkpoint_engine.cli.engines import ENDPOINT
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, RemoteError, UsageError
 from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.replication.metas import Metas, read_metas, write_metas
@@ -22,9 +22,8 @@ _LONGEST_REST_S = 30.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("metas", help="the URL of the running job's service, or a file of its metas")
     parser.add_argument("--follow", action="store_true", help="stay, and take each new version as a delta")
-    parser.add_argument("--engine", choices=ENGINES, default="vllm")
+    engines.add_arguments(parser)
     parser.add_argument("--endpoint", action="append", metavar="URL", help=f"may be repeated (default: {ENDPOINT})")
-    parser.add_argument("--uds", help="a Unix socket through which to reach the engine")
     parser.add_argument("--interval", type=seconds, default=1.0, help="seconds between looks at the metas")
     parser.add_argument("--save-metas-file", metavar="PATH", help="with --follow: let other jobs follow this one")
     launch.add_arguments(parser)
@@ -56,7 +55,7 @@ class _Joiner:
     """One rank of the command. Rank 0 polls the source for all, so that all ranks make the same calls."""
 
     def __init__(self, ps: ParameterServer, args: argparse.Namespace) -> None:
-        self.engines = [ENGINES[args.engine](url, uds=args.uds) for url in args.endpoint or [ENDPOINT]]
+        self.engines = [engines.engine_at(url, args) for url in args.endpoint or [ENDPOINT]]
         self._ps = ps
         self._args = args
         self._ask_s = min(30, Settings.read().seconds(args.timeout) / 4)

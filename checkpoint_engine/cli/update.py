@@ -5,25 +5,20 @@ import logging
 import time
 
 from checkpoint_engine import distributed
-from checkpoint_engine.cli import launch, positive
-from checkpoint_engine.engines import SglangEngine, VllmEngine
+from checkpoint_engine.cli import engines, launch, positive
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.replication.metas import write_metas
 
 logger = logging.getLogger(__name__)
 
-ENDPOINT = "http://localhost:19730"
-ENGINES = {"vllm": VllmEngine, "sglang": SglangEngine}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--checkpoint-path", help="a model folder or a file")
     add("--checkpoint-name", default="my-checkpoint-iter-0")
-    add("--engine", choices=ENGINES, default="vllm")
-    add("--endpoint", default=ENDPOINT, help="the engine's URL (default: %(default)s)")
-    add("--uds", help="a Unix socket through which to reach the engine")
+    engines.add_arguments(parser)
+    add("--endpoint", default=engines.ENDPOINT, help="the engine's URL (default: %(default)s)")
     add(
         "--inference-parallel-size",
         type=positive,
@@ -38,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--save-metas-file", metavar="PATH", help="write the JSON with which another job can fetch the checkpoint")
     add("--load-metas-file", metavar="PATH", help="fetch the checkpoint from the job that wrote this file")
+    add("--metas-url", metavar="URL", help="fetch the checkpoint from the job whose service this is")
     add("--sleep-time", type=_rest, default=0, metavar="SECONDS", help="stay afterwards, for other jobs to fetch from")
     add("--custom-dist", metavar="BACKEND", help="'vllm_nccl' is accepted, and changes nothing")
     add("--verify", action="store_true", help="have workers hash what they are given")
@@ -51,8 +47,10 @@ def _rest(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not args.checkpoint_path and not args.load_metas_file:
-        raise UsageError("give --checkpoint-path or --load-metas-file")
+    if args.load_metas_file and args.metas_url:
+        raise UsageError("give --load-metas-file or --metas-url, not both")
+    if not (args.checkpoint_path or args.load_metas_file or args.metas_url):
+        raise UsageError("give --checkpoint-path, --load-metas-file or --metas-url")
     distributed.use_backend(args.custom_dist)
     launch.run_as_job(_update, args)
     return 0
@@ -60,15 +58,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _update(args: argparse.Namespace) -> None:
     name, group_size, timeout = args.checkpoint_name, args.inference_parallel_size, args.timeout
-    engine = ENGINES[args.engine](args.endpoint, uds=args.uds)
+    engine = engines.engine_at(args.endpoint, args)
     with ParameterServer(device=args.device, timeout=timeout) as ps:
 
         def say(what: object) -> None:
             if ps.rank == 0:
                 logger.info("%s", what)
 
-        if args.load_metas_file:
-            say(ps.fetch(name, args.load_metas_file, timeout=timeout))
+        if metas := args.load_metas_file or args.metas_url:
+            say(ps.fetch(name, metas, timeout=timeout))
         else:
             ps.register_checkpoint(name, files=[args.checkpoint_path])
             ps.gather_metas(name, timeout=timeout)

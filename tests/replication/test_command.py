@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from checkpoint_engine.cli import join
+from checkpoint_engine.cli import join, main
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.replication.metas import NoMetasError, read_metas, write_metas
 from tests.engines.stand_ins import Vllm
@@ -30,6 +30,15 @@ def test_an_engine_joins_from_a_file(source, tmp_path, workers):
         assert command(None, tmp_path / "metas", "--endpoint", engine.url, "--ranks", workers) == 0
         assert engine.served == [[fingerprints(model())] * workers]
         assert engine.version == source.get_metas()["version"]
+
+
+def test_both_commands_take_a_services_url_and_an_engines_key(source, service, monkeypatch):
+    service.metas = offer(source, "a", model())
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    with closing(Vllm(token="sesame")) as engine:
+        for words in (["update", "--metas-url"], ["join"]):
+            assert main([*words, f"{service.url}/v1/metas", "--endpoint", engine.url, "--device=cpu"]) == 0
+        assert engine.served == [[fingerprints(model())]] * 2
 
 
 def test_without_follow_it_needs_metas_at_once_and_saves_none(service, tmp_path):

@@ -1,0 +1,33 @@
+"""The flags and variables by which a command reaches its engines."""
+
+import argparse
+import os
+
+from checkpoint_engine.engines import SglangEngine, VllmEngine
+from checkpoint_engine.engines.engine import Engine
+from checkpoint_engine.engines.sglang.client import KEY_VARIABLE
+from checkpoint_engine.errors import UsageError
+
+ENDPOINT = "http://localhost:19730"
+
+_KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "sglang": KEY_VARIABLE}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, variables = parser.add_argument, " or ".join(_KEY_VARIABLES.values())
+    add("--engine", choices=_KEY_VARIABLES, default="vllm", help=f"its API key is taken from {variables}")
+    add("--uds", help="a Unix socket through which to reach the engine")
+    add("--wake", action="store_true", help="wake a sleeping vLLM: its weights before the update, and the rest after")
+
+
+def engine_at(url: str, args: argparse.Namespace) -> Engine:
+    variable = _KEY_VARIABLES[args.engine]
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{variable} holds characters that an HTTP header cannot")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    if args.engine == "vllm":
+        return VllmEngine(url, wake=args.wake, headers=headers, uds=args.uds)
+    if args.wake:
+        raise UsageError("--wake is for vLLM: give SGLang its memory back with /resume_memory_occupation first")
+    return SglangEngine(url, headers=headers, uds=args.uds)
