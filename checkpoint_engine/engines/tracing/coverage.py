@@ -25,10 +25,12 @@ def check_coverage(
     offered: Sequence[Offered],
     required: Iterable[Target],
     ways: Callable[[str], int | None],
+    whole_layers: bool = True,
 ) -> list[Target]:
     """Raise for all that would leave the model wrong. Returns the `required` parameters that get nothing.
 
     `ways` gives the most workers that a layer's tensors are split among, on the worker with the largest share.
+    Without `whole_layers`, the engine loads in place, and a layer may get only some of its tensors.
     """
     empty = [t for t in required if not filled_count(recording, t) and str(t) not in recording.claimed]
     by_number = {tensor.number: tensor for tensor in offered}
@@ -37,9 +39,9 @@ def check_coverage(
     lacking = [str(target) for target in empty if target.layer in begun and recording.targets[target].is_meta]
     troubles = {
         "it fills only part of {}: a layer needs all its tensors or none (q, k and v are one; so are all experts)": [
-            *_partly_filled(recording)
+            *(partly_filled(recording) if whole_layers else ())
         ],
-        "it has nothing for {}, but fills the rest of that layer": lacking,
+        "it has nothing for {}, but fills the rest of that layer": lacking if whole_layers else [],
         "the engine keeps {} quantised, and cannot quantise it on loading": [*_unquantised(recording, by_number)],
         "{} is larger than the engine's parameter": [*_too_large(recording, by_number, ways)],
         "the engine skips {}, so their names are probably not what it expects": _skipped_beside(
@@ -51,7 +53,7 @@ def check_coverage(
     return empty
 
 
-def _partly_filled(recording: Recording) -> Iterator[str]:
+def partly_filled(recording: Recording) -> Iterator[str]:
     short: defaultdict[str, list[Target]] = defaultdict(list)
     for target in recording.recorder.written:
         tensor = recording.targets[target]

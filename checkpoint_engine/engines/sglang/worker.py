@@ -1,0 +1,136 @@
+"""The loader in an SGLang worker. SGLang's hook passes only two functions, and the model is found from those."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.settings import Settings
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.delivery.messages import Needs
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader
+from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.engines.sglang.study import Study, study
+from checkpoint_engine.engines.tracing.dry_run import Offered
+from checkpoint_engine.engines.tracing.replay import Replay, Replayer
+from checkpoint_engine.engines.tracing.trace import Trace
+from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.layout.wants import Want
+
+_DUMMY_BOUND = 1.01e-3  # SGLang draws dummy weights from within this.
+_RUNNER_ATTRIBUTES = ("model", "load_config", "is_draft_worker", "eplb_manager", "enable_elastic_ep")
+
+
+def traced_loader(run: Callable[[Weights], object], post_hook: Callable[[], object] | None) -> Loader | None:
+    """A loader that checks the checkpoint and takes slices, if SGLang is the caller and its model can be traced."""
+    runner = _runner_behind(post_hook)
+    if runner is None or post_hook is None or run != runner.model.load_weights:
+        return None
+    if not (Settings.read().sglang_trace and _is_plain(runner.model)) or runner.is_draft_worker:
+        return None
+    update = _Update(runner, post_hook)
+    return Loader(update.choose, update.load, update.finish)
+
+
+def _runner_behind(post_hook: Callable[[], object] | None) -> Any:
+    """SGLang's post-hook is a closure over an object that has the model runner. None for any other function."""
+    if inspect.isfunction(post_hook) and str(post_hook.__module__).startswith("sglang."):
+        with suppress(KeyError, AttributeError):
+            runner = inspect.getclosurevars(post_hook).nonlocals["self"].model_runner
+            if all(hasattr(runner, name) for name in _RUNNER_ATTRIBUTES):
+                return runner
+    return None
+
+
+def _is_plain(model: Module) -> bool:
+    """Quantising loaders keep state outside the model, and launch kernels that a dry run could not hold back."""
+    methods = (getattr(layer, "quant_method", None) for layer in model.modules())
+    return all(method is None or type(method).__name__.startswith("Unquantized") for method in methods) and all(
+        type(parameter.data) is Tensor and not parameter.is_meta for parameter in model.parameters()
+    )
+
+
+class _State:
+    """Kept for as long as its model lives."""
+
+    def __init__(self, dummy: bool) -> None:
+        self.studies: Recent[str, tuple[Study, Want]] = Recent()
+        self.dummy = dummy  # Whether it started with dummy weights, and has had no update here since.
+
+
+_states: WeakKeyDictionary[Module, _State] = WeakKeyDictionary()
+
+
+class _Update:
+    """One update of a worker's main model: slices by plain copies, and all other tensors by the model's own loader."""
+
+    _trace: Trace  # These two are set by `choose`.
+    _replay: Replay
+
+    def __init__(self, runner: Any, post_hook: Callable[[], object]) -> None:
+        self._model, self._post_hook = runner.model, post_hook
+        self._experts_move = runner.eplb_manager is not None or runner.enable_elastic_ep
+        self._state = _states.setdefault(self._model, _State(runner.load_config.load_format == "dummy"))
+
+    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
+        """Raises, with nothing written, unless the checkpoint fits."""
+        # Processing after a load, or another route of SGLang, may give parameters another form.
+        form = repr([(name, p.dtype, p.shape, p.stride()) for name, p in self._model.named_parameters()])
+        key = wire.digest(catalogue.key, form, "all" if selected is None else selected.tobytes())
+        (self._trace, missing), want = self._state.studies.get(key, lambda: self._study(catalogue, selected))
+        if self._state.dummy and len(want.tensor):
+            self._require_real(missing)
+        no_staging = Replayer(torch.device("meta"))  # SGLang loads in place, and processes in its post-hook.
+        self._replay = Replay(self._trace, no_staging, dict(self._model.named_modules()), None)
+        needs = Needs(
+            is_engine=True, takes_any=len(want.tensor) > 0, missing=tuple(missing) if selected is None else ()
+        )
+        return Choice(want, needs)
+
+    def _study(self, catalogue: Catalogue, selected: Ints | None) -> tuple[Study, Want]:
+        numbers, codes = range(len(catalogue)) if selected is None else selected.tolist(), catalogue.dtype.tolist()
+        if unknown := {codes[number] for number in numbers} - dtypes.TORCH.keys():
+            raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[min(unknown)]}")
+        offered = [Offered(n, catalogue.names[n], catalogue.shapes[n], dtypes.TORCH[codes[n]]) for n in numbers]
+        found = study(self._model, offered, may_slice=not self._experts_move)
+        return found, Want.of_regions(catalogue, found.trace.regions)
+
+    def _require_real(self, missing: list[str]) -> None:
+        """Their values decide, since one of SGLang's other routes may have loaded them."""
+        live = dict(self._model.named_parameters(remove_duplicate=False))
+        if unreal := [name for name in missing if name in live and _looks_dummy(live[name].data)]:
+            raise MismatchError(
+                f"{name_some(unreal)} would be left without real weights: the engine was started with "
+                "--load-format dummy. Send all tensors, or start it with PS_SGLANG_TRACE=0 if it never uses these"
+            )
+
+    def load(self, weights: Weights, starts: Ints) -> None:
+        for_loader = []
+        for (name, tensor), start in zip(weights, starts.tolist(), strict=True):
+            if name in self._trace.for_loader:
+                for_loader.append((name, tensor))
+            else:
+                region = Region(tuple(start[: tensor.ndim]), tuple(tensor.shape))
+                self._replay.load(self._trace.moves[name, region], tensor)
+        if for_loader:
+            self._model.load_weights(for_loader)
+
+    def finish(self) -> None:
+        if unfinished := self._replay.unfinished:
+            raise ProtocolError(f"regions of {name_some(unfinished)} were asked for, and never came")
+        self._post_hook()
+        self._state.dummy = False
+
+
+def _looks_dummy(weight: Tensor) -> bool:
+    return weight.is_floating_point() and 0 < max(abs(float(end)) for end in weight.aminmax()) <= _DUMMY_BOUND
