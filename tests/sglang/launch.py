@@ -1,0 +1,77 @@
+"""Start real SGLang servers on the CPU: one for each line of standard input, forked after the long imports.
+
+The official wheels are for GPUs, so a few things are bridged here. None of them touches the loading of weights.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+import torch
+
+
+class _NoKernels(ModuleType):
+    """Stands for `sgl_kernel`, whose functions SGLang imports even where it runs plain torch."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def absent(*args, **kwargs):
+            raise NotImplementedError(f"sgl_kernel.{name}")
+
+        return absent
+
+
+def _make_importable():
+    kernels = sys.modules["sgl_kernel"] = _NoKernels("sgl_kernel")
+    kernels.__spec__ = ModuleSpec("sgl_kernel", None)
+    torch.cpu._is_amx_tile_supported = lambda: False  # The same choice of kernels on every machine.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *args, **kwargs: None  # SGLang would spawn, and import all again.
+
+
+def _bridge_device_ids():
+    """SGLang's hook gives all CPU workers one id, and its post-hook fails unless the device has an index."""
+    from sglang.srt.checkpoint_engine import checkpoint_engine_worker as hook
+
+    hook.SGLangCheckpointEngineWorkerExtensionImpl.get_device_uuid = lambda _: f"CPU-{torch.distributed.get_rank()}"
+    hook.get_device_module = lambda: type("Cpu", (), {"current_device": staticmethod(lambda: 0)})
+
+
+def _choose_latent_attention():
+    """Plain torch's attention fails on the expanded form, which SGLang would choose for a prompt."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
+
+
+def _serve(log, flags, env):
+    os.setsid()
+    os.environ.update(env)
+    with open(log, "a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.argv[1:] = flags
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+def main():
+    _make_importable()
+    import sglang.srt.entrypoints.http_server
+    import sglang.srt.models.registry  # noqa: F401
+
+    _bridge_device_ids()
+    _choose_latent_attention()
+    for line in sys.stdin:
+        server = multiprocessing.Process(target=_serve, kwargs=json.loads(line))
+        server.start()
+        print("started", server.pid, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""Real SGLang servers on the loopback interface."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import httpx
+import psutil
+
+from checkpoint_engine import SglangEngine
+from tests.support.jobs import free_port
+
+KEY = "an-admin-key"
+AUTHORISED = {"Authorization": f"Bearer {KEY}"}
+PROMPT = [5, 81, 17, 230, 44, 9]
+
+_ENV = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # Without it, each worker needs a NUMA node. Only AMX kernels are bound.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "HF_HUB_OFFLINE": "1",
+    "DO_NOT_TRACK": "1",
+}
+_FLAGS = (
+    *("--host", "127.0.0.1", "--device", "cpu", "--attention-backend", "torch_native", "--admin-api-key", KEY),
+    *("--skip-tokenizer-init", "--grammar-backend", "none", "--max-total-tokens", "2048", "--skip-server-warmup"),
+    *("--disable-overlap-schedule", "--sleep-on-idle"),
+)
+
+
+class Launcher:
+    """The process that servers fork from. It keeps its log and SGLang's caches in `folder`."""
+
+    def __init__(self, folder):
+        self._log = folder / "log"
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "tests.sglang.launch"],
+                env={**os.environ, **_ENV, "SGLANG_CACHE_DIR": str(folder)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=folder,
+                text=True,
+            )
+
+    def start(self, log, flags, env):
+        print(json.dumps({"log": str(log), "flags": flags, "env": env}), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith("started "):
+                return psutil.Process(int(line.split()[1]))
+        raise AssertionError(f"SGLang cannot be imported:\n{self._log.read_text()[-12_000:]}")
+
+    def close(self):
+        self._process.kill()
+        self._process.communicate()
+
+
+class Server:
+    """Starting does not wait."""
+
+    def __init__(self, launcher, folder, model, *flags, env=None):
+        port = free_port()
+        self._log = folder / f"server-{port}.log"
+        self._log.touch()
+        self._answered_at = None
+        self.url = f"http://127.0.0.1:{port}"
+        self.engine = SglangEngine(self.url, headers=AUTHORISED)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, headers={"Connection": "close"})
+        ports = ("--port", str(port), "--nccl-port", str(free_port()))
+        self._process = launcher.start(self._log, ["--model-path", str(model), *ports, *_FLAGS, *flags], env or {})
+
+    def wait(self):
+        deadline = time.monotonic() + 400
+        while self._process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            with suppress(httpx.TransportError):
+                if self.http.get("/model_info").is_success:
+                    return self
+            time.sleep(0.2)
+        raise AssertionError(f"SGLang did not start:\n{self.log()}")
+
+    def log(self):
+        return self._log.read_text()[-12_000:]
+
+    def close(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self.http.close()
+
+    @property
+    def version(self):
+        return self.http.get("/model_info").raise_for_status().json()["weight_version"]
+
+    def checksums(self):
+        """SGLang's own checksum of each tensor in each worker."""
+        response = self.http.post("/weights_checker", json={"action": "checksum"}, headers=AUTHORISED)
+        assert response.is_success, response.text + self.log()
+        return [rank["checksums"] for rank in response.json()["ranks"]]
+
+    def request(self, tokens=4, **more):
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        return {"input_ids": PROMPT, "sampling_params": sampling, **more}
+
+    def answer(self):
+        """The likeliest tokens at each step, with their log-probabilities."""
+        # A cached prompt is rounded otherwise. After an update, though, what is left in the cache must show.
+        if self._answered_at == (version := self.version):
+            self.http.post("/flush_cache?timeout=60", headers=AUTHORISED).raise_for_status()
+        self._answered_at = version
+        try:
+            response = self.http.post("/generate", json=self.request(return_logprob=True, top_logprobs_num=5))
+        except httpx.TransportError as error:
+            raise AssertionError(self.log()) from error
+        assert response.is_success, response.text + self.log()
+        steps = response.json()["meta_info"]["output_top_logprobs"]
+        assert [len(step) for step in steps] == [5] * 4
+        return steps

@@ -1,0 +1,62 @@
+"""What a real SGLang server is refused, with its weights as they were, and what it must still take."""
+
+import pytest
+import torch
+
+from checkpoint_engine import SglangEngine
+from checkpoint_engine.errors import CheckpointEngineError
+from tests.sglang.scene import Scene
+
+LAYER = "model.layers.0"
+DOWN, UP = f"{LAYER}.mlp.down_proj.weight", f"{LAYER}.mlp.up_proj.weight"
+NORM, LATENT = f"{LAYER}.input_layernorm.weight", f"{LAYER}.self_attn.kv_a_proj_with_mqa.weight"
+
+
+def without(tensors, *names):
+    return {name: tensor for name, tensor in tensors.items() if name not in names}
+
+
+@pytest.fixture(scope="module")
+def scene(launcher, tmp_path_factory):
+    with Scene(launcher, tmp_path_factory.mktemp("scene"), "deepseek_v3").running(route="direct") as scene:
+        yield scene
+
+
+def refused(scene, tensors, cause, **options):
+    before = scene.observe(), scene.server.version
+    with pytest.raises(CheckpointEngineError, match=f"(?s){cause}.*is unchanged, and serves"):
+        scene.publish("bad", tensors, **options)
+    return (scene.observe(), scene.server.version) == before
+
+
+FAULTS = {
+    "a wrong shape": (lambda good: good | {NORM: good[NORM][:-1]}, f"fails on '{NORM}'"),
+    "a tensor too large": (lambda good: good | {DOWN: good[DOWN].repeat(1, 2)}, f"'{DOWN}'.* is larger"),
+    "a wrapper's names": (lambda good: {f"module.{name}": t for name, t in good.items()}, "DistributedDataParallel"),
+    "a misnamed tensor": (lambda good: without(good, DOWN) | {f"{LAYER}.mlp.w2.weight": good[DOWN]}, "skips.*mlp.w2"),
+    "half of a fused pair": (lambda good: without(good, LATENT), "fuses.*q_a_proj"),
+    "nothing that it takes": (lambda good: {"value_head.weight": good[NORM]}, "takes nothing"),
+}
+
+
+@pytest.mark.parametrize(("spoil", "cause"), FAULTS.values(), ids=FAULTS)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(scene, spoil, cause):
+    assert refused(scene, spoil(scene.other), cause)
+
+
+def test_parts_of_layers_load_in_place_and_the_rest_is_reported(scene):
+    extra = {"value_head.weight": torch.ones(3)}
+    part = without(scene.other, UP, NORM) | extra
+    assert refused(scene, part, "strict=True", strict=True)
+    report = scene.publish("part", part)
+    assert set(report.missing) == {NORM, f"{LAYER}.mlp.gate_up_proj.weight"}
+    assert report.ignored == tuple(extra)
+    assert scene.observe() != scene.normal
+    scene.publish("back", without(scene.weights, UP, NORM))
+    assert scene.observe() == scene.normal
+
+
+def test_a_wrong_key_is_named(scene):
+    with pytest.raises(CheckpointEngineError, match="401 without its --admin-api-key"):
+        scene.publish("a", scene.other, SglangEngine(scene.server.url, headers={"Authorization": "Bearer other"}))
+    assert scene.observe() == scene.normal
