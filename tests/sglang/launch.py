@@ -30,6 +30,7 @@ class _NoKernels(ModuleType):
 def _make_importable():
     kernels = sys.modules["sgl_kernel"] = _NoKernels("sgl_kernel")
     kernels.__spec__ = ModuleSpec("sgl_kernel", None)
+    kernels.copy_all_layer_kv_cache_cpu = lambda *args: None  # A server with a draft model warms it up.
     torch.cpu._is_amx_tile_supported = lambda: False  # The same choice of kernels on every machine.
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda *args, **kwargs: None  # SGLang would spawn, and import all again.
@@ -50,6 +51,13 @@ def _choose_latent_attention():
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
+def _let_draft_models_start():
+    """They cannot generate without kernels, but they can be loaded."""
+    from sglang.srt.speculative.draft_utils import DraftBackendFactory
+
+    DraftBackendFactory.create_draft_extend_backend = lambda self: None
+
+
 def _serve(log, flags, env):
     os.setsid()
     os.environ.update(env)
@@ -67,6 +75,7 @@ def main():
 
     _bridge_device_ids()
     _choose_latent_attention()
+    _let_draft_models_start()
     for line in sys.stdin:
         server = multiprocessing.Process(target=_serve, kwargs=json.loads(line))
         server.start()

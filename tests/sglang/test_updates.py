@@ -52,6 +52,18 @@ def test_workers_that_take_all(launcher, tmp_path, model, env):
         assert [worker.delivered_bytes for worker in report.workers] == [report.total_bytes] * 2
 
 
+def test_a_draft_model_takes_all_after_the_main_one_has_its_slices(launcher, tmp_path):
+    flags = (
+        *("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", str(tmp_path / "model")),
+        *("--speculative-num-steps", "1", "--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "2"),
+    )
+    with Scene(launcher, tmp_path, "llama", flags=flags, generates=False).running(*DUMMY) as scene:
+        report = scene.publish("a", scene.weights)
+        assert scene.observe() == scene.normal
+        assert any(name.startswith("draft.") for name in scene.normal[0][0])
+        assert [round(worker.delivered_bytes / report.total_bytes, 1) for worker in report.workers] == [0.5, 0.5, 1, 1]
+
+
 def test_a_load_that_fails_midway_is_undone(launcher, tmp_path):
     with Scene(launcher, tmp_path, "llama").running(*DUMMY, env={"PS_SGLANG_TRACE": "0"}) as scene:
         version = scene.publish("good", scene.weights).version
