@@ -2,14 +2,15 @@
 
 import os
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
-from checkpoint_engine.engines.vllm.worker import take_update
+from checkpoint_engine.worker import VllmColocateWorkerExtension
 from tests.vllm import kernels
 from tests.vllm.inspector import fingerprints_in_use
 from tests.vllm.servers import ENV
@@ -23,7 +24,8 @@ def _start():
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 
-    import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
+    with suppress(ImportError):
+        import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
     kernels.install()
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
@@ -31,18 +33,38 @@ def _start():
     return parallel_state
 
 
-class Worker:
+def _on_meta(config):
+    from vllm.model_executor.layers.fused_moe import expert_map_manager
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    def real_map(*args, **options):
+        """Loaders look up in it which experts are theirs."""
+        with CPU:
+            return make_map(*args, **options)
+
+    make_map = expert_map_manager.determine_expert_map
+    with (
+        set_default_torch_dtype(config.model_config.dtype),
+        torch.device("meta"),
+        patch.object(expert_map_manager, "determine_expert_map", real_map),
+    ):
+        model = initialize_model(config)
+        record_metadata_for_reloading(model)
+    return model
+
+
+class Worker(VllmColocateWorkerExtension):
     """Worker number `rank` of an engine that is split `tp` or `pp` ways, with its model loaded by vLLM."""
 
     def __init__(self, folder, rank=0, tp=1, pp=1, load="auto", **arguments):
         self._state, self._places = _start(), {"_TP": (rank % tp, tp), "_EP": (rank % tp, tp), "_PP": (rank // tp, pp)}
         from vllm.engine.arg_utils import EngineArgs
         from vllm.model_executor.model_loader import get_model
-        from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-        from vllm.model_executor.model_loader.utils import initialize_model
-        from vllm.utils.torch_utils import set_default_torch_dtype
 
-        self.config = EngineArgs(
+        self.rank, self.device, self.model_runner = 0, CPU, SimpleNamespace(get_model=lambda: self.model)
+        self.vllm_config = EngineArgs(
             str(folder),
             load_format="dummy" if load == "meta" else load,
             tensor_parallel_size=tp,
@@ -54,12 +76,7 @@ class Worker:
             **arguments,
         ).create_engine_config()
         with self.posing():
-            if load != "meta":
-                self.model = get_model(vllm_config=self.config)
-                return
-            with set_default_torch_dtype(self.config.model_config.dtype), torch.device("meta"):
-                self.model = initialize_model(self.config)
-                record_metadata_for_reloading(self.model)
+            self.model = _on_meta(self.vllm_config) if load == "meta" else get_model(vllm_config=self.vllm_config)
 
     @contextmanager
     def posing(self):
@@ -71,13 +88,20 @@ class Worker:
                 group = object.__new__(type(alone))
                 vars(group).update(vars(alone), rank=rank, rank_in_group=rank, world_size=size, ranks=[*range(size)])
                 stack.enter_context(patch.object(self._state, name, group))
-            stack.enter_context(set_current_vllm_config(self.config))
+            stack.enter_context(set_current_vllm_config(self.vllm_config))
             yield
 
     def req_func(self, paths):
-        addresses = {str(number): paths[0][1] for number in range(self.config.parallel_config.world_size)}
+        addresses = {str(number): paths[0][1] for number in range(self.vllm_config.parallel_config.world_size)}
         with self.posing():
-            take_update(addresses, self.config, 0, CPU, self.model, None)
+            self.update_weights_from_ipc(addresses)
+
+    def sleep(self, level=1):
+        for parameter in self.model.parameters() if level == 2 else ():
+            parameter.data.zero_()
+
+    def wake_up(self, tags=None):
+        pass
 
     def weights(self):
         return fingerprints_in_use(self.model)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.jobs import bucket_setting
-from tests.vllm import tiny
+from tests.vllm import large, tiny
 from tests.vllm.in_process import Worker
 
 
@@ -18,16 +18,15 @@ def share_of_a_normal_load(ps, folder, tensors, **place):
     """Two updates: the second goes straight into the parameters where it can."""
     expected, worker = Worker(folder, **place).weights(), Worker(folder, load="dummy", **place)
     for step in range(2):
-        ps.publish(f"other {step}", {name: (t.float() * 2).to(t.dtype) for name, t in tensors.items()}, worker.req_func)
+        ps.publish(f"other {step}", {name: (t.float() / 2).to(t.dtype) for name, t in tensors.items()}, worker.req_func)
         assert worker.weights() != expected
         report = ps.publish(f"step {step}", tensors, worker.req_func, verify=True, strict=True)
         assert worker.weights() == expected
-    print(f"{report.delivered_bytes / report.total_bytes:.1%}")
     return report.delivered_bytes / report.total_bytes
 
 
 # Some loaders rearrange fused tensors by copying them, and so get them whole. The rest is replicated.
-MOST = {"falcon": 0.65, "gpt2": 0.6, "opt": 0.6, "deepseek_v3": 0.62, "qwen2_vl": 0.62, "mamba": 0.6}
+MOST = {"falcon": 0.65, "gpt2": 0.6, "opt": 0.6, "deepseek_v3": 0.62, "idefics3": 0.62, "mamba": 0.6}
 
 
 @pytest.mark.parametrize("kind", tiny.CONFIGS)
@@ -44,7 +43,26 @@ def test_both_forms_of_experts(ps, tmp_path, fused, expert_parallel):
     assert share_of_a_normal_load(ps, tmp_path, tensors, tp=2, enable_expert_parallel=expert_parallel) <= 0.52
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_block_fp8(ps, tmp_path, kind):
+    tensors = tiny.in_fp8(tiny.write_fp8(tmp_path, kind))
+    assert share_of_a_normal_load(ps, tmp_path, tensors, rank=1, tp=2) <= 0.52
+
+
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_pipelines_stage_with_a_tied_head(ps, tmp_path, stage):
     tensors = tiny.write(tmp_path, "qwen2")
     assert share_of_a_normal_load(ps, tmp_path, tensors, rank=stage, pp=2) <= 0.6
+
+
+@pytest.mark.parametrize(
+    ("model", "place", "least", "most"),
+    [
+        (large.LLAMA, {"tp": 8}, 0.125, 0.13),
+        (large.QWEN, {"tp": 8}, 0.125, 0.13),
+        (large.DEEPSEEK, {"tp": 16, "enable_expert_parallel": True}, 0.0625, 0.07),
+    ],
+)
+def test_a_workers_share_of_a_large_model(tmp_path, model, place, least, most):
+    layers = model.config.get("first_k_dense_replace", 0) + 1
+    assert least <= large.share(model, large.traced(tmp_path, model, layers, rank=3, **place)) <= most
