@@ -60,8 +60,10 @@ class NeedsMemory(Model):
 def update(ps, model, module):
     """As SGLang's hook does, if the post-hook's `module` is one of its own. Returns the report."""
     config = SimpleNamespace(load_format="dummy")
-    runner = dict(model=model, load_config=config, is_draft_worker=False, eplb_manager=None, enable_elastic_ep=False)
-    self = SimpleNamespace(model_runner=SimpleNamespace(**runner), hooks=0)
+    runner = SimpleNamespace(
+        model=model, load_config=config, is_draft_worker=False, eplb_manager=None, enable_elastic_ep=False
+    )
+    self = SimpleNamespace(model_runner=runner, hooks=0)
 
     def post_hook():
         self.hooks += 1

@@ -1,4 +1,4 @@
-"""What a real SGLang server is refused, with its weights as they were, and what it must still take."""
+"""Checkpoints that are refused with SGLang's weights unchanged, and partial ones that it must still take."""
 
 import pytest
 import torch
