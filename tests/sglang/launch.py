@@ -1,6 +1,6 @@
 """Start real SGLang servers on the CPU: one for each line of standard input, forked after the long imports.
 
-The official wheels are for GPUs, so a few things are bridged here. None of them touches the loading of weights.
+The official wheels are for GPUs, so a few things are bridged here. None of them changes SGLang's loaders.
 """
 
 import json

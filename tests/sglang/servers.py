@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -36,14 +37,14 @@ _FLAGS = (
 
 
 class Launcher:
-    """The process that servers fork from. It keeps its log and SGLang's caches in `folder`."""
+    """The process that servers fork from. It keeps its log, and SGLang's caches and sockets, in `folder`."""
 
     def __init__(self, folder):
         self._log = folder / "log"
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "tests.sglang.launch"],
-                env={**os.environ, **_ENV, "SGLANG_CACHE_DIR": str(folder)},
+                env={**os.environ, **_ENV, "SGLANG_CACHE_DIR": str(folder), "TMPDIR": str(folder)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -90,8 +91,16 @@ class Server:
         return self._log.read_text()[-12_000:]
 
     def close(self):
+        """Killing is quick, but leaves the shared memory that its processes have mapped to be removed here."""
+        mapped = set()
+        with suppress(psutil.NoSuchProcess):
+            for process in [self._process, *self._process.children(recursive=True)]:
+                mapped.update(region.path for region in process.memory_maps())
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        for path in mapped:
+            if path.startswith("/dev/shm/sgl"):
+                Path(path).unlink(missing_ok=True)
         self.http.close()
 
     @property
