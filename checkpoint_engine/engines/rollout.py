@@ -165,7 +165,9 @@ class Rollouts:
                     troubles |= fleet.tell(call, labels, lambda _, engine: engine.status(call.timeout_s))
                     troubles |= fleet.tell(call, sound(), lambda _, e: e.set_version(INCOMPLETE, call.timeout_s))
                 if sound():
-                    self._send(fleet, sound(), gathered, replace(options, only=previous.only, rollback=True))
+                    self._send(
+                        fleet, sound(), gathered, replace(options, only=previous.only, strict=False, rollback=True)
+                    )
             with self._cluster.call("restore", options.timeout) as call:
                 troubles |= _seal(call, fleet, sound(), version, flush=previous is not None)
                 troubles |= _resume(call, fleet, sound())

@@ -8,6 +8,7 @@ from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.errors import MismatchError
 
+CPU = torch.device("cpu")
 SOURCE = torch.randn(8, 6, generator=torch.Generator().manual_seed(0))
 
 
@@ -59,7 +60,7 @@ def test_plain_copies_are_replayed_from_slices(loader, elements):
     expected.load_weights([("w", SOURCE)])
     trace = traced(model)
     assert (model.weight == 7).all()
-    replay, sent = Replay(trace, Replayer(torch.device("cpu")), {"": model}, None), 0
+    replay, sent = Replay(trace, Replayer(CPU), {"": model}, None), 0
     for _, region in trace.regions:
         part = SOURCE[tuple(slice(start, start + size) for start, size in zip(*region, strict=True))].contiguous()
         replay.load(trace.moves["w", region], part)
@@ -76,6 +77,7 @@ def test_plain_copies_are_replayed_from_slices(loader, elements):
         lambda into, tensor: into.fill_(tensor[0, 0].item()),
         lambda into, tensor: into.copy_(tensor[torch.tensor([3, 1, 2, 0])]),
         lambda into, tensor: into.copy_(tensor[:4])[0].copy_(tensor[7]),
+        lambda into, tensor: into.copy_(tensor[:4]).zero_(),
     ],
 )
 def test_anything_else_goes_whole_to_the_loader(loader):
@@ -84,6 +86,36 @@ def test_anything_else_goes_whole_to_the_loader(loader):
     assert (list(trace.for_loader), trace.moves) == (["w"], {})
     assert [region.size for _, region in trace.regions] == [SOURCE.shape]
     assert (model.weight == 7).all()
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_staging_is_skipped_only_if_the_engine_keeps_none_of_it(keeps):
+    """vLLM's expert kernels keep the very scales that they were last given."""
+    model, replayer, kept, calls = Model(lambda into, tensor: into.copy_(tensor[:4])), Replayer(CPU), [], []
+
+    def process(layer, tensors):
+        calls.append(layer.weight.copy_(tensors["weight"]))
+        kept[:] = [tensors["weight"]] * keeps
+
+    trace = traced(model)
+    for step in range(3):
+        Replay(trace, replayer, {"": model}, process).load(*trace.moves.values(), SOURCE[:4] + step)
+        assert all(torch.equal(in_use, SOURCE[:4] + step) for in_use in (model.weight, *kept))
+    assert len(calls) == (3 if keeps else 1)
+
+
+def test_tensors_that_the_loader_combines_reach_it_together():
+    def load_weights(weights):
+        model.weight.copy_(torch.cat([-tensor for _, tensor in weights]))
+
+    model = Model(None)
+    model.load_weights = load_weights
+    offered = [Offered(number, name, (2, 6), SOURCE.dtype) for number, name in enumerate(["old", "new"])]
+    trace = Trace.of(dry_run(model, offered), offered, lambda target: True, set())
+    replay, ring = Replay(trace, Replayer(CPU), {"": model}, None), SOURCE[:2].clone()
+    assert (replay.for_loader([("old", ring)]), replay.unfinished) == ([], ["old"])
+    model.load_weights(replay.for_loader([("new", ring.copy_(SOURCE[2:4]))]))
+    assert torch.equal(model.weight, -SOURCE[:4])
 
 
 def test_a_copy_that_would_fail_names_the_tensor():

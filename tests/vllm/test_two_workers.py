@@ -114,6 +114,13 @@ def test_without_a_snapshot_it_answers_as_after_a_normal_load(scene):
     assert scene.server.answer() == scene.a
 
 
+def test_a_strict_update_is_rolled_back_to_one_that_was_not(dense):
+    dense.ranks.publish(A, dense.server)
+    dense.ranks.publish(A, dense.server, lambda tensors: {n: t for n, t in tensors.items() if "layers.1." not in n})
+    assert "was restored to" in str(dense.ranks.error(B, dense.server, fails_at=1, strict=True))
+    assert dense.server.answer() == dense.a
+
+
 def test_a_version_that_lacks_a_written_tensor_is_not_restored(dense):
     server, name = dense.server, "model.layers.0.input_layernorm.weight"
     dense.ranks.publish(A, server, lambda tensors: {other: t for other, t in tensors.items() if other != name})

@@ -18,11 +18,10 @@ from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.engines.sglang.study import Study, study
-from checkpoint_engine.engines.tracing.dry_run import Offered
+from checkpoint_engine.engines.tracing.dry_run import offered_of
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
-from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want
@@ -98,11 +97,7 @@ class _Update:
         return Choice(want, needs)
 
     def _study(self, catalogue: Catalogue, selected: Ints | None) -> tuple[Study, Want]:
-        numbers, codes = range(len(catalogue)) if selected is None else selected.tolist(), catalogue.dtype.tolist()
-        if unknown := {codes[number] for number in numbers} - dtypes.TORCH.keys():
-            raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[min(unknown)]}")
-        offered = [Offered(n, catalogue.names[n], catalogue.shapes[n], dtypes.TORCH[codes[n]]) for n in numbers]
-        found = study(self._model, offered, may_slice=not self._experts_move)
+        found = study(self._model, offered_of(catalogue, selected), may_slice=not self._experts_move)
         return found, Want.of_regions(catalogue, found.trace.regions)
 
     def _require_real(self, missing: list[str]) -> None:
@@ -122,8 +117,8 @@ class _Update:
             else:
                 region = Region(tuple(start[: tensor.ndim]), tuple(tensor.shape))
                 self._replay.load(self._trace.moves[name, region], tensor)
-        if for_loader:
-            self._model.load_weights(for_loader)
+        if ready := self._replay.for_loader(for_loader):
+            self._model.load_weights(ready)
 
     def finish(self) -> None:
         if unfinished := self._replay.unfinished:

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.engines.tracing.recorder import NeedsValues, Recorder, Target
 from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.catalogue import Catalogue
 
 _MOST_REFUSALS = 5
 
@@ -24,6 +27,14 @@ class Offered(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+def offered_of(catalogue: Catalogue, selected: Ints | None) -> list[Offered]:
+    """All of a checkpoint's tensors, or those that `only=` has selected."""
+    numbers, codes = range(len(catalogue)) if selected is None else selected.tolist(), catalogue.dtype.tolist()
+    if unknown := {codes[number] for number in numbers} - dtypes.TORCH.keys():
+        raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[min(unknown)]}")
+    return [Offered(n, catalogue.names[n], catalogue.shapes[n], dtypes.TORCH[codes[n]]) for n in numbers]
 
 
 class Loadable(Protocol):

@@ -62,11 +62,13 @@ class Recorder(TorchDispatchMode):
         self.written: defaultdict[Target, set[Strided]] = defaultdict(set)  # In any way.
         self.computed_from: set[int] = set()  # Tensors that were used in other ways than a plain copy.
         self.computed_layers: set[str] = set()  # Likewise, layers.
+        self.combined: set[frozenset[int]] = set()  # Tensors that go into one result.
         self.reads_of_arguments: Counter[tuple[int, Strided, str]] = Counter()  # See `loader_call`.
         self.has_values = False  # Whether the loader is at a tensor that has made-up values.
         self._targets = targets
         self._target_of = {tensor.untyped_storage(): target for target, tensor in targets.items() if tensor.numel()}
         self._sources: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
+        self._inputs: WeakKeyDictionary[UntypedStorage, frozenset[int]] = WeakKeyDictionary()  # Of results.
         self._temporaries: WeakSet[UntypedStorage] = WeakSet()
 
     def stand_in(self, tensor: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -97,6 +99,8 @@ class Recorder(TorchDispatchMode):
         if func in _DUPLICATING and (duplicate := self._duplicate(args[0], kwargs.get("dtype"))) is not None:
             return duplicate
         if func in _ZEROING and not (self.has_values or any(args[1:])) and (place := self._place_of(args[0])):
+            if place[1] in self.written[place[0]]:  # A replay would zero it first.
+                self.computed_layers.add(place[0].layer)
             self.zeroed.append(place)
             self.written[place[0]].add(place[1])
             return args[0]
@@ -144,12 +148,16 @@ class Recorder(TorchDispatchMode):
 
     def _compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Any other operator. It runs unless it would write to something that was there before the trace."""
-        given = _tensors(args, kwargs)
+        given, inputs = _tensors(args, kwargs), frozenset[int]()
         for tensor in given:
+            inputs |= self._inputs.get(tensor.untyped_storage(), frozenset())
             if (source := self._sources.get(tensor.untyped_storage())) is not None:
-                self.computed_from.add(source.tensor)
+                inputs |= {source.tensor}
             elif (target := self._target_of.get(tensor.untyped_storage())) and _is_weight(self._targets[target]):
                 self.computed_layers.add(target.layer)
+        self.computed_from |= inputs
+        if len(inputs) > 1:
+            self.combined.add(inputs)
         if func is _aten._local_scalar_dense.default and args[0].is_meta:
             raise NeedsValues
         changed = _tensors([pick(args, kwargs) for pick in _written_arguments(func)])
@@ -163,6 +171,8 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         old = [tensor.untyped_storage() for tensor in given]
         for made in _tensors(result):
+            if inputs and made.untyped_storage() not in self._target_of:
+                self._inputs[made.untyped_storage()] = inputs
             if not made.is_meta and made.untyped_storage() not in old:
                 self._temporaries.add(made.untyped_storage())
         return result

@@ -2,12 +2,12 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,12 +23,12 @@ class Replayer:
     """Outlives updates: it keeps the staging memory, and learns which layers need none.
 
     A layer is first loaded into staging memory and processed by the engine. If that did nothing but copy each tensor
-    into its parameter, later updates copy straight into the parameters.
+    into its parameter, and kept none of them, later updates copy straight into the parameters.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.examined: set[str] = set()  # Layers.
-        self.in_place: set[str] = set()
+    def __init__(self, device: torch.device, always_staged: Iterable[str] = ()) -> None:
+        self.examined = set(always_staged)  # Layers.
+        self.only_copied: dict[str, list[weakref.ref[UntypedStorage]]] = {}  # With the staging memory of that time.
         self._device = device
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)  # Host memory, by size.
 
@@ -56,10 +56,11 @@ class Replay:
         self._left = {name: layer.moves for name, layer in trace.replayed.items()}
         self._open: dict[str, dict[str, Tensor]] = {}
         self._live = {name: _own_tensors(layers[name]) for name in trace.replayed}  # Before any goes to meta.
+        self._waiting: dict[str, Tensor] = {}
 
     @property
     def unfinished(self) -> list[str]:
-        return list(self._left)
+        return [*self._left, *self._waiting]
 
     def load(self, moves: Sequence[Move], region: Tensor) -> None:
         for move in moves:
@@ -69,6 +70,13 @@ class Replay:
             if not self._left[name]:
                 del self._left[name]
                 self._end(name)
+
+    def for_loader(self, weights: Sequence[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+        """Of borrowed tensors, those that the loader can have now. One that it combines with others waits for them."""
+        present, earlier = self._waiting | dict(weights), self._waiting
+        early = {name for name in present if not self._trace.partners.get(name, set()) <= present.keys()}
+        self._waiting = {name: earlier[name] if name in earlier else present[name].clone() for name in early}
+        return [(name, tensor) for name, tensor in present.items() if name not in early]
 
     def _begin(self, name: str) -> dict[str, Tensor]:
         traced, live = self._trace.replayed[name], self._live[name]
@@ -98,7 +106,7 @@ class Replay:
             self._process(self._layers[name], staged)
         self._replayer.examined.add(name)
         if watch.copied >= {attribute for attribute in staged if staged[attribute].numel()} and not watch.other_use:
-            self._replayer.in_place.add(name)
+            self._replayer.only_copied[name] = [weakref.ref(tensor.untyped_storage()) for tensor in staged.values()]
 
 
 class _OnlyCopies(TorchDispatchMode):
@@ -127,7 +135,10 @@ class _OnlyCopies(TorchDispatchMode):
 
 def _in_place(name: str, layer: Replayed, replayer: Replayer) -> bool:
     """Padding is zeroed in staging memory, so a layer that has some goes through it every time."""
-    return name in replayer.in_place and layer.written <= layer.filled
+    staging = replayer.only_copied.get(name)
+    if staging is not None and any(storage() is not None for storage in staging):  # A kernel reads that memory.
+        del replayer.only_copied[name]
+    return name in replayer.only_copied and layer.written <= layer.filled
 
 
 def _own_tensors(layer: Module) -> dict[str, Tensor]:

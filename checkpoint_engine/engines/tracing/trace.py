@@ -51,6 +51,7 @@ class Trace:
     replayed: dict[str, Replayed]
     for_loader: dict[str, Region]  # Tensors that go whole, to the loader itself.
     loader_layers: set[str] | None  # Those that it fills. None if that is not known.
+    partners: dict[str, set[str]] = field(default_factory=dict)  # Tensors that it must have in one call.
 
     @classmethod
     def all_whole(cls, offered: Sequence[Offered]) -> "Trace":
@@ -81,7 +82,8 @@ class Trace:
                 all_of_it = part == (region.size, dense_strides(region.size), 0)
                 moves[name, region].append(Move(target, into, None if all_of_it else part, source.bits, source.cast))
                 counts[target.layer] += 1
-        return cls(regions, dict(moves), _replayed(recording, counts), for_loader.for_loader, layers - ignored)
+        replayed, partners = _replayed(recording, counts), _partners(recording, offered)
+        return cls(regions, dict(moves), replayed, for_loader.for_loader, layers - ignored, partners)
 
 
 def _opaque(
@@ -109,6 +111,14 @@ def _opaque(
         tensors |= {number for number in bundle if bundle[number] in bundles}
         layers.update(*(layers_of.get(number, ()) for number in tensors))
     return tensors, layers
+
+
+def _partners(recording: Recording, offered: Sequence[Offered]) -> dict[str, set[str]]:
+    names, partners = {tensor.number: tensor.name for tensor in offered}, dict[str, set[str]]()
+    for numbers in recording.recorder.combined:
+        group = {name for number in numbers for name in partners.get(names[number], [names[number]])}
+        partners.update(dict.fromkeys(group, group))
+    return partners
 
 
 def _replayed(recording: Recording, moves: Mapping[str, int]) -> dict[str, Replayed]:

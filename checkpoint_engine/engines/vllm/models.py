@@ -10,13 +10,12 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.views import Weights
-from checkpoint_engine.engines.tracing.dry_run import Offered
+from checkpoint_engine.engines.tracing.dry_run import offered_of
 from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, device_of
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.engines.vllm.reload import Reload
 from checkpoint_engine.engines.vllm.study import ModelState, Study, study
-from checkpoint_engine.errors import MismatchError, UsageError
-from checkpoint_engine.layout import dtypes
+from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want
@@ -85,14 +84,9 @@ class Models:
         return Choice(studied.want, needs)
 
     def _study(self, catalogue: Catalogue, selected: Ints | None) -> _Studied:
-        numbers = range(len(catalogue)) if selected is None else selected.tolist()
-        codes, main, drafts = catalogue.dtype.tolist(), list[Offered](), list[Offered]()
-        for number in numbers:
-            name = catalogue.names[number]
-            if codes[number] not in dtypes.TORCH:
-                raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[codes[number]]}")
-            tensor = Offered(number, name.removeprefix(DRAFT), catalogue.shapes[number], dtypes.TORCH[codes[number]])
-            (drafts if name.startswith(DRAFT) else main).append(tensor)
+        offered = offered_of(catalogue, selected)
+        main = [tensor for tensor in offered if not tensor.name.startswith(DRAFT)]
+        drafts = [t._replace(name=t.name.removeprefix(DRAFT)) for t in offered if t.name.startswith(DRAFT)]
         studies = []
         for model in self._models:
             from_main = model is self._target or (self._draft_shares_checkpoint and not drafts)

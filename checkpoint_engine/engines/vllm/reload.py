@@ -35,7 +35,8 @@ class Reload:
         """The tensors are borrowed. Regions that the trace does not ask for are another model's."""
         moves, for_loader = self._trace.moves, self._trace.for_loader
         plain = [(listed, tensor) for name, region, tensor in regions if (listed := moves.get((name, region)))]
-        weights = [(name, tensor) for name, region, tensor in regions if for_loader.get(name) == region]
+        whole = [(name, tensor) for name, region, tensor in regions if for_loader.get(name) == region]
+        weights = self._replay.for_loader(whole)
         if (plain or weights) and not self._begun:
             self._begin()
         for listed, tensor in plain:

@@ -36,8 +36,9 @@ class Study(NamedTuple):
 class ModelState:
     """Kept for as long as its model lives."""
 
-    def __init__(self, config: Any, device: torch.device) -> None:
-        self.replayer = Replayer(device)
+    def __init__(self, model: Module, config: Any, device: torch.device) -> None:
+        # Processing a quantised layer may launch kernels that torch does not see, or keep its scales.
+        self.replayer = Replayer(device, (name for name, layer in model.named_modules() if _is_quantised(layer)))
         self.studies: Recent[str, Any] = Recent()
         self.dummy = config.load_config.load_format == "dummy"  # Until its first whole update.
         self._kept_in_sleep: Sequence[str] = getattr(config.model_config, "sleep_preserve_parameter_names", None) or ()
@@ -45,7 +46,7 @@ class ModelState:
     @classmethod
     def of(cls, model: Module, config: Any, device: torch.device) -> "ModelState":
         if model not in _states:
-            _states[model] = cls(config, device)
+            _states[model] = cls(model, config, device)
         return _states[model]
 
     def require_real(self, model: Module, names: list[str], discarded: bool) -> None:
