@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.errors import SourceError
+from checkpoint_engine.sources.strided import interleaved
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -76,6 +77,10 @@ def shards_of(name: str, value: Any) -> Shards:
         if (coordinate := value.device_mesh.get_coordinate()) is None:
             return Shards([])
         replicas = _replicas(value, coordinate)
+        with torch.no_grad():
+            if regions := interleaved(name, value, coordinate):
+                local = value.to_local()
+                return Shards([Piece(local[held.slices], start, value.shape) for held, start in regions], replicas)
     with torch.no_grad():
         pieces = [
             Piece.of_chunk(
