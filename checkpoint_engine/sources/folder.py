@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable
 from itertools import compress
 from pathlib import Path, PureWindowsPath
@@ -10,28 +9,28 @@ from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import SourceError, VerificationError, name_some
-from checkpoint_engine.formats.saved import INDEX, KEY, WORK, Saved
+from checkpoint_engine.formats.saved import INDEX, KEY, Saved
 from checkpoint_engine.layout.shares import deal_runs
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.safetensors_file import MAX_HEADER_BYTES
 from checkpoint_engine.sources.stored import Index, Stored
 
-_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+
+def index_files(paths: list[Path], index_file: Callable[[Path], Index]) -> Index:
+    """The tensors of a folder that has no index."""
+    files = [index_file(path) for path in paths]
+    outline = {key: node for file in files for key, node in file.outline.items()}
+    return Index([tensor for file in files for tensor in file.tensors], outline=outline, version=files[0].version)
 
 
-def index_folder(folder: Path, index_file: Callable[[Path], Index]) -> Index:
-    """The tensors that the folder's index lists or, without one, those of all its weights' files."""
-    index = _find_index(folder)
-    if index is None:
-        files = [index_file(path) for path in _unlisted_files(folder)]
-        outline = {key: node for file in files for key, node in file.outline.items()}
-        return Index([tensor for file in files for tensor in file.tensors], outline=outline, version=files[0].version)
-    document = read_json(index)
+def index_listed(index: Path, document: Any, index_file: Callable[[Path], Index]) -> Index:
+    """The tensors that a folder's index lists."""
+    folder = index.parent
     saved = Saved.within(document, index)
     if saved and saved.base is not None:
         raise without_base(folder, saved)
     tensors, unlisted = [], 0
-    shards = {} if saved and document.get("weight_map") == {} else _weight_map(document, index)
+    shards = {} if saved and document.get("weight_map") == {} else weight_map(document, index)
     for shard, names in sorted(shards.items()):
         if not (folder / shard).exists():
             raise SourceError(f"{folder / shard} is missing, but {index.name} lists it")
@@ -103,49 +102,13 @@ def share(tensors: list[Stored], position: int, count: int) -> list[Stored]:
     return list(compress(tensors, holders == position))
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    # macOS leaves a "._" twin beside each file that it copies.
-    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
-
-
-def _find_index(folder: Path) -> Path | None:
-    if os.path.lexists(folder / INDEX):
-        return folder / INDEX
-    indexes = _visible(folder, "*.safetensors.index.json")
-    if (folder / "model.safetensors").exists():
-        return None
-    if len(indexes) > 1:
-        raise SourceError(f"{folder} has several indexes ({name_some([p.name for p in indexes])}): name the files")
-    if not indexes and not _visible(folder, "*.safetensors"):
-        indexes = _visible(folder, "pytorch_model.bin.index.json")
-    return indexes[0] if indexes else None
-
-
-def _unlisted_files(folder: Path) -> list[Path]:
-    if _visible(folder, "*.safetensors") and any(folder.glob(f"{WORK}*")):
-        raise SourceError(f"{folder} holds only what an unfinished save left")
-    paths = _visible(folder, "*.safetensors") or _visible(folder, "pytorch_model.bin")
-    if not paths:
-        raise SourceError(f"{folder} holds no safetensors files, nor a checkpoint of DCP or of torch.save")
-    if any(path.name.startswith("model") for path in paths):  # Mistral ships each model twice, under other names.
-        paths = [path for path in paths if not path.name.startswith("consolidated")]
-    series: dict[tuple[str, int], int] = {}
-    for match in filter(None, (_SHARD.fullmatch(path.name) for path in paths)):
-        key = (match[1], int(match[3]))
-        series[key] = series.get(key, 0) + 1
-    for (stem, total), found in series.items():
-        if found < total:
-            raise SourceError(f"{folder} has only {found} of the {total} shards named {stem}-*-of-*.safetensors")
-    return paths
-
-
-def _weight_map(document: Any, index: Path) -> dict[str, set[str]]:
+def weight_map(document: Any, index: Path) -> dict[str, set[str]]:
     """The names in each shard."""
-    weight_map = document.get("weight_map") if isinstance(document, dict) else None
-    if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
+    mapping = document.get("weight_map") if isinstance(document, dict) else None
+    if not mapping or not isinstance(mapping, dict) or not all(isinstance(v, str) for v in mapping.values()):
         raise SourceError(f"{index}: needs a 'weight_map' from tensor names to file names")
     listed: dict[str, set[str]] = {}
-    for name, shard in weight_map.items():
+    for name, shard in mapping.items():
         listed.setdefault(shard, set()).add(name)
     shards: dict[str, set[str]] = {}
     for shard, names in listed.items():

@@ -36,7 +36,7 @@ class Reader:
             self.path, self.index = indexed[0]
             for stored in self.index.tensors:
                 known = self.pieces.setdefault(stored.name, [])
-                if known and (known[0].kind[:2] != stored.kind[:2] or (stored.fill is None and stored.nbytes)):
+                if known and _clash(known[0], stored):
                     raise SourceError(f"tensor {stored.name!r} is in both {known[0].file.path} and {stored.file.path}")
                 known.append(stored)
         except BaseException:
@@ -76,6 +76,14 @@ class Reader:
     def close(self) -> None:
         for file in self.files:
             file.close()
+
+
+def _clash(first: Stored, later: Stored) -> bool:
+    """Whether two pieces under one name cannot both be parts of one tensor."""
+    if first.kind[:2] != later.kind[:2]:
+        return True
+    whole = any(piece.kind.size == piece.kind.shape for piece in (first, later))
+    return later.fill is None and bool(first.nbytes and later.nbytes) and (whole or first.kind == later.kind)
 
 
 def _existing(paths: Paths) -> list[Path]:

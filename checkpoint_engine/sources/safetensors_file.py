@@ -7,7 +7,7 @@ from math import prod
 from operator import index
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
 from checkpoint_engine.errors import SourceError, VerificationError
@@ -28,6 +28,14 @@ class _Described(TypedDict):
     dtype: str
     shape: Annotated[tuple[_Count, ...], Field(max_length=MAX_DIMS)]
     data_offsets: tuple[_Count, _Count]
+
+
+class _Place(TypedDict):
+    saved_offsets: tuple[_Count, ...]
+
+
+_DCP_OFFSETS = "DCP_SHARDING_INFO"
+_OFFSETS = TypeAdapter(dict[str, _Place])
 
 
 class _Header(BaseModel):
@@ -120,7 +128,18 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
     if data_at + end != file.nbytes:
         trouble = "truncated" if data_at + end > file.nbytes else "trailing bytes"
         raise _Malformed(f"{trouble}: its header describes {data_at + end:,} bytes, but it has {file.nbytes:,}")
+    if _DCP_OFFSETS in metadata:
+        offsets = _OFFSETS.validate_json(metadata[_DCP_OFFSETS])
+        tensors = [_placed(stored, offsets[stored.name]) if stored.name in offsets else stored for stored in tensors]
     return Index(tensors, version=metadata.get(f"{KEY}.version"))
+
+
+def _placed(stored: Stored, place: _Place) -> Stored:
+    """A shard that DCP wrote, in the smallest tensor that has room for it."""
+    start, size = place["saved_offsets"], stored.kind.size
+    if len(start) != len(size):
+        raise _Malformed(f"tensor {stored.name!r} has shape {list(size)}, but lies at {list(start)}")
+    return stored._replace(kind=stored.kind._replace(shape=Region(start, size).stop, start=start), placed=True)
 
 
 def _kind(name: str, dtype: str, shape: tuple[int, ...]) -> Kind:

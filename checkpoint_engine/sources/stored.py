@@ -110,6 +110,7 @@ class Stored(NamedTuple):
     fill: Callable[[Tensor, tuple[int, ...]], object] | None = None  # From the region that starts there in the piece.
     digests: Callable[[], list[SavedDigest]] | None = None  # If `save` wrote it. Their regions tile it.
     chain: "tuple[Rebuilder, str] | None" = None  # If it is made from a base and deltas: those, and its name in them.
+    placed: bool = False  # Whether its file says that it is a shard, and where it lies.
 
     @property
     def region(self) -> Region:

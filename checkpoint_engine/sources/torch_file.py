@@ -65,7 +65,9 @@ def index_state(state: Mapping[Any, Any], file: OpenFile) -> Index:
         if isinstance(value, Chunks):
             tensors[name] = [stored._replace(name=name) for stored in value.stored]
         elif is_sharded(value):
-            tensors[name] = [_stored(name, piece, file) for piece in shards_of(name, value).pieces]
+            tensors[name] = [
+                _stored(name, piece, file)._replace(placed=True) for piece in shards_of(name, value).pieces
+            ]
         elif value.is_meta or value.is_nested or value.layout is not torch.strided:
             raise SourceError(f"tensor {name!r} is sparse, nested or without data")
         else:
