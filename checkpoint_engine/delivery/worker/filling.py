@@ -1,6 +1,6 @@
-"""Fill a module's or a state dict's own tensors in place."""
+"""Fill a module or a state dict in place, so that it ends as after `load_state_dict`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,13 +9,21 @@ from torch import Tensor
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
+from checkpoint_engine.delivery.worker.target import ModuleTarget, Target, is_wrapper, same_values, tensors_of
+from checkpoint_engine.delivery.worker.ties import Ties, identity
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want
-from checkpoint_engine.sources.shards import Piece, Shards, is_sharded, shards_of
+from checkpoint_engine.sources.shards import Shards
+
+_Write = tuple[str, Tensor, Tensor]  # A name, its place in the target, and the new value.
+_STALE = (
+    ". If the model has no use for them, as with the stale buffers of older checkpoints, pass strict=False to "
+    "receive_into, or drop them with rename= when you publish or register"
+)
 
 
 class Filler:
@@ -26,35 +34,41 @@ class Filler:
             raise UsageError(f"weights go into a module or a state dict, not a {type(target).__name__}")
         self.missing: list[str] = []
         self.unexpected: list[str] = []
-        self._target = target
+        self._given = target
         self._strict = strict
+        self._target = Target({})
+        self._ties = Ties(())
         self._whole: dict[str, Tensor] = {}
         self._parts: dict[str, dict[Region, list[Tensor]]] = {}
+        self._takes_dense: dict[object, bool] = {}  # For each form of wrapper.
+        self._regions_due = 0
+        self._unloadable: set[str] = set()
+        self._checks_due = 0  # Regions of those. Until all have come unchanged, every write is held back.
+        self._held_back: list[_Write] = []
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
         """Raises, before anything is written, unless the checkpoint fits."""
-        state = self._target.state_dict() if isinstance(self._target, torch.nn.Module) else self._target
-        state = {name: Shards(list(value)) if _is_pieces(value) else value for name, value in state.items()}
-        state = {name: value for name, value in state.items() if isinstance(value, Tensor) or is_sharded(value)}
+        given = self._given
+        target = self._target = ModuleTarget(given) if isinstance(given, torch.nn.Module) else Target(given)
         unfit = []
         names, shapes, codes = catalogue.names, catalogue.shapes, catalogue.dtype.tolist()
         for number in range(len(names)) if selected is None else selected.tolist():
-            name = names[number]
-            if (value := state.get(name)) is None:
+            name, shape, dtype = names[number], shapes[number], dtypes.TORCH.get(codes[number])
+            if (entry := target.entry_for(name, shape, dtype)) is None:
                 self.unexpected.append(name)
-            elif trouble := self._take(name, value, shapes[number], dtypes.TORCH.get(codes[number])):
+            elif trouble := self._take(name, entry, shape, dtype):
                 unfit.append(f"{name!r} {trouble}")
-        if selected is None and (absent := [name for name in state if name not in catalogue.index]):
-            filled = {_identity(name, state[name]) for name in (*self._whole, *self._parts)}
-            self.missing = [name for name in absent if _identity(name, state[name]) not in filled]
+        taken = [*self._whole, *self._parts]
+        if selected is None and (absent := [name for name in target.entries if name not in catalogue.index]):
+            filled = {_identity(target.entries[name]) for name in taken}
+            self.missing = [name for name in absent if _identity(target.entries[name]) not in filled]
+        values = target.values if selected is None else []
+        self._refuse(unfit, values)
+        self.missing += values
 
-        troubles = [f"cannot take {name_some(unfit)}"] if unfit else []
-        if self._strict and self.missing:
-            troubles.append(f"missing from the checkpoint: {name_some(list(map(repr, self.missing)))}")
-        if self._strict and self.unexpected:
-            troubles.append(f"unexpected in the checkpoint: {name_some(list(map(repr, self.unexpected)))}")
-        if troubles:
-            raise MismatchError("; ".join(troubles))
+        self._ties = Ties((name, place) for name in taken for place in tensors_of(target.entries[name]))
+        self._unloadable = target.unloadable(taken)
+        self._regions_due, self._checks_due = self._count_regions(taken), self._count_regions(self._unloadable)
         needs = Needs(missing=tuple(self.missing))
         if not (self._parts or self.unexpected):
             return Choice(None, needs)
@@ -62,45 +76,107 @@ class Filler:
         regions += [(name, region) for name, held in self._parts.items() for region in held]
         return Choice(Want.of_regions(catalogue, ((catalogue.index[name], region) for name, region in regions)), needs)
 
-    def _take(self, name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype | None) -> str | None:
-        if not is_sharded(value):
-            self._whole[name] = value
-            return _trouble(value, tuple(value.shape), shape, dtype)
+    def _count_regions(self, names: Iterable[str]) -> int:
+        return sum(len(self._parts[name]) if name in self._parts else 1 for name in names)
+
+    def _refuse(self, unfit: list[str], values: list[str]) -> None:
+        troubles = [f"cannot take {name_some(unfit)}"] if unfit else []
+        if self._strict and self.missing:
+            troubles.append(f"missing from the checkpoint: {_some(self.missing)}")
+        if self._strict and values:
+            troubles.append(
+                f"an update carries only tensors, so it cannot set {_some(values)}: keep such state in tensors, "
+                "or pass strict=False to receive_into to leave it as it is"
+            )
+        if self._strict and self.unexpected:
+            # Beside other trouble they are more likely misnamed, or scales, and must not be left out.
+            advice = "" if unfit or self.missing else _STALE
+            troubles.append(f"unexpected in the checkpoint: {_some(self.unexpected)}{advice}")
+        if troubles:
+            raise MismatchError("; ".join(troubles))
+
+    def _take(self, name: str, entry: Tensor | Shards, shape: tuple[int, ...], dtype: torch.dtype | None) -> str | None:
+        if not isinstance(entry, Shards):
+            if torch.nn.parameter.is_lazy(entry):
+                return "(not initialised here: run the module once)"
+            self._whole[name] = entry
+            return self._trouble(entry, tuple(entry.shape), shape, dtype)
         held = self._parts[name] = {}
-        for piece in shards_of(name, value).pieces:
-            if trouble := _trouble(piece.tensor, piece.full_shape, shape, dtype):
+        for piece in entry.pieces:
+            if trouble := self._trouble(piece.tensor, piece.full_shape, shape, dtype):
                 return trouble
             held.setdefault(Region(piece.offset, tuple(piece.tensor.shape)), []).append(piece.tensor)
         return None
 
+    def _trouble(
+        self, held: Tensor, full_shape: tuple[int, ...], shape: tuple[int, ...], dtype: torch.dtype | None
+    ) -> str | None:
+        if full_shape != shape:
+            return f"(shape {list(shape)} in the checkpoint, {list(full_shape)} here)"
+        if held.dtype != dtype and not all(d and d.is_floating_point and d.itemsize > 1 for d in (held.dtype, dtype)):
+            return f"({dtype} in the checkpoint, {held.dtype} here)"
+        if held.is_meta:
+            return "(on the meta device here, so it can hold no data)"
+        if held.layout is not torch.strided:
+            return "(sparse here)"
+        if not is_wrapper(held):
+            return "(its storage has been freed here)" if held.numel() and not held.untyped_storage().nbytes() else None
+        if (form := (type(held), held.dtype, held.shape, dtype)) not in self._takes_dense:
+            self._takes_dense[form] = _takes_dense(held, dtype)
+        if not self._takes_dense[form]:
+            return f"(a {type(held).__name__} here, which takes no plain tensor: fill a plain model, then quantise it)"
+        return None
+
     def run(self, weights: Weights, starts: Ints) -> None:
+        writes: list[_Write] = []
+        for row, (name, tensor) in enumerate(weights):
+            if (place := self._whole.get(name)) is not None:
+                writes.append((name, place, tensor))
+            else:
+                region = Region(tuple(starts[row, : tensor.ndim].tolist()), tensor.shape)
+                writes += [(name, place, tensor) for place in self._parts[name][region]]
+        if self._checks_due:
+            self._checks_due -= sum(name in self._unloadable for name, _ in weights)
+            writes = self._after_checks(writes)
         # Inference mode may write to any tensor, also one that was made in it or that requires grad.
         with torch.inference_mode():
-            for row, (name, tensor) in enumerate(weights):
-                if (target := self._whole.get(name)) is not None:
-                    target.copy_(tensor)
+            for name, place, tensor in writes:
+                if name in self._ties.names:
+                    self._ties.write(name, place, tensor)
                 else:
-                    for place in self._parts[name][Region(tuple(starts[row, : tensor.ndim].tolist()), tensor.shape)]:
-                        place.copy_(tensor)
+                    place.copy_(tensor)
+        self._regions_due -= len(weights)
+        if weights and not self._regions_due:
+            self._target.load({*self._whole, *self._parts})
+
+    def _after_checks(self, writes: list[_Write]) -> list[_Write]:
+        """The writes that may go ahead. An entry that the module cannot load must come unchanged."""
+        if changed := [name for name, place, new in writes if name in self._unloadable and not same_values(place, new)]:
+            raise MismatchError(
+                f"cannot take {_some(changed)}: the module's state_dict gives a copy, which its load_state_dict does "
+                "not read. Nothing was written. Build the module anew from this checkpoint"
+            )
+        if self._checks_due:
+            self._held_back += [(name, place, new.to("cpu", copy=True)) for name, place, new in writes]
+            return []
+        earlier, self._held_back = self._held_back, []
+        return earlier + writes
 
 
-def _is_pieces(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, Piece) for item in value)
+def _some(names: list[str]) -> str:
+    return name_some(list(map(repr, names)))
 
 
-def _trouble(
-    held: Tensor, full_shape: tuple[int, ...], shape: tuple[int, ...], dtype: torch.dtype | None
-) -> str | None:
-    if full_shape != shape:
-        return f"(shape {list(shape)} in the checkpoint, {list(full_shape)} here)"
-    if held.dtype != dtype and not all(d and d.is_floating_point and d.itemsize > 1 for d in (held.dtype, dtype)):
-        return f"({dtype} in the checkpoint, {held.dtype} here)"
-    if held.is_meta:
-        return "(on the meta device here, so it can hold no data)"
-    return None
-
-
-def _identity(name: str, value: Any) -> object:
+def _identity(entry: Tensor | Shards) -> object:
     """Equal for tied weights."""
-    tensors = [piece.tensor for piece in shards_of(name, value).pieces] if is_sharded(value) else [value]
-    return tuple((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors)
+    return tuple(map(identity, tensors_of(entry)))
+
+
+def _takes_dense(wrapper: Tensor, dtype: torch.dtype | None) -> bool:
+    """Only its own code knows, so this tries it on a clone."""
+    try:
+        with torch.inference_mode():
+            wrapper.clone().copy_(torch.zeros(wrapper.shape, dtype=dtype, device=wrapper.device))
+    except Exception:
+        return False
+    return True
