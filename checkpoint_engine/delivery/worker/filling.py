@@ -12,6 +12,7 @@ from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.target import ModuleTarget, Target, is_wrapper, same_values, tensors_of
 from checkpoint_engine.delivery.worker.ties import Ties, identity
 from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
@@ -66,7 +67,8 @@ class Filler:
         self._refuse(unfit, values)
         self.missing += values
 
-        self._ties = Ties((name, place) for name in taken for place in tensors_of(target.entries[name]))
+        shards = [(name, place) for name in self._parts for place in tensors_of(target.entries[name])]
+        self._ties = Ties([*self._whole.items(), *shards])
         self._unloadable = target.unloadable(taken)
         self._regions_due, self._checks_due = self._count_regions(taken), self._count_regions(self._unloadable)
         needs = Needs(missing=tuple(self.missing))
@@ -97,7 +99,7 @@ class Filler:
 
     def _take(self, name: str, entry: Tensor | Shards, shape: tuple[int, ...], dtype: torch.dtype | None) -> str | None:
         if not isinstance(entry, Shards):
-            if torch.nn.parameter.is_lazy(entry):
+            if type(entry) not in PLAIN_TENSORS and torch.nn.parameter.is_lazy(entry):
                 return "(not initialised here: run the module once)"
             self._whole[name] = entry
             return self._trouble(entry, tuple(entry.shape), shape, dtype)
@@ -120,7 +122,8 @@ class Filler:
         if held.layout is not torch.strided:
             return "(sparse here)"
         if not is_wrapper(held):
-            return "(its storage has been freed here)" if held.numel() and not held.untyped_storage().nbytes() else None
+            freed = held.data_ptr() == held.storage_offset() * held.itemsize and held.numel()
+            return "(its storage has been freed here)" if freed else None
         if (form := (type(held), held.dtype, held.shape, dtype)) not in self._takes_dense:
             self._takes_dense[form] = _takes_dense(held, dtype)
         if not self._takes_dense[form]:

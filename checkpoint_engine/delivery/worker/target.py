@@ -4,7 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -47,7 +47,7 @@ class ModuleTarget(Target):
     def __init__(self, module: Module) -> None:
         self._module, self._modules = module, list(module.modules())
         self._state = self._state_dict()
-        self._extras = {key for key in self._state if key.endswith(_EXTRA)}
+        self._extras = {key for key in self._state if key.rpartition(".")[2] == _EXTRA}
         self._open: set[str] = set()  # Places in extra state, which take a tensor of any shape and dtype.
         super().__init__({key: value for key, value in self._state.items() if key not in self._extras})
         self.values = [key for key in self._state if key not in self.entries and key not in self._extras]
@@ -240,7 +240,13 @@ def _rebuilt(value: Any, path: str, leaf: Callable[[str, Any], Any]) -> Any:
 
 
 def _overrides(module: Module, *methods: str) -> bool:
-    return any(name in vars(module) or getattr(type(module), name) is not getattr(Module, name) for name in methods)
+    cls: type = type(module)
+    return _class_overrides(cls, methods) or not vars(module).keys().isdisjoint(methods)
+
+
+@lru_cache(1024)
+def _class_overrides(cls: type, methods: tuple[str, ...]) -> bool:
+    return any(getattr(cls, name) is not getattr(Module, name) for name in methods)
 
 
 def _saves_its_own_way(module: Module) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from checkpoint_engine.delivery.worker.target import inner_tensors, is_wrapper, same_values
+from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import MismatchError
 
 
@@ -30,7 +32,7 @@ class Ties:
     def __init__(self, places: Iterable[tuple[str, Tensor]]) -> None:
         self._others: dict[tuple[str, int], list[_Place]] = {}
         self._written: set[tuple[str, int]] = set()
-        spans = [(*_span(tensor), name, tensor) for name, tensor in places if tensor.numel()]
+        spans = [(*_span(tensor), name, tensor) for name, tensor in _near_others(list(places)) if tensor.numel()]
         spans.sort(key=lambda span: span[:2])
         reaching: list[tuple[int, int, int, str, Tensor]] = []
         for span in spans:
@@ -50,25 +52,37 @@ class Ties:
         self._written.add((name, id(place)))
         if twin := next((other for other in earlier if identity(other.tensor) == identity(place)), None):
             if not same_values(place, tensor):
-                raise contradiction(twin.name, name)
+                raise _contradiction(twin.name, name)
             return
         before = [other.tensor.clone() for other in earlier]
         place.copy_(tensor)
         for other, held in zip(earlier, before, strict=True):
             if not same_values(other.tensor, held):
-                raise contradiction(other.name, name)
+                raise _contradiction(other.name, name)
 
 
-def contradiction(first: str, second: str) -> MismatchError:
+def _contradiction(first: str, second: str) -> MismatchError:
     return MismatchError(
         f"{first!r} and {second!r} are tied here, but differ in the checkpoint: untie them, or send only one"
     )
 
 
+def _near_others(places: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+    """Those whose addresses meet another's, on any device. This is the only loop over all of a model's tensors."""
+    spans = [
+        (low := t.data_ptr(), low + t.nbytes) if type(t) in PLAIN_TENSORS and t.is_contiguous() else _span(t)[1:]
+        for _, t in places
+    ]
+    bounds = np.array(spans, np.int64).reshape(-1, 2)
+    order = np.argsort(bounds[:, 0], kind="stable")
+    meets = bounds[order[1:], 0] < np.maximum.accumulate(bounds[order[:-1], 1])
+    return [places[row] for row in np.union1d(order[1:][meets], order[:-1][meets]).tolist()]
+
+
 def _span(tensor: Tensor) -> tuple[int, int, int]:
     """Its device, and the addresses of its first byte and of the one after its last."""
     if is_wrapper(tensor):
-        return -2, (address := hash(identity(tensor))), address + 1
+        return -2, (address := hash(identity(tensor)) // 2), address + 1
     low = tensor.data_ptr()
     if tensor.is_contiguous():
         return tensor.get_device(), low, low + tensor.nbytes
