@@ -210,7 +210,7 @@ def test_tied_weights_must_come_equal(ps, route, view, names):
     whole[4, 4] = torch.nan
     publish(ps, tied(whole), target)
     torch.testing.assert_close(target, tied(whole.bfloat16()), rtol=0, atol=0, equal_nan=True)
-    with pytest.raises(errors.WorkerError, match=r"'[ab]' and '[ab]' are tied here, but differ"):
+    with pytest.raises(errors.CheckpointEngineError, match=r"'[ab]' and '[ab]' are tied .*, but differ"):
         publish(ps, tied(whole) | {names[0]: whole + 1}, target)
 
 
@@ -225,8 +225,10 @@ def test_copies_of_tied_weights_are_tied(ps):
     served.register_state_dict_post_hook(lambda _, state, *args: state.update({k: state[k].clone() for k in state}))
     publish(ps, {name: tensor for name, tensor in source.items() if name != "embed.weight"}, served)
     assert fingerprints(served.state_dict()) == fingerprints(source)
-    with pytest.raises(errors.WorkerError, match="are tied here"):
-        publish(ps, source | {"head.weight": torch.ones(9, 4)}, served)
+    with pytest.raises(errors.CheckpointEngineError, match="are tied") as raised:
+        publish(ps, network(3).state_dict() | {"head.weight": torch.ones(9, 4)}, served)
+    assert raised.value.workers == {0: "untouched"}
+    assert fingerprints(served.state_dict()) == fingerprints(source)
 
 
 def test_stale_buffers_get_advice_and_misnamed_weights_do_not(ps):

@@ -52,6 +52,7 @@ class Needs(Message):
     is_engine: bool = False  # It serves a model, so an update of which no worker takes anything is a mistake.
     takes_any: bool = True
     missing: tuple[str, ...] = ()  # Its parameters that get nothing, and keep the weights that they have.
+    tied: tuple[tuple[str, str], ...] = ()  # Pairs of tensors that go to the same memory, and so must be equal.
 
 
 class Wanted(Message):

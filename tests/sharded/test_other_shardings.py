@@ -91,8 +91,13 @@ def test_a_wrapped_target_computes_with_the_new_weights(four, form):
         state.ps.publish("a", {"2.bias": torch.ones(7)}, into(state, served, strict=False), replicated=True, keep=0)
         (expected := tied(3))[2].bias.fill_(1)
         assert torch.equal(served(tokens), expected(tokens))
-        with pytest.raises(errors.WorkerError, match="are tied here"):
-            state.ps.publish("a", source | {"2.weight": torch.ones(7, 3)}, into(state, served), replicated=True)
+        with pytest.raises(errors.CheckpointEngineError, match="are tied") as raised:
+            different = {"2.weight": place(state, torch.ones(7, 3), [Shard(1)])}
+            state.ps.publish("a", source | different, into(state, served), replicated=True)
+        assert set(raised.value.workers.values()) == {"untouched"}
+        same = {"2.weight": place(state, source["0.weight"], [Shard(1)])}
+        state.ps.publish("a", source | same, into(state, served), replicated=True)
+        assert torch.equal(served(tokens), tied(3)(tokens))
 
     four.each(run)
 

@@ -22,6 +22,7 @@ from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_
 from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.sender import Network, Sender
+from checkpoint_engine.delivery.rank.tied import require_equal
 from checkpoint_engine.delivery.report import WorkerReport
 from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices import host
@@ -150,6 +151,8 @@ class Pass:
             raise MismatchError(f"the engine takes nothing of {manifest.name!r}: {why}")
         if self.missing and self._terms.options.strict:
             raise MismatchError(f"with strict=True, but {manifest.name!r} has nothing for {names}")
+        tied = (pair for of_worker in needs for pair in of_worker.tied)
+        require_equal(self._call, self._resources, self._terms.gathered, tied)
         if self._call.rank == 0 and self.missing not in ((), self._resources.warned_missing):
             self._resources.warned_missing = self.missing
             logger.warning("%r has nothing for %s, which keep their weights (see report.missing)", manifest.name, names)

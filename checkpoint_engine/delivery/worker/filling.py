@@ -71,12 +71,24 @@ class Filler:
         self._ties = Ties([*self._whole.items(), *shards])
         self._unloadable = target.unloadable(taken)
         self._regions_due, self._checks_due = self._count_regions(taken), self._count_regions(self._unloadable)
-        needs = Needs(missing=tuple(self.missing))
+        needs = Needs(missing=tuple(self.missing), tied=self._tied_pairs(catalogue))
         if not (self._parts or self.unexpected):
             return Choice(None, needs)
         regions = [(name, Region.whole(tensor.shape)) for name, tensor in self._whole.items()]
         regions += [(name, region) for name, held in self._parts.items() for region in held]
         return Choice(Want.of_regions(catalogue, ((catalogue.index[name], region) for name, region in regions)), needs)
+
+    def _tied_pairs(self, catalogue: Catalogue) -> tuple[tuple[str, str], ...]:
+        """Those that ranks can compare beforehand: one entry under two names, which come in one dtype."""
+        first: dict[object, str] = {}
+        pairs = []
+        for name in sorted(self._ties.names):
+            entry, number = self._target.entries[name], catalogue.index[name]
+            offsets = tuple(piece.offset for piece in entry.pieces) if isinstance(entry, Shards) else ()
+            key = (_identity(entry), offsets, catalogue.shapes[number], int(catalogue.dtype[number]))
+            if (other := first.setdefault(key, name)) != name:
+                pairs.append((other, name))
+        return tuple(pairs)
 
     def _count_regions(self, names: Iterable[str]) -> int:
         return sum(len(self._parts[name]) if name in self._parts else 1 for name in names)
