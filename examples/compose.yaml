@@ -15,6 +15,7 @@ services:
     command:
       - /models/${MODEL:-base}
       - --load-format=dummy
+      - --gpu-memory-utilization=0.85 # The rest is room for the ring of buckets.
       - --host=127.0.0.1 # Its development routes are open to anyone who can reach it: put a proxy in front.
       - --port=19730
       - --worker-extension-cls=checkpoint_engine.worker.VllmColocateWorkerExtension
