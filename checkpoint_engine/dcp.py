@@ -7,14 +7,14 @@ import io
 import os
 import pickle
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import metadata as meta
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
@@ -29,6 +29,7 @@ from checkpoint_engine.registry.outlines import gather_outline
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.options import Options, Rename
 from checkpoint_engine.sources.shards import Piece, Shards
+from checkpoint_engine.sources.strided import interleaved
 from checkpoint_engine.worker import receive_into
 
 __all__ = ["ServerReader", "ServerWriter"]
@@ -97,7 +98,9 @@ class ServerWriter(StorageWriter):
                     if (final := self._options.final_name(fqn)) is not None:
                         flat[fqn] = nesting.TensorName(final)
                     results.append(WriteResult(item.index, data.nbytes, name))
-                    yield fqn, _piece(item, data)
+                    assert item.tensor_data is not None
+                    offset, shape = item.tensor_data.chunk.offsets, item.tensor_data.size
+                    yield from ((fqn, piece) for piece in _pieces(planner, fqn, data, offset, shape))
 
         with (
             runtime.in_use(),
@@ -122,9 +125,11 @@ class ServerWriter(StorageWriter):
         return False  # A name alone does not say which server.
 
 
-def _piece(item: WriteItem, data: torch.Tensor) -> Piece:
-    assert item.tensor_data is not None
-    return Piece.of_chunk(data, item.tensor_data.chunk.offsets, item.tensor_data.size)
+def _pieces(planner: object, fqn: str, chunk: torch.Tensor, offset: Sequence[int], shape: Sequence[int]) -> list[Piece]:
+    """Where a chunk lies in its tensor. DCP takes an interleaved shard for one region, so the DTensor is asked."""
+    if regions := interleaved(fqn, getattr(planner, "state_dict", {}).get(fqn)):
+        return [Piece(chunk[held.slices], start, shape) for held, start in regions]
+    return [Piece.of_chunk(chunk, offset, shape)]
 
 
 def _value(saved: bytes) -> Any:
@@ -196,8 +201,8 @@ class ServerReader(StorageReader):
             for item in items:
                 fqn = item.storage_index.fqn
                 targets.append(planner.resolve_tensor(item).detach())
-                piece = Piece.of_chunk(targets[-1], item.storage_offsets, self._shapes[fqn])
-                state.setdefault(fqn, Shards([])).pieces.append(piece)
+                pieces = _pieces(planner, fqn, targets[-1], item.storage_offsets, self._shapes[fqn])
+                state.setdefault(fqn, Shards([])).pieces.extend(pieces)
             receive_into(state, paths[self._runtime.cluster.rank][1], strict=False)
 
         with self._runtime.in_use():

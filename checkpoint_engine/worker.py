@@ -80,7 +80,8 @@ def receive_into(
     """Take one update straight into a module or a state dict of tensors, DTensors, `Piece`s or lists of those pieces.
 
     Tensors of the wrong shape fail the update before any weight changes. So do missing and unexpected ones,
-    unless `strict` is off. A tensor tied to one that the checkpoint has is not missing.
+    unless `strict` is off. A tensor tied to one that the checkpoint has is not missing. A module ends as
+    `load_state_dict` would leave it.
     """
     filler = Filler(target, strict)
     version = receive(None, zmq_handle, None, Loader(filler.choose, filler.run, post_hook))

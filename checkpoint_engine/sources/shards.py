@@ -78,7 +78,7 @@ def shards_of(name: str, value: Any) -> Shards:
             return Shards([])
         replicas = _replicas(value, coordinate)
         with torch.no_grad():
-            if regions := interleaved(name, value, coordinate):
+            if regions := interleaved(name, value):
                 local = value.to_local()
                 return Shards([Piece(local[held.slices], start, value.shape) for held, start in regions], replicas)
     with torch.no_grad():

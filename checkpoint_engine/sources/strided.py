@@ -1,6 +1,5 @@
 """Where the local tensor of a DTensor lies when `_StridedShard` makes it several regions. DCP's protocol says one."""
 
-from collections.abc import Sequence
 from itertools import accumulate, product
 from typing import Any
 
@@ -8,10 +7,11 @@ from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout.regions import Region
 
 
-def interleaved(name: str, value: Any, coordinate: Sequence[int]) -> list[tuple[Region, tuple[int, ...]]] | None:
+def interleaved(name: str, value: Any) -> list[tuple[Region, tuple[int, ...]]] | None:
     """Each region of the local tensor, with its offset in the whole. None if the local tensor is just one region."""
-    if not any(hasattr(placement, "split_factor") for placement in value.placements):
+    if not any(hasattr(placement, "split_factor") for placement in getattr(value, "placements", ())):
         return None
+    coordinate = value.device_mesh.get_coordinate()
     held = [[range(length)] for length in value.shape]
     factors: list[list[int]] = [[] for _ in held]
     for mesh_dim, placement in enumerate(value.placements):
