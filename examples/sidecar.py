@@ -1,7 +1,7 @@
 """Trainer ranks feed sidecar ranks, which sit on the engine's devices. The engine serves while they train.
 
-    CUDA_VISIBLE_DEVICES=2,3 VLLM_SERVER_DEV_MODE=1 vllm serve MODEL -tp 2 --load-format dummy --gpu-memory-utilization 0.85 \
-        --worker-extension-cls checkpoint_engine.worker.VllmColocateWorkerExtension
+    CUDA_VISIBLE_DEVICES=2,3 VLLM_SERVER_DEV_MODE=1 vllm serve MODEL -tp 2 --load-format dummy \
+        --gpu-memory-utilization 0.85 --worker-extension-cls checkpoint_engine.worker.VllmColocateWorkerExtension
     torchrun --nproc-per-node 4 examples/sidecar.py MODEL --trainers 2
 """
 
