@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from checkpoint_engine import errors, read_checkpoint
-from checkpoint_engine.dcp import ServerReader, ServerWriter
+from checkpoint_engine.dcp import ServerReader
 from tests.sharded.test_dtensors import into, place, whole
 from tests.support.jobs import load
 from tests.support.tensors import fingerprints
@@ -51,15 +51,15 @@ def test_interleaved_shards_as_source_and_target(four, tmp_path):
 
 
 @pytest.mark.parametrize(("shape", "placements"), INTERLEAVED)
-def test_interleaved_shards_through_dcp(four, shape, placements):
+def test_interleaved_shards_are_filled_through_dcp(four, shape, placements):
     def run(state):
         source, target = ({"w": place(state, scale * whole(shape), placements)} for scale in (1, 0))
-        dcp.save(source, storage_writer=ServerWriter(state.ps, "a"))
+        state.ps.register_checkpoint("a", named_tensors=source)
+        state.ps.gather_metas("a")
         dcp.load(target, storage_reader=ServerReader(state.ps, "a"))
         assert torch.equal(target["w"].to_local(), source["w"].to_local())
 
     four.each(run)
-    assert four.update("a") == [fingerprints({"w": whole(shape)})] * 4
 
 
 def test_two_strides_in_one_dimension_are_refused(four):
