@@ -40,6 +40,7 @@ def small_model(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_terminal(small_model):
     ours, theirs = pty.openpty()
     size = {"TQDM_NCOLS": "80", "TQDM_NROWS": "24"}
@@ -64,6 +65,7 @@ def group_members(group):
     return members
 
 
+@pytest.mark.slow
 def test_the_demo_cleans_up_after_ctrl_c(small_model):
     with subprocess.Popen(
         [COMMAND, "demo", small_model],
@@ -81,6 +83,7 @@ def test_the_demo_cleans_up_after_ctrl_c(small_model):
     wait_until(lambda: not group_members(demo.pid), "its processes to end")
 
 
+@pytest.mark.slow
 def test_the_benchmark_gives_every_target_a_ratio():
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1"])
     rows = json.loads(output)["rows"]
@@ -88,6 +91,7 @@ def test_the_benchmark_gives_every_target_a_ratio():
     assert all(row["ratio"] == row["value"] / row["baseline_value"] > 0 for row in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("route", "status"), [("streamed", "ok"), ("fastest", "failed")])
 def test_the_doctor(route, status):
     doctor = subprocess.run([COMMAND, "doctor", "--json"], capture_output=True, env={**os.environ, "PS_ROUTE": route})

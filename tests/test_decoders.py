@@ -146,6 +146,7 @@ def use_catalogue(blob):
     assert Catalogue.decode(blob).total_bytes >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blob", "use"),
     [

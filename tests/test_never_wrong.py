@@ -204,6 +204,7 @@ def test_a_mapped_file_that_changes_in_place_is_an_error(job, route, shm, change
         assert set(error.workers.values()) <= {"untouched"}
 
 
+@pytest.mark.slow
 def test_two_jobs_stay_exact_and_flat_over_many_updates(job):
     """Subsets change, a rank is late, and the jobs run at once on one host, one on each route."""
 

@@ -125,6 +125,7 @@ WORKER = "import sys; from tests.support.jobs import load; print(len(load(sys.ar
 ISOLATED = ["unshare", "--net", "--pid", "--ipc", "--fork", "--mount-proc"]
 
 
+@pytest.mark.slow
 def test_a_socket_folder_reaches_a_worker_in_other_namespaces(ready, route, shm, monkeypatch):
     if subprocess.run(["sh", "-c", '"$@" true', "sh", *ISOLATED], capture_output=True).returncode:
         pytest.skip("cannot make namespaces")

@@ -240,6 +240,7 @@ def test_metas_go_out_and_come_in(guarded, ps, monkeypatch):
     offer(guarded, "after")  # Drops the loaded metas.
 
 
+@pytest.mark.slow
 def test_ranks_get_back_in_step_after_a_lost_request(shm, tmp_path):
     clients = [on_socket(shm / f"{rank}.sock") for rank in (0, 1)]
     arguments = ["checkpoint_engine", "--uds", str(shm / "{rank}.sock"), "--ranks=2", "--timeout=3"]

@@ -24,6 +24,7 @@ def folder(tmp_path):
     return write_folder(tmp_path / "m", model())
 
 
+@pytest.mark.slow
 def test_the_script_waits_for_its_engine_and_another_job_joins(folder, tmp_path, shm):
     port, metas = free_port(), tmp_path / "metas.json"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -48,6 +49,7 @@ def test_the_script_waits_for_its_engine_and_another_job_joins(folder, tmp_path,
             script.terminate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "stand_in"), [("vllm", Vllm), ("sglang", Sglang)])
 def test_the_command_starts_its_own_ranks(folder, kind, stand_in):
     with closing(stand_in(2)) as engine:

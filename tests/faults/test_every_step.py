@@ -125,14 +125,10 @@ def test_fault(actors, path, name, step, tmp_path):
     play(actors, path, name, step, tmp_path, lambda: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "name"),
-    [
-        pytest.param(path, name, marks=() if (path, name) == ("keep=2", "rank 1 freezes") else pytest.mark.slow)
-        for path in PATHS
-        for name, fault in FAULTS.items()
-        if fault.freezes
-    ],
+    [(path, name) for path in PATHS for name, fault in FAULTS.items() if fault.freezes],
 )
 def test_freeze(path, name, tmp_path):
     """All steps at once, each in a job of its own, since the time goes on waiting. None works while others wait."""

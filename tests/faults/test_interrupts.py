@@ -33,6 +33,7 @@ def publish(state, name, target, interrupted_round=None):
     return len(rounds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_engine", [False, True])
 def test_after_any_round(job, with_engine):
     pair = job(2)

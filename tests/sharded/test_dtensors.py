@@ -34,6 +34,7 @@ def into(state, target, **options):
     return lambda paths: receive_into(target, paths[state.rank][1], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source_placements", PLACEMENTS, ids=str)
 def test_every_pair_of_placements(four, source_placements):
     def run(state):

@@ -92,6 +92,7 @@ def wrapped(state, form):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["flat", "original parameters", "mesh", "rank 0 only", "fsdp2"])
 def test_a_wrapped_target_computes_with_the_new_weights(four, form):
     @torch.no_grad()
