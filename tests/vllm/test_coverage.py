@@ -126,3 +126,14 @@ def test_an_engine_that_quantises_for_itself_takes_bf16(ps, tmp_path):
     assert worker.weights() != expected
     ps.publish("a", tensors, worker.req_func, strict=True)
     assert worker.weights() == expected
+
+
+def test_dummy_weights_that_vllm_itself_replaced_may_be_left_out(ps, moe):
+    from vllm.model_executor.model_loader import reload
+
+    worker = Worker(moe.folder, load="dummy")
+    with worker.posing():
+        reload.initialize_layerwise_reload(worker.model)
+        worker.model.load_weights(moe.tensors.items())
+        reload.finalize_layerwise_reload(worker.model, worker.vllm_config.model_config)
+    assert ps.publish("some", without(moe.tensors, "layers.1."), worker.req_func).missing

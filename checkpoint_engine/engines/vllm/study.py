@@ -67,7 +67,9 @@ def _loaded_otherwise(model: Module, names: list[str]) -> bool:
     """Whether these parameters no longer look like dummies, as after vLLM's own `reload_weights`."""
     live = dict(model.named_parameters())
     plain = [live[name] for name in names if name in live and live[name].ndim == 1 and live[name].itemsize > 1]
-    return any(tensor.is_floating_point() and bool((tensor.abs() > _DUMMY_BOUND).any()) for tensor in plain)
+    # Newer releases draw nothing for some, such as norms, and fill them with a constant that the parameter names.
+    offsets = (tensor - (getattr(tensor, "dummy_weight_value", None) or 0) for tensor in plain)
+    return any(offset.is_floating_point() and bool((offset.abs() > _DUMMY_BOUND).any()) for offset in offsets)
 
 
 class _Loadable:
