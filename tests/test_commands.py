@@ -107,7 +107,7 @@ def test_the_other_suites_run():
     suites = [f"--suite={suite}" for suite in ("overhead", "alternatives", "sharded", "growth", "planning")]
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1", *suites])
     rows = json.loads(output)["rows"]
-    assert len(rows) == 1 + 3 + 4 + 4 + 16
+    assert len(rows) == 1 + 3 + 4 + 4 + 17
     assert [row["met"] for row in rows if "quarter" in row["name"]] == [True]
 
 

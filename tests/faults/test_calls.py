@@ -12,7 +12,7 @@ import torch
 
 from checkpoint_engine import ParameterServer, errors, read_checkpoint, update_weights_from_ipc
 from checkpoint_engine.base import wire
-from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader, receive
 from checkpoint_engine.devices import host
 from checkpoint_engine.ps import runtime_of
 from tests.support.actors import wait_until
@@ -268,9 +268,10 @@ def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
         def dawdle(*args):
             due = time.monotonic() + 1.2 * slow
             wait_until(lambda: time.monotonic() >= due)
+            return Choice()
 
         dawdle()
-        receive(None, address, None, Loader(dawdle, len, None))
+        receive(None, address, None, Loader(dawdle, lambda *_: None, None))
 
     reports = pair.each(lambda s: s.ps.update("a", lambda paths: s.worker.run(take, paths[s.rank][1], s.rank), 2))
     assert reports[0].seconds > 2
