@@ -11,6 +11,7 @@ _HOMES = {
     "VllmEngine": "engines",
     "SglangEngine": "engines",
     "Piece": "sources.shards",
+    "model_tensors": "models.tensors",
     "read_checkpoint": "sources.read_checkpoint",
     "receive_into": "worker",
     "update_weights_from_ipc": "worker",

@@ -27,7 +27,7 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.registry.outlines import gather_outline
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.options import Options, Rename
+from checkpoint_engine.sources.options import Cast, Options, Rename
 from checkpoint_engine.sources.shards import Piece, Shards
 from checkpoint_engine.sources.strided import interleaved
 from checkpoint_engine.worker import receive_into
@@ -53,7 +53,7 @@ class ServerWriter(StorageWriter):
         ps: ParameterServer,
         name: str,
         *,
-        dtype: torch.dtype | None = None,
+        dtype: Cast | None = None,
         rename: Rename | None = None,
         timeout: Timeout = None,
     ) -> None:

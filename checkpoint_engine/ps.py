@@ -20,12 +20,13 @@ from checkpoint_engine.delivery.rank.update import HEADLINE
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.publishing import Source, Target
+from checkpoint_engine.models.source import Source
+from checkpoint_engine.publishing import PublishOptions, Target
 from checkpoint_engine.replication.fetch import Origin
 from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.runtime import Runtime
 from checkpoint_engine.saving.saver import Name
-from checkpoint_engine.sources.options import Rename
+from checkpoint_engine.sources.options import Cast, Rename
 from checkpoint_engine.sources.tensors import NamedTensors
 from checkpoint_engine.store.checkpoint import Files
 
@@ -84,7 +85,7 @@ class ParameterServer:
         *,
         replicated: bool = False,
         unlink_files: bool = False,
-        dtype: torch.dtype | None = None,
+        dtype: Cast | None = None,
         rename: Rename | None = None,
         base: str | None = None,
     ) -> None:
@@ -100,7 +101,8 @@ class ParameterServer:
             use_inplace_pin_memory: Map files that lie in memory, as under /dev/shm, instead of copying them.
             replicated: All ranks pass the same tensors, so each need keep only a share.
             unlink_files: Remove the files that lie in memory once they are taken.
-            dtype: Cast floating-point tensors of 16 bits or more to this.
+            dtype: Cast floating-point tensors of 16 bits or more to this. Or a function of a tensor's final name that
+                gives its dtype, or None to leave it.
             rename: A function or a dict that gives a tensor's new name, or None to drop it.
             base: The gathered checkpoint to apply deltas to. `files` is then their folders, on every rank.
         """
@@ -173,23 +175,27 @@ class ParameterServer:
         only: Iterable[str] | None = None,
         verify: bool = False,
         strict: bool = False,
+        adapter: str | None = None,
         **register_options: Any,
     ) -> Report:
         """Register, gather and update in one collective call.
 
         Args:
-            source: A module, tensors, files or a folder; None on a rank that has nothing to give.
+            source: A module, tensors, files or a folder; None on a rank that has nothing to give. Engines get a
+                module as `model_tensors` has it, unless there is a `rename`; and in FP8 where they need that.
             target: An engine, a list of engines, or a `req_func`.
             keep: How many published checkpoints stay registered, this one included. With 0 no snapshot is taken,
                 so nothing can be rolled back, saved or fetched.
+            adapter: Send only a PEFT model's LoRA adapter, which vLLM then serves under this name.
             register_options: As for `register_checkpoint`. The pool is used unless a file lies in memory.
 
         The source must not change until it returns. If it fails, the name is free again. Old checkpoints are dropped
         once nothing is left to refuse and before this one is copied, so a later failure with `keep=1` leaves none.
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict)
+        asked = PublishOptions(keep, adapter, register_options)
         with self._runtime.in_use():
-            return self._runtime.publisher.publish(checkpoint_name, source, register_options, keep, target, options)
+            return self._runtime.publisher.publish(checkpoint_name, source, asked, target, options)
 
     def save(
         self,

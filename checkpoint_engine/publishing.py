@@ -1,14 +1,12 @@
 """`publish`: register, gather and update in one call, keeping the last few versions. And `update`, for any target."""
 
-import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from numbers import Real
-from typing import Any, cast
-
-import torch
+from typing import Any, NamedTuple, cast
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
@@ -22,23 +20,32 @@ from checkpoint_engine.engines.fleet import Fleet
 from checkpoint_engine.engines.rollout import Rollouts
 from checkpoint_engine.errors import UsageError, require_same_terms
 from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.models.source import Opened, Source, open_source
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
 from checkpoint_engine.registry.gather import Gathering
 from checkpoint_engine.registry.manifest import Gathered
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.sources.tensors import NamedTensors
-from checkpoint_engine.store.checkpoint import Checkpoint, Files, as_paths
+from checkpoint_engine.store.checkpoint import Checkpoint
 from checkpoint_engine.store.segments import in_memory
 
-Source = torch.nn.Module | NamedTensors | Files
 Target = ReqFunc | Engine | Sequence[Engine]
 
 
-class _Placed(wire.Message):
+class PublishOptions(NamedTuple):
+    """The arguments that `publish` has and `update` has not."""
+
+    keep: int
+    adapter: str | None
+    registering: Mapping[str, Any]
+
+
+class _Opened(wire.Message):
     terms: dict[str, str]
-    unconsumed: bool  # This rank's source is an iterator.
+    is_iterator: bool  # This rank's source.
+    in_memory: bool  # It is a module, or all its tensors at once.
+    stored_names: dict[str, list[str]]
 
 
 class Publisher:
@@ -65,22 +72,28 @@ class Publisher:
         return watch.added_to(self._rollouts.run(fleet, options, gathered))
 
     def publish(
-        self, name: str, source: Source, given: Mapping[str, Any], keep: int, target: Target, options: UpdateOptions
+        self, name: str, source: Source, asked: PublishOptions, target: Target, options: UpdateOptions
     ) -> Report:
-        """`given` has the options of registering.
-
-        Old checkpoints are evicted before this one is copied, so that the pool needs only `keep` arenas. But first
+        """Old checkpoints are evicted before this one is copied, so that the pool needs only `keep` arenas. But first
         comes all that can be refused without reading a tensor.
         """
-        registry, watch, fleet = self._registry, _Stopwatch(), None
+        registry, keep, watch, fleet = self._registry, asked.keep, _Stopwatch(), None
+        for_engines = isinstance(target, Engine | Sequence)
         with ExitStack() as until_the_end:
             with self._cluster.call("publish", options.timeout) as call:
                 call.step = "register"
                 options, surplus = options.checked(self._cluster.world_size), self._surplus(keep)
-                if call.rank in options.targets and not isinstance(target, Engine | Sequence):
+                if call.rank in options.targets and not for_engines:
                     require_callable(target)
-                part = self._place(call, name, source, given, keep, surplus, until_the_end)
-                if streams := self._agree(call, name, keep, options, part):  # No layout yet, and none before a copy.
+                opened = open_source(source, for_engines, asked.registering.get("rename") is not None, asked.adapter)
+                part = until_the_end.enter_context(self._claim(name, opened, asked, surplus))
+                # No rank enters one of the trainer's collectives unless all will.
+                options, ranks = self._agree(call, name, asked, options, opened)
+                registry.place(part, list(opened.paths), opened.tensors(), call.progress)
+                if part.uncopied:
+                    part.uncopied.require_data()
+                if streams := any(rank.is_iterator for rank in ranks):  # No layout yet, and none before a copy.
+                    call.barrier()
                     fleet = self._reach(call, target, options, watch.lap("register"))
                     self._evict(call, surplus)
                     if part.unconsumed:
@@ -93,6 +106,8 @@ class Publisher:
                     fleet = self._reach(call, target, options, watch)
                 call.barrier()
             if fleet is not None:
+                if any(rank.in_memory for rank in ranks):
+                    gathering, options = self._quantise(fleet, options, name, part, gathering, watch)
                 self._dry_run(fleet, options, name, gathering.layout, watch)
 
             with self._cluster.call("publish", options.timeout) as call:
@@ -119,32 +134,42 @@ class Publisher:
             raise UsageError(f"keep must be a number of checkpoints, 0 or more, not {keep!r}")
         return [name for newer, name in enumerate(reversed(self._registry.published), 1) if newer >= keep]
 
-    def _place(
-        self,
-        call: Call,
-        name: str,
-        source: Source,
-        given: Mapping[str, Any],
-        keep: int,
-        surplus: list[str],
-        until: ExitStack,
-    ) -> Checkpoint:
-        files, tensors = _split(source)
-        paths = as_paths(files)
-        pooled = keep > 0 and not any(path.exists() and in_memory(path) for path in paths)
-        options = Options.of({"use_shared_memory_pool": pooled, **given})
-        part = until.enter_context(self._registry.claim(name, options, replacing=surplus))
-        self._registry.place(part, paths, tensors, call.progress)
-        if part.uncopied:
-            part.uncopied.require_data()
-        return part
+    def _claim(
+        self, name: str, opened: Opened, asked: PublishOptions, surplus: list[str]
+    ) -> AbstractContextManager[Checkpoint]:
+        pooled = asked.keep > 0 and not any(path.exists() and in_memory(path) for path in opened.paths)
+        return self._registry.claim(name, Options.of({"use_shared_memory_pool": pooled, **asked.registering}), surplus)
 
-    def _agree(self, call: Call, name: str, keep: int, options: UpdateOptions, part: Checkpoint) -> bool:
-        """Returns whether any rank's source is an iterator."""
-        terms = {"the checkpoint's name": name, "keep=0": str(keep == 0), **options.terms()}
-        replies = call.exchange(_Placed(terms=terms, unconsumed=part.unconsumed))
-        require_same_terms([reply.terms for reply in replies])
-        return any(reply.unconsumed for reply in replies)
+    def _agree(
+        self, call: Call, name: str, asked: PublishOptions, options: UpdateOptions, opened: Opened
+    ) -> tuple[UpdateOptions, list[_Opened]]:
+        """Returns the options with `only` in the checkpoint's names, and what each rank's source is like."""
+        own = _Opened(
+            terms={"the checkpoint's name": name, "keep=0": str(asked.keep == 0), **options.terms()},
+            is_iterator=opened.is_iterator,
+            in_memory=opened.tensors is not dict and not opened.is_iterator,
+            stored_names=opened.stored_names(options.only) if options.only else {},
+        )
+        ranks = call.exchange(own)
+        require_same_terms([rank.terms for rank in ranks])
+        stored = {name: names for rank in ranks for name, names in rank.stored_names.items()}
+        return options.with_only(lambda name: stored.get(name, [name])), ranks
+
+    def _quantise(
+        self, fleet: Fleet, options: UpdateOptions, name: str, part: Checkpoint, old: Gathering, watch: "_Stopwatch"
+    ) -> tuple[Gathering, UpdateOptions]:
+        """Lay the checkpoint out anew, if the engines need some of it in FP8."""
+        formats = self._rollouts.survey(fleet, options, name, old.layout)
+        watch.lap("dry_run")
+        if not formats:
+            return old, options
+        with self._cluster.call("publish", options.timeout) as call:
+            call.step = "quantise"
+            part.quantise(formats, partial(self._cluster.groups.all_gather, call), call.progress)
+            gathering = self._registry.lay_out(call, name, part)
+            call.barrier()
+        watch.lap("scales")
+        return gathering, options.with_only(lambda n: [n, n + formats[n].suffix] if n in formats else [n])
 
     def _reach(self, call: Call, target: Target, options: UpdateOptions, watch: "_Stopwatch") -> Fleet | None:
         """If the target is engines, wait until they are up."""
@@ -213,17 +238,3 @@ class _Stopwatch:
 
     def added_to(self, report: Report) -> Report:
         return replace(report, seconds=time.perf_counter() - self._start, stages={**self._stages, **report.stages})
-
-
-def _split(source: Any) -> tuple[Files, NamedTensors]:
-    if isinstance(source, torch.nn.Module):
-        return None, source.state_dict()
-    if source is None or isinstance(source, str | os.PathLike):
-        return source, {}
-    if isinstance(source, Mapping):
-        return None, source
-    if not isinstance(source, Iterable):
-        raise UsageError(f"a source is a module, tensors, files or a folder, not a {type(source).__name__}")
-    if isinstance(source, list | tuple | set) and all(isinstance(item, str | os.PathLike) for item in source):
-        return source, {}
-    return None, source

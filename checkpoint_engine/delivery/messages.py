@@ -27,6 +27,7 @@ from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.wire import Message
 from checkpoint_engine.devices.interface import Handle
 from checkpoint_engine.errors import Failure, WorkerState
+from checkpoint_engine.layout.fp8 import Fp8Tensors
 
 MAX_DESCRIPTORS = 200  # In one datagram; Linux takes 253.
 
@@ -53,6 +54,7 @@ class Needs(Message):
     takes_any: bool = True
     missing: tuple[str, ...] = ()  # Its parameters that get nothing, and keep the weights that they have.
     tied: tuple[tuple[str, str], ...] = ()  # Pairs of tensors that go to the same memory, and so must be equal.
+    fp8: tuple[Fp8Tensors, ...] = ()  # The answer to a survey.
 
 
 class Wanted(Message):
@@ -96,6 +98,7 @@ class Contents(Message):
     catalogue: str
     partial: bool
     dry_run: bool  # The worker is only asked what it wants.
+    survey: bool = False  # In a dry run: it is asked only which tensors it needs quantised.
     rollback: bool  # The worker is to refuse unless this overwrites all that its failed updates wrote.
 
 

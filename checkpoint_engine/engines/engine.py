@@ -22,6 +22,7 @@ class Status(wire.Message):
     paused: bool
     can_pause: bool = True
     can_dry_run: bool = False
+    quantised: bool = False  # Then a dry run can tell which tensors it needs in FP8.
 
     @property
     def serving(self) -> bool:
@@ -52,6 +53,10 @@ class Engine(ABC):
     def status(self, timeout_s: float) -> Status:
         """Raises an `HttpError` with no status, or one of 500 or more, if the server is not up yet."""
 
+    def check_adapter(self, name: str, timeout_s: float) -> None:
+        """Raises unless it can serve a LoRA adapter under this name."""
+        raise UsageError("it takes no adapters: leave out adapter=, and the adapter is merged into the weights")
+
     def dry_run(self, handles: dict[str, str]) -> None:
         """Have the workers answer a dry run, while the server serves. Called only if its status says that it can."""
         raise NotImplementedError
@@ -63,6 +68,14 @@ class Engine(ABC):
     @abstractmethod
     def load(self, handles: dict[str, str]) -> None:
         """Have the workers take the update. No timeout: it lasts while ranks see progress, and they keep watch."""
+
+    def serve_adapter(self, name: str, timeout_s: float) -> None:
+        """Let requests name the adapter that the workers have been given."""
+        raise NotImplementedError
+
+    def undo_adapter(self, name: str, timeout_s: float) -> None:
+        """After a failure: go back to what it served under this name."""
+        raise NotImplementedError
 
     @abstractmethod
     def flush(self, timeout_s: float) -> None:

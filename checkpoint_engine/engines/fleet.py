@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +12,16 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery.rank.req_func import Paths
-from checkpoint_engine.engines.engine import Engine, Status
+from checkpoint_engine.delivery.rank.options import UpdateOptions
+from checkpoint_engine.delivery.rank.req_func import Paths, ReqFunc
+from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.delivery.rank.update import deliver, survey
+from checkpoint_engine.delivery.report import Report
+from checkpoint_engine.engines.engine import INCOMPLETE, Engine, Status
 from checkpoint_engine.engines.pairing import pair
-from checkpoint_engine.errors import PeerTimeoutError, RemoteError, UsageError
+from checkpoint_engine.errors import PeerTimeoutError, RemoteError, UsageError, name_some
+from checkpoint_engine.layout.fp8 import Fp8Tensors
+from checkpoint_engine.registry.manifest import Gathered
 
 logger = logging.getLogger(__name__)
 
@@ -125,6 +132,37 @@ class Fleet:
 
         self._latest[label] = Background("engine-request", run).future
         return self._latest[label]
+
+    def require_whole(self, what: str) -> None:
+        """Before an update that leaves most weights as they are."""
+        if torn := [label for label, status in self.statuses.items() if status.version == INCOMPLETE]:
+            raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without {what}")
+
+    def deliver(self, resources: Resources, labels: list[str], gathered: Gathered, options: UpdateOptions) -> Report:
+        """Collective, as a call of its own. So is the next."""
+        return deliver(resources, lambda: gathered, *self._addressed(labels, options))
+
+    def survey(
+        self, resources: Resources, labels: list[str], gathered: Gathered, options: UpdateOptions
+    ) -> list[Fp8Tensors]:
+        return survey(resources, gathered, *self._addressed(labels, replace(options, dry_run=True, survey=True)))
+
+    def _addressed(self, labels: list[str], options: UpdateOptions) -> tuple[ReqFunc, UpdateOptions]:
+        options = replace(options, ranks=self.targets(labels), engine=self.spoken_for(labels))
+        return partial(self.load, labels, options.dry_run), options
+
+    def seal(self, call: Call, labels: list[str], version: str, flush: bool = True) -> Troubles:
+        def seal(label: str, engine: Engine) -> None:
+            if flush:
+                engine.flush(call.timeout_s)
+            engine.set_version(version, call.timeout_s)
+
+        call.step = "flush"
+        return self.tell(call, labels, seal)
+
+    def resume(self, call: Call, labels: list[str]) -> Troubles:
+        call.step = "resume"
+        return self.tell(call, labels, lambda _, engine: engine.resume(call.timeout_s))
 
     def targets(self, labels: Iterable[str]) -> list[int]:
         return sorted(rank for label in labels for rank in self.ranks[label])

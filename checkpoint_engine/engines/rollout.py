@@ -2,39 +2,38 @@
 
 import logging
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
-from checkpoint_engine.delivery.rank.update import deliver
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.engines.engine import INCOMPLETE, Engine, Status
-from checkpoint_engine.engines.fleet import Fleet, Troubles, require_none
+from checkpoint_engine.engines.fleet import Fleet, require_none
+from checkpoint_engine.engines.recovery import Recovery, Release
 from checkpoint_engine.errors import CheckpointEngineError, MismatchError, UsageError, name_some
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.adapters import adapter_in
+from checkpoint_engine.layout.fp8 import Fp8Format, formats_by_name
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
 
-
-class _Release(NamedTuple):
-    """What one update gives to engines."""
-
-    name: str
-    version: str
-    only: Iterable[str] | None
-    whole_layout: str | None  # The key of its layout, if it filled every parameter.
+_NOTHING = Release("", "", None, None)
 
 
 class _Remembered(wire.Message):
     releases: dict[str, str]  # By engine.
+
+
+class _Surveyed(wire.Message):
+    known: bool
 
 
 class _Paused(wire.Message):
@@ -48,7 +47,8 @@ class Rollouts:
         self._resources = resources
         self._cluster = resources.cluster
         self._registry = registry
-        self._held: dict[str, _Release] = {}
+        self._held: dict[str, Release] = {}
+        self._surveys: Recent[str, dict[str, Fp8Format]] = Recent()
 
     def meet(self, call: Call, target: Engine | Sequence[Engine], options: UpdateOptions) -> Fleet:
         """Wait until the engines are up, and refuse them if they cannot take the update. It changes nothing."""
@@ -59,9 +59,10 @@ class Rollouts:
         fleet = Fleet(call, engines, options.targets)
         fleet.meet(call)
         self._forget_disputed(call)
-        torn = [label for label, status in fleet.statuses.items() if status.version == INCOMPLETE]
-        if torn and options.only is not None:
-            raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without only=")
+        if any(self._held.get(label, _NOTHING).version != status.version for label, status in fleet.statuses.items()):
+            self._surveys.clear()  # An engine may have restarted, in another format.
+        if options.only is not None:
+            fleet.require_whole("only=")
         return fleet
 
     def _forget_disputed(self, call: Call) -> None:
@@ -76,6 +77,10 @@ class Rollouts:
         """Ask the serving engines whether they can load this layout, unless they hold a whole model of it already."""
         if not len(layout.catalogue):
             raise MismatchError(f"{name!r} has no tensors, so an engine would take nothing (was a generator used up?)")
+        if (adapter := adapter_in(layout.catalogue.names)) is not None:
+            with _told_unchanged(fleet, list(fleet.ranks)), self._cluster.call("update", options.timeout) as call:
+                fleet.require_whole("an adapter")
+                require_none(fleet.tell(call, fleet.ranks, lambda _, e: e.check_adapter(adapter, call.timeout_s)))
 
         def in_doubt(label: str, status: Status) -> bool:
             held = self._held.get(label)
@@ -83,131 +88,88 @@ class Rollouts:
             return status.serving and status.can_dry_run and not known
 
         if labels := [label for label, status in fleet.statuses.items() if in_doubt(label, status)]:
-            unread = Gathered(Manifest(name, "", layout, [], []), None)
-            try:
-                self._send(fleet, labels, unread, replace(options, dry_run=True))
-            except CheckpointEngineError as error:
-                error.args = ("\n".join([str(error), *(f"{label} is unchanged, and serves." for label in labels)]),)
-                raise
+            with _told_unchanged(fleet, labels):
+                fleet.deliver(self._resources, labels, _unread(name, layout), replace(options, dry_run=True))
+
+    def survey(self, fleet: Fleet, options: UpdateOptions, name: str, layout: Layout) -> dict[str, Fp8Format]:
+        """The tensors of this layout that the engines need in FP8."""
+        labels = [label for label, status in fleet.statuses.items() if status.quantised]
+        catalogue = layout.catalogue
+        if not labels or not len(catalogue) or adapter_in(catalogue.names) or dtypes.any_fp8(catalogue.dtype):
+            return {}
+        key = repr((layout.key, list(fleet.statuses), options.only))
+        with self._cluster.call("publish", options.timeout) as call:
+            if all(reply.known for reply in call.exchange(_Surveyed(known=key in self._surveys.held))):
+                return self._surveys.held[key]
+            # A loader may look things up in buffers, which have no memory while its engine sleeps.
+            idle = [label for label in labels if not fleet.statuses[label].serving]
+            require_none(fleet.tell(call, idle, lambda label, e: e.pause(fleet.statuses[label], call.timeout_s)))
+        with _told_unchanged(fleet, labels):
+            wanted = fleet.survey(self._resources, labels, _unread(name, layout), options)
+            formats = formats_by_name(wanted, catalogue.names)
+            if formats and (others := [label for label in fleet.statuses if label not in labels]):
+                raise UsageError(f"{labels[0]} needs FP8, but {others[0]} does not: publish to each kind apart")
+        self._surveys.drop(key)
+        return self._surveys.get(key, lambda: formats)
 
     def run(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered) -> Report:
-        name = gathered.manifest.name
+        name, adapter = gathered.manifest.name, adapter_in(gathered.manifest.layout.catalogue.names)
         labels, ready, touched = list(fleet.ranks), time.perf_counter(), False
+
+        def pause(label: str, engine: Engine) -> None:
+            engine.pause(fleet.statuses[label], call.timeout_s)
+            if adapter is None:  # An adapter is never half written.
+                engine.set_version(INCOMPLETE, call.timeout_s)
+
         try:
             with self._cluster.call("update", options.timeout) as call:
                 call.step = "pause"
-                require_none(fleet.tell(call, labels, partial(_pause, fleet, call.timeout_s)))
+                require_none(fleet.tell(call, labels, pause))
             paused, touched = time.perf_counter(), True
             try:
-                report = self._send(fleet, labels, gathered, options)
+                report = fleet.deliver(self._resources, labels, gathered, options)
             except CheckpointEngineError as error:
                 touched = any(state != "untouched" for state in error.workers.values())
                 raise
             loaded = time.perf_counter()
             with self._cluster.call("update", options.timeout) as call:
-                require_none(_seal(call, fleet, labels, gathered.manifest.version))
+                if adapter is not None:
+                    require_none(fleet.tell(call, labels, lambda _, e: e.serve_adapter(adapter, call.timeout_s)))
+                require_none(fleet.seal(call, labels, gathered.manifest.version))
         except CheckpointEngineError as error:
-            outcome = self._recover(fleet, touched, options)
+            recovery = Recovery(self._resources, self._registry, fleet, options)
+            if not touched:
+                outcome = recovery.resume_unchanged()
+            else:
+                outcome = recovery.roll_back(self._held) if adapter is None else recovery.undo_adapter(adapter)
             error.args = (f"{error}\n{outcome}",)
             raise
         except BaseException:
             logger.error("the update was interrupted, and these may stay paused: %s", name_some(labels))
             raise
-        whole_layout = gathered.manifest.layout.key if options.only is None and not report.missing else None
-        self._held.update(dict.fromkeys(labels, _Release(name, gathered.manifest.version, options.only, whole_layout)))
+        if adapter is None:
+            whole = gathered.manifest.layout.key if options.only is None and not report.missing else None
+            self._held.update(dict.fromkeys(labels, Release(name, gathered.manifest.version, options.only, whole)))
         headline = f"The engines hold all of {name!r}, but some may stay paused"
         with self._cluster.call("update", options.timeout, headline) as call:
-            require_none(_resume(call, fleet, labels))
+            require_none(fleet.resume(call, labels))
             end = time.perf_counter()
             pause_s = max(reply.seconds for reply in call.exchange(_Paused(seconds=end - ready)))
         stages = {"pause": paused - ready, **report.stages, "resume": end - loaded}
         return replace(report, pause_seconds=pause_s, stages=stages)
 
-    def _send(self, fleet: Fleet, labels: list[str], gathered: Gathered, options: UpdateOptions) -> Report:
-        options = replace(options, ranks=fleet.targets(labels), engine=fleet.spoken_for(labels))
-        return deliver(self._resources, lambda: gathered, partial(fleet.load, labels, options.dry_run), options)
 
-    def _recover(self, fleet: Fleet, touched: bool, options: UpdateOptions) -> str:
-        """Bring back all engines that can be, and say where each stands. `touched`: weights may have changed."""
-        outcomes: dict[str, str] = {}
-        groups: dict[str, list[str]] = {}  # By the version to go back to.
-        for label, status in fleet.statuses.items():
-            if not touched and not status.serving:
-                outcomes[label] = "stays paused, as it was before"
-                with suppress(CheckpointEngineError), self._cluster.call("restore", options.timeout) as call:
-                    _seal(call, fleet, [label], status.version, flush=False)
-            elif touched and label not in self._held:
-                outcomes[label] = _stays_paused(status, "this server has given it no earlier version to restore")
-            else:
-                groups.setdefault(self._held[label].version if touched else status.version, []).append(label)
-        for version, labels in groups.items():
-            previous = self._held[labels[0]] if touched else None
-            troubles = self._restore(fleet, labels, version, previous, options)
-            success = f"was restored to {previous.name!r}, and serves" if previous else "is unchanged, and serves"
-            for label in labels:
-                outcomes[label] = (
-                    _stays_paused(fleet.statuses[label], troubles[label]) if label in troubles else success
-                )
-        return "\n".join(f"{label} {outcome}." for label, outcome in outcomes.items())
-
-    def _restore(
-        self, fleet: Fleet, labels: list[str], version: str, previous: _Release | None, options: UpdateOptions
-    ) -> Troubles:
-        troubles: Troubles = {}
-
-        def sound() -> list[str]:
-            return [label for label in labels if label not in troubles]
-
-        try:
-            if previous is not None:
-                with self._cluster.call("restore", options.timeout) as call:
-                    gathered = self._find(previous)
-                    troubles |= fleet.tell(call, labels, lambda _, engine: engine.status(call.timeout_s))
-                    troubles |= fleet.tell(call, sound(), lambda _, e: e.set_version(INCOMPLETE, call.timeout_s))
-                if sound():
-                    self._send(
-                        fleet, sound(), gathered, replace(options, only=previous.only, strict=False, rollback=True)
-                    )
-            with self._cluster.call("restore", options.timeout) as call:
-                troubles |= _seal(call, fleet, sound(), version, flush=previous is not None)
-                troubles |= _resume(call, fleet, sound())
-        except CheckpointEngineError as error:
-            reason = str(error).partition("\n")[0]
-            if previous is not None and error.failures:
-                reason = f"restoring {previous.name!r} failed: {error.failures[0]}"
-            troubles |= dict.fromkeys(sound(), reason)
-        return troubles
-
-    def _find(self, previous: _Release) -> Gathered:
-        found = self._registry.look_up(previous.name)
-        if found is None or found.manifest.version != previous.version:
-            raise UsageError(
-                f"{previous.name!r}, which it held before, is no longer registered "
-                "(a publish can be undone only if it and the one before kept their snapshots: pass keep=2)"
-            )
-        return found
+def _unread(name: str, layout: Layout) -> Gathered:
+    return Gathered(Manifest(name, "", layout, [], []), None)
 
 
-def _pause(fleet: Fleet, timeout_s: float, label: str, engine: Engine) -> None:
-    engine.pause(fleet.statuses[label], timeout_s)
-    engine.set_version(INCOMPLETE, timeout_s)
-
-
-def _seal(call: Call, fleet: Fleet, labels: list[str], version: str, flush: bool = True) -> Troubles:
-    def seal(label: str, engine: Engine) -> None:
-        if flush:
-            engine.flush(call.timeout_s)
-        engine.set_version(version, call.timeout_s)
-
-    call.step = "flush"
-    return fleet.tell(call, labels, seal)
-
-
-def _resume(call: Call, fleet: Fleet, labels: list[str]) -> Troubles:
-    call.step = "resume"
-    return fleet.tell(call, labels, lambda _, engine: engine.resume(call.timeout_s))
-
-
-def _stays_paused(status: Status, reason: str) -> str:
-    state = "stays paused" if status.can_pause else "cannot pause, so it may give WRONG ANSWERS"
-    return f"{state} until an update succeeds: {reason}"
+@contextmanager
+def _told_unchanged(fleet: Fleet, labels: list[str]) -> Iterator[None]:
+    """Adds to an error how these engines stand."""
+    try:
+        yield
+    except CheckpointEngineError as error:
+        states = {True: "is unchanged, and serves", False: "stays paused, as it was before"}
+        lines = (f"{label} {states[fleet.statuses[label].serving]}." for label in labels)
+        error.args = ("\n".join([str(error), *lines]),)
+        raise

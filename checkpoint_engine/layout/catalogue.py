@@ -55,6 +55,11 @@ class Catalogue:
         """Equal for tensors that a loader must see in one call."""
         return naming.bundles(self.names)
 
+    @cached_property
+    def wrapped(self) -> tuple[str, str] | None:
+        """The first name that shows a wrapper around the trainer's module, and how it does."""
+        return next(((name, mark) for name in self.names if (mark := naming.wrapper_in(name))), None)
+
     def find(self, names: Iterable[str]) -> Ints:
         names = list(names)
         if absent := [repr(name) for name in names if name not in self.index]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 _TABLE = (
     ("BOOL", "bool", 1),
@@ -35,6 +36,10 @@ TORCH: dict[int, torch.dtype] = {
 }
 CODE = {dtype: code for code, dtype in TORCH.items()}
 CODE_BY_NAME = {NAMES[code]: code for code in TORCH}
+
+
+def any_fp8(codes: NDArray[np.int64]) -> bool:
+    return any(NAMES[code].startswith("F8") for code in np.unique(codes).tolist())
 
 
 def cast(dtype: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:

@@ -19,6 +19,22 @@ _COMPANION = re.compile(
 _FUSED_WITH = {"kv_a_proj_with_mqa": "q_a_proj", "wgate": "wkv", "wq_a": "wkv"}
 _FUSED = tuple(f".{module}" for module in _FUSED_WITH)
 
+_WRAPPERS = {
+    "module": "DistributedDataParallel",
+    "base_model": "PEFT",
+    "base_layer": "PEFT",
+    "_orig_mod": "torch.compile",
+    "_fsdp_wrapped_module": "FSDP",
+    "_checkpoint_wrapped_module": "activation checkpointing",
+}
+_WRAPPER = re.compile(r"(?<![^.])(module|base_model(?=\.model\.)|base_layer|_orig_mod|_\w+_wrapped_module)\.")
+
+
+def wrapper_in(name: str) -> str | None:
+    """If a wrapper around a trainer's module has left its mark in this name, a phrase that says so."""
+    marks = (mark for mark in _WRAPPER.findall(name) if mark in _WRAPPERS)
+    return next((f"{mark!r} comes from {_WRAPPERS[mark]}" for mark in marks), None)
+
 
 def layer_of(name: str) -> tuple[str, int] | None:
     """`("model.layers.", 7)` for `model.layers.7.mlp.experts.3.up_proj.weight`. None outside all layers."""

@@ -75,14 +75,14 @@ class Region(NamedTuple):
                     start = (*cut.start[:dim], low, *self.start[dim + 1 :])
                     yield Region(start, (*cut.size[:dim], high - low, *self.size[dim + 1 :]))
 
-    def blocks(self, itemsize: int) -> Iterator["Region"]:
-        """Cut into regions of at most `BLOCK_BYTES`, in row-major order."""
-        start, size = self
-        if self.numel * itemsize <= BLOCK_BYTES:
+    def blocks(self, itemsize: int, most_bytes: int | None = None) -> Iterator["Region"]:
+        """Cut into regions of at most so many bytes, by default `BLOCK_BYTES`, in row-major order."""
+        (start, size), most = self, most_bytes or BLOCK_BYTES
+        if self.numel * itemsize <= most:
             yield from [self] * all(size)
             return
-        dim = next(dim for dim in range(len(size)) if prod(size[dim + 1 :]) * itemsize <= BLOCK_BYTES)
-        step, end = BLOCK_BYTES // (prod(size[dim + 1 :]) * itemsize), start[dim] + size[dim]
+        dim = next(dim for dim in range(len(size)) if prod(size[dim + 1 :]) * itemsize <= most)
+        step, end = most // (prod(size[dim + 1 :]) * itemsize), start[dim] + size[dim]
         for outer in product(*map(range, start[:dim], self.stop)):
             for low in range(start[dim], end, step):
                 yield Region((*outer, low, *start[dim + 1 :]), (*[1] * dim, min(step, end - low), *size[dim + 1 :]))

@@ -1,6 +1,7 @@
 """The steps of one save, as one rank takes them. All of it runs on the saving thread."""
 
 import json
+import logging
 import secrets
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -21,6 +22,8 @@ from checkpoint_engine.registry.outlines import gather_outline
 from checkpoint_engine.saving.messages import MAX_FDS, CatalogueHeader, PiecesHeader, SaveSpec, encode_path
 from checkpoint_engine.saving.writer_process import WriterProcess
 from checkpoint_engine.sources import nesting
+
+logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 5_000_000_000
 
@@ -203,6 +206,8 @@ def _agree(call: Call, request: SaveRequest, checkpoints: list[Gathered]) -> tup
     call.step = "agree"
     require_same("the versions of the checkpoint and its base", [reply.versions for reply in terms])
     require_same("the gathering to save", [reply.registrations for reply in terms])
+    if call.rank == 0:
+        _warn_of_wrappers(checkpoints[0].manifest)
     state = gather_outline(call, checkpoints[0].checkpoint)
     spec = SaveSpec(
         folder=encode_path(request.folder),
@@ -216,6 +221,16 @@ def _agree(call: Call, request: SaveRequest, checkpoints: list[Gathered]) -> tup
     )
     outline = {key: nesting.unrestore(value) for key, value in state.items()} if call.rank == 0 else {}
     return spec, json.dumps(outline).encode() if outline else b""
+
+
+def _warn_of_wrappers(manifest: Manifest) -> None:
+    if found := manifest.layout.catalogue.wrapped:
+        logger.warning(
+            "%r is saved with names such as %r, in which %s. from_pretrained and engines will not find their weights "
+            "in it: publish or register model_tensors(model)",
+            manifest.name,
+            *found,
+        )
 
 
 def _met_another_save(call: Call, error: BaseException) -> bool:

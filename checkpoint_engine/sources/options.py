@@ -10,6 +10,7 @@ from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.layout import dtypes
 
 Rename = Callable[[str], str | None] | Mapping[str, str | None]
+Cast = torch.dtype | Callable[[str], torch.dtype | None]
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,13 @@ class Options:
     use_inplace_pin_memory: bool = True
     unlink_files: bool = False
     replicated: bool = False
-    dtype: torch.dtype | None = None
+    dtype: Cast | None = None
     rename: Rename | None = None
     base: str | None = None
 
     def __post_init__(self) -> None:
-        if self.dtype is not None and (self.dtype not in dtypes.CODE or not self.dtype.is_floating_point):
-            raise UsageError(f"dtype must be a floating-point torch.dtype, not {self.dtype!r}")
+        if isinstance(self.dtype, type) or not (callable(self.dtype) or _is_cast(self.dtype)):
+            raise UsageError(f"dtype must be a floating-point torch.dtype or a function, not {self.dtype!r}")
         if not isinstance(self.base, str | None):
             raise UsageError(f"base must be the name of a checkpoint, not {self.base!r}")
 
@@ -41,6 +42,14 @@ class Options:
     def in_place(self) -> bool:
         return self.use_inplace_pin_memory and not self.use_shared_memory_pool
 
+    def final_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """What a tensor is delivered as. `name` is its final one."""
+        if not callable(self.dtype):
+            return dtypes.cast(dtype, self.dtype)
+        if not _is_cast(wanted := self.dtype(name)):
+            raise UsageError(f"dtype= gave {wanted!r} for {name!r}; it must give a floating-point torch.dtype, or None")
+        return dtypes.cast(dtype, wanted)
+
     def final_name(self, name: str) -> str | None:
         """None if the tensor is dropped."""
         if self.rename is None:
@@ -49,3 +58,7 @@ class Options:
         if not isinstance(final, str | None):
             raise SourceError(f"rename turned {name!r} into {final!r}; it must give a string, or None to drop it")
         return final
+
+
+def _is_cast(dtype: object) -> bool:
+    return dtype is None or (isinstance(dtype, torch.dtype) and dtype in dtypes.CODE and dtype.is_floating_point)

@@ -1,4 +1,4 @@
-"""Tensors that are parts of larger ones: `Piece`, DTensor, and whatever else speaks DCP's protocol."""
+"""Tensors that are parts of larger ones: `Piece`, DTensor, `ShardedTensor`, and whatever else speaks DCP's protocol."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.errors import SourceError
+from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources.strided import interleaved
 
 
@@ -41,7 +42,17 @@ class Piece:
         """As DCP describes a shard. An empty one may have any shape and offset there."""
         if tensor.numel():
             return cls(tensor, offset, full_shape)
-        return cls(tensor.new_empty([0] * len(full_shape)), [0] * len(full_shape), full_shape)
+        return cls.nothing(tensor.dtype, full_shape, tensor.device)
+
+    @classmethod
+    def nothing(cls, dtype: torch.dtype, full_shape: Sequence[int], device: torch.device | None = None) -> "Piece":
+        """An empty piece, which only says that the tensor exists."""
+        zeros = [0] * len(full_shape)
+        return cls(torch.empty(zeros, dtype=dtype, device=device), zeros, full_shape)
+
+    @property
+    def region(self) -> Region:
+        return Region(self.offset, tuple(self.tensor.shape))
 
 
 class Replicas(NamedTuple):
@@ -58,7 +69,13 @@ class Shards(NamedTuple):
 
 
 def is_sharded(value: object) -> bool:
-    return isinstance(value, Piece | Shards) or hasattr(value, "__create_write_items__")
+    return isinstance(value, Piece | Shards) or hasattr(value, "__create_write_items__") or _is_sharded_tensor(value)
+
+
+def _is_sharded_tensor(value: object) -> bool:
+    """What FSDP1's sharded state dict holds."""
+    module = sys.modules.get("torch.distributed._shard.sharded_tensor")
+    return module is not None and isinstance(value, module.ShardedTensor)
 
 
 def shards_of(name: str, value: Any) -> Shards:
@@ -67,6 +84,10 @@ def shards_of(name: str, value: Any) -> Shards:
         return value
     if isinstance(value, Piece):
         return Shards([value])
+    if _is_sharded_tensor(value):
+        shape, dtype = value.metadata().size, value.metadata().tensor_properties.dtype
+        pieces = [Piece.of_chunk(shard.tensor, shard.metadata.shard_offsets, shape) for shard in value.local_shards()]
+        return Shards(pieces or [Piece.nothing(dtype, shape)])
     replicas = None
     if (module := sys.modules.get("torch.distributed.tensor")) and isinstance(value, module.DTensor):
         if any(placement.is_partial() for placement in value.placements):

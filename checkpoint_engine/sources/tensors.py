@@ -15,10 +15,13 @@ from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import ALIGN_BYTES, Boxes, row_major
 from checkpoint_engine.layout.holdings import MAX_DIMS, MAX_TENSORS, Holdings, Kind
+from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.shares import Dealer
 from checkpoint_engine.sources import nesting
+from checkpoint_engine.sources.computed import Computed, evaluated, inputs_of
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Piece, Replicas, is_sharded, shards_of
+from checkpoint_engine.sources.subclasses import require_readable
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -29,7 +32,7 @@ class Location(NamedTuple):
     """A region of one of a source's tensors, and the dtype and shape in which it is delivered."""
 
     row: int
-    within: tuple[slice, ...] | None  # None for all of it.
+    within: Region | None  # None for all of it.
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # Of a dense tensor of that shape.
@@ -46,13 +49,12 @@ class TensorSource:
         self._holdings = holdings
         self._options = options
         self._everyone = everyone if options.replicated and everyone.holders > 1 else None
-        self._kinds: dict[object, tuple[int, int, torch.dtype]] = {}
+        self._kinds: dict[object, tuple[int, int]] = {}
         self._dealers: dict[object, Dealer] = {}
         self._replicated: list[tuple[str, int]] = []
         self._first_row = 0  # Of `tensors` in the holdings.
         self._versions: list[int] = []
         self.tensors: list[Tensor] = []  # Placed, and not yet let go.
-        self.dtype = options.dtype
         self.left_to_others: list[str] = []
         self.outline: nesting.Outline = {}
         self.nbytes = 0
@@ -65,6 +67,7 @@ class TensorSource:
 
     def place(self, items: Iterable[tuple[str, Any]]) -> None:
         options, kinds, everyone = self._options, self._kinds, self._everyone
+        casts = options.dtype is not None
         for name, value in items:
             if not isinstance(name, str):
                 raise SourceError(f"a tensor's name must be a string, not {name!r}")
@@ -81,7 +84,9 @@ class TensorSource:
                 continue
             if value.is_meta or value.is_nested or value.layout is not torch.strided:
                 _refuse(name, value)
-            key = (value.dtype, value.shape)
+            if not plain:
+                require_readable(name, value)
+            key = (options.final_dtype(name, value.dtype) if casts else value.dtype, value.shape)
             known = kinds.get(key) or self._new_kind(key, name, value, None)
             if everyone is not None:
                 self._replicated.append((name, known[1]))
@@ -104,12 +109,13 @@ class TensorSource:
         # A scalar has no empty region, so every replica keeps it.
         if replicas is not None and first.full_shape and not self._my_turn(replicas, name, prod(first.full_shape)):
             # Hold nothing, but declare the tensor: if the replica that is due is absent, the gap shows.
-            pieces = [Piece.of_chunk(first.tensor.new_empty(0), first.offset, first.full_shape)]
+            pieces = [Piece.nothing(first.tensor.dtype, first.full_shape, first.tensor.device)]
         for piece in pieces:
             tensor = piece.tensor
             if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
                 _refuse(name, tensor)
-            key = (tensor.dtype, tensor.shape, piece.offset, piece.full_shape)
+            require_readable(name, tensor)
+            key = (self._options.final_dtype(name, tensor.dtype), tensor.shape, piece.offset, piece.full_shape)
             self._add(name, tensor, self._kinds.get(key) or self._new_kind(key, name, tensor, piece))
 
     def _my_turn(self, replicas: Replicas, name: str, weight: int) -> bool:
@@ -119,8 +125,9 @@ class TensorSource:
             self._dealers[replicas.family] = Dealer(replicas.holders)
         return self._dealers[replicas.family].deal(name, weight) == replicas.position
 
-    def _new_kind(self, key: object, name: str, tensor: Tensor, piece: Piece | None) -> tuple[int, int, torch.dtype]:
-        dtype = dtypes.cast(tensor.dtype, self._options.dtype)
+    def _new_kind(self, key: tuple[Any, ...], name: str, tensor: Tensor, piece: Piece | None) -> tuple[int, int]:
+        """A kind's number and size in bytes. `key` starts with its dtype."""
+        dtype = key[0]
         if dtype not in dtypes.CODE:
             raise SourceError(f"tensor {name!r} has dtype {dtype}, which cannot be delivered")
         if tensor.ndim > MAX_DIMS:
@@ -128,19 +135,20 @@ class TensorSource:
         kind = Kind.whole(dtypes.CODE[dtype], tuple(tensor.shape))
         if piece is not None:
             kind = kind._replace(shape=piece.full_shape, start=piece.offset)
-        known = self._kinds[key] = (self._holdings.number(kind), kind.nbytes, dtype)
+        known = self._kinds[key] = (self._holdings.number(kind), kind.nbytes)
         return known
 
-    def _add(self, name: str, tensor: Tensor, known: tuple[int, int, torch.dtype]) -> None:
+    def _add(self, name: str, tensor: Tensor, known: tuple[int, int]) -> None:
         offset = self.nbytes
         self._holdings.add(name, known[0], 0, offset)
         self.nbytes = offset + ((known[1] + ALIGN_BYTES - 1) & -ALIGN_BYTES)
         self.tensors.append(tensor)
 
-    def rows(self) -> Iterator[tuple[str, int, Tensor]]:
-        """The name, offset and tensor of each row that has not been let go."""
-        rows = slice(self._first_row, self._first_row + len(self.tensors))
-        return zip(self._holdings.names[rows], self._holdings.offset[rows], self.tensors, strict=True)
+    def rows(self) -> Iterator[tuple[str, Kind, int, Tensor]]:
+        """The name, kind, offset and tensor of each row that has not been let go."""
+        holdings, rows = self._holdings, slice(self._first_row, self._first_row + len(self.tensors))
+        kinds = map(list(holdings.kinds).__getitem__, holdings.kind[rows])
+        return zip(holdings.names[rows], kinds, holdings.offset[rows], self.tensors, strict=True)
 
     def let_go(self) -> None:
         self._first_row += len(self.tensors)
@@ -150,19 +158,20 @@ class TensorSource:
         return any(tensor.device.type == device.type for tensor in self.tensors)
 
     def require_data(self) -> None:
-        for name, _, tensor in self.rows():
+        for name, _, _, tensor in self.rows():
             address_of(name, tensor)
 
     def borrow(self) -> None:
         """Make the tensors safe to read from other threads and streams, until `let_go`."""
-        self.tensors = [tensor.detach() for tensor in self.tensors]  # Their memory stays if a parameter is moved.
+        # Detached, their memory stays if a parameter is moved.
+        self.tensors = [tensor if type(tensor) is Computed else tensor.detach() for tensor in self.tensors]
         self._versions = list(map(_version, self.tensors))
         for gpu in {tensor.device for tensor in self.tensors if tensor.is_cuda}:
             torch.cuda.synchronize(gpu)  # The optimiser's step may still be queued, on any stream.
 
     def require_unchanged(self) -> None:
         """Since `borrow`, as far as torch's version counters show."""
-        for (name, _, tensor), version in zip(self.rows(), self._versions, strict=True):
+        for (name, _, _, tensor), version in zip(self.rows(), self._versions, strict=True):
             if _version(tensor) != version:
                 raise SourceError(f"tensor {name!r} was written to while publish was reading it")
 
@@ -174,18 +183,17 @@ class TensorSource:
         columns = (rows, boxes.start, boxes.size, row_major(boxes.size, np.ones_like(rows)))
         for row, start, size, strides in zip(*(column.tolist() for column in columns), strict=True):
             kind, within = kinds[holdings.kind[row]], None
+            ndim = len(kind.size)  # Boxes are padded with dimensions.
             if prod(size) != prod(kind.size):
-                sides = zip(kind.start, start, size, strict=False)  # Boxes are padded with dimensions.
-                within = tuple(slice(low - origin, low - origin + count) for origin, low, count in sides)
-            ndim = len(kind.size)
+                within = Region(tuple(start[:ndim]), tuple(size[:ndim])).relative_to(Region(kind.start, kind.size))
             found.append(Location(row, within, dtypes.TORCH[kind.dtype], tuple(size[:ndim]), tuple(strides[:ndim])))
         return found
 
     def region(self, location: Location) -> Tensor:
-        """A view of a borrowed tensor, not yet cast."""
+        """A region of a borrowed tensor, not yet cast. A view, unless it has to be computed."""
         tensor = self.tensors[location.row]
         address_of(self._holdings.names[location.row], tensor)
-        return tensor if location.within is None else tensor[location.within]
+        return evaluated(tensor, location.within)
 
     def regions(self, boxes: Boxes) -> Iterator[Tensor]:
         """Each box as it is delivered."""
@@ -200,6 +208,8 @@ class TensorSource:
 def address_of(name: str, tensor: Tensor) -> int:
     """Where a tensor's data starts; 0 for a subclass or an empty tensor. Raises if its storage has been freed."""
     if type(tensor) not in PLAIN_TENSORS:
+        for given in tensor.inputs if isinstance(tensor, Computed) else ():
+            address_of(name, given)
         return 0
     address = tensor.data_ptr()
     if address < _HIGH_ADDRESS and tensor.numel() and address == tensor.storage_offset() * tensor.itemsize:
@@ -208,6 +218,8 @@ def address_of(name: str, tensor: Tensor) -> int:
 
 
 def _version(tensor: Tensor) -> int:
+    if type(tensor) is Computed:
+        return sum(map(_version, inputs_of(tensor)))
     return 0 if tensor.is_inference() else tensor._version
 
 

@@ -11,12 +11,15 @@ from typing import Any
 
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
+from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.sources import nesting
+from checkpoint_engine.sources.fp8 import AllGather, quantise
 from checkpoint_engine.sources.nesting import Outline
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.shards import Piece, Replicas
 from checkpoint_engine.sources.stored import OpenFile, Progress
 from checkpoint_engine.sources.tensors import NamedTensors, TensorSource
 from checkpoint_engine.store.files import FileSource
@@ -97,6 +100,23 @@ class Checkpoint:
             merged = nesting.merge(nesting.restore(self.outline.get(key)), nesting.restore(node))
             self.outline[key] = nesting.unrestore(merged)
         self._end_bytes = self.files.place(self.holdings, self._end_bytes, overridden)
+
+    def quantise(self, formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress) -> None:
+        """Place the `uncopied` tensors anew, those of `formats` as FP8 with scales. Collective, even with none."""
+        source, kept, wide, casts = self.uncopied, [], [], {}
+        for name, kind, _, tensor in source.rows() if source else ():
+            piece, dtype = Piece(tensor, kind.start, kind.shape), dtypes.TORCH[kind.dtype]
+            if name in formats:
+                wide.append((name, piece, dtype))
+            else:
+                kept.append((name, piece))
+                casts[name] = dtype if dtype.is_floating_point else None
+        quantised = quantise(wide, formats, all_gather, progress)
+        if source:
+            self.holdings = Holdings(segments=1)
+            self._source = TensorSource(self.holdings, Options(dtype=casts.get), Replicas(0, 1))
+            self._source.place([*kept, *quantised])
+            self._end_bytes = self._source.nbytes
 
     def place_folders(self, turns: Mapping[str, Replicas]) -> None:
         """Take this rank's share of each folder."""

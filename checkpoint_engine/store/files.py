@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from checkpoint_engine.base import wire
 from checkpoint_engine.base.descriptors import reserve_descriptors
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
@@ -95,7 +96,7 @@ class FileSource:
         if self._options.dtype is None:
             return None
         stored = dtypes.TORCH[tensor.kind.dtype]
-        return None if (dtype := dtypes.cast(stored, self._options.dtype)) is stored else dtype
+        return None if (dtype := self._options.final_dtype(tensor.name, stored)) is stored else dtype
 
     @property
     def outlines(self) -> list[Mapping[str, Any]]:
@@ -108,7 +109,8 @@ class FileSource:
         for path, index, files in indexed:
             listed = [tensor for tensor in index.tensors if tensor.name not in overridden]
             if index.divisible:
-                self.folders.append(Folder(f"{folder.fingerprint(path, listed)}-{self._options.dtype}", listed, files))
+                casts = repr([*map(self._cast, listed)]) if self._options.dtype else ""
+                self.folders.append(Folder(wire.digest(folder.fingerprint(path, listed), casts), listed, files))
             else:
                 undivided += listed
         return self._place(undivided, holdings, end_bytes)

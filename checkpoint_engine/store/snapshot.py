@@ -7,6 +7,7 @@ from torch import Tensor
 
 from checkpoint_engine.devices.interface import PLAIN_TENSORS, Stream
 from checkpoint_engine.layout import dtypes
+from checkpoint_engine.sources.computed import Computed, read, tiles
 from checkpoint_engine.sources.stored import Progress
 from checkpoint_engine.sources.tensors import TensorSource, address_of
 
@@ -20,25 +21,30 @@ def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress:
 
     The loop is written for models with a great many tensors.
     """
-    wanted, memmove, base = source.dtype, ctypes.memmove, memory.data_ptr()
+    memmove, base, torch_dtypes = ctypes.memmove, memory.data_ptr(), dtypes.TORCH
     try:
         with torch.no_grad():
-            for name, offset, tensor in source.rows():
+            for name, kind, offset, tensor in source.rows():
                 if not (nbytes := tensor.nbytes):
                     continue
-                address = address_of(name, tensor)
+                address, dtype = address_of(name, tensor), torch_dtypes[kind.dtype]
                 if (
                     address
                     and nbytes < _SMALL_BYTES
-                    and (wanted is None or tensor.dtype is wanted)
+                    and tensor.dtype is dtype
                     and tensor.is_cpu
                     and tensor.is_contiguous()
                     and not (tensor.is_conj() or tensor.is_neg())
                 ):
                     memmove(base + offset, address, nbytes)
                     continue
-                dtype = dtypes.cast(tensor.dtype, wanted)
                 target = memory[offset : offset + tensor.numel() * dtype.itemsize].view(dtype).view(tensor.shape)
+                if isinstance(tensor, Computed):
+                    for tile in tiles(tensor):
+                        with stream.current():
+                            stream.copy(target[tile.slices], read(tensor, tile))
+                        progress(tile.numel * dtype.itemsize)
+                    continue
                 blocks = [(target, tensor)]
                 if nbytes > BLOCK_BYTES and not tensor.is_cpu and type(tensor) in PLAIN_TENSORS:
                     rows = max(1, len(tensor) * BLOCK_BYTES // nbytes)

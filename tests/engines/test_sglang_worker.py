@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from checkpoint_engine import update_weights_from_ipc
+from checkpoint_engine import errors, update_weights_from_ipc
 
 TENSORS = {"proj.weight": torch.arange(32.0).view(8, 4), "norm.weight": torch.arange(4.0)}
 WHOLE, SLICED = 36 * 4, 20 * 4
@@ -95,3 +95,11 @@ def test_in_doubt_tensors_are_taken_whole_and_none_is_refused(ps, kind, caller, 
     report = update(ps, model, caller)
     assert (report.delivered_bytes, report.missing) == (nbytes, ())
     assert all(torch.equal(tensor, TENSORS[name][-4:]) for name, tensor in model.state_dict().items())
+
+
+def test_wide_floats_are_not_cast_into_a_quantised_checkpoints_parameters(ps):
+    model = Quantised().to(torch.float8_e4m3fn)
+    model.config, before = SimpleNamespace(quantization_config={"quant_method": "fp8"}), model.proj.weight.float()
+    with pytest.raises(errors.WorkerError, match=r"keeps 'proj\.weight', 'norm\.weight' quantised"):
+        update(ps, model, "sglang.hook")
+    assert torch.equal(model.proj.weight.float(), before)

@@ -53,18 +53,22 @@ CONFIGS = {
 }
 
 
-def write(folder, kind, fused_experts=False, **changes):
-    """Returns the tensors too."""
+def build(kind, dtype=torch.bfloat16, **changes):
     settings = {**({} if "text_config" in CONFIGS[kind] else _TEXT), **CONFIGS[kind], **changes}
     config = transformers.AutoConfig.for_model(kind, **{name: v for name, v in settings.items() if v is not None})
     models = (
         transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
     )
     torch.manual_seed(0)
-    model = models.from_config(config, dtype=torch.bfloat16)
+    model = models.from_config(config, dtype=dtype)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.1)
-    model.save_pretrained(folder, save_original_format=not fused_experts)
+    return model
+
+
+def write(folder, kind, fused_experts=False, **changes):
+    """Returns the tensors too."""
+    build(kind, **changes).save_pretrained(folder, save_original_format=not fused_experts)
     return load_file(folder / "model.safetensors")
 
 

@@ -14,8 +14,8 @@ from torch.distributed.fsdp import fully_shard
 from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, empty_folder, resident_bytes
 from checkpoint_engine.cli.bench.workloads import Worker, asking, filled, qwen, total_bytes
 from checkpoint_engine.cli.launch import Child, run_ranks
+from checkpoint_engine.models.source import Source
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.publishing import Source
 from checkpoint_engine.sources.shards import Piece
 from checkpoint_engine.worker import receive_into
 

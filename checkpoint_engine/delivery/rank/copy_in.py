@@ -9,6 +9,8 @@ from torch import Tensor
 from checkpoint_engine.devices.digests import view
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.layout.plan import Plan
+from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.sources.computed import Computed, copy_regions
 from checkpoint_engine.sources.tensors import Location, TensorSource
 
 TensorReads = list[list[tuple[Location, int]]]
@@ -41,13 +43,17 @@ def from_tensors(reads: TensorReads, source: TensorSource, ring: Tensor) -> Copy
     typed: dict[torch.dtype, Tensor] = {}
 
     def copy_in(step: int, stream: Stream) -> None:
+        to_compute: dict[int, list[tuple[Region, Tensor]]] = {}  # By row.
         for location, offset in reads[step]:
             dtype = location.dtype
             if dtype not in typed:
                 typed[dtype] = ring[: len(ring) - len(ring) % dtype.itemsize].view(dtype)
-            stream.copy(
-                typed[dtype].as_strided(location.shape, location.strides, offset // dtype.itemsize),
-                source.region(location),
-            )
+            target = typed[dtype].as_strided(location.shape, location.strides, offset // dtype.itemsize)
+            if type(source.tensors[location.row]) is Computed:
+                to_compute.setdefault(location.row, []).append((location.within or Region.whole(target.shape), target))
+            else:
+                stream.copy(target, source.region(location))
+        for row, targets in to_compute.items():
+            copy_regions(source.tensors[row], targets, stream)
 
     return copy_in

@@ -1,6 +1,6 @@
 """What a caller can ask of an update."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from operator import index
 
@@ -23,6 +23,7 @@ class UpdateOptions:
     verify: bool = False
     strict: bool = False
     dry_run: bool = False  # Workers only say whether they could take the checkpoint. None waits for another.
+    survey: bool = False  # In a dry run: they say only which tensors they need quantised.
     engine: str | None = None  # This rank's `req_func` asks that engine, and returns only when its workers have.
     rollback: bool = False  # Workers refuse unless this overwrites all that their failed updates wrote.
 
@@ -39,6 +40,12 @@ class UpdateOptions:
         return replace(
             self, ranks=ranks or range(world_size), only=only, verify=bool(self.verify), strict=bool(self.strict)
         )
+
+    def with_only(self, names_for: Callable[[str], list[str]]) -> "UpdateOptions":
+        """The same, with other names in place of each in `only`."""
+        if self.only is None:
+            return self
+        return replace(self, only=sorted({new for name in self.only for new in names_for(name)}, key=str))
 
     @property
     def targets(self) -> tuple[int, ...]:

@@ -31,6 +31,7 @@ from checkpoint_engine.errors import MismatchError, ProtocolError, ResourceError
 from checkpoint_engine.layout import ring as sizing
 from checkpoint_engine.layout.copies import RING
 from checkpoint_engine.layout.demand import Demand, demand
+from checkpoint_engine.layout.fp8 import Fp8Tensors
 from checkpoint_engine.layout.plan import Plan, direct_plan, streamed_plan
 from checkpoint_engine.layout.steps import mergeable, streamed_steps
 from checkpoint_engine.layout.transfers import peers
@@ -91,6 +92,7 @@ class Pass:
         self._needs: Needs | None = None  # Of this rank's worker.
         self.missing: tuple[str, ...] = ()
         self.ignored: tuple[str, ...] = ()
+        self.fp8: list[Fp8Tensors] = []
         self._others_may_go: Callable[[], bool] = lambda: False
         self._spans: list[Span] = []
 
@@ -144,6 +146,7 @@ class Pass:
         replies = self._call.exchange(_Ready(hooked=hooked, needs=self._needs))
         needs = [reply.needs for reply in replies if reply.needs]
         self.missing = tuple(dict.fromkeys(name for of_worker in needs for name in of_worker.missing))
+        self.fp8 = [wanted for of_worker in needs for wanted in of_worker.fp8]
         manifest, names = self._terms.gathered.manifest, name_some(list(self.missing))
         if any(of_worker.is_engine for of_worker in needs) and not any(of_worker.takes_any for of_worker in needs):
             offered = name_some(manifest.layout.catalogue.names, 3)
@@ -215,6 +218,7 @@ class Pass:
             catalogue=manifest.layout.key,
             partial=only is not None,
             dry_run=options.dry_run,
+            survey=options.survey,
             rollback=options.rollback,
         )
         catalogue = b"" if contents.catalogue in channel.worker.hello.cached else manifest.layout.catalogue.encoded

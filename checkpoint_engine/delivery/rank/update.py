@@ -21,6 +21,7 @@ from checkpoint_engine.delivery.rank.req_func import Paths, ReqFunc, ReqFuncThre
 from checkpoint_engine.delivery.rank.resources import STOP_S, Resources
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.errors import RemoteError, UsageError, WorkerState, require_same_terms
+from checkpoint_engine.layout.fp8 import Fp8Tensors
 from checkpoint_engine.registry.manifest import Gathered
 
 HEADLINE = "Failed to update weights due to remote errors"
@@ -41,11 +42,22 @@ class _Present(wire.Message):
 
 def deliver(resources: Resources, find: Callable[[], Gathered], req_func: ReqFunc, options: UpdateOptions) -> Report:
     """One whole update, as a collective call. If `find` raises on a rank, the call fails on all."""
+    return _run(resources, find, req_func, options)[0]
+
+
+def survey(resources: Resources, gathered: Gathered, req_func: ReqFunc, options: UpdateOptions) -> list[Fp8Tensors]:
+    """The same with `options.survey`, for the workers' answers."""
+    return _run(resources, lambda: gathered, req_func, options)[1].fp8
+
+
+def _run(
+    resources: Resources, find: Callable[[], Gathered], req_func: ReqFunc, options: UpdateOptions
+) -> "tuple[Report, Update]":
     with (
         closing(Update(resources)) as update,
         resources.cluster.call("update", options.timeout, HEADLINE, update) as call,
     ):
-        return update.run(call, find(), req_func, options.checked(resources.cluster.world_size))
+        return update.run(call, find(), req_func, options.checked(resources.cluster.world_size)), update
 
 
 class Update:
@@ -62,6 +74,7 @@ class Update:
         self._outcomes: list[list[Outcome]] = []  # For each pass, each rank's.
         self._missing: dict[str, None] = {}
         self._ignored: tuple[str, ...] = ()  # In every pass.
+        self.fp8: list[Fp8Tensors] = []
         self._served: set[int] = set()  # Ranks whose workers have been through a whole pass.
 
     def run(self, call: Call, gathered: Gathered, req_func: ReqFunc, options: UpdateOptions) -> Report:
@@ -135,6 +148,7 @@ class Update:
         done, self._pass = self._pass, None
         if not terms.options.dry_run:
             dismiss()
+        self.fp8 += done.fp8
         self._missing.update(dict.fromkeys(done.missing))
         self._ignored = (
             done.ignored if len(self._outcomes) < 2 else tuple(filter(set(done.ignored).__contains__, self._ignored))

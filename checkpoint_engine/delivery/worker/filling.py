@@ -9,7 +9,7 @@ from torch import Tensor
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
-from checkpoint_engine.delivery.worker.target import ModuleTarget, Target, is_wrapper, same_values, tensors_of
+from checkpoint_engine.delivery.worker.target import ModuleTarget, Target, same_values, tensors_of
 from checkpoint_engine.delivery.worker.ties import Ties, identity
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
@@ -19,6 +19,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.sources.shards import Shards
+from checkpoint_engine.sources.subclasses import is_wrapper
 
 _Write = tuple[str, Tensor, Tensor]  # A name, its place in the target, and the new value.
 _STALE = (

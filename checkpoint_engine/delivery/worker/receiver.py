@@ -38,6 +38,7 @@ class Loader(NamedTuple):
     choose: Callable[[Catalogue, Ints | None], Choice]  # Given all tensors and, with only=, those selected.
     run: Callable[[Weights, Ints], object]  # Given a bucket, and where each of its regions starts in its tensor.
     post_hook: Callable[[], object] | None
+    survey: Callable[[Catalogue, Ints | None], Needs] = lambda catalogue, selected: Needs()  # In place of `choose`.
 
 
 def receive(
@@ -80,7 +81,7 @@ def _receive(
     if contents.rollback:
         names = catalogue.names if only is None else [catalogue.names[tensor] for tensor in only.tolist()]
         written.require_overwritten_by(names)
-    want, needs = loader.choose(catalogue, only)
+    want, needs = Choice(None, loader.survey(catalogue, only)) if contents.survey else loader.choose(catalogue, only)
     connection.send(Wanted(needs=needs), b"" if want is None else want.encoded)
     if contents.dry_run:
         connection.expect_signal(messages.DONE)

@@ -15,6 +15,7 @@ from torch.nn import Module
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.sources.shards import Piece, Shards, is_sharded, shards_of
+from checkpoint_engine.sources.subclasses import inner_tensors, is_wrapper
 
 _EXTRA = "_extra_state"
 
@@ -188,17 +189,6 @@ def same_values(held: Tensor, given: Tensor) -> bool:
     return held.is_floating_point() and held.itemsize > 1 and torch.allclose(pair[0], pair[1], 0, 0, equal_nan=True)
 
 
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether it is a subclass with a storage format of its own, as quantised weights are."""
-    return type(tensor) not in PLAIN_TENSORS and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def inner_tensors(wrapper: Tensor) -> list[Tensor]:
-    """Those that hold its data, if it says which."""
-    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
-    return [inner for name in names if isinstance(inner := getattr(wrapper, name), Tensor)]
-
-
 def _entry(name: str, value: Any) -> Tensor | Shards | None:
     if type(value) in PLAIN_TENSORS:
         return value  # type: ignore[no-any-return]
@@ -206,11 +196,6 @@ def _entry(name: str, value: Any) -> Tensor | Shards | None:
         return Shards(list(value))
     if is_sharded(value):
         return shards_of(name, value)
-    if (api := sys.modules.get("torch.distributed._shard.sharded_tensor")) and isinstance(value, api.ShardedTensor):
-        shape = value.metadata().size
-        pieces = [Piece.of_chunk(shard.tensor, shard.metadata.shard_offsets, shape) for shard in value.local_shards()]
-        nothing = torch.empty(0, dtype=value.metadata().tensor_properties.dtype)
-        return Shards(pieces or [Piece.of_chunk(nothing, (), shape)])
     return value if isinstance(value, Tensor) else None
 
 

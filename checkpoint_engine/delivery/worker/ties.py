@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from checkpoint_engine.delivery.worker.target import inner_tensors, is_wrapper, same_values
+from checkpoint_engine.delivery.worker.target import same_values
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.sources.subclasses import inner_tensors, is_wrapper
 
 
 class _Place(NamedTuple):

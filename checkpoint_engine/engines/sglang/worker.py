@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.engines.sglang.study import Study, study
+from checkpoint_engine.engines.tracing.coverage import require_quantised
 from checkpoint_engine.engines.tracing.dry_run import offered_of
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
@@ -31,14 +33,23 @@ _RUNNER_ATTRIBUTES = ("model", "load_config", "is_draft_worker", "eplb_manager",
 
 
 def traced_loader(run: Callable[[Weights], object], post_hook: Callable[[], object] | None) -> Loader | None:
-    """A loader that checks the checkpoint and takes slices, if SGLang is the caller and its model can be traced."""
+    """A loader that checks the checkpoint and takes slices, as far as its model allows, if SGLang is the caller."""
     runner = _runner_behind(post_hook)
     if runner is None or post_hook is None or run != runner.model.load_weights:
         return None
-    if not (Settings.read().sglang_trace and _is_plain(runner.model)) or runner.is_draft_worker:
+    if not Settings.read().sglang_trace or runner.is_draft_worker:
         return None
+    if not _is_plain(runner.model):
+        return Loader(partial(_choose_untraced, runner), lambda weights, starts: run(weights), post_hook)
     update = _Update(runner, post_hook)
     return Loader(update.choose, update.load, update.finish)
+
+
+def _choose_untraced(runner: Any, catalogue: Catalogue, selected: Ints | None) -> Choice:
+    """SGLang would cast wide floats into a quantised checkpoint's parameters, and keep the old scales."""
+    if getattr(getattr(runner.model, "config", None), "quantization_config", None):
+        require_quantised(dict(runner.model.named_parameters()), offered_of(catalogue, selected))
+    return Choice()
 
 
 def _runner_behind(post_hook: Callable[[], object] | None) -> Any:

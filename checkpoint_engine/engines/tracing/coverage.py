@@ -2,18 +2,23 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, pattern
 from checkpoint_engine.engines.tracing.geometry import Strided
-from checkpoint_engine.engines.tracing.recorder import Target
+from checkpoint_engine.engines.tracing.recorder import Copy, Target
 from checkpoint_engine.errors import MismatchError, name_some
 
 _QUANTISED = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
+ONLY_FP8 = (
+    "publish quantises a module or a dict of tensors for vLLM, but only to FP8 in blocks or by channel, with dynamic "
+    "activation scales"
+)
 _BLOCK = re.compile(r"(?:[^.]+\.)?\d+\.[^.]+")  # Such as "layers.7.mlp".
+_UNQUANTISED = f"the engine keeps {{}} quantised, and cannot quantise it on loading ({ONLY_FP8})"
 
 
 def filled_count(recording: Recording, target: Target) -> int:
@@ -42,7 +47,9 @@ def check_coverage(
             *(partly_filled(recording) if whole_layers else ())
         ],
         "it has nothing for {}, but fills the rest of that layer": lacking if whole_layers else [],
-        "the engine keeps {} quantised, and cannot quantise it on loading": [*_unquantised(recording, by_number)],
+        _UNQUANTISED: [
+            f"{by_number[source.tensor].name!r} ({source.bits} here)" for source, *_ in unquantised_copies(recording)
+        ],
         "{} is larger than the engine's parameter": [*_too_large(recording, by_number, ways)],
         "the engine skips {}, so their names are probably not what it expects": _skipped_beside(
             recording, offered, empty
@@ -89,11 +96,26 @@ def _evenly(stack: Tensor, views: Iterable[Strided]) -> bool:
     return len(counts) == len(stack) and len(set(counts.values())) == 1
 
 
-def _unquantised(recording: Recording, offered: dict[int, Offered]) -> Iterator[str]:
-    for source, _, target, _ in recording.recorder.copies:
-        wide = source.cast is None and source.bits.is_floating_point and source.bits.itemsize > 1
-        if wide and recording.targets[target].dtype in _QUANTISED:
-            yield f"{offered[source.tensor].name!r} ({source.bits} here)"
+def unquantised_copies(recording: Recording) -> Iterator[Copy]:
+    """Those that would merely cast a wide float into a quantised parameter."""
+    for copy in recording.recorder.copies:
+        if (
+            copy.source.cast is None
+            and _is_wide(copy.source.bits)
+            and recording.targets[copy.target].dtype in _QUANTISED
+        ):
+            yield copy
+
+
+def require_quantised(parameters: Mapping[str, Tensor | None], offered: Sequence[Offered]) -> None:
+    """Where a loader cannot be traced, the same is seen from the tensors that have their parameters' very names."""
+    quantised = {name for name, held in parameters.items() if held is not None and held.dtype in _QUANTISED}
+    if wide := [repr(tensor.name) for tensor in offered if tensor.name in quantised and _is_wide(tensor.dtype)]:
+        raise MismatchError(_UNQUANTISED.format(name_some(wide)))
+
+
+def _is_wide(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
 
 
 def _too_large(recording: Recording, offered: dict[int, Offered], ways: Callable[[str], int | None]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from checkpoint_engine.engines.tracing.recorder import NeedsValues, Recorder, Ta
 from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.names import wrapper_in
 
 _MOST_REFUSALS = 5
 
@@ -207,22 +208,15 @@ def _explain(tensor: Offered, error: Exception, model: Module) -> str:
 
 def _likely_cause(name: str, error: Exception, model: Module) -> str:
     parts = name.split(".")
-    if wrappers := [part for part in parts if part in _WRAPPERS]:
-        return f": {wrappers[0]!r} comes from {_WRAPPERS[wrappers[0]]}; unwrap the model, or pass rename="
+    if wrapper := wrapper_in(name):
+        return f": {wrapper}; pass the module itself to publish, or model_tensors(model)"
     if any(part.startswith("lora_") for part in parts):
-        return ": it is a LoRA adapter's; merge the adapter first"
+        return ": it is a LoRA adapter's; pass the module itself to publish, which merges it"
     if parts[-1].endswith(("scale", "scales", "scale_inv", "qweight", "qzeros")):
         return ": the checkpoint may be quantised otherwise than the engine's"
     if isinstance(error, AssertionError | RuntimeError | IndexError) or "shape" in str(error)[:200]:
         return f": its shape probably does not fit this {type(model).__name__}"
-    return f": this {type(model).__name__} has no such tensor; drop it or change its name with rename="
-
-
-_WRAPPERS = {
-    "module": "DistributedDataParallel",
-    "_orig_mod": "torch.compile",
-    "_fsdp_wrapped_module": "FSDP",
-    "_checkpoint_wrapped_module": "activation checkpointing",
-    "base_model": "PEFT",
-    "base_layer": "PEFT",
-}
+    return (
+        f": this {type(model).__name__} has no such tensor. If it is a value head's or another extra module's, publish "
+        "model_tensors(model, exclude=[that module's name]); or drop it or change its name with rename="
+    )

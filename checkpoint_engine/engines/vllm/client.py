@@ -15,6 +15,8 @@ Pause = Literal["wait", "keep", "abort"]
 
 BACKEND = "checkpoint_engine"
 EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
+IN_MEMORY = "checkpoint-engine:memory"
+"""The path under which an adapter that has no files is registered."""
 
 
 class VllmEngine(Engine):
@@ -46,6 +48,7 @@ class VllmEngine(Engine):
         self._has_draft = False
         self._version_in_workers = False
         self._routes = Routes("")
+        self._adapter_is_new = False  # As of the last `check_adapter`.
 
     def status(self, timeout_s: float) -> Status:
         self._send("GET /health", timeout_s)
@@ -80,6 +83,7 @@ class VllmEngine(Engine):
             paused=any(self._send(f"GET /{state}", timeout_s, optional=True).get(state) for state in states),
             can_pause=self._routes.can_pause,
             can_dry_run=True,
+            quantised=bool((config.get("model_config") or {}).get("quantization")),
         )
 
     def _device_ids(self, timeout_s: float) -> list[str | None]:
@@ -93,6 +97,25 @@ class VllmEngine(Engine):
                 f"its workers lack this package's extension: install the package beside vLLM, in place of any other "
                 f"of its name, and start vLLM with --worker-extension-cls {EXTENSION} or a subclass ({error})"
             ) from error
+
+    def check_adapter(self, name: str, timeout_s: float) -> None:
+        if self._native:
+            raise UsageError(f"the native backend unloads adapters: start vLLM with --worker-extension-cls {EXTENSION}")
+        parents = {model["id"]: model.get("parent") for model in self._send("GET /v1/models", timeout_s)["data"]}
+        self._adapter_is_new = name not in parents
+        if name in parents and not parents[name]:
+            raise UsageError(f"{name!r} is the name of its base model: give the adapter another")
+        try:
+            if self._adapter_is_new:  # An empty request shows whether the route is there.
+                self._send("POST /v1/load_lora_adapter", timeout_s, {"lora_name": "", "lora_path": ""})
+        except api.HttpError as error:
+            if error.status == 404:
+                raise UsageError(
+                    f"it serves no adapter {name!r}, and can add none: start vLLM with --enable-lora and "
+                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+                ) from None
+            if error.status != 400:
+                raise
 
     def dry_run(self, handles: dict[str, str]) -> None:
         if self._native:  # Its other routes would unload LoRA adapters.
@@ -124,6 +147,15 @@ class VllmEngine(Engine):
             self._send("POST /update_weights", None, {"update_info": {"zmq_handles": handles}})
         finally:
             self._send("POST /finish_weight_update", None, {})
+
+    def serve_adapter(self, name: str, timeout_s: float) -> None:
+        if self._adapter_is_new:
+            self._send("POST /v1/load_lora_adapter", timeout_s, {"lora_name": name, "lora_path": IN_MEMORY})
+
+    def undo_adapter(self, name: str, timeout_s: float) -> None:
+        if self._adapter_is_new:
+            self._send("POST /v1/unload_lora_adapter", timeout_s, {"lora_name": name}, optional=True)
+        self._rpc("checkpoint_engine_undo_adapter", timeout_s)
 
     def flush(self, timeout_s: float) -> None:
         route = "POST /reset_prefix_cache?reset_running_requests=true&reset_external=true"

@@ -1,6 +1,7 @@
 """The loader of a vLLM worker: it deals a checkpoint's tensors to the model and its draft model."""
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -10,12 +11,15 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.views import Weights
-from checkpoint_engine.engines.tracing.dry_run import offered_of
+from checkpoint_engine.engines.tracing.dry_run import Offered, offered_of
+from checkpoint_engine.engines.vllm.adapters import AdapterUpdate
+from checkpoint_engine.engines.vllm.fp8 import survey
 from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, device_of
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.engines.vllm.reload import Reload
 from checkpoint_engine.engines.vllm.study import ModelState, Study, study
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want
@@ -49,7 +53,7 @@ class Models:
                 module, Reloader.of(module, model_config, device), ModelState.of(module, config, device), shared
             )
 
-        self._config, self._sleep = config, Sleep.of(worker)
+        self._worker, self._config, self._sleep = worker, config, Sleep.of(worker)
         self._target = None if draft_only else entry(model, config.model_config, set())
         self._models = [self._target] if self._target else []
         self._draft_shares_checkpoint = False  # As in multi-token prediction.
@@ -58,11 +62,27 @@ class Models:
             self._models.append(entry(draft, draft_config, set(model.modules()).intersection(draft.modules())))
             self._draft_shares_checkpoint = draft_config.model == config.model_config.model
         self._reloads: list[tuple[str, Reload]] = []
+        self._adapter: AdapterUpdate | None = None  # If the checkpoint is one.
+
+    def _require_awake(self) -> None:
+        if self._sleep.asleep:
+            raise UsageError("the engine is asleep, and its weights have no memory: wake it, or pass wake=True")
+
+    def survey(self, catalogue: Catalogue, selected: Ints | None) -> Needs:
+        """Which of these tensors the models need in FP8."""
+        self._require_awake()
+        method = str(self._config.model_config.quantization)
+        found = (survey(m.module, m.reloader, method, offered) for m, _, offered in self._dealt(catalogue, selected))
+        return Needs(fp8=tuple(chain.from_iterable(found)))
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
         """Raises, with nothing written, unless the checkpoint fits."""
-        if self._sleep.asleep:
-            raise UsageError("the engine is asleep, and its weights have no memory: wake it, or pass wake=True")
+        self._require_awake()
+        if self._target and (adapter := adapter_in(catalogue.names)) is not None:
+            base = self._target.module
+            self._target.state.require_real(base, list(dict(base.named_parameters())), self._sleep.discarded)
+            self._adapter = AdapterUpdate(self._worker, adapter)
+            return self._adapter.choose(catalogue, selected)
         for model in self._models:
             model.reloader.require_reloadable()
         key = wire.digest(catalogue.key, str(len(self._models)), "all" if selected is None else selected.tobytes())
@@ -83,19 +103,26 @@ class Models:
         )
         return Choice(studied.want, needs)
 
-    def _study(self, catalogue: Catalogue, selected: Ints | None) -> _Studied:
+    def _dealt(self, catalogue: Catalogue, selected: Ints | None) -> Iterator[tuple[_Model, str, list[Offered]]]:
+        """Each model, the prefix of its tensors' names, and those tensors."""
         offered = offered_of(catalogue, selected)
         main = [tensor for tensor in offered if not tensor.name.startswith(DRAFT)]
         drafts = [t._replace(name=t.name.removeprefix(DRAFT)) for t in offered if t.name.startswith(DRAFT)]
-        studies = []
         for model in self._models:
             from_main = model is self._target or (self._draft_shares_checkpoint and not drafts)
+            yield (model, "", main) if from_main else (model, DRAFT, drafts)
+
+    def _study(self, catalogue: Catalogue, selected: Ints | None) -> _Studied:
+        studies = []
+        for model, prefix, offered in self._dealt(catalogue, selected):
             shared = None if model is self._target else model.shared
-            found = study(model.module, model.reloader, self._config, main if from_main else drafts, shared)
-            studies.append(("" if from_main else DRAFT, found))
+            studies.append((prefix, study(model.module, model.reloader, self._config, offered, shared)))
         return _Studied(studies, Want.of_regions(catalogue, (r for _, found in studies for r in found.trace.regions)))
 
     def load(self, weights: Weights, starts: Ints) -> None:
+        if self._adapter:
+            self._adapter.load(weights, starts)
+            return
         regions = [
             (name, Region(tuple(start[: tensor.ndim]), tuple(tensor.shape)), tensor)
             for (name, tensor), start in zip(weights, starts.tolist(), strict=True)
@@ -105,6 +132,9 @@ class Models:
             reload.load([(name.removeprefix(prefix), region, tensor) for name, region, tensor in own])
 
     def finish(self) -> None:
+        if self._adapter:
+            self._adapter.finish()
+            return
         for _, reload in self._reloads:
             reload.finish()
         if self._target:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.base.lru import Recent
-from checkpoint_engine.engines.tracing.coverage import check_coverage
+from checkpoint_engine.engines.tracing.coverage import check_coverage, require_quantised
 from checkpoint_engine.engines.tracing.dry_run import Offered, Untraceable, dry_run
 from checkpoint_engine.engines.tracing.recorder import Target
 from checkpoint_engine.engines.tracing.replay import Replayer
@@ -72,7 +72,9 @@ def _loaded_otherwise(model: Module, names: list[str]) -> bool:
     return any(offset.is_floating_point() and bool((offset.abs() > _DUMMY_BOUND).any()) for offset in offsets)
 
 
-class _Loadable:
+class Loadable:
+    """A vLLM model, as a dry run takes it."""
+
     def __init__(self, model: Module, reloader: Reloader) -> None:
         self.model, self.stand_ins, self.load_weights = model, reloader.stand_ins, reloader.load_weights
 
@@ -87,8 +89,12 @@ def study(
     if not offered:
         return Study(Trace.all_whole(offered), [])
     try:
-        recording = dry_run(_Loadable(model, reloader), offered)
+        recording = dry_run(Loadable(model, reloader), offered)
     except Untraceable as error:
+        layers = model.named_modules()
+        require_quantised(
+            {f"{path}.weight": reloader.stand_ins(layer).get("weight") for path, layer in layers}, offered
+        )
         logger.warning("the model's loader cannot be traced (%s): all tensors are taken whole, and unchecked", error)
         return Study(Trace.all_whole(offered), [])
     except MismatchError as error:

@@ -14,6 +14,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.receiver import Loader, receive
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.devices.cuda import gpu_id
+from checkpoint_engine.engines.vllm.adapters import Adapters
 from checkpoint_engine.engines.vllm.client import BACKEND
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
@@ -50,6 +51,10 @@ class VllmColocateWorkerExtension:
         """None on the CPU, where workers pair by position."""
         return _device_id(lifecycle.device_of(self))
 
+    def checkpoint_engine_undo_adapter(self: Any) -> None:
+        """Go back to the adapter that the last update replaced."""
+        Adapters.of(self).undo()
+
     def checkpoint_engine_version(self: Any, new: str | None = None) -> str:
         """Get or set the weight version, for releases that keep none."""
         self._checkpoint_engine_version = new or vars(self).get("_checkpoint_engine_version", "default")
@@ -80,7 +85,7 @@ def take_update(
             models.load(weights, starts)
 
         try:
-            return receive(None, address, device.index, Loader(models.choose, load, models.finish))
+            return receive(None, address, device.index, Loader(models.choose, load, models.finish, models.survey))
         finally:
             models.abandon()
             if device.type == "cuda":

@@ -1,0 +1,169 @@
+"""LoRA adapters that a vLLM worker has been given from memory.
+
+vLLM loads an adapter from its path whenever it finds it absent, as after an eviction or a sleep. So the worker keeps
+each one's tensors, and vLLM's manager is made to load those for that name.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.delivery.messages import Needs
+from checkpoint_engine.delivery.worker.receiver import Choice
+from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.engines.vllm.client import IN_MEMORY
+from checkpoint_engine.errors import MismatchError, UsageError, name_some
+from checkpoint_engine.layout.adapters import SCALING, AdapterTensor
+from checkpoint_engine.layout.catalogue import Catalogue
+
+_PEFT = "base_model.model."
+
+
+class _Adapter(NamedTuple):
+    tensors: dict[str, Tensor]  # On the host, named as in PEFT's files. The scaling has been multiplied into B.
+    rank: int
+
+
+class Adapters:
+    """One worker's adapters from memory, by the names that requests use."""
+
+    def __init__(self, worker: Any) -> None:
+        manager: Any = getattr(worker.model_runner, "lora_manager", None)
+        if manager is None:
+            raise UsageError("the engine serves no adapters: start vLLM with --enable-lora")
+        self.manager: Any = manager
+        self._current: dict[str, _Adapter] = {}
+        self._loaded: dict[int, _Adapter | None] = {}  # By vLLM's id. None if it came from a file.
+        self._undo: tuple[str, _Adapter | None] | None = None
+        self._add, self._load, self._add_by_request = manager.add_adapter, manager._load_adapter, worker.add_lora
+        manager.add_adapter, manager._load_adapter, worker.add_lora = self._add_current, self._load_current, self._asked
+
+    @classmethod
+    def of(cls, worker: Any) -> "Adapters":
+        if "_checkpoint_engine_adapters" not in vars(worker):
+            worker._checkpoint_engine_adapters = cls(worker)
+        adapters: Adapters = worker._checkpoint_engine_adapters
+        return adapters
+
+    def _asked(self, request: Any) -> Any:
+        """A client has the server load an adapter. One from a file ends what was given for that name."""
+        if request.lora_path != IN_MEMORY:
+            self._current.pop(request.lora_name, None)
+        return self._add_by_request(request)
+
+    def _add_current(self, request: Any) -> Any:
+        """vLLM calls this before every step, for each adapter in the batch."""
+        current = self._current.get(request.lora_name)
+        if self._loaded.get(request.lora_int_id) is not current:
+            self.manager.remove_adapter(request.lora_int_id)
+            self.manager._adapter_manager._last_mapping = None  # It may get another slot.
+            self._loaded[request.lora_int_id] = current
+        return self._add(request)
+
+    def _load_current(self, request: Any) -> Any:
+        current = self._current.get(request.lora_name)
+        return self._load(request) if current is None else self._build(current, request.lora_int_id)
+
+    def _build(self, adapter: _Adapter, number: int) -> Any:
+        from vllm.lora.peft_helper import PEFTHelper
+
+        config = PEFTHelper.from_dict({"r": adapter.rank, "lora_alpha": adapter.rank, "target_modules": []})
+        return self.manager._lora_model_cls.from_lora_tensors(
+            number, adapter.tensors, config, "cpu", self.manager.lora_config.lora_dtype, weights_mapper=self.mapper
+        )
+
+    @property
+    def mapper(self) -> Any:
+        """What renames a checkpoint's layers to the model's, without fusing them."""
+        mapper: Any = getattr(self.manager._adapter_manager.model, "hf_to_vllm_mapper", None)
+        return mapper.get_rename_mapper() if hasattr(mapper, "get_rename_mapper") else mapper
+
+    def begin(self) -> None:
+        self._undo = None
+
+    def replace(self, name: str, adapter: _Adapter) -> None:
+        if adapter.tensors:
+            self._build(adapter, 1)  # Better that it fail now than in a request.
+        self._undo = name, self._current.get(name)
+        self._current[name] = adapter
+
+    def undo(self) -> None:
+        """Take back the last update, if it came as far as `replace`."""
+        if self._undo is not None:
+            (name, previous), self._undo = self._undo, None
+            self._current.pop(name, None)
+            self._current.update({name: previous} if previous else {})
+
+
+class AdapterUpdate:
+    """One update of an adapter. Nothing changes before `finish`."""
+
+    def __init__(self, worker: Any, name: str) -> None:
+        self._adapters, self._name = Adapters.of(worker), name
+        self._received: dict[AdapterTensor, Tensor] = {}
+        self._rank = 0
+
+    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
+        """Raises unless every layer will be applied: vLLM itself skips in silence those that it does not know."""
+        if selected is not None:
+            raise UsageError("an adapter is replaced whole, so only= cannot be used")
+        layers: dict[str, dict[str, tuple[int, ...]]] = {}
+        for name, shape in zip(catalogue.names, catalogue.shapes, strict=True):
+            if (parsed := AdapterTensor.parse(name)) is None or parsed.adapter != self._name:
+                raise MismatchError(f"{name!r} is no tensor of the adapter {self._name!r}, and must go apart from it")
+            layers.setdefault(parsed.layer, {})[parsed.part] = shape
+        if lacking := [layer for layer, parts in layers.items() if len(parts) != 3 or SCALING not in parts]:
+            raise MismatchError(f"the adapter has only some tensors of {name_some(lacking)}")
+        self._require_fit({layer: [parts[part] for part in sorted(parts)[:2]] for layer, parts in layers.items()})
+        self._adapters.begin()
+        return Choice(None, Needs(is_engine=True))
+
+    def _require_fit(self, factors: dict[str, list[tuple[int, ...]]]) -> None:
+        from vllm.model_executor.models.utils import is_pp_missing_parameter
+
+        manager, mapper = self._adapters.manager._adapter_manager, self._adapters.mapper
+        homes = {name: name for name in manager.modules}
+        homes |= {part: packed for packed, parts in manager.packed_modules.items() for part in parts}
+        unknown = []
+        for layer, ((rank, inputs), (outputs, _)) in factors.items():
+            self._rank = max(self._rank, rank)
+            mapped = (mapper._map_name(f"{layer}.") if mapper else f"{layer}.") or ""
+            if (home := homes.get(mapped[:-1])) is not None:
+                if not _fits(manager.modules[home].base_layer, inputs, outputs):
+                    raise MismatchError(f"the adapter of {layer!r} is for a layer of another size than the engine's")
+            elif not is_pp_missing_parameter(mapped, manager.model):
+                unknown.append(repr(layer))
+        if unknown:
+            raise MismatchError(f"the engine applies no adapter to {name_some(unknown)}: publish the model merged")
+        if self._rank > (most := self._adapters.manager.lora_config.max_lora_rank):
+            raise MismatchError(f"the adapter has rank {self._rank}, but the engine's --max-lora-rank is {most}")
+
+    def load(self, weights: Weights, starts: Ints) -> None:
+        for name, tensor in weights:
+            if parsed := AdapterTensor.parse(name):
+                self._received[parsed] = tensor.to("cpu", copy=True)
+
+    def finish(self) -> None:
+        tensors, dtype = {}, self._adapters.manager.lora_config.lora_dtype
+        for key, tensor in self._received.items():
+            if key.part.removesuffix(".weight").endswith("B"):
+                tensor = tensor.float() * float(self._received[key._replace(part=SCALING)].view(torch.float64))
+            if key.part != SCALING:
+                tensors[f"{_PEFT}{key.layer}.{key.part}"] = tensor.to(dtype)
+        self._adapters.replace(self._name, _Adapter(tensors, self._rank))
+
+
+def _fits(layer: Any, inputs: int, outputs: int) -> bool:
+    """Whether a layer, or a run of those that are fused in it, has these sizes before it is divided among workers."""
+    if hasattr(layer, "org_vocab_size"):
+        return {inputs, outputs} == {layer.org_vocab_size, layer.embedding_dim}
+    if not hasattr(layer, "input_size"):
+        return True  # Experts, whose format vLLM checks.
+    parts = getattr(layer, "output_sizes", None) or [layer.output_size]
+    if hasattr(layer, "total_num_kv_heads"):  # Its own sizes count heads that several workers repeat.
+        heads = layer.total_num_kv_heads
+        parts = [parts[0], heads * layer.head_size, heads * getattr(layer, "v_head_size", layer.head_size)]
+    runs = {sum(parts[low:high]) for high in range(len(parts) + 1) for low in range(high)}
+    return inputs == layer.input_size and outputs in runs

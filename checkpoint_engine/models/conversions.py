@@ -1,0 +1,101 @@
+"""From the tensors of a transformers 5 model to those of its checkpoint files, by the rules of `save_pretrained`.
+
+Its own function runs once for each model, on the meta device. What that shows is then applied to each rank's shards.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from checkpoint_engine.errors import SourceError, name_some
+from checkpoint_engine.models.unwrapping import is_pretrained
+from checkpoint_engine.models.views import Block, ViewTracer
+from checkpoint_engine.models.weight import Weight, gather
+
+
+class Stored(NamedTuple):
+    """A tensor of the checkpoint files, and the module's tensors that it is made from."""
+
+    name: str
+    shape: tuple[int, ...]
+    sources: tuple[str, ...]
+    blocks: list[Block] | None = None  # None if it has to be computed from whole tensors.
+    unchanged: bool = False  # It is its one source, but perhaps for the name.
+
+
+def _reverter(model: Module) -> Callable[[Module, dict[str, Tensor]], dict[str, Tensor]] | None:
+    """None for other models, and for releases that convert nothing. A quantiser's conversions have no reverse."""
+    if not is_pretrained(model) or getattr(model, "hf_quantizer", None) is not None:
+        return None
+    return getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
+
+
+def trace(model: Module, tensors: Mapping[str, Any]) -> list[Stored]:
+    """All that the files hold, in the order of the module's tensors. Those of the same sources are neighbours."""
+    if (revert := _reverter(model)) is None:
+        return [Stored(name, tuple(tensor.size()), (name,), unchanged=True) for name, tensor in tensors.items()]
+    tracer, position = ViewTracer(), {name: number for number, name in enumerate(tensors)}
+    given = {name: tracer.stand_in(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()}
+    names = {id(tensor): name for name, tensor in given.items()}
+    try:
+        with torch.no_grad(), tracer:
+            results = revert(model, dict(given))
+    except Exception as error:
+        raise SourceError(
+            f"transformers cannot turn this {type(model).__name__}'s tensors into those of its checkpoint ({error!r}): "
+            "pass model.state_dict(), to send them under the module's own names"
+        ) from error
+    found = []
+    for name, result in results.items():
+        sources, blocks = tracer.origin(result)
+        ordered = tuple(sorted(sources, key=position.__getitem__))
+        unchanged = id(result) in names and (blocks is not None or not result.numel())
+        found.append(Stored(name, tuple(result.shape), ordered, blocks, unchanged))
+    return sorted(found, key=lambda stored: [position[source] for source in stored.sources])
+
+
+def converted(
+    model: Module, files: list[Stored], value: Callable[[str], Any], weight: Callable[[str], Weight]
+) -> Iterator[tuple[str, Any]]:
+    """This rank's part of each tensor of `files`, if it has one. `value` and `weight` give the module's, by name."""
+    for sources, group in groupby(files, lambda stored: stored.sources):
+        listed = list(group)
+        if len(listed) == 1 and listed[0].unchanged:
+            yield listed[0].name, value(sources[0])
+            continue
+        weights = {name: weight(name) for name in sources}
+        sharded = not all(held.is_whole for held in weights.values())
+        if all(stored.blocks is not None and (sharded or len(stored.blocks) == 1) for stored in listed):
+            yield from _as_views(listed, weights)
+        else:
+            yield from _gathered(model, listed, weights)
+
+
+def _as_views(listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
+    like = next((weight for weight in weights.values() if not weight.is_whole), next(iter(weights.values())))
+    if any(weight.replicas != like.replicas for weight in weights.values()):
+        like = replace(like, replicas=None)
+    for name, shape, _, blocks, _ in listed:
+        cuts = (block.cut_from(piece, shape) for block in blocks or () for piece in weights[block.source].pieces)
+        if pieces := [piece for piece in cuts if piece is not None]:
+            yield name, replace(like, shape=shape, pieces=pieces).value
+
+
+def _gathered(model: Module, listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
+    """A rule that no view expresses runs on whole tensors, and each rank keeps a share of its results."""
+    revert, results = _reverter(model), {}
+    if revert is not None and weights:
+        wholes = zip(weights, gather(list(weights.values())), strict=True)
+        with torch.no_grad():
+            results = revert(model, {name: whole.clone() for name, whole in wholes})
+    if absent := [repr(stored.name) for stored in listed if stored.name not in results]:
+        raise SourceError(f"transformers makes {name_some(absent)} only from all tensors at once: pass a saved folder")
+    like = max(weights.values(), key=lambda weight: len(weight.groups))
+    for stored in listed:
+        yield stored.name, like.share_of(results.pop(stored.name)).value

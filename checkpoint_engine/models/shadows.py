@@ -1,0 +1,60 @@
+"""Shadows: shallow copies of modules, in which children and parameters are replaced while the trainer's stay."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Module, Parameter
+
+from checkpoint_engine.models.weight import Weight
+
+
+def shadow(module: Module, changes: Mapping[str, Module | Tensor | None]) -> Module:
+    """The module with other children or parameters; None removes one. Without changes, the module itself."""
+    if not changes:
+        return module
+    made = object.__new__(type(module))  # FSDP2's classes have a `__new__` that makes something else.
+    state: dict[str, Any] = vars(made)
+    state.update(vars(module), **{key: dict(vars(module)[key]) for key in ("_modules", "_parameters", "_buffers")})
+    for name, value in changes.items():
+        state.pop(name, None)
+        home = next((state[key] for key in ("_modules", "_buffers") if name in state[key]), state["_parameters"])
+        if value is None:
+            home.pop(name, None)
+        else:
+            home[name] = value
+    return made
+
+
+def child_path(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def changed_children(module: Module, path: str, change: Callable[[Module, str], Module]) -> dict[str, Module]:
+    """Those of a module's children for which `change` gives another."""
+    children = ((name, child) for name, child in module._modules.items() if child is not None)
+    return {name: new for name, child in children if (new := change(child, child_path(path, name))) is not child}
+
+
+class StandIns:
+    """Parameters on the meta device, which hold the place of weights in shadows and in their state dicts."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Parameter] = {}
+        self._weights: dict[UntypedStorage, Callable[[], Weight]] = {}
+
+    def add(self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, weight: Callable[[], Weight]) -> Parameter:
+        """Equal keys give the same parameter, so tied weights stay tied. `weight` is called when it is needed."""
+        if key not in self._made:
+            made = self._made[key] = Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+            self._weights[made.untyped_storage()] = weight
+        return self._made[key]
+
+    def __contains__(self, value: object) -> bool:
+        is_meta = type(value) in (Tensor, Parameter) and isinstance(value, Tensor) and value.is_meta
+        return is_meta and value.untyped_storage() in self._weights  # type: ignore[attr-defined]
+
+    def weight(self, name: str, value: Any) -> Weight:
+        """For a stand-in or any other tensor. Collective, if an adapter has to be merged."""
+        return self._weights[value.untyped_storage()]() if value in self else Weight.of(name, value)

@@ -1,0 +1,68 @@
+"""What `publish` was given as its source: files, tensors, or a module to be read in one of three ways."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from checkpoint_engine.errors import SourceError, UsageError
+from checkpoint_engine.models.tensors import MergedModel, ModelTensors, adapter_of
+from checkpoint_engine.models.unwrapping import is_zero_placeholder
+from checkpoint_engine.sources.tensors import NamedTensors
+from checkpoint_engine.store.checkpoint import Files, as_paths
+
+Source = Module | NamedTensors | Files
+
+
+class Opened(NamedTuple):
+    """A source that has passed the checks which one rank can make alone."""
+
+    paths: Sequence[Path] = ()
+    tensors: Callable[[], NamedTensors] = dict  # It may make collective calls in the trainer's process groups.
+    is_iterator: bool = False
+    stored_names: Callable[[Iterable[str]], dict[str, list[str]]] = lambda names: {}  # See `MergedModel`.
+
+
+def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None) -> Opened:
+    """A module keeps its own names, unless it goes to engines with no `rename=`."""
+    model, exclude = source, None
+    if isinstance(source, ModelTensors) and not source.begun:
+        model, exclude = source.model, source.exclude
+    if adapter is not None and source is not None:
+        if not isinstance(adapter, str) or not adapter:
+            raise UsageError(f"adapter must be the name under which engines are to serve it, not {adapter!r}")
+        if not isinstance(model, Module) or renamed or not for_engines:
+            raise UsageError("adapter= takes a PEFT model as the source and engines as the target, and no rename=")
+        pairs = adapter_of(model, exclude or [], adapter)
+        return Opened(tensors=lambda: pairs)
+    if not isinstance(model, Module):
+        return _not_a_module(source)
+    if exclude is None and (renamed or not for_engines):
+        return Opened(tensors=partial(_own_tensors, model))
+    merged = MergedModel(model, exclude or [], keep_unknown_ties=exclude is None)
+    if for_engines:
+        merged.require_ties_kept()
+    return Opened(tensors=lambda: list(merged.pairs()), stored_names=merged.stored_names)
+
+
+def _own_tensors(model: Module) -> NamedTensors:
+    state = model.state_dict()
+    if any(not value.numel() for value in state.values() if type(value) is Tensor):
+        for name, parameter in model.named_parameters():
+            if is_zero_placeholder(parameter):
+                raise SourceError(f"ZeRO-3 has emptied {name!r}: pass model_tensors(model), which reads its partition")
+    return state
+
+
+def _not_a_module(source: Any) -> Opened:
+    if source is None or isinstance(source, str | os.PathLike):
+        return Opened(as_paths(source))
+    if not isinstance(source, Iterable):
+        raise UsageError(f"a source is a module, tensors, files or a folder, not a {type(source).__name__}")
+    if isinstance(source, list | tuple | set) and all(isinstance(item, str | os.PathLike) for item in source):
+        return Opened(as_paths(source))
+    return Opened(tensors=lambda: source, is_iterator=not isinstance(source, Mapping | list | tuple))

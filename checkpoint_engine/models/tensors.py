@@ -1,0 +1,138 @@
+"""`model_tensors`: unwrap a trainer's module, merge its adapters, drop tied weights, and undo transformers' changes."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.nn import Embedding, Module
+
+from checkpoint_engine.errors import SourceError, UsageError
+from checkpoint_engine.models import conversions
+from checkpoint_engine.models.adapter import adapter_tensors
+from checkpoint_engine.models.merging import Merger
+from checkpoint_engine.models.shadows import StandIns, child_path
+from checkpoint_engine.models.unwrapping import Unwrapper, is_pretrained, without
+from checkpoint_engine.sources.computed import evaluated
+from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
+
+_KEYS = "_tied_weights_keys"  # Patterns of the names that transformers leaves out of files, if they are tied.
+_traces: WeakKeyDictionary[Module, tuple[object, list[conversions.Stored]]] = WeakKeyDictionary()
+
+
+def model_tensors(model: Module, *, exclude: str | Iterable[str] = ()) -> "ModelTensors":
+    """A module's tensors as `(name, tensor)` pairs, under the names and shapes of its checkpoint files.
+
+    Wrappers leave no trace in the names, adapters are merged, and tied weights come once. The module does not change,
+    and most tensors are views of its own. Of a sharded module each rank gets `Piece`s: none, one or several for a name.
+    All its ranks must then read the pairs to their end together, since adapters' factors are gathered on the way.
+
+    Args:
+        exclude: Modules or tensors to leave out, such as a value head, by their names in the unwrapped model.
+    """
+    if not isinstance(model, Module):
+        raise UsageError(f"model_tensors takes a torch.nn.Module, not a {type(model).__name__}")
+    return ModelTensors(model, [exclude] if isinstance(exclude, str) else list(exclude))
+
+
+class ModelTensors(Iterator[tuple[str, Tensor | Piece]]):
+    """What `model_tensors` returns. Until a pair has been taken, `publish` reads the module itself in its place."""
+
+    def __init__(self, model: Module, exclude: list[str]) -> None:
+        self.model, self.exclude = model, exclude
+        self._pairs: Iterator[tuple[str, Tensor | Piece]] | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self._pairs is not None
+
+    def __next__(self) -> tuple[str, Tensor | Piece]:
+        self._pairs = self._pairs or _evaluated(MergedModel(self.model, self.exclude).pairs())
+        return next(self._pairs)
+
+
+def _evaluated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | Piece]]:
+    for name, value in pairs:
+        if is_sharded(value):
+            for piece in shards_of(name, value).pieces:
+                yield name, Piece(evaluated(piece.tensor), piece.offset, piece.full_shape)
+        elif isinstance(value, Tensor):
+            yield name, evaluated(value)
+
+
+def adapter_of(model: Module, exclude: list[str], served_as: str) -> list[tuple[str, Any]]:
+    """The tensors of a model's LoRA adapter alone. It makes no collective call."""
+    stand_ins = StandIns()
+    return list(adapter_tensors(without(Unwrapper(stand_ins).unwrap(model), exclude), served_as, stand_ins))
+
+
+class MergedModel:
+    """A trainer's module as its checkpoint has it. Making this is local, and raises for what cannot be sent."""
+
+    def __init__(self, model: Module, exclude: list[str], keep_unknown_ties: bool = False) -> None:
+        """With `keep_unknown_ties`, a tied weight is dropped only where transformers says that files lack it."""
+        self._stand_ins = stand_ins = StandIns()
+        merger = Merger(stand_ins)
+        self._model = without(merger.merge(Unwrapper(stand_ins).unwrap(model)), exclude)
+        self._adapted = merger.changed
+        self._state = self._model.state_dict()
+        self._tied = _tied(self._model, keep_unknown_ties)
+        skipped = {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())}
+        tensors = {n: v for n, v in self._state.items() if n not in skipped and isinstance(v, Tensor)}
+        self._others = [(n, v) for n, v in self._state.items() if n not in skipped and n not in tensors]
+        signature = [(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()]
+        if model not in _traces or _traces[model][0] != signature:
+            _traces[model] = signature, conversions.trace(self._model, tensors)
+        self._files = _traces[model][1]
+
+    def pairs(self) -> Iterator[tuple[str, Any]]:
+        """Tensors, shards and other state. Merged weights are `Computed`. Collective, as `model_tensors` is."""
+        state, stand_ins = self._state, self._stand_ins
+
+        def value(name: str) -> Any:
+            return stand_ins.weight(name, state[name]).value if state[name] in stand_ins else state[name]
+
+        yield from conversions.converted(self._model, self._files, value, lambda n: stand_ins.weight(n, state[n]))
+        yield from self._others
+
+    def stored_names(self, names: Iterable[str]) -> dict[str, list[str]]:
+        """For those of these names that are the module's and not the checkpoint's: what became of each."""
+        made: dict[str, list[str]] = {}
+        for stored in self._files:
+            for source in stored.sources:
+                made.setdefault(source, []).append(stored.name)
+        own = set(names) - {stored.name for stored in self._files}
+        return {name: found for name in own if (found := made.get(self._tied.get(name, name)))}
+
+    def require_ties_kept(self) -> None:
+        """An engine that ties the head to the embedding skips the head's tensor, whatever it holds."""
+        model: Any = self._model
+        if not (self._adapted and is_pretrained(model) and getattr(model.config, "tie_word_embeddings", False)):
+            return
+        pair = model.get_input_embeddings(), model.get_output_embeddings()
+        paths = [path for path, module in model.named_modules() if module in pair]
+        adapted = any(f".{changed}".endswith(f".{path}") for path in paths for changed in self._adapted)
+        if adapted and len(paths) == 2 and pair[0].weight is not pair[1].weight:
+            raise SourceError(
+                f"the adapter makes {paths[0]!r} and {paths[1]!r} differ, but the model's config ties them, so an "
+                "engine would use the first for both. Set tie_word_embeddings to false, in model.config and for the "
+                "engine. (PEFT's ensure_weight_tying keeps them equal only until the adapter is cast or sharded.)"
+            )
+
+
+def _tied(model: Module, keep_unknown: bool) -> dict[str, str]:
+    """From each name that is to be dropped, to the one that stays for the same parameter."""
+    holders: dict[int, list[tuple[bool, str]]] = {}
+    declared: list[str] = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        declared += [child_path(path, key) for key in vars(module).get(_KEYS, getattr(type(module), _KEYS, ())) or ()]
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                holders.setdefault(id(parameter), []).append((isinstance(module, Embedding), child_path(path, name)))
+    dropped: dict[str, str] = {}
+    for listed in (listed for listed in holders.values() if len(listed) > 1):
+        known = {name for _, name in listed if any(re.search(pattern, name) for pattern in declared)}
+        kept = min(listed, key=lambda holder: (holder[1] in known, not holder[0]))[1]
+        dropped |= {name: kept for _, name in listed if name != kept and (name in known or not keep_unknown)}
+    return dropped

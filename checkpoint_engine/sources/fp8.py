@@ -1,0 +1,137 @@
+"""Quantise a rank's pieces to FP8, with the very bits that quantising the whole tensors would give.
+
+Scales are worked out first, and are small. The weights stay `Computed`, so that they are quantised as they are copied.
+The arithmetic is that of vLLM's `per_block_cast_to_fp8`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.layout.fp8 import Fp8Format
+from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.sources.computed import Computed, read, tiles
+from checkpoint_engine.sources.shards import Piece
+from checkpoint_engine.sources.stored import Progress
+
+AllGather = Callable[[bytes], list[bytes]]
+
+_FP8 = torch.float8_e4m3fn
+_LEAST_MAXIMUM = 1e-4  # A block of zeros must not get a scale of zero.
+
+
+def quantise(
+    pieces: Sequence[tuple[str, Piece, torch.dtype]],
+    formats: Mapping[str, Fp8Format],
+    all_gather: AllGather,
+    progress: Progress,
+) -> list[tuple[str, Piece]]:
+    """The pieces of the weights and of their scales. Each is first cast to the dtype beside it. Collective.
+
+    A block may be divided among pieces. All its holders then share their largest magnitudes, and the one that has its
+    first element gives the scale.
+    """
+    numbers = {name: number for number, name in enumerate(sorted(formats))}
+    blocked = [_Blocked(name, piece, dtype, formats[name]) for name, piece, dtype in pieces]
+    for held in blocked:
+        held.measure(progress)
+    _share_maxima([(numbers[held.name], held) for held in blocked], all_gather)
+    return [pair for held in blocked for pair in held.results()]
+
+
+class _Blocked:
+    """A piece of a weight, and the largest magnitude in each block that it touches."""
+
+    def __init__(self, name: str, piece: Piece, dtype: torch.dtype, format: Fp8Format) -> None:
+        self.name, self._dtype, self._suffix = name, dtype, format.suffix
+        self._piece = piece if isinstance(piece.tensor, Computed) else _detached(piece)
+        shape = piece.full_shape
+        self._block = (*[1] * len(shape[2:]), format.rows, format.columns or max(1, shape[-1]))
+        self._grid = self._blocks_of(Region.whole(shape)).size
+        self._touched = self._blocks_of(piece.region)
+        self.maxima = torch.zeros(self._touched.size, dtype=torch.float32, device=piece.tensor.device)
+
+    def _blocks_of(self, region: Region) -> Region:
+        low = (start // length for start, length in zip(region.start, self._block, strict=True))
+        return Region.between(low, (-(-stop // length) for stop, length in zip(region.stop, self._block, strict=True)))
+
+    def _locate(self, tile: Region) -> tuple[Region, tuple[slice, ...]]:
+        """A region of the piece as one of the whole tensor, and its blocks among those that the piece touches."""
+        within = Region(tuple(map(sum, zip(tile.start, self._piece.offset, strict=True))), tile.size)
+        return within, self._blocks_of(within).relative_to(self._touched).slices
+
+    def measure(self, progress: Progress) -> None:
+        for tile in tiles(self._piece.tensor):
+            within, blocks = self._locate(tile)
+            found = read(self._piece.tensor, tile).to(self._dtype).abs()
+            for dim in (-1, -2):
+                found = _in_blocks(found, dim, within.start[dim], self._block[dim])[0].amax(dim)
+            self.maxima[blocks] = torch.maximum(self.maxima[blocks], found.float())
+            progress(tile.numel)
+
+    def divided(self) -> tuple[wire.Ints, wire.Ints]:
+        """The blocks of which it holds only a part: their positions in `maxima`, and in the whole tensor's grid."""
+        region, mask = self._piece.region, np.zeros(self._touched.size, bool)
+        for dim in (-1, -2) if mask.size else ():
+            edges = np.moveaxis(mask, dim, 0)
+            edges[0] |= region.start[dim] % self._block[dim] > 0
+            edges[-1] |= region.stop[dim] % self._block[dim] > 0 and region.stop[dim] < self._piece.full_shape[dim]
+        index = [at + low for at, low in zip(np.nonzero(mask), self._touched.start, strict=True)]
+        return np.flatnonzero(mask), np.asarray(np.ravel_multi_index(index, self._grid), np.int64)
+
+    def results(self) -> list[tuple[str, Piece]]:
+        piece, scales = self._piece, self.maxima.clamp(min=_LEAST_MAXIMUM) / torch.finfo(_FP8).max
+        weight = Computed(piece.tensor, partial(self._quantised, 1.0 / scales), dtype=_FP8)
+        first = [-(-start // length) for start, length in zip(piece.offset, self._block, strict=True)]
+        own = Region.between(first, self._touched.stop)
+        return [
+            (self.name, Piece(weight, piece.offset, piece.full_shape)),
+            (self.name + self._suffix, Piece.of_chunk(read(scales, own.relative_to(self._touched)), first, self._grid)),
+        ]
+
+    def _quantised(self, inverses: Tensor, tile: Region) -> Tensor:
+        within, blocks = self._locate(tile)
+        low, height = within.start[-2], self._block[-2]
+        rows = (torch.arange(tile.size[-2], device=inverses.device) + low % height) // height
+        values = read(self._piece.tensor, tile).to(self._dtype)
+        values, before = _in_blocks(values, -1, within.start[-1], self._block[-1])
+        scaled = values * inverses[blocks].index_select(-2, rows).unsqueeze(-1)
+        return scaled.to(_FP8).flatten(-2).narrow(-1, before, tile.size[-1])
+
+
+def _detached(piece: Piece) -> Piece:
+    return Piece(piece.tensor.detach(), piece.offset, piece.full_shape)
+
+
+def _in_blocks(values: Tensor, dim: int, start: int, length: int) -> tuple[Tensor, int]:
+    """One of the last two dimensions split into blocks, and how many zeros went before the values to align them."""
+    before, count = start % length, values.shape[dim]
+    if before + count <= length:
+        return values.unsqueeze(dim - 1), 0
+    if (after := -(before + count) % length) or before:
+        values = pad(values, [0, 0] * (-1 - dim) + [before, after])
+    return values.unflatten(dim, (-1, length)), before
+
+
+def _share_maxima(blocked: list[tuple[int, _Blocked]], all_gather: AllGather) -> None:
+    """Magnitudes go as their bits, which are ordered as the numbers are."""
+    divided, keys, bits = [], [np.empty(0, np.int64)], [np.empty(0, np.int32)]
+    for number, held in blocked:
+        positions, in_grid = held.divided()
+        if len(positions):
+            at = torch.from_numpy(positions).to(held.maxima.device)
+            divided.append((held.maxima.view(-1).view(torch.int32), at))
+            keys.append(in_grid + (number << 40))
+            bits.append(divided[-1][0][at].cpu().numpy())
+    blobs = all_gather(wire.pack(wire.Message(), key=np.concatenate(keys), bits=np.concatenate(bits)))
+    tables = [wire.unpack(blob, wire.Message, key=1, bits=1)[1] for blob in blobs]
+    known, rows = np.unique(np.concatenate([table["key"] for table in tables]), return_inverse=True)
+    largest = np.zeros(len(known), np.int64)
+    np.maximum.at(largest, rows, np.concatenate([table["bits"] for table in tables]))
+    for (maxima, at), own in zip(divided, keys[1:], strict=True):
+        maxima[at] = torch.from_numpy(largest[np.searchsorted(known, own)]).to(maxima)

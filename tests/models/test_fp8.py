@@ -1,0 +1,61 @@
+"""However a tensor is divided among ranks, its pieces quantise as the whole does."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise, product
+from threading import Barrier
+from unittest.mock import patch
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from checkpoint_engine import Piece
+from checkpoint_engine.layout.fp8 import Fp8Format
+from checkpoint_engine.sources import computed, fp8
+from tests.support.tensors import fingerprints
+
+
+def block_by_block(whole, rows, columns):
+    weight, scales = torch.empty(whole.shape, dtype=torch.float8_e4m3fn), []
+    for top in range(0, whole.shape[-2], rows):
+        scales.append([])
+        for left in range(0, whole.shape[-1], columns):
+            block = (..., slice(top, top + rows), slice(left, left + columns))
+            scale = whole[block].float().abs().amax((-2, -1), keepdim=True).clamp(1e-4) / 448
+            weight[block] = (whole[block] * (1 / scale)).to(weight.dtype)
+            scales[-1].append(scale)
+    return {"w": weight, "w_scale": torch.cat([torch.cat(row, -1) for row in scales], -2)}
+
+
+def on_threads(pieces, format, ranks=3):
+    blobs, barrier = [b""] * ranks, Barrier(ranks, timeout=60)
+
+    def run(rank):
+        def all_gather(blob):
+            blobs[rank] = blob
+            barrier.wait()
+            return blobs
+
+        own = [("w", piece, torch.bfloat16) for piece in pieces[rank::ranks]]
+        return fp8.quantise(own, {"w": format}, all_gather, lambda count: None)
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return [pair for pairs in pool.map(run, range(ranks)) for pair in pairs]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(1, 13), min_size=2, max_size=3), st.booleans(), st.sampled_from([7, 40, 9999]), st.data())
+def test_any_division_gives_the_bits_of_the_whole(shape, by_channel, tile, data):
+    whole = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(-7, 2, shape[-2])[:, None]
+    cuts = [sorted({0, length, *data.draw(st.lists(st.integers(0, length), max_size=2))}) for length in shape]
+    boxes = list(product(*map(pairwise, cuts)))
+    pieces = [Piece(whole[tuple(slice(*side) for side in box)], [low for low, _ in box], shape) for box in boxes]
+    format = Fp8Format(1, None, "_scale") if by_channel else Fp8Format(4, 3, "_scale")
+    expected = block_by_block(whole.bfloat16(), format.rows, format.columns or shape[-1])
+    got, held = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}, dict.fromkeys(expected, 0)
+    with patch.object(computed, "_CPU_TILE", tile):
+        for name, piece in on_threads([*pieces, Piece.nothing(whole.dtype, shape)], format):
+            got[name][piece.region.slices] = computed.evaluated(piece.tensor)
+            held[name] += piece.tensor.numel()
+    assert fingerprints(got) == fingerprints(expected)
+    assert held == {name: tensor.numel() for name, tensor in expected.items()}
