@@ -112,6 +112,12 @@ def test_the_other_suites_run():
 
 
 @pytest.mark.slow
+def test_the_suite_of_trainers_runs():
+    output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1", "--suite=trainers"])
+    assert [row["target"] for row in json.loads(output)["rows"]] == [3, 2, 3, 2, 0.52]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_the_rl_loop_learns(small_model, ranks):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port(2)}"]

@@ -68,6 +68,9 @@ class Shards(NamedTuple):
     replicas: Replicas | None = None
 
 
+_offsets: dict[object, Sequence[int]] = {}  # Torch takes long to find one, and a model has few kinds of shard.
+
+
 def is_sharded(value: object) -> bool:
     return isinstance(value, Piece | Shards) or hasattr(value, "__create_write_items__") or _is_sharded_tensor(value)
 
@@ -102,6 +105,11 @@ def shards_of(name: str, value: Any) -> Shards:
             if regions := interleaved(name, value):
                 local = value.to_local()
                 return Shards([Piece(local[held.slices], start, value.shape) for held, start in regions], replicas)
+            if type(local := value.to_local()) is Tensor:
+                key = (value.device_mesh.shape, tuple(coordinate), value.placements, value.shape)
+                if (offset := _offsets.get(key)) is None:
+                    offset = _offsets[key] = value.__create_chunk_list__()[0].offsets
+                return Shards([Piece.of_chunk(local, offset, value.shape)], replicas)
     with torch.no_grad():
         pieces = [
             Piece.of_chunk(

@@ -11,7 +11,8 @@ from pathlib import Path
 
 # These are repeated on the host. Any other operation that launches a kernel raises.
 OPERATIONS = """
-    __rshift__ add add_ aminmax arange bitwise_and bitwise_or bitwise_xor cat copy_ eq fill_ index_add_ mul mul_ ne sum
+    __rshift__ abs add add_ amax aminmax arange bitwise_and bitwise_or bitwise_xor cat clamp copy_ div eq fill_
+    floor_divide index index_add_ index_put_ index_select maximum mul mul_ ne reciprocal sum
 """
 
 
@@ -77,6 +78,8 @@ def emulate_kernels(torch):
     library = torch._cuda_stub_kernels = torch.library.Library("aten", "IMPL")  # They last as long as it does.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That kernels are being replaced.
+        # cuBLAS does not start over the stub, so a product is computed on the host alone.
+        library.impl("mm", lambda left, right: (on_host(left) @ on_host(right)).to(left.device), "CUDA")
         for name in OPERATIONS.split():
             packet = getattr(torch.ops.aten, name)
             for operation in (getattr(packet, overload) for overload in packet.overloads()):

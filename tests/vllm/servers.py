@@ -63,12 +63,12 @@ def quiet_port():
 class Server:
     """Starting does not wait. `folder` is for its log."""
 
-    def __init__(self, folder, model, *flags):
+    def __init__(self, folder, model, *flags, **env):
         port, self._log = quiet_port(), folder / "log"
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.http.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.
-        env = {**os.environ, **ENV}
+        env = {**os.environ, **ENV, **env}
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--port", str(port)]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(

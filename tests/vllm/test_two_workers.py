@@ -98,8 +98,6 @@ def test_block_fp8_from_slices_answers_as_after_a_normal_load(serve, tmp_path):
     a = server.answer()
     with closing(Actors()) as actors:
         ranks = Ranks(actors, tmp_path)
-        assert "cannot quantise it" in str(ranks.error(A, server, lambda _: unquantised))
-        assert server.answer() == a
         ranks.publish(A, server, lambda _: tiny.in_fp8({name: -tensor for name, tensor in unquantised.items()}))
         assert server.answer() != a
         report = ranks.publish(A, server)

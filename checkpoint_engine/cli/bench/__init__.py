@@ -6,6 +6,7 @@ import os
 import platform
 from dataclasses import asdict
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from tqdm import tqdm
@@ -18,6 +19,7 @@ _SUITES = (
     "overhead",
     "alternatives",
     "sharded",
+    "trainers",
     "replication",
     "persistence",
     "growth",
@@ -43,7 +45,8 @@ def _scale(text: str) -> float:
 def run(args: argparse.Namespace) -> int:
     suites = args.suite or ["core"]
     if "all" in suites:
-        suites = [suite for suite in _SUITES if suite != "gpu" or torch.cuda.is_available()]
+        possible = {"gpu": torch.cuda.is_available(), "trainers": find_spec("peft") is not None}
+        suites = [suite for suite in _SUITES if possible.get(suite, True)]
     options = Options(args.scale, args.repeats)
     measured = (row for suite in suites for row in import_module(f"{__name__}.{suite}").rows(options))
     rows: list[Row] = list(tqdm(measured, "measuring", unit=" rows", disable=None, leave=False))

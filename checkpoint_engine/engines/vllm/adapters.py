@@ -131,7 +131,7 @@ class AdapterUpdate:
             self._rank = max(self._rank, rank)
             mapped = (mapper._map_name(f"{layer}.") if mapper else f"{layer}.") or ""
             if (home := homes.get(mapped[:-1])) is not None:
-                if not _fits(manager.modules[home].base_layer, inputs, outputs):
+                if not _fits(manager.modules[home], inputs, outputs):
                     raise MismatchError(f"the adapter of {layer!r} is for a layer of another size than the engine's")
             elif not is_pp_missing_parameter(mapped, manager.model):
                 unknown.append(repr(layer))
@@ -155,10 +155,10 @@ class AdapterUpdate:
         self._adapters.replace(self._name, _Adapter(tensors, self._rank))
 
 
-def _fits(layer: Any, inputs: int, outputs: int) -> bool:
+def _fits(wrapper: Any, inputs: int, outputs: int) -> bool:
     """Whether a layer, or a run of those that are fused in it, has these sizes before it is divided among workers."""
-    if hasattr(layer, "org_vocab_size"):
-        return {inputs, outputs} == {layer.org_vocab_size, layer.embedding_dim}
+    if hasattr(layer := wrapper.base_layer, "org_vocab_size"):  # An embedding, or what applies the head.
+        return {inputs, outputs} == {layer.org_vocab_size, getattr(layer, "embedding_dim", 0) or wrapper.hidden_size}
     if not hasattr(layer, "input_size"):
         return True  # Experts, whose format vLLM checks.
     parts = getattr(layer, "output_sizes", None) or [layer.output_size]

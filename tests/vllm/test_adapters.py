@@ -1,0 +1,100 @@
+"""`publish(..., adapter=name)`, to a server at TP=2 with `--enable-lora`."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from checkpoint_engine import VllmEngine, errors
+from checkpoint_engine.engines.vllm.client import IN_MEMORY
+from tests.models import trainers
+from tests.vllm.servers import WITH_EXTENSION
+from tests.vllm.trained import SMALL, build, distance, publish_from_two
+
+CLOSE = 0.08
+EVERYWHERE = {"target_modules": ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj", "embed_tokens", "lm_head"]}
+
+
+def policy(seed=1, **options):
+    return trainers.trained(trainers.adapted(build("llama"), options, autocast_adapter_dtype=False), seed)
+
+
+@pytest.fixture(scope="module")
+def server(serve, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    build("llama").save_pretrained(folder)
+    policy(9).save_pretrained(folder / "adapter")
+    flags = ("-tp", "2", "--enable-lora", "--max-lora-rank", "8", "--lora-modules", f"filed={folder}/adapter/a0")
+    return serve(folder, (*SMALL, *flags, *WITH_EXTENSION), VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")[0]
+
+
+def served(server):
+    return {model["id"]: model["root"] for model in server.http.get("/v1/models").json()["data"]}
+
+
+@pytest.mark.parametrize("options", [EVERYWHERE, {"use_rslora": True, "rank_pattern": {"v_proj": 2}}])
+def test_requests_match_the_trainer_and_the_base_model_stays(two, server, options):
+    filed, base = server.answer(model="filed"), server.answer()
+    for seed, wrap in enumerate(
+        [trainers.fsdp2, trainers.WRAPPERS["fsdp1 with its own parameters"], lambda model: model], 2
+    ):
+        report = publish_from_two(two, lambda s=seed, w=wrap: w(policy(s, **options)), server, adapter="a: b", keep=0)
+        assert server.answer(model="filed") == filed  # With one slot, each evicts the other.
+        answer = server.answer(model="a: b")
+        assert distance(answer, policy(seed, **options)) < CLOSE < distance(answer, policy(seed + 1, **options)) / 2
+        assert report.total_bytes < 100_000
+    # In this order, since on the CPU vLLM lets the adapter in its last slot leak into the base model's answers.
+    assert (server.answer(model="filed"), server.answer(), served(server)["a: b"]) == (filed, base, IN_MEMORY)
+
+
+def test_an_adapter_from_a_file_is_replaced_and_a_file_replaces_it_again(two, server):
+    filed = server.answer(model="filed")
+    publish_from_two(two, policy, server, adapter="filed")
+    assert distance(server.answer(model="filed"), policy()) < CLOSE < distance(filed, policy())
+    path = served(server)["filed"]
+    server.http.post("/v1/unload_lora_adapter", json={"lora_name": "filed"}).raise_for_status()
+    server.http.post("/v1/load_lora_adapter", json={"lora_name": "filed", "lora_path": path}).raise_for_status()
+    assert server.answer(model="filed") == filed
+
+
+@pytest.mark.parametrize("name", ["policy", "new"])
+def test_a_failure_after_the_workers_have_it_is_undone(two, server, name):
+    publish_from_two(two, policy, server, adapter="policy", keep=0)
+    before, url = (server.answer(model="policy"), server.get("/weight_info"), served(server)), server.url
+
+    def fail(state):
+        with patch.object(VllmEngine, "flush", side_effect=OSError("lost")):
+            state.ps.publish("failing", policy(5), VllmEngine(url), adapter=name)
+
+    assert all(f"was restored to what it had as '{name}', and serves" in str(error) for error in two.errors(fail))
+    assert (server.answer(model="policy"), server.get("/weight_info"), served(server)) == before
+
+
+def other_size():
+    return trainers.adapted(build("llama", num_key_value_heads=1), {})
+
+
+def on_a_head():
+    model = build("llama")
+    model.v_head = torch.nn.Linear(128, 8)
+    return trainers.adapted(model, {"target_modules": ["q_proj", "v_head"]})
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "reason"),
+    [
+        (lambda: policy(r=16), "policy", "--max-lora-rank is 8"),
+        (other_size, "policy", "v_proj' is for a layer of another size"),
+        (on_a_head, "policy", "applies no adapter to 'v_head'"),
+        (lambda: policy(use_dora=True), "policy", "is a DoraLinearVariant"),
+        (lambda: policy(modules_to_save=["norm"]), "policy", "norm' itself"),
+        (lambda: build("several"), "policy", "a0, a1 are all active"),
+        (lambda: build("llama"), "policy", "needs a PEFT model"),
+        (policy, "model", "the name of its base model"),
+    ],
+)
+def test_what_it_would_not_apply_is_refused_before_the_pause(two, server, make, name, reason):
+    before = server.get("/weight_info"), served(server)
+    with pytest.raises(errors.CheckpointEngineError, match=reason):
+        publish_from_two(two, make, server, adapter=name)
+    assert (server.get("/weight_info"), served(server), server.get("/is_paused")) == (*before, False)
