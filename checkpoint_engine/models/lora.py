@@ -5,6 +5,7 @@ Only the adapter's two small factors are gathered. Each rank keeps what its piec
 
 from collections.abc import Callable
 from functools import partial
+from math import frexp
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.models.shadows import shadow
 from checkpoint_engine.models.unwrapping import loaded_class
-from checkpoint_engine.models.weight import Weight, gather
+from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.sources.computed import Computed, read, tiles
 from checkpoint_engine.sources.shards import Piece
 
@@ -39,12 +40,15 @@ class Delta(NamedTuple):
         device = piece.tensor.device
         dtype = torch.promote_types(left.dtype, torch.float32) if device.type == "cpu" else left.dtype
         own = partial(Tensor.to, device=device, dtype=dtype, copy=True, memory_format=torch.contiguous_format)
+        if dtype is torch.float32 and frexp(self.scaling)[0] == 0.5:  # A power of two: this is exact, and saves a pass.
+            return self._replace(left=own(left).mul_(self.scaling), right=own(right), scaling=1)
         return self._replace(left=own(left), right=own(right))
 
     def added_to(self, tensor: Tensor, region: Region) -> Tensor:
         """A new tensor, in the wider of the two dtypes."""
         left, right, scaling, dtype = self.cut(region)
-        delta = torch.matmul(left, right).mul_(scaling).to(dtype)
+        delta = torch.matmul(left, right)
+        delta = (delta if scaling == 1 else delta.mul_(scaling)).to(dtype)
         return delta.to(torch.promote_types(dtype, tensor.dtype)).add_(read(tensor, region))
 
 
@@ -78,16 +82,18 @@ def factors_of(layer: Any, adapter: str) -> tuple[Tensor, Tensor]:
     return layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
 
 
-def merged(layer: Any, attribute: str, adapters: list[str], weight_of: Callable[[Tensor], Weight]) -> Weight:
-    """Collective, if the layer is sharded."""
-    result = base = weight_of(getattr(layer.base_layer, attribute))
-    kind = kind_of(layer)
+def tensors_of(layer: Any, adapter: str) -> list[Tensor]:
+    """A, B, and DoRA's magnitudes if there are any."""
+    magnitudes = [layer.lora_magnitude_vector[adapter].weight] if adapter in layer.lora_magnitude_vector else []
+    return [*factors_of(layer, adapter), *magnitudes]
+
+
+def merged(layer: Any, adapters: list[str], base: Weight, whole: Callable[[Tensor], Tensor]) -> Weight:
+    """Collective, if the layer is sharded. `whole` gathers one of the adapters' tensors."""
+    result, kind = base, kind_of(layer)
     transposed = kind == "Embedding" or getattr(layer, "fan_in_fan_out", False)
     for adapter in adapters:
-        held = [*factors_of(layer, adapter)]
-        if adapter in layer.lora_magnitude_vector:
-            held.append(layer.lora_magnitude_vector[adapter].weight)
-        a, b, *magnitude = gather(list(map(weight_of, held)))
+        a, b, *magnitude = map(whole, tensors_of(layer, adapter))
         left, right = (a.T, b.T) if transposed else (b, a)
         if kind == "ParamWrapper" and layer.num_experts > 1:
             left, right = _experts_factors(layer, adapter, a, b)

@@ -12,7 +12,7 @@ from torch.nn import Module, Parameter
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.models import lora
-from checkpoint_engine.models.shadows import StandIns, changed_children, child_path, shadow
+from checkpoint_engine.models.shadows import Prefetcher, StandIns, changed_children, child_path, shadow
 from checkpoint_engine.models.unwrapping import loaded_class
 from checkpoint_engine.models.weight import Weight, gather
 from checkpoint_engine.sources.subclasses import is_quantised
@@ -42,6 +42,7 @@ class Merger:
 
     def __init__(self, stand_ins: StandIns) -> None:
         self._stand_ins = stand_ins
+        self._factors = Prefetcher(stand_ins)
         self.changed: set[str] = set()  # The modules whose weights are no longer the base model's.
 
     def merge(self, module: Any, path: str = "") -> Module:
@@ -56,7 +57,8 @@ class Merger:
         _require_plain(base, path)
         self.changed.add(path.removesuffix(".token_adapter"))
         if (attribute := lora.adapted_attribute(module, adapters)) is not None:
-            made = {attribute: partial(lora.merged, module, attribute, adapters, partial(self._stand_ins.weight, path))}
+            self._factors.expect(path, (tensor for adapter in adapters for tensor in lora.tensors_of(module, adapter)))
+            made = {attribute: partial(self._merged_on_shards, module, attribute, adapters, path)}
         else:
             results = cache(partial(self._merged_by_peft, module, adapters, path))
             made = {name: partial(_take, results, name) for name in base._parameters}
@@ -77,6 +79,10 @@ class Merger:
             self.changed.add(path)
             chosen = saved[active[0]]
         return chosen  # type: ignore[no-any-return]
+
+    def _merged_on_shards(self, layer: Module, attribute: str, adapters: list[str], path: str) -> Weight:
+        base = self._stand_ins.weight(path, getattr(layer.base_layer, attribute))
+        return lora.merged(layer, adapters, base, partial(self._factors.whole, path))
 
     def _merged_by_peft(self, layer: Module, adapters: list[str], path: str) -> dict[str, Weight]:
         """For any kind of adapter: PEFT merges a whole copy of the layer, and each rank keeps a share of the result."""

@@ -1,13 +1,15 @@
 """Shadows: shallow copies of modules, in which children and parameters are replaced while the trainer's stay."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module, Parameter
 
-from checkpoint_engine.models.weight import Weight
+from checkpoint_engine.models.weight import Weight, gather
+
+_BATCH_BYTES = 4 << 20
 
 
 def shadow(module: Module, changes: Mapping[str, Module | Tensor | None]) -> Module:
@@ -58,3 +60,26 @@ class StandIns:
     def weight(self, name: str, value: Any) -> Weight:
         """For a stand-in or any other tensor. Collective, if an adapter has to be merged."""
         return self._weights[value.untyped_storage()]() if value in self else Weight.of(name, value)
+
+
+class Prefetcher:
+    """Gathers small tensors that will be needed one after another, many in each collective."""
+
+    def __init__(self, stand_ins: StandIns) -> None:
+        self._stand_ins = stand_ins
+        self._expected: dict[int, tuple[str, Tensor]] = {}  # These two by the tensor's id.
+        self._ready: dict[int, Tensor] = {}
+
+    def expect(self, name: str, tensors: Iterable[Tensor]) -> None:
+        self._expected |= {id(tensor): (name, tensor) for tensor in tensors}
+
+    def whole(self, name: str, tensor: Tensor) -> Tensor:
+        """Collective: all ranks must expect and ask in the same order."""
+        if id(tensor) not in self._ready:
+            batch, nbytes = {id(tensor): self._expected.pop(id(tensor), (name, tensor))}, tensor.nbytes
+            while self._expected and nbytes < _BATCH_BYTES:
+                key = next(iter(self._expected))
+                batch[key] = self._expected.pop(key)
+                nbytes += batch[key][1].nbytes
+            self._ready |= zip(batch, gather([self._stand_ins.weight(*named) for named in batch.values()]), strict=True)
+        return self._ready.pop(id(tensor))

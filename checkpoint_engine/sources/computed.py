@@ -9,8 +9,8 @@ from torch import Tensor
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.layout.regions import Region
 
-# In elements. On the CPU, malloc would fetch new pages for each larger tile. On a GPU, a smaller would not hide a launch.
-_CPU_TILE, _GPU_TILE = 1 << 17, 1 << 23
+# In elements. A tile stays in a core's cache, or on a GPU is large enough to hide its kernels' launches.
+_CPU_TILE, _GPU_TILE = 1 << 18, 1 << 23
 
 
 class Computed(Tensor):

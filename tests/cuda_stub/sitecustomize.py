@@ -12,7 +12,7 @@ from pathlib import Path
 # These are repeated on the host. Any other operation that launches a kernel raises.
 OPERATIONS = """
     __rshift__ abs add add_ amax aminmax arange bitwise_and bitwise_or bitwise_xor cat clamp copy_ div eq fill_
-    floor_divide index index_add_ index_put_ index_select maximum mul mul_ ne reciprocal sum
+    floor_divide index index_add_ _index_put_impl_ index_select maximum mul mul_ ne reciprocal sum
 """
 
 

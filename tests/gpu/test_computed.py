@@ -45,10 +45,10 @@ def test_the_worker_and_the_snapshot_get_the_same_values(rig, tmp_path, keep, tr
         if keep:
             (path,) = state.ps.save("a", tmp_path / "saved").result().glob("*.safetensors")
             assert fingerprints(load_file(path)) == fingerprints(expected)
-        return expected
+        return {name: tensor.float() for name, tensor in expected.items()}
 
     (got,) = job.each(run)
     exact = whole_numbers(50, 40) + whole_numbers(50, 4) @ whole_numbers(4, 40) / 2
     scales = got["q_scale"].repeat_interleave(16, 0).repeat_interleave(16, 1)[:50, :40]
-    assert torch.equal(got["w"].float(), exact)
-    torch.testing.assert_close(got["q"].float() * scales, exact, rtol=2**-4, atol=0)
+    assert torch.equal(got["w"], exact)
+    torch.testing.assert_close(got["q"] * scales, exact, rtol=2**-4, atol=0)

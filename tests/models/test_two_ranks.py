@@ -28,7 +28,7 @@ def arrives(state, source, like, **options):
 
 
 def check(state, label, wrapper):
-    """Returns how many collectives it took, and the most bytes in one."""
+    """Returns how many collectives it took, and their bytes."""
     model = build(label)
     expected, wrapped, sizes = saved(model), WRAPPERS[wrapper](model), [0]
     reduce = dist.all_reduce
@@ -43,7 +43,7 @@ def check(state, label, wrapper):
         assert sum((got[name] != expected[name]).sum() for name in got) < 50
     else:
         assert fingerprints(got) == fingerprints(expected)
-    return len(sizes) - 1, max(sizes)
+    return len(sizes) - 1, sum(sizes)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
@@ -68,8 +68,8 @@ def test_a_tied_head(two, wrapper):
     ],
 )
 def test_of_an_adapted_model_only_the_factors_are_gathered(two, label, wrapper):
-    (_, most_bytes), _ = two.each(check, label, wrapper)
-    assert most_bytes < 50_000 or label in ("bias", "tokens", "vision")  # PEFT merges those itself.
+    (_, nbytes), _ = two.each(check, label, wrapper)
+    assert nbytes < 150_000 or label in ("bias", "tokens", "vision")  # PEFT merges those itself.
 
 
 def test_rules_of_every_kind(two):

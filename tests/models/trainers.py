@@ -17,7 +17,7 @@ LINEAR = ["q_proj", "v_proj", "o_proj"]
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 ADAPTED = {  # The model, then the options of each active adapter.
-    "lora": ("llama", {"target_modules": "all-linear"}),
+    "lora": ("llama", {"target_modules": "all-linear", "lora_alpha": 8}),
     "scalings": ("llama", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"o_proj": 3}}),
     "dora": ("llama", {"use_dora": True, "target_modules": [*LINEAR, "embed_tokens"]}),
     "several": ("llama", {}, {"r": 2, "target_modules": ["v_proj", "up_proj"]}),
