@@ -46,6 +46,7 @@ class _Opened(wire.Message):
     is_iterator: bool  # This rank's source.
     in_memory: bool  # It is a module, or all its tensors at once.
     stored_names: dict[str, list[str]]
+    gathers_among: int
 
 
 class Publisher:
@@ -85,7 +86,8 @@ class Publisher:
                 options, surplus = options.checked(self._cluster.world_size), self._surplus(keep)
                 if call.rank in options.targets and not for_engines:
                     require_callable(target)
-                opened = open_source(source, for_engines, asked.registering.get("rename") is not None, asked.adapter)
+                renamed = asked.registering.get("rename") is not None
+                opened = open_source(source, for_engines, renamed, asked.adapter, self._cluster.world_size)
                 part = until_the_end.enter_context(self._claim(name, opened, asked, surplus))
                 # No rank enters one of the trainer's collectives unless all will.
                 options, ranks = self._agree(call, name, asked, options, opened)
@@ -149,9 +151,12 @@ class Publisher:
             is_iterator=opened.is_iterator,
             in_memory=opened.tensors is not dict and not opened.is_iterator,
             stored_names=opened.stored_names(options.only) if options.only else {},
+            gathers_among=opened.gathers_among,
         )
         ranks = call.exchange(own)
         require_same_terms([rank.terms for rank in ranks])
+        if (giving := sum(rank.gathers_among > 0 for rank in ranks)) < (needed := max(r.gathers_among for r in ranks)):
+            raise UsageError(f"the model is sharded over {needed} ranks, which must all pass it alike, but {giving} do")
         stored = {name: names for rank in ranks for name, names in rank.stored_names.items()}
         return options.with_only(lambda name: stored.get(name, [name])), ranks
 

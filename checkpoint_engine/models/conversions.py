@@ -30,16 +30,27 @@ class Stored(NamedTuple):
 
 
 def _reverter(model: Module) -> Callable[[Module, dict[str, Tensor]], dict[str, Tensor]] | None:
-    """None for other models, and for releases that convert nothing. A quantiser's conversions have no reverse."""
-    if not is_pretrained(model) or getattr(model, "hf_quantizer", None) is not None:
+    """None for other models, and for releases that convert nothing."""
+    if not is_pretrained(model):
         return None
     return getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
 
 
+def with_own_rules(model: Module) -> Module:
+    """`load_adapter` leaves the rules of the adapter's files in place of the model's. Then the default ones apply."""
+    rules = getattr(model, "_weight_conversions", None) or ()
+    if not any("base_model" in pattern or "lora_" in pattern for rule in rules for pattern in rule.source_patterns):
+        return model
+    made = object.__new__(type(model))
+    vars(made).update(vars(model), _weight_conversions=None)
+    return made
+
+
 def trace(model: Module, tensors: Mapping[str, Any]) -> list[Stored]:
     """All that the files hold, in the order of the module's tensors. Those of the same sources are neighbours."""
+    as_they_are = [Stored(name, tuple(tensor.size()), (name,), unchanged=True) for name, tensor in tensors.items()]
     if (revert := _reverter(model)) is None:
-        return [Stored(name, tuple(tensor.size()), (name,), unchanged=True) for name, tensor in tensors.items()]
+        return as_they_are
     tracer, position = ViewTracer(), {name: number for number, name in enumerate(tensors)}
     given = {name: tracer.stand_in(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()}
     names = {id(tensor): name for name, tensor in given.items()}
@@ -47,6 +58,8 @@ def trace(model: Module, tensors: Mapping[str, Any]) -> list[Stored]:
         with torch.no_grad(), tracer:
             results = revert(model, dict(given))
     except Exception as error:
+        if getattr(model, "hf_quantizer", None) is not None:  # Some quantisers' rules have no reverse.
+            return as_they_are
         raise SourceError(
             f"transformers cannot turn this {type(model).__name__}'s tensors into those of its checkpoint ({error!r}): "
             "pass model.state_dict(), to send them under the module's own names"

@@ -29,6 +29,7 @@ class Delta(NamedTuple):
     right: Tensor
     scaling: float
     dtype: torch.dtype
+    widened: bool = True  # Whether the CPU multiplies halves in float32.
 
     def cut(self, region: Region) -> "Delta":
         *stack, rows, columns = region.slices
@@ -38,7 +39,7 @@ class Delta(NamedTuple):
         """In memory of its own, so that the gathered factors can go."""
         left, right, *_ = self.cut(piece.region)
         device = piece.tensor.device
-        dtype = torch.promote_types(left.dtype, torch.float32) if device.type == "cpu" else left.dtype
+        dtype = torch.promote_types(left.dtype, torch.float32) if device.type == "cpu" and self.widened else left.dtype
         own = partial(Tensor.to, device=device, dtype=dtype, copy=True, memory_format=torch.contiguous_format)
         if dtype is torch.float32 and frexp(self.scaling)[0] == 0.5:  # A power of two: this is exact, and saves a pass.
             return self._replace(left=own(left).mul_(self.scaling), right=own(right), scaling=1)
@@ -46,7 +47,7 @@ class Delta(NamedTuple):
 
     def added_to(self, tensor: Tensor, region: Region) -> Tensor:
         """A new tensor, in the wider of the two dtypes."""
-        left, right, scaling, dtype = self.cut(region)
+        left, right, scaling, dtype, _ = self.cut(region)
         delta = torch.matmul(left, right)
         delta = (delta if scaling == 1 else delta.mul_(scaling)).to(dtype)
         return delta.to(torch.promote_types(dtype, tensor.dtype)).add_(read(tensor, region))
@@ -95,10 +96,10 @@ def merged(layer: Any, adapters: list[str], base: Weight, whole: Callable[[Tenso
     for adapter in adapters:
         a, b, *magnitude = map(whole, tensors_of(layer, adapter))
         left, right = (a.T, b.T) if transposed else (b, a)
-        if kind == "ParamWrapper" and layer.num_experts > 1:
+        if stacked := kind == "ParamWrapper" and layer.num_experts > 1:
             left, right = _experts_factors(layer, adapter, a, b)
         rounded_first = kind != "Linear" and not magnitude
-        delta = Delta(left, right, float(layer.scaling[adapter]), base.dtype if rounded_first else b.dtype)
+        delta = Delta(left, right, float(layer.scaling[adapter]), base.dtype if rounded_first else b.dtype, not stacked)
         gains = None
         if magnitude:
             norms = _norms(base, delta, across=0 if transposed else 1)

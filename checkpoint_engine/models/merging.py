@@ -119,7 +119,9 @@ def _require_plain(base: Module, path: str) -> None:
 
 
 def _memory(parameter: Tensor) -> object:
-    return parameter.untyped_storage() if type(parameter) in PLAIN_TENSORS else id(parameter)
+    if type(parameter) not in PLAIN_TENSORS:
+        return id(parameter)
+    return parameter.untyped_storage(), parameter.storage_offset(), parameter.numel()  # ZeRO-2 has all in one storage.
 
 
 def _with_tensors(module: Module, replace: Callable[[Tensor], Tensor]) -> Module:

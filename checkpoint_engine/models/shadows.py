@@ -1,12 +1,15 @@
 """Shadows: shallow copies of modules, in which children and parameters are replaced while the trainer's stay."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module, Parameter
 
+from checkpoint_engine.errors import SourceError
+from checkpoint_engine.models.views import window_of
 from checkpoint_engine.models.weight import Weight, gather
 
 _BATCH_BYTES = 4 << 20
@@ -44,13 +47,13 @@ class StandIns:
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Parameter] = {}
-        self._weights: dict[UntypedStorage, Callable[[], Weight]] = {}
+        self._weights: dict[UntypedStorage, tuple[Tensor, Callable[[], Weight]]] = {}
 
     def add(self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, weight: Callable[[], Weight]) -> Parameter:
         """Equal keys give the same parameter, so tied weights stay tied. `weight` is called when it is needed."""
         if key not in self._made:
             made = self._made[key] = Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
-            self._weights[made.untyped_storage()] = weight
+            self._weights[made.untyped_storage()] = made, weight
         return self._made[key]
 
     def __contains__(self, value: object) -> bool:
@@ -58,8 +61,21 @@ class StandIns:
         return is_meta and value.untyped_storage() in self._weights  # type: ignore[attr-defined]
 
     def weight(self, name: str, value: Any) -> Weight:
-        """For a stand-in or any other tensor. Collective, if an adapter has to be merged."""
-        return self._weights[value.untyped_storage()]() if value in self else Weight.of(name, value)
+        """For a stand-in, a view of one, or any other tensor. Collective, if an adapter has to be merged."""
+        if value not in self:
+            return Weight.of(name, value)
+        made, weight = self._weights[value.untyped_storage()]
+        if _form(value) == _form(made):
+            return weight()
+        if (block := window_of(value, made)) is None:
+            raise SourceError(f"the module's state_dict() reshapes {name!r}, which shards and adapters cannot follow")
+        whole, shape = weight(), tuple(value.shape)
+        cuts = (block.cut_from(piece, shape) for piece in whole.pieces)
+        return replace(whole, shape=shape, pieces=[piece for piece in cuts if piece is not None])
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 class Prefetcher:

@@ -24,10 +24,11 @@ class Opened(NamedTuple):
     paths: Sequence[Path] = ()
     tensors: Callable[[], NamedTensors] = dict  # It may make collective calls in the trainer's process groups.
     is_iterator: bool = False
-    stored_names: Callable[[Iterable[str]], dict[str, list[str]]] = lambda names: {}  # See `MergedModel`.
+    stored_names: Callable[[Iterable[str]], dict[str, list[str]]] = lambda names: {}  # These two are `MergedModel`'s.
+    gathers_among: int = 0
 
 
-def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None) -> Opened:
+def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None, ranks: int) -> Opened:
     """A module keeps its own names, unless it goes to engines with no `rename=`."""
     model, exclude = source, None
     if isinstance(source, ModelTensors) and not source.begun:
@@ -43,10 +44,12 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
         return _not_a_module(source)
     if exclude is None and (renamed or not for_engines):
         return Opened(tensors=partial(_own_tensors, model))
-    merged = MergedModel(model, exclude or [], keep_unknown_ties=exclude is None)
+    merged = MergedModel(model, exclude or [], keep_unknown_ties=exclude is None, ranks=ranks)
     if for_engines:
         merged.require_ties_kept()
-    return Opened(tensors=lambda: list(merged.pairs()), stored_names=merged.stored_names)
+    return Opened(
+        tensors=lambda: list(merged.pairs()), stored_names=merged.stored_names, gathers_among=merged.gathers_among
+    )
 
 
 def _own_tensors(model: Module) -> NamedTensors:

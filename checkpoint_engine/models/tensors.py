@@ -14,6 +14,7 @@ from checkpoint_engine.models.adapter import adapter_tensors
 from checkpoint_engine.models.merging import Merger
 from checkpoint_engine.models.shadows import StandIns, child_path
 from checkpoint_engine.models.unwrapping import Unwrapper, is_pretrained, without
+from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.sources.computed import evaluated
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
 
@@ -70,11 +71,15 @@ def adapter_of(model: Module, exclude: list[str], served_as: str) -> list[tuple[
 class MergedModel:
     """A trainer's module as its checkpoint has it. Making this is local, and raises for what cannot be sent."""
 
-    def __init__(self, model: Module, exclude: list[str], keep_unknown_ties: bool = False) -> None:
-        """With `keep_unknown_ties`, a tied weight is dropped only where transformers says that files lack it."""
+    def __init__(
+        self, model: Module, exclude: list[str], keep_unknown_ties: bool = False, ranks: int | None = None
+    ) -> None:
+        """With `keep_unknown_ties`, a tied weight is dropped only where transformers says that files lack it.
+        `ranks` is the size of the server that is to publish it."""
         self._stand_ins = stand_ins = StandIns()
-        merger = Merger(stand_ins)
-        self._model = without(merger.merge(Unwrapper(stand_ins).unwrap(model)), exclude)
+        unwrapper, merger = Unwrapper(stand_ins, ranks), Merger(stand_ins)
+        unwrapped = unwrapper.unwrap(model)
+        self._model = conversions.with_own_rules(without(merger.merge(unwrapped), exclude))
         self._adapted = merger.changed
         self._state = self._model.state_dict()
         self._tied = _tied(self._model, keep_unknown_ties)
@@ -85,6 +90,11 @@ class MergedModel:
         if model not in _traces or _traces[model][0] != signature:
             _traces[model] = signature, conversions.trace(self._model, tensors)
         self._files = _traces[model][1]
+        self.gathers_among = 0  # How many ranks must read `pairs` together, if it makes collective calls.
+        if self._adapted or any(stored.blocks is None and not stored.unchanged for stored in self._files):
+            parameters: Iterable[Any] = unwrapped.parameters()
+            meshes = {(p.device_mesh, p.placements): p for p in parameters if hasattr(p, "device_mesh")}
+            self.gathers_among = max([unwrapper.spread, *(Weight.of("", p).spread for p in meshes.values())])
 
     def pairs(self) -> Iterator[tuple[str, Any]]:
         """Tensors, shards and other state. Merged weights are `Computed`. Collective, as `model_tensors` is."""

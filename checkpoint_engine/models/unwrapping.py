@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.models.shadows import StandIns, changed_children, child_path, shadow
-from checkpoint_engine.models.weight import Weight
+from checkpoint_engine.models.weight import Weight, gather
 
 _FSDP = "torch.distributed.fsdp"
 _WRAPPERS = (  # A class, and the attribute that has what it wraps.
@@ -36,8 +36,10 @@ def loaded_class(module: str, name: str) -> Any:
 class Unwrapper:
     """Makes the shadow of one model. Parameters that are sharded flat get stand-ins of their full shapes."""
 
-    def __init__(self, stand_ins: StandIns) -> None:
-        self._stand_ins = stand_ins
+    def __init__(self, stand_ins: StandIns, ranks: int | None = None) -> None:
+        """A flat parameter that is spread over more than the server's `ranks` is gathered, as by `state_dict()`."""
+        self._stand_ins, self._ranks = stand_ins, ranks
+        self.spread = 1  # The most ranks that a flat parameter is left divided among.
         self._wrappers = [(cls, inner) for *where, inner in _WRAPPERS if (cls := loaded_class(*where))]
         self._any_wrapper = tuple(cls for cls, _ in self._wrappers)
         self._fsdp1, self._fsdp2 = (loaded_class(_FSDP, name) for name in ("FullyShardedDataParallel", "FSDPModule"))
@@ -74,6 +76,10 @@ class Unwrapper:
         found[unit.module]["_flat_param"] = None
         for info, shape, held in zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True):
             own = local[held.offset_in_shard :][: held.numel_in_shard] if held.in_shard else local[:0]
+            # With `use_orig_params`, FSDP learns of an assignment to `data` only in the next forward pass.
+            live = info.module._parameters.get(info.param_name)
+            if live is not None and (live.numel(), live.dtype) == (own.numel(), own.dtype):
+                own = live.detach().reshape(-1)
             if handle.uses_sharded_strategy:
                 weight = Weight.flattened(
                     own, held.intra_param_start_idx or 0, shape, unit.process_group, handle.device
@@ -85,6 +91,9 @@ class Unwrapper:
             found[info.module][info.param_name] = found[info.prim_module][info.prim_param_name]
 
     def _stand_in(self, key: Any, weight: Weight) -> Tensor:
+        if self._ranks is not None and weight.spread > self._ranks:
+            return self._stand_ins.add(key, weight.shape, weight.dtype, lambda: Weight.of("", gather([weight])[0]))
+        self.spread = max(self.spread, weight.spread)
         return self._stand_ins.add(key, weight.shape, weight.dtype, lambda: weight)
 
 

@@ -90,7 +90,7 @@ class ViewTracer(TorchDispatchMode):
 
     def origin(self, view: Tensor) -> Origin:
         base, (sources, blocks) = self._bases.get(view.untyped_storage(), (view, Origin(frozenset(), None)))
-        if blocks is None or (window := _window(view, base)) is None:
+        if blocks is None or (window := window_of(view, base)) is None:
             return Origin(sources, None)
         found = []
         for block in blocks:
@@ -127,7 +127,7 @@ class ViewTracer(TorchDispatchMode):
         return joined
 
 
-def _window(view: Tensor, base: Tensor) -> Block | None:
+def window_of(view: Tensor, base: Tensor) -> Block | None:
     """A view as one block of the dense tensor that it lies in. None if it splits, joins or skips along a dimension."""
     if view.dtype != base.dtype or not view.numel():
         return None

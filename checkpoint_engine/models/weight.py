@@ -59,6 +59,11 @@ class Weight:
         return not self.groups and self.replicas is None and len(self.pieces) == 1
 
     @property
+    def spread(self) -> int:
+        """Among how many ranks it is divided."""
+        return prod(group.size() for group in self.groups)
+
+    @property
     def value(self) -> Tensor | Shards:
         """As a checkpoint's source takes it."""
         if self.is_whole:
@@ -81,8 +86,7 @@ class Weight:
         for group in self.groups:
             position = position * group.size() + group.rank()
         if self.groups and shape:
-            count = prod(group.size() for group in self.groups)
-            low, high = (len(whole) * end // count for end in (position, position + 1))
+            low, high = (len(whole) * end // self.spread for end in (position, position + 1))
             pieces = [Piece(whole[low:high].clone(), [low, *[0] * len(shape[1:])], shape)] * (low < high)
         return replace(self, shape=shape, dtype=whole.dtype, pieces=pieces)
 

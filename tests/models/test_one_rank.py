@@ -61,7 +61,8 @@ def test_adapters_count_as_they_do_in_a_forward_pass():
 def test_adapters_in_bfloat16_and_of_another_kind():
     half = adapted(tiny.build("llama"), {"use_dora": True}, {}, autocast_adapter_dtype=False)
     config = peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
-    for model in (half, trainers.trained(peft.get_peft_model(tiny.build("llama"), config))):
+    experts = adapted(tiny.build("mixtral"), trainers.EXPERTS, autocast_adapter_dtype=False)
+    for model in (half, experts, trainers.trained(peft.get_peft_model(tiny.build("llama"), config))):
         assert fingerprints(model_tensors(model)) == fingerprints(saved(model))
 
 
@@ -108,6 +109,30 @@ def test_tied_weights_come_once_unless_an_adapter_parts_them():
     assert "lm_head.weight" not in tied
     assert torch.equal(parted["lm_head.weight"], tiny.build("qwen2").lm_head.weight)
     assert not torch.equal(parted["lm_head.weight"], parted["model.embed_tokens.weight"])
+
+
+def test_two_adapters_in_one_flat_storage_are_not_taken_for_tied():
+    model = adapted(tiny.build("qwen2"), {"target_modules": ["embed_tokens", "lm_head"]})
+    expected, factors = fingerprints(model_tensors(model)), [p for p in model.parameters() if p.requires_grad]
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(factors), factors)
+    assert "lm_head.weight" in expected
+    assert fingerprints(model_tensors(model)) == expected
+
+
+def test_views_that_a_state_dict_hook_takes_are_followed():
+    def hook(module, state, prefix, metadata):
+        state["top"], state["bottom"] = state.pop(f"{prefix}0.weight").T.chunk(2)
+
+    (inner := nn.Sequential(nn.Linear(4, 4, bias=False))).register_state_dict_post_hook(hook)
+    model = adapted(inner, {"target_modules": ["0"]})
+    assert fingerprints(model_tensors(model)) == fingerprints(trainers.merged(model).state_dict())
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_an_adapter_that_transformers_has_loaded(tmp_path, kind):
+    (model := adapted(tiny.build(kind), {}, autocast_adapter_dtype=False)).save_pretrained(tmp_path)
+    (resumed := tiny.build(kind)).load_adapter(str(tmp_path / "a0"))
+    assert fingerprints(model_tensors(resumed)) == fingerprints(saved(model))
 
 
 def test_a_value_head_is_left_out():

@@ -1,5 +1,6 @@
 """Sharded trainers give the same, with no weight gathered."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor.debug import CommDebugMode
 
-from checkpoint_engine import errors, model_tensors, receive_into
+from checkpoint_engine import ParameterServer, errors, model_tensors, receive_into
 from tests.models import trainers
 from tests.models.trainers import ADAPTED, WRAPPERS, build
 from tests.support.tensors import fingerprints
@@ -108,11 +109,27 @@ def test_sharded_tensors_are_a_source(two):
     two.each(run)
 
 
+def test_fsdp1_after_an_assignment_to_data_and_with_a_server_on_each_rank(two):
+    def run(state):
+        expected = {name: -tensor for name, tensor in saved(build("llama")).items()}
+        model = trainers.fsdp1(build("llama"), use_orig_params=True)
+        for parameter in model.parameters():
+            parameter.data = -parameter.data
+        assert fingerprints(arrives(state, model_tensors(model), expected)) == fingerprints(expected)
+        with ParameterServer(rank=0, world_size=1, device="cpu") as alone:
+            got = arrives(SimpleNamespace(ps=alone, rank=0), model_tensors(model), expected)
+        assert fingerprints(got) == fingerprints(expected)
+
+    two.each(run)
+
+
 def test_a_refusal_on_one_rank_keeps_the_other_out_of_the_trainers_collectives(two):
     def run(state):
         model = trainers.fsdp2(build("lora"))
         with pytest.raises(errors.UsageError, match="keep must be"):
             state.ps.publish("a", model_tensors(model), print, keep=-state.rank)
+        with pytest.raises(errors.UsageError, match="sharded over 2 ranks, which must all pass it alike, but 1 do"):
+            state.ps.publish("a", None if state.rank else model_tensors(model), print)
         dist.all_reduce(total := torch.ones(1))
         return total.item()
 
