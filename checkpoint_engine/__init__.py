@@ -17,6 +17,7 @@ _HOMES = {
     "update_weights_from_ipc": "worker",
     "request_inference_to_update": "api",
     "VllmColocateWorkerExtension": "worker",
+    "HoldUntilUpdated": "engines.vllm.holding",
     "DeviceManager": "device_utils",
     "CheckpointEngineError": "errors",
 }

@@ -22,6 +22,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Timeout
 from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.req_func import Paths
+from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.ps import ParameterServer, runtime_of
@@ -206,7 +207,7 @@ class ServerReader(StorageReader):
             receive_into(state, paths[self._runtime.cluster.rank][1], strict=False)
 
         with self._runtime.in_use():
-            self._runtime.publisher.update(self._name, receive, UpdateOptions(self._timeout))
+            self._runtime.publisher.update(self._name, receive, UpdateOptions(self._timeout), FleetOptions())
         for item, target in zip(items, targets, strict=True):
             planner.commit_tensor(item, target)
         for item in plan.items:

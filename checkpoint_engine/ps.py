@@ -19,6 +19,7 @@ from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.update import HEADLINE
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
+from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.models.source import Source
 from checkpoint_engine.publishing import PublishOptions, Target
@@ -142,6 +143,9 @@ class ParameterServer:
         only: Iterable[str] | None = None,
         verify: bool = False,
         strict: bool = False,
+        version: str | None = None,
+        rolling: int | None = None,
+        skip_after: Timeout = None,
     ) -> Report:
         """Deliver a gathered checkpoint. Collective: ranks outside `ranks` call it too, and feed the others.
 
@@ -153,14 +157,17 @@ class ParameterServer:
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
             strict: Refuse the update if a worker has parameters that it leaves out, unless by `only`.
+            version: What engines then report as their weight version, in place of the checkpoint's own.
+            rolling: Update so many engines at a time, while the others serve. A failure halts the roll.
+            skip_after: Leave out the engines that are not up within this time, and list them in `report.skipped`.
         """
-        options = UpdateOptions(timeout, ranks, only, verify, strict)
+        options, asked = UpdateOptions(timeout, ranks, only, verify, strict), FleetOptions(version, rolling, skip_after)
         with self._runtime.in_use():
             if (metas := self._runtime.replicator.loaded) is None:
-                return self._runtime.publisher.update(checkpoint_name, req_func, options)
+                return self._runtime.publisher.update(checkpoint_name, req_func, options, asked)
             name, fetched = self._runtime.replicator.hold_loaded(timeout, HEADLINE)
             return _including(
-                fetched, replace(self._runtime.publisher.update(name, req_func, options), name=metas.name)
+                fetched, replace(self._runtime.publisher.update(name, req_func, options, asked), name=metas.name)
             )
 
     def publish(
@@ -175,6 +182,9 @@ class ParameterServer:
         only: Iterable[str] | None = None,
         verify: bool = False,
         strict: bool = False,
+        version: str | None = None,
+        rolling: int | None = None,
+        skip_after: Timeout = None,
         adapter: str | None = None,
         **register_options: Any,
     ) -> Report:
@@ -193,7 +203,7 @@ class ParameterServer:
         once nothing is left to refuse and before this one is copied, so a later failure with `keep=1` leaves none.
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict)
-        asked = PublishOptions(keep, adapter, register_options)
+        asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
         with self._runtime.in_use():
             return self._runtime.publisher.publish(checkpoint_name, source, asked, target, options)
 

@@ -17,6 +17,7 @@ from checkpoint_engine.delivery.rank.update import deliver
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.engines.engine import Engine
 from checkpoint_engine.engines.fleet import Fleet
+from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.engines.rollout import Rollouts
 from checkpoint_engine.errors import UsageError, require_same_terms
 from checkpoint_engine.layout.layout import Layout
@@ -27,6 +28,7 @@ from checkpoint_engine.registry.manifest import Gathered
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.writes import WriteGuard
 from checkpoint_engine.store.checkpoint import Checkpoint
 from checkpoint_engine.store.segments import in_memory
 
@@ -39,6 +41,7 @@ class PublishOptions(NamedTuple):
     keep: int
     adapter: str | None
     registering: Mapping[str, Any]
+    fleet: FleetOptions
 
 
 class _Opened(wire.Message):
@@ -59,14 +62,18 @@ class Publisher:
         self._replicator = replicator
         self._rollouts = Rollouts(resources, registry)
 
-    def update(self, name: str, target: Target, options: UpdateOptions) -> Report:
+    def update(self, name: str, target: Target, options: UpdateOptions, asked: FleetOptions) -> Report:
+        def find() -> Gathered:
+            asked.require_none()
+            return self._registry.find(name)
+
         if not isinstance(target, Engine | Sequence):
-            return deliver(self._resources, lambda: self._registry.find(name), target, options)
+            return deliver(self._resources, find, target, options)
         watch = _Stopwatch()
         with self._cluster.call("update", options.timeout) as call:
             gathered, options = self._registry.find(name), options.checked(self._cluster.world_size)
             options.selected(gathered.manifest.layout.catalogue)  # A wrong name need pause no engine.
-            fleet = self._rollouts.meet(call, target, options)
+            fleet = self._rollouts.meet(call, target, options, asked)
             call.barrier()
         watch.lap("ready")
         self._dry_run(fleet, options, name, gathered.manifest.layout, watch)
@@ -86,17 +93,16 @@ class Publisher:
                 options, surplus = options.checked(self._cluster.world_size), self._surplus(keep)
                 if call.rank in options.targets and not for_engines:
                     require_callable(target)
+                    asked.fleet.require_none()
                 renamed = asked.registering.get("rename") is not None
                 opened = open_source(source, for_engines, renamed, asked.adapter, self._cluster.world_size)
                 part = until_the_end.enter_context(self._claim(name, opened, asked, surplus))
                 # No rank enters one of the trainer's collectives unless all will.
                 options, ranks = self._agree(call, name, asked, options, opened)
-                registry.place(part, list(opened.paths), opened.tensors(), call.progress)
-                if part.uncopied:
-                    part.uncopied.require_data()
+                self._place(call, part, opened)
                 if streams := any(rank.is_iterator for rank in ranks):  # No layout yet, and none before a copy.
                     call.barrier()
-                    fleet = self._reach(call, target, options, watch.lap("register"))
+                    fleet = self._reach(call, target, options, asked.fleet, watch.lap("register"))
                     self._evict(call, surplus)
                     if part.unconsumed:
                         part.fill(call.progress)
@@ -105,7 +111,7 @@ class Publisher:
                 options.selected(gathering.layout.catalogue)
                 watch.lap("gather")
                 if not streams:
-                    fleet = self._reach(call, target, options, watch)
+                    fleet = self._reach(call, target, options, asked.fleet, watch)
                 call.barrier()
             if fleet is not None:
                 if any(rank.in_memory for rank in ranks):
@@ -160,6 +166,13 @@ class Publisher:
         stored = {name: names for rank in ranks for name, names in rank.stored_names.items()}
         return options.with_only(lambda name: stored.get(name, [name])), ranks
 
+    def _place(self, call: Call, part: Checkpoint, opened: Opened) -> None:
+        guard = WriteGuard()
+        guard.watch(opened.read_early)
+        self._registry.place(part, list(opened.paths), opened.tensors(), call.progress)
+        if part.uncopied:
+            part.uncopied.watch(guard)
+
     def _quantise(
         self, fleet: Fleet, options: UpdateOptions, name: str, part: Checkpoint, old: Gathering, watch: "_Stopwatch"
     ) -> tuple[Gathering, UpdateOptions]:
@@ -176,11 +189,13 @@ class Publisher:
         watch.lap("scales")
         return gathering, options.with_only(lambda n: [n, n + formats[n].suffix] if n in formats else [n])
 
-    def _reach(self, call: Call, target: Target, options: UpdateOptions, watch: "_Stopwatch") -> Fleet | None:
+    def _reach(
+        self, call: Call, target: Target, options: UpdateOptions, asked: FleetOptions, watch: "_Stopwatch"
+    ) -> Fleet | None:
         """If the target is engines, wait until they are up."""
         if not isinstance(target, Engine | Sequence):
             return None
-        fleet = self._rollouts.meet(call, target, options)
+        fleet = self._rollouts.meet(call, target, options, asked)
         watch.lap("ready")
         return fleet
 

@@ -1,7 +1,8 @@
 """What an update did. Every rank gets the same figures, but for the total times, which are its own."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from checkpoint_engine.delivery.trace import Span, write_trace
 from checkpoint_engine.errors import name_some
@@ -34,6 +35,26 @@ class Report:
     missing: tuple[str, ...] = ()  # Workers' parameters that got nothing.
     ignored: tuple[str, ...] = ()  # The checkpoint's tensors that no worker took.
     spans: dict[int, list[Span]] = field(default_factory=dict, repr=False, compare=False)  # By rank.
+    skipped: tuple[str, ...] = ()  # The engines that `skip_after` left out.
+
+    @classmethod
+    def joined(cls, waves: "Sequence[Report]") -> "Report":
+        """Of updates of one checkpoint that followed one another, each to other workers."""
+        return replace(
+            waves[0],
+            seconds=sum(wave.seconds for wave in waves),
+            delivered_bytes=sum(wave.delivered_bytes for wave in waves),
+            network_bytes=sum(wave.network_bytes for wave in waves),
+            ring_bytes=max(wave.ring_bytes for wave in waves),
+            pause_seconds=max(wave.pause_seconds for wave in waves),
+            stages={stage: sum(wave.stages[stage] for wave in waves) for stage in waves[0].stages},
+            workers=tuple(worker for wave in waves for worker in wave.workers),
+            missing=tuple(dict.fromkeys(name for wave in waves for name in wave.missing)),
+            ignored=tuple(
+                filter(set.intersection(*(set(wave.ignored) for wave in waves)).__contains__, waves[0].ignored)
+            ),
+            spans={rank: [span for wave in waves for span in wave.spans[rank]] for rank in waves[0].spans},
+        )
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a Chrome trace of each stage's work on each bucket, for Perfetto or chrome://tracing."""
@@ -47,7 +68,7 @@ class Report:
             *(f"  {stage:<10} {seconds:8.3f} s" for stage, seconds in self.stages.items()),
             f"  {'paused':<10} {self.pause_seconds:8.3f} s",
         ]
-        lists = {"missing": self.missing, "ignored": self.ignored}
+        lists = {"missing": self.missing, "ignored": self.ignored, "skipped": self.skipped}
         lines += [f"  {label:<10} {name_some(list(names))}" for label, names in lists.items() if names]
         width = max((len(worker.device_id) for worker in self.workers), default=0) + 1
         if self.workers:

@@ -11,6 +11,8 @@ from checkpoint_engine import api
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import UsageError
 
+INITIAL = "default"
+"""An engine's weight version before its first update."""
 INCOMPLETE = "incomplete"
 """An engine's weight version during an update, and after one that could not be undone."""
 

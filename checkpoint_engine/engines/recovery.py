@@ -18,6 +18,7 @@ class Release(NamedTuple):
 
     name: str
     version: str
+    reported: str  # What the engine then gives as its weight version.
     only: Iterable[str] | None
     whole_layout: str | None  # The key of its layout, if it filled every parameter.
 
@@ -58,13 +59,13 @@ class Recovery:
     def roll_back(self, held: Mapping[str, Release]) -> str:
         """Give each engine what it `held` before."""
         statuses, outcomes = self._fleet.statuses, {}
-        groups: dict[str, list[str]] = {}  # By the version to go back to.
+        groups: dict[tuple[str, str], list[str]] = {}  # By the version to go back to.
         for label, status in statuses.items():
             if label in held:
-                groups.setdefault(held[label].version, []).append(label)
+                groups.setdefault((held[label].version, held[label].reported), []).append(label)
             else:
                 outcomes[label] = _stays_paused(status, "this server has given it no earlier version to restore")
-        for version, labels in groups.items():
+        for (_, version), labels in groups.items():
             previous = held[labels[0]]
             troubles, success = (
                 self._restore(labels, version, previous),

@@ -12,8 +12,9 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.engines.engine import INCOMPLETE, Engine, Status
+from checkpoint_engine.engines.engine import INCOMPLETE, INITIAL, Engine, Status
 from checkpoint_engine.engines.fleet import Fleet, require_none
+from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.engines.recovery import Recovery, Release
 from checkpoint_engine.errors import CheckpointEngineError, MismatchError, UsageError, name_some
 from checkpoint_engine.layout import dtypes
@@ -24,8 +25,6 @@ from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
 
 logger = logging.getLogger(__name__)
-
-_NOTHING = Release("", "", None, None)
 
 
 class _Remembered(wire.Message):
@@ -48,26 +47,46 @@ class Rollouts:
         self._cluster = resources.cluster
         self._registry = registry
         self._held: dict[str, Release] = {}
+        self._behind: dict[str, set[str]] = {}  # Engines that missed an update, and the versions that they may be on.
         self._surveys: Recent[str, dict[str, Fp8Format]] = Recent()
 
-    def meet(self, call: Call, target: Engine | Sequence[Engine], options: UpdateOptions) -> Fleet:
+    def meet(self, call: Call, target: Engine | Sequence[Engine], options: UpdateOptions, asked: FleetOptions) -> Fleet:
         """Wait until the engines are up, and refuse them if they cannot take the update. It changes nothing."""
         engines = [target] if isinstance(target, Engine) else target
         if strays := [engine for engine in engines if not isinstance(engine, Engine)]:
             raise UsageError(f"expected engines, such as VllmEngine(url), but got a {type(strays[0]).__name__}")
         call.step = "wait for engines"
-        fleet = Fleet(call, engines, options.targets)
+        fleet = Fleet(call, engines, options.targets, asked)
         fleet.meet(call)
         self._forget_disputed(call)
-        if any(self._held.get(label, _NOTHING).version != status.version for label, status in fleet.statuses.items()):
+        if not all(self._still_held(fleet, label) for label in fleet.statuses):
             self._surveys.clear()  # An engine may have restarted, in another format.
         if options.only is not None:
-            fleet.require_whole("only=")
+            self._require_current(fleet, "only=")
         return fleet
+
+    def _still_held(self, fleet: Fleet, label: str) -> Release | None:
+        """What an engine was last given, unless its weight version has changed since."""
+        held = self._held.get(label)
+        return held if held and held.reported == fleet.statuses[label].version else None
+
+    def _require_current(self, fleet: Fleet, what: str) -> None:
+        """Before an update that leaves most weights as they are."""
+        if torn := [label for label, status in fleet.statuses.items() if status.version == INCOMPLETE]:
+            raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without {what}")
+        # Another job may have updated it since, and then it has another version.
+        behind = [label for label, status in fleet.statuses.items() if status.version in self._behind.get(label, ())]
+        if behind:
+            raise UsageError(
+                f"{name_some(behind)} missed an update that others got: give it all tensors, without {what}"
+            )
 
     def _forget_disputed(self, call: Call) -> None:
         """An interrupted rank may have missed the end of an update. What is remembered decides which calls follow."""
-        own = {label: repr((held.name, held.version, held.whole_layout)) for label, held in self._held.items()}
+        own = {
+            label: repr((held.name, held.version, held.reported, held.whole_layout))
+            for label, held in self._held.items()
+        }
         replies = call.exchange(_Remembered(releases=own))
         for label, release in own.items():
             if any(reply.releases.get(label) != release for reply in replies):
@@ -79,12 +98,12 @@ class Rollouts:
             raise MismatchError(f"{name!r} has no tensors, so an engine would take nothing (was a generator used up?)")
         if (adapter := adapter_in(layout.catalogue.names)) is not None:
             with _told_unchanged(fleet, list(fleet.ranks)), self._cluster.call("update", options.timeout) as call:
-                fleet.require_whole("an adapter")
+                self._require_current(fleet, "an adapter")
                 require_none(fleet.tell(call, fleet.ranks, lambda _, e: e.check_adapter(adapter, call.timeout_s)))
 
         def in_doubt(label: str, status: Status) -> bool:
-            held = self._held.get(label)
-            known = held and (held.whole_layout, held.version, options.only) == (layout.key, status.version, None)
+            held = self._still_held(fleet, label)
+            known = held and (held.whole_layout, options.only) == (layout.key, None)
             return status.serving and status.can_dry_run and not known
 
         if labels := [label for label, status in fleet.statuses.items() if in_doubt(label, status)]:
@@ -113,6 +132,29 @@ class Rollouts:
         return self._surveys.get(key, lambda: formats)
 
     def run(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered) -> Report:
+        """Update the engines, a wave at a time. A failure halts it, and says where every engine stands."""
+        manifest, waves, reports = gathered.manifest, fleet.waves(), list[Report]()
+        version = manifest.version if fleet.options.version is None else str(fleet.options.version)
+        try:
+            for wave in waves:
+                reports.append(self._run_wave(wave, options, gathered, version))
+        except CheckpointEngineError as error:
+            done = (f"{label} holds {manifest.name!r}, and serves." for w in waves[: len(reports)] for label in w.ranks)
+            left = (_unchanged(fleet, label) for wave in waves[len(reports) + 1 :] for label in wave.ranks)
+            error.args = ("\n".join([str(error), *done, *left]),)
+            raise
+        finally:
+            if reports and adapter_in(manifest.layout.catalogue.names) is None:
+                self._note_behind(fleet, [label for wave in waves[len(reports) :] for label in wave.ranks])
+        return replace(Report.joined(reports), version=version, skipped=tuple(fleet.skipped))
+
+    def _note_behind(self, fleet: Fleet, unreached: list[str]) -> None:
+        for label in unreached:
+            self._behind[label] = {fleet.statuses[label].version}
+        for label in fleet.skipped:  # It may come back as it was, or restarted.
+            self._behind[label] = {INITIAL, *([self._held[label].reported] if label in self._held else [])}
+
+    def _run_wave(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered, version: str) -> Report:
         name, adapter = gathered.manifest.name, adapter_in(gathered.manifest.layout.catalogue.names)
         labels, ready, touched = list(fleet.ranks), time.perf_counter(), False
 
@@ -135,7 +177,7 @@ class Rollouts:
             with self._cluster.call("update", options.timeout) as call:
                 if adapter is not None:
                     require_none(fleet.tell(call, labels, lambda _, e: e.serve_adapter(adapter, call.timeout_s)))
-                require_none(fleet.seal(call, labels, gathered.manifest.version))
+                require_none(fleet.seal(call, labels, version))
         except CheckpointEngineError as error:
             recovery = Recovery(self._resources, self._registry, fleet, options)
             if not touched:
@@ -147,9 +189,13 @@ class Rollouts:
         except BaseException:
             logger.error("the update was interrupted, and these may stay paused: %s", name_some(labels))
             raise
-        if adapter is None:
-            whole = gathered.manifest.layout.key if options.only is None and not report.missing else None
-            self._held.update(dict.fromkeys(labels, Release(name, gathered.manifest.version, options.only, whole)))
+        whole = gathered.manifest.layout.key if options.only is None and not report.missing else None
+        for label in labels:
+            if adapter is None:
+                self._held[label] = Release(name, gathered.manifest.version, version, options.only, whole)
+                self._behind.pop(label, None)
+            elif held := self._still_held(fleet, label):
+                self._held[label] = held._replace(reported=version)
         headline = f"The engines hold all of {name!r}, but some may stay paused"
         with self._cluster.call("update", options.timeout, headline) as call:
             require_none(fleet.resume(call, labels))
@@ -169,7 +215,13 @@ def _told_unchanged(fleet: Fleet, labels: list[str]) -> Iterator[None]:
     try:
         yield
     except CheckpointEngineError as error:
-        states = {True: "is unchanged, and serves", False: "stays paused, as it was before"}
-        lines = (f"{label} {states[fleet.statuses[label].serving]}." for label in labels)
-        error.args = ("\n".join([str(error), *lines]),)
+        error.args = ("\n".join([str(error), *(_unchanged(fleet, label) for label in labels)]),)
         raise
+
+
+def _unchanged(fleet: Fleet, label: str) -> str:
+    return (
+        f"{label} is unchanged, and serves."
+        if fleet.statuses[label].serving
+        else f"{label} stays paused, as it was before."
+    )

@@ -22,6 +22,7 @@ from checkpoint_engine.sources.computed import Computed, evaluated, inputs_of
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Piece, Replicas, is_sharded, shards_of
 from checkpoint_engine.sources.subclasses import require_readable
+from checkpoint_engine.sources.writes import WriteGuard
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -53,7 +54,8 @@ class TensorSource:
         self._dealers: dict[object, Dealer] = {}
         self._replicated: list[tuple[str, int]] = []
         self._first_row = 0  # Of `tensors` in the holdings.
-        self._versions: list[int] = []
+        self._dtensors: list[tuple[str, Tensor]] = []  # A write to one does not count as a write to its shard.
+        self.guard = WriteGuard()
         self.tensors: list[Tensor] = []  # Placed, and not yet let go.
         self.left_to_others: list[str] = []
         self.outline: nesting.Outline = {}
@@ -105,6 +107,8 @@ class TensorSource:
         pieces, replicas = shards_of(name, value)
         if not pieces:
             return
+        if hasattr(value, "device_mesh"):
+            self._dtensors.append((name, value))
         first = pieces[0]
         # A scalar has no empty region, so every replica keeps it.
         if replicas is not None and first.full_shape and not self._my_turn(replicas, name, prod(first.full_shape)):
@@ -152,28 +156,25 @@ class TensorSource:
 
     def let_go(self) -> None:
         self._first_row += len(self.tensors)
-        self.tensors, self._versions = [], []
+        self.tensors, self._dtensors = [], []
 
     def any_on(self, device: torch.device) -> bool:
         return any(tensor.device.type == device.type for tensor in self.tensors)
 
-    def require_data(self) -> None:
-        for name, _, _, tensor in self.rows():
+    def watch(self, guard: WriteGuard) -> None:
+        """From now until they have been read, the tensors must not change. Raises if one has no data."""
+        read = [(name, given) for name, _, _, tensor in self.rows() for given in inputs_of(tensor)]
+        for name, tensor in read:
             address_of(name, tensor)
+        self.guard = guard
+        guard.watch([*read, *self._dtensors])
 
     def borrow(self) -> None:
         """Make the tensors safe to read from other threads and streams, until `let_go`."""
         # Detached, their memory stays if a parameter is moved.
         self.tensors = [tensor if type(tensor) is Computed else tensor.detach() for tensor in self.tensors]
-        self._versions = list(map(_version, self.tensors))
         for gpu in {tensor.device for tensor in self.tensors if tensor.is_cuda}:
             torch.cuda.synchronize(gpu)  # The optimiser's step may still be queued, on any stream.
-
-    def require_unchanged(self) -> None:
-        """Since `borrow`, as far as torch's version counters show."""
-        for (name, _, _, tensor), version in zip(self.rows(), self._versions, strict=True):
-            if _version(tensor) != version:
-                raise SourceError(f"tensor {name!r} was written to while publish was reading it")
 
     def locate(self, boxes: Boxes) -> list[Location]:
         """Where these non-empty boxes of this rank lie in its tensors. The same for every source of one layout."""
@@ -215,12 +216,6 @@ def address_of(name: str, tensor: Tensor) -> int:
     if address < _HIGH_ADDRESS and tensor.numel() and address == tensor.storage_offset() * tensor.itemsize:
         raise SourceError(f"tensor {name!r} has no data: its storage has been freed")
     return address
-
-
-def _version(tensor: Tensor) -> int:
-    if type(tensor) is Computed:
-        return sum(map(_version, inputs_of(tensor)))
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _refuse(name: str, tensor: Tensor) -> None:

@@ -116,7 +116,7 @@ class Checkpoint:
             self.holdings = Holdings(segments=1)
             self._source = TensorSource(self.holdings, Options(dtype=casts.get), Replicas(0, 1))
             self._source.place([*kept, *quantised])
-            self._end_bytes = self._source.nbytes
+            self._source.guard, self._end_bytes = source.guard, self._source.nbytes
 
     def place_folders(self, turns: Mapping[str, Replicas]) -> None:
         """Take this rank's share of each folder."""
@@ -147,6 +147,7 @@ class Checkpoint:
             if source.tensors and source.tensors[0].is_cuda:
                 arena.pin()
             copy_tensors(source, arena.memory, self._device.callers_stream(), progress)
+            source.guard.require_unchanged()
             self._source = None
         arena = self._reserve()
         self.files.read(arena.memory, progress)
@@ -183,7 +184,7 @@ class Checkpoint:
     def copy_borrowed(self, stream: Stream, progress: Progress) -> None:
         assert self.borrowed is not None and self._arena is not None
         copy_tensors(self.borrowed, self._arena.memory, stream, progress)
-        self.borrowed.require_unchanged()
+        self.borrowed.guard.require_unchanged()
 
     def end_borrowing(self) -> None:
         """After `copy_borrowed`."""

@@ -3,7 +3,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.engines.stand_ins import Sglang, Vllm
-from tests.support.jobs import bucket_setting
+from tests.support.actors import Actors
+from tests.support.jobs import Job, bucket_setting
 
 
 def _starter(kind):
@@ -20,6 +21,12 @@ def vllm():
 @pytest.fixture
 def sglang():
     yield from _starter(Sglang)
+
+
+@pytest.fixture(scope="module")
+def four():
+    with closing(Actors()) as actors:
+        yield Job(actors, 4, env=bucket_setting(10_000), workers=[None] * 4)
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -12,15 +11,8 @@ from checkpoint_engine.cluster import cluster
 from checkpoint_engine.engines.engine import Status
 from checkpoint_engine.engines.pairing import pair
 from checkpoint_engine.errors import PeerDiedError, UsageError
-from tests.support.actors import Actors
-from tests.support.jobs import Job, bucket_setting
+from tests.support.jobs import Job
 from tests.support.tensors import fingerprints, model
-
-
-@pytest.fixture(scope="module")
-def four():
-    with closing(Actors()) as actors:
-        yield Job(actors, 4, env=bucket_setting(10_000), workers=[None] * 4)
 
 
 def whole(seed, size=4):

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint_engine import ParameterServer, errors, model_tensors, receive_into
+from checkpoint_engine.registry.registry import Registry
 from tests.models import trainers
 from tests.models.trainers import ADAPTED, WRAPPERS, build
 from tests.support.tensors import fingerprints
@@ -121,6 +122,19 @@ def test_fsdp1_after_an_assignment_to_data_and_with_a_server_on_each_rank(two):
         assert fingerprints(got) == fingerprints(expected)
 
     two.each(run)
+
+
+@pytest.mark.parametrize(("label", "source"), [("llama", lambda model: model.state_dict()), ("lora", model_tensors)])
+@pytest.mark.parametrize("keep", [0, 1])
+def test_an_optimisers_step_during_the_call_fails_it(two, label, source, keep):
+    def run(state):
+        like, model = saved(build(label)), trainers.fsdp2(build(label))
+        optimiser, lay_out = torch.optim.SGD(model.parameters()), Registry.lay_out
+        model(torch.tensor([[1, 2]])).logits.sum().backward()
+        with patch.object(Registry, "lay_out", lambda *args: (optimiser.step(), lay_out(*args))[1]):
+            arrives(state, source(model), like, keep=keep)
+
+    assert all("was written to while publish was reading it" in str(error) for error in two.errors(run))
 
 
 def test_a_refusal_on_one_rank_keeps_the_other_out_of_the_trainers_collectives(two):

@@ -75,6 +75,10 @@ class Server:
                 [*command, *_FLAGS, *flags], env=env, stdout=log, stderr=log, cwd=folder, start_new_session=True
             )
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def wait(self):
         deadline = time.monotonic() + 800
         while self._process.poll() is None and time.monotonic() < deadline:

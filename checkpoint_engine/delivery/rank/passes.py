@@ -117,7 +117,7 @@ class Pass:
         )
         sender.run()
         if source := self._terms.gathered.borrowed:
-            source.require_unchanged()
+            source.guard.require_unchanged()
 
         with self._stage("release"):
             if channel:
