@@ -5,7 +5,6 @@ Its own function runs once for each model, on the meta device. What that shows i
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from checkpoint_engine.errors import SourceError, name_some
 from checkpoint_engine.models.unwrapping import is_pretrained
 from checkpoint_engine.models.views import Block, ViewTracer
 from checkpoint_engine.models.weight import Weight, gather
+from checkpoint_engine.sources.shards import Shards
 
 
 class Stored(NamedTuple):
@@ -91,13 +91,13 @@ def converted(
 
 
 def _as_views(listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
-    like = next((weight for weight in weights.values() if not weight.is_whole), next(iter(weights.values())))
-    if any(weight.replicas != like.replicas for weight in weights.values()):
-        like = replace(like, replicas=None)
+    """Of whole tensors, each result must be one block."""
+    whole, replicas = all(w.is_whole for w in weights.values()), {weight.replicas for weight in weights.values()}
+    common = replicas.pop() if len(replicas) == 1 else None
     for name, shape, _, blocks, _ in listed:
         cuts = (block.cut_from(piece, shape) for block in blocks or () for piece in weights[block.source].pieces)
         if pieces := [piece for piece in cuts if piece is not None]:
-            yield name, replace(like, shape=shape, pieces=pieces).value
+            yield name, pieces[0].tensor if whole else Shards(pieces, common)
 
 
 def _gathered(model: Module, listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
