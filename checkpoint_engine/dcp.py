@@ -106,7 +106,7 @@ class ServerWriter(StorageWriter):
         with (
             runtime.in_use(),
             runtime.cluster.call("dcp.save", self._timeout) as call,
-            runtime.registry.claim(name, self._options) as part,
+            runtime.registry.claim(name, runtime.registry.new_part(self._options)) as part,
         ):
             call.step = "register"
             replies = call.exchange(_SaveId(of_coordinator=self._save_id if self._coordinates else None))

@@ -22,7 +22,7 @@ from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.models.source import Source
-from checkpoint_engine.publishing import PublishOptions, Target
+from checkpoint_engine.publishing.intake import PublishOptions, Target
 from checkpoint_engine.replication.fetch import Origin
 from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.runtime import Runtime
@@ -207,6 +207,35 @@ class ParameterServer:
         with self._runtime.in_use():
             return self._runtime.publisher.publish(checkpoint_name, source, asked, target, options)
 
+    def publish_async(
+        self,
+        checkpoint_name: str,
+        source: Source,
+        target: Target,
+        *,
+        keep: int = 2,
+        timeout: Timeout = None,
+        ranks: Iterable[int] | None = None,
+        only: Iterable[str] | None = None,
+        verify: bool = False,
+        strict: bool = False,
+        version: str | None = None,
+        rolling: int | None = None,
+        skip_after: Timeout = None,
+        adapter: str | None = None,
+        **register_options: Any,
+    ) -> Future[Report]:
+        """`publish`, in the background. Collective. It returns once it has a snapshot, and the source may then change.
+
+        Versions reach the workers in the order of these calls. A bad source raises here; any later failure is logged,
+        and raised by the future. With `PS_MAX_PENDING_PUBLISHES` versions waiting, it warns and waits for the oldest.
+        The server's other methods, except `save`, wait until none is left.
+        """
+        options = UpdateOptions(timeout, ranks, only, verify, strict)
+        asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
+        self._runtime.require_outside_req_func()
+        return self._runtime.backlog.add(checkpoint_name, source, asked, target, options, self._runtime.in_use)
+
     def save(
         self,
         checkpoint_name: Name,
@@ -223,7 +252,7 @@ class ParameterServer:
         Only if more than `PS_MAX_PENDING_SAVES` checkpoints are unwritten does it warn, and wait for the writer.
 
         Args:
-            checkpoint_name: Or a `Future` of it, or of the report of a `publish`.
+            checkpoint_name: Or a `Future` of it, or the one that `publish_async` returned.
             folder: New, empty, or written by an earlier save. Across hosts, on a shared file system.
             base: Write only the changes from this checkpoint, in a folder other than that checkpoint's.
             extra_files: Copied into the folder, such as the model's config and tokenizer.
@@ -273,7 +302,7 @@ class ParameterServer:
             call.barrier()
 
     def close(self) -> None:
-        """Finish pending saves, and free everything. Local. Other ranks' collective calls fail from then on."""
+        """Finish pending publishes and saves, and free everything. Local. Other ranks' calls then fail."""
         self._runtime.close()
 
     def __enter__(self) -> "ParameterServer":

@@ -11,10 +11,12 @@ from checkpoint_engine.base.threads import in_background
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.default_group import DefaultGroup
 from checkpoint_engine.cluster.identity import Identity
+from checkpoint_engine.delivery.rank.listener import Listener
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.publishing import Publisher
+from checkpoint_engine.publishing.backlog import Backlog
+from checkpoint_engine.publishing.publisher import Publisher
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.saving.saver import Saver
@@ -23,8 +25,8 @@ from checkpoint_engine.saving.saver import Saver
 class Runtime:
     """One rank's parts, for the faces that drive them: `ParameterServer`, DCP's storage and the HTTP service.
 
-    Creating it is collective. Use the parts within `in_use`; only the saver, `registry.entries` and `cluster.broken`
-    are for any thread at any time.
+    Creating it is collective. Use the parts within `in_use`; only the saver, the backlog, `registry.entries` and
+    `cluster.broken` are for any thread at any time.
     """
 
     def __init__(self, identity: Identity, device: Device, mem_fraction: float | None, timeout_s: float) -> None:
@@ -40,19 +42,25 @@ class Runtime:
         self.replicator = parts.enter_context(closing(Replicator(cluster, self.registry)))
         if cluster.world_size > 1:
             self.replicator.open(timeout_s)
+        self.resources.listener = parts.enter_context(closing(Listener(cluster.context, self.replicator)))
         self.publisher = Publisher(self.resources, self.registry, self.replicator)
+        self.backlog = parts.enter_context(closing(Backlog(self.resources, self.registry, self.publisher)))
         self.saver = parts.enter_context(closing(Saver(cluster, device, self.registry, timeout_s)))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Around one public method. Such methods take turns, from any thread."""
-        if self.resources.in_req_func.get():
-            raise UsageError("req_func cannot call its own server, which is busy until req_func has returned")
+        """Around one public method. Such methods take turns, from any thread, and come after all of the backlog."""
+        self.require_outside_req_func()
+        self.backlog.drain()
         with self._lock:
             if not self._finalizer.alive:
                 raise UsageError("this ParameterServer has been closed")
             with self.cluster.sequence():
                 yield
+
+    def require_outside_req_func(self) -> None:
+        if self.resources.in_req_func.get():
+            raise UsageError("req_func cannot call its own server, which is busy until req_func has returned")
 
     def gather(self, name: str, timeout: Timeout, must_exist: bool = False) -> None:
         """`gather_metas`. With `must_exist`, a name that no rank has registered is refused, and nothing changes."""
@@ -64,6 +72,7 @@ class Runtime:
             self.registry.commit(call, gathering, gathering.finish(call, self.registry.entries))
 
     def close(self) -> None:
+        self.backlog.finish()
         self.saver.close()  # Without the lock: a save may be waiting for a call on another thread.
         with self._lock:
             self._finalizer()

@@ -8,12 +8,13 @@ import zmq
 
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.filling import Filler
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader, receive
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.engines.sglang.worker import traced_loader
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Regions, Want, several
+from checkpoint_engine.receiving import receive
 from checkpoint_engine.sources.shards import Piece
 
 __all__ = ["VllmColocateWorkerExtension", "receive_into", "update_weights_from_ipc"]

@@ -1,6 +1,7 @@
 """Bounds on waiting."""
 
 import time
+from typing import Protocol
 
 TICK_S = 0.1
 """How often a waiting process looks for dead peers and tells the living that it is still there."""
@@ -27,6 +28,15 @@ class Deadline:
     @property
     def expired(self) -> bool:
         return self.waited_s >= self.seconds
+
+
+class Waiter(Protocol):
+    """On whose behalf something is waited for, such as a collective call."""
+
+    timeout_s: float
+
+    def progress(self) -> None:
+        """Called at least once a tick. It keeps the waiter's peers waiting, and raises if they have failed."""
 
 
 def timed_out(what: str, seconds: float) -> str:

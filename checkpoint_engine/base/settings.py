@@ -29,6 +29,7 @@ class Settings(BaseModel):
     writer_startup_seconds: float = Field(30, gt=0, le=1e6)
     writer_shutdown_seconds: float = Field(60, gt=0, le=1e6)
     max_pending_saves: int = Field(3, ge=1)
+    max_pending_publishes: int = Field(3, ge=1)
     sglang_trace: bool = True
     service_token: str | None = Field(None, repr=False)
 

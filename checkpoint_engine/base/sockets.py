@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from socket import inet_aton
 
@@ -12,6 +12,9 @@ from checkpoint_engine.base.wire import MAX_MESSAGE_BYTES
 from checkpoint_engine.errors import UsageError
 
 _POLLIN = int(zmq.POLLIN)  # Arithmetic on pyzmq's enums costs more than the system calls.
+
+KEEP_ALIVE: Mapping[int, int] = {zmq.TCP_KEEPALIVE: 1, zmq.TCP_KEEPALIVE_IDLE: 60, zmq.TCP_KEEPALIVE_INTVL: 10}
+"""For a link that may be idle for hours: firewalls then keep it, and a lost host ends it within three minutes."""
 
 
 def _open(context: "zmq.Context[zmq.Socket[bytes]]", kind: int, ipv6: bool) -> "zmq.Socket[bytes]":
@@ -60,9 +63,17 @@ class Router:
 class Dealer:
     """One connection. It is lost for good once it is refused or broken."""
 
-    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", endpoint: str, identity: bytes | None = None) -> None:
+    def __init__(
+        self,
+        context: "zmq.Context[zmq.Socket[bytes]]",
+        endpoint: str,
+        identity: bytes | None = None,
+        options: Mapping[int, int] | None = None,
+    ) -> None:
         self.socket = _open(context, zmq.DEALER, ipv6="[" in endpoint)
         self.socket.set(zmq.RECONNECT_IVL, 1 << 30)  # Turning it off instead would discard unread messages.
+        for option, value in (options or {}).items():
+            self.socket.set(option, value)
         if identity:
             self.socket.set(zmq.IDENTITY, identity)
         self.monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)

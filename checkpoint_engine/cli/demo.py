@@ -14,10 +14,11 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cli.launch import Child, free_port
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.worker.filling import Filler
-from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.delivery.worker.receiver import Loader
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import ResourceError, SourceError
 from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.receiving import receive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -72,7 +72,7 @@ class Call:
     def exchange(self, message: M) -> list[M]:
         """Every rank's message, in rank order."""
         self._offer(message)
-        self.wait(self._round_closed)
+        self.wait(self.round_closed)
         return [reply for reply in self._take_round(type(message)) if reply is not None]
 
     def barrier(self) -> None:
@@ -80,13 +80,13 @@ class Call:
 
     def finish_or_repeat(self, finished: Callable[[], bool], repeat: Callable[[], bool], blame: Blame) -> bool:
         """A round that ends when all ranks are `finished`, or as soon as any wants to `repeat`. True in that case."""
-        self.wait(lambda: finished() or repeat() or self._round_closed(), blame)
+        self.wait(lambda: finished() or repeat() or self.round_closed(), blame)
         if not repeat():
             self._offer(_Vote(again=False))
-            self.wait(lambda: self._round_closed() or repeat())
-        if not self._round_closed():
+            self.wait(lambda: self.round_closed() or repeat())
+        if not self.round_closed():
             self._offer(_Vote(again=True), decisive=True)
-            self.wait(self._round_closed)
+            self.wait(self.round_closed)
         return any(vote.again for vote in self._take_round(_Vote) if vote)
 
     def next_round(self) -> Callable[[], bool]:
@@ -119,7 +119,8 @@ class Call:
             Offer(call=self._number, round=self._rounds_closed, topic=topic, body=body, decisive=decisive)
         )
 
-    def _round_closed(self) -> bool:
+    def round_closed(self) -> bool:
+        """Whether the next round is over, as it is at once when a rank wants to repeat."""
         return (self._number, self._rounds_closed) in self._control.results
 
     def _take_round(self, expected: type[M]) -> list[M | None]:
@@ -193,7 +194,7 @@ class Call:
         while True:
             self._control.listen()
             if verdict := self._control.verdicts.get(self._number):
-                while self._round_closed():
+                while self.round_closed():
                     self._take_round(wire.Message)
                 self._rounds_offered = self._rounds_closed  # Any other was not closed, and now never will be.
                 return verdict

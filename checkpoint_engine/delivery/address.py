@@ -12,7 +12,8 @@ from checkpoint_engine.errors import UsageError
 _MAX_SOCKET_NAME_BYTES = 107
 _INBOX_SUFFIX_BYTES = 9
 _FORM = re.compile(
-    r"ipc://(?P<name>(?:@checkpoint-engine-|/.*/)(?P<server>[0-9a-f]{8})-[0-9a-f]{8})"
+    r"(?:ipc://(?=[@/])|(?P<listener>tcp://(?:[0-9.]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5})/(?=[0-9a-f]))"
+    r"(?P<name>(?:@checkpoint-engine-|/.*/|)(?P<server>[0-9a-f]{8})-[0-9a-f]{8})"
     r"\?timeout=(?P<timeout>\d+(?:\.\d+)?(?:e[-+]\d+)?)&secret=(?P<secret>[0-9a-f]{32})",
     re.DOTALL,
 )
@@ -20,10 +21,13 @@ _FORM = re.compile(
 
 @dataclass(frozen=True)
 class Address:
+    """A Unix socket for one update; or, for remote workers, a *ticket* to one update at a rank's TCP listener."""
+
     name: str  # Abstract if it starts with "@". Anyone on the host can list such names, so it is no secret.
     server: str
     timeout_s: float
     secret: str = field(repr=False)
+    listener: str | None = None  # Of a ticket.
 
     @classmethod
     def new(cls, server: str, folder: Path | None, timeout_s: float) -> "Address":
@@ -40,14 +44,15 @@ class Address:
                 "zmq_handle must be one of the addresses that ParameterServer.update gave to req_func, and the "
                 "server must run this package too (the checkpoint-engine on PyPI speaks another protocol)"
             )
-        return cls(match["name"], match["server"], float(match["timeout"]), match["secret"])
+        return cls(match["name"], match["server"], float(match["timeout"]), match["secret"], match["listener"])
 
     @property
     def endpoint(self) -> str:
-        return f"ipc://{self.name}"
+        return self.listener or f"ipc://{self.name}"
 
     def reveal(self) -> str:
-        return f"{self.endpoint}?timeout={self.timeout_s:g}&secret={self.secret}"
+        place = f"{self.listener}/{self.name}" if self.listener else self.endpoint
+        return f"{place}?timeout={self.timeout_s:g}&secret={self.secret}"
 
     def inbox(self, token: str) -> str:
         """The name of a worker's socket for receiving descriptors."""

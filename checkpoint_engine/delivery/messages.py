@@ -16,7 +16,16 @@
     Ack                      ->
                              <-     Done
 
-At any time the rank may send Ping or Abort, and the worker Failed. A frame that the worker has cached is empty.
+A remote worker gets the bytes itself, so between Wanted and Finish it goes another way:
+
+    Wanted [tensors taken]   ->                 a dry run ends here
+                             <-     Fetch       [pieces]
+    Fetched                  ->                 a dry run that stages ends here
+                             <-     Load        all workers have fetched
+    Loaded                   ->
+
+At any time the rank may send Ping or Abort, the worker Failed, and a remote worker Ping. A frame that the worker has
+cached is empty.
 """
 
 from typing import Annotated, Literal
@@ -25,11 +34,13 @@ from pydantic import Field, NonNegativeInt, TypeAdapter
 
 from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.wire import Message
-from checkpoint_engine.devices.interface import Handle
+from checkpoint_engine.devices.interface import Handle, SegmentRef
 from checkpoint_engine.errors import Failure, WorkerState
 from checkpoint_engine.layout.fp8 import Fp8Tensors
+from checkpoint_engine.replication.metas import Metas
 
 MAX_DESCRIPTORS = 200  # In one datagram; Linux takes 253.
+FETCH_STEP = "fetch"  # A failure at this step says nothing against the checkpoint.
 
 
 class Credentials(Message):
@@ -44,6 +55,9 @@ class Hello(Credentials):
     type: Literal["hello"] = "hello"
     process: Process
     cached: list[str]
+    ticket: str = ""  # Its name. These three are a remote worker's.
+    host: str = ""
+    device_id: str = ""
 
 
 class Needs(Message):
@@ -57,9 +71,39 @@ class Needs(Message):
     fp8: tuple[Fp8Tensors, ...] = ()  # The answer to a survey.
 
 
+class Place(Message):
+    """A process and its host: enough to tell whether another process can open its memory."""
+
+    host: str
+    process: Process
+
+
+class MirrorRef(Message):
+    """A mirror, as other workers on its host can find it."""
+
+    holder: Place
+    fd: int
+    key: str
+    born: float
+
+
 class Wanted(Message):
     type: Literal["wanted"] = "wanted"
     needs: Needs
+    mirror: MirrorRef | None = None
+
+
+class Fetched(Message):
+    type: Literal["fetched"] = "fetched"
+    network_bytes: int
+    in_place: bool  # It loads straight from the ranks' memory, so that staging would gain nothing.
+
+
+class Loaded(Message):
+    type: Literal["loaded"] = "loaded"
+    buckets: int
+    delivered_bytes: int
+    seconds: float
 
 
 class Need(Message):
@@ -90,6 +134,7 @@ class Welcome(Credentials):
     rank: int
     device_id: str
     process: Process
+    has_contents: bool = True  # False if the rank only wants to know where a remote worker is.
 
 
 class Contents(Message):
@@ -99,6 +144,7 @@ class Contents(Message):
     partial: bool
     dry_run: bool  # The worker is only asked what it wants.
     survey: bool = False  # In a dry run: it is asked only which tensors it needs quantised.
+    stage: bool = False  # In a dry run: a remote worker goes on to fetch, while its engine serves.
     rollback: bool  # The worker is to refuse unless this overwrites all that its failed updates wrote.
 
 
@@ -109,13 +155,26 @@ class Open(Message):
     verify: bool
 
 
+class Fetch(Message):
+    """Where a remote worker finds the checkpoint."""
+
+    type: Literal["fetch"] = "fetch"
+    metas: Metas
+    ranks: list[Place]
+    segments: list[SegmentRef]
+    mirrors: list[MirrorRef]  # Of the workers on its host, oldest first.
+    serial: int  # Grows whenever the job delivers another checkpoint.
+    may_map: bool
+    verify: bool
+
+
 class Bucket(Message):
     type: Literal["bucket"] = "bucket"
     index: NonNegativeInt
 
 
 class Signal(Message):
-    type: Literal["ping", "release", "finish", "done", "refused"]
+    type: Literal["ping", "load", "release", "finish", "done", "refused"]
 
 
 class Abort(Message):
@@ -125,8 +184,10 @@ class Abort(Message):
 
 
 FromWorker = Wanted | Need | Ack | Failed
-FromRank = Contents | Open | Bucket | Signal | Abort
+FromRemote = Wanted | Fetched | Loaded | Ack | Failed | Signal
+FromRank = Contents | Open | Fetch | Bucket | Signal | Abort
 FROM_WORKER: TypeAdapter[FromWorker] = TypeAdapter(Annotated[FromWorker, Field(discriminator="type")])
+FROM_REMOTE: TypeAdapter[FromRemote] = TypeAdapter(Annotated[FromRemote, Field(discriminator="type")])
 FROM_RANK: TypeAdapter[FromRank] = TypeAdapter(Annotated[FromRank, Field(discriminator="type")])
 PING, RELEASE, FINISH = Signal(type="ping"), Signal(type="release"), Signal(type="finish")
-DONE, REFUSED = Signal(type="done"), Signal(type="refused")
+LOAD, DONE, REFUSED = Signal(type="load"), Signal(type="done"), Signal(type="refused")

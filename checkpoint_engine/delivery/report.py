@@ -17,6 +17,7 @@ class WorkerReport:
     buckets: int
     delivered_bytes: int
     load_seconds: float
+    engine: str | None = None  # Of a remote worker. Its `rank` is then the one that spoke to that engine.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Report:
     seconds: float
     total_bytes: int  # Of the checkpoint.
     delivered_bytes: int = 0  # To all workers together.
-    network_bytes: int = 0  # Received by all ranks together.
+    network_bytes: int = 0  # Received by all ranks and remote workers together.
     ring_bytes: int = 0  # Of the largest ring.
     pause_seconds: float = 0  # How long workers could not serve: without registering, gathering or fetching.
     stages: dict[str, float] = field(default_factory=dict)  # Seconds, on the slowest rank. Some overlap.
@@ -40,6 +41,7 @@ class Report:
     @classmethod
     def joined(cls, waves: "Sequence[Report]") -> "Report":
         """Of updates of one checkpoint that followed one another, each to other workers."""
+        stages = dict.fromkeys(stage for wave in waves for stage in wave.stages)
         return replace(
             waves[0],
             seconds=sum(wave.seconds for wave in waves),
@@ -47,12 +49,10 @@ class Report:
             network_bytes=sum(wave.network_bytes for wave in waves),
             ring_bytes=max(wave.ring_bytes for wave in waves),
             pause_seconds=max(wave.pause_seconds for wave in waves),
-            stages={stage: sum(wave.stages[stage] for wave in waves) for stage in waves[0].stages},
+            stages={stage: sum(wave.stages.get(stage, 0) for wave in waves) for stage in stages},
             workers=tuple(worker for wave in waves for worker in wave.workers),
             missing=tuple(dict.fromkeys(name for wave in waves for name in wave.missing)),
-            ignored=tuple(
-                filter(set.intersection(*(set(wave.ignored) for wave in waves)).__contains__, waves[0].ignored)
-            ),
+            ignored=common([wave.ignored for wave in waves]),
             spans={rank: [span for wave in waves for span in wave.spans[rank]] for rank in waves[0].spans},
         )
 
@@ -79,6 +79,11 @@ class Report:
             for w in self.workers
         ]
         return "\n".join(lines)
+
+
+def common(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    """The names that are in all of these lists, in the order of the first."""
+    return tuple(filter(set.intersection(*map(set, lists)).__contains__, lists[0])) if lists else ()
 
 
 def _size(nbytes: int) -> str:

@@ -33,5 +33,12 @@ def for_worker(rank_device_id: str, index: int | None) -> Device:
     return cuda.CudaDevice(cuda.find_gpu(rank_device_id, index))
 
 
+def for_remote_worker(index: int | None) -> Device:
+    """The GPU of this index, or else the one that the worker has been using, or else the CPU."""
+    if not torch.cuda.is_available() or (index is None and not torch.cuda.is_initialized()):
+        return cpu.CpuDevice()
+    return cuda.CudaDevice(torch.cuda.current_device() if index is None else index)
+
+
 def default_type() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"

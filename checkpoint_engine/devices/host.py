@@ -35,8 +35,8 @@ def new_memfd(name: str) -> int:
     return fd
 
 
-def file_key(fd: int) -> str:
-    status = os.fstat(fd)
+def file_key(file: int | str) -> str:
+    status = os.stat(file)
     return f"{status.st_dev}:{status.st_ino}"
 
 

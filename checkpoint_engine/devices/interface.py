@@ -27,6 +27,14 @@ class Handle(Message):
     users_file: bool = False
 
 
+class SegmentRef(Message):
+    """A segment, as a process on the same host can find it."""
+
+    owner: int
+    fd: int
+    handle: Handle
+
+
 class Buffer(Protocol):
     """Memory that other processes can open."""
 

@@ -15,6 +15,8 @@ INITIAL = "default"
 """An engine's weight version before its first update."""
 INCOMPLETE = "incomplete"
 """An engine's weight version during an update, and after one that could not be undone."""
+REMOTE = "remote-"
+"""With a number, what stands in place of a device id beside a ticket for remote workers."""
 
 
 class Status(wire.Message):
@@ -25,6 +27,8 @@ class Status(wire.Message):
     can_pause: bool = True
     can_dry_run: bool = False
     quantised: bool = False  # Then a dry run can tell which tensors it needs in FP8.
+    can_be_remote: bool = False  # Its workers find a ticket under `REMOTE`, not only under their devices' ids.
+    elsewhere: bool = False  # No rank is to serve any of its workers.
 
     @property
     def serving(self) -> bool:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.engines.engine import INCOMPLETE, Status
-from checkpoint_engine.engines.fleet import Fleet, Troubles
+from checkpoint_engine.engines.fleet import Fleet
+from checkpoint_engine.engines.locating import Whereabouts
+from checkpoint_engine.engines.speakers import Troubles
 from checkpoint_engine.errors import CheckpointEngineError, UsageError
 from checkpoint_engine.registry.manifest import Gathered
 from checkpoint_engine.registry.registry import Registry
@@ -21,6 +23,8 @@ class Release(NamedTuple):
     reported: str  # What the engine then gives as its weight version.
     only: Iterable[str] | None
     whole_layout: str | None  # The key of its layout, if it filled every parameter.
+    whereabouts: Whereabouts | None
+    in_place: bool  # Its remote workers loaded straight from the ranks' memory.
 
 
 class Recovery:

@@ -13,10 +13,10 @@ from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.engines.engine import INCOMPLETE, INITIAL, Engine, Status
-from checkpoint_engine.engines.fleet import Fleet, require_none
+from checkpoint_engine.engines.fleet import Fleet
 from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.engines.recovery import Recovery, Release
-from checkpoint_engine.errors import CheckpointEngineError, MismatchError, UsageError, name_some
+from checkpoint_engine.errors import CheckpointEngineError, MismatchError, UsageError, explain, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.layout.fp8 import Fp8Format, formats_by_name
@@ -59,7 +59,10 @@ class Rollouts:
         fleet = Fleet(call, engines, options.targets, asked)
         fleet.meet(call)
         self._forget_disputed(call)
-        if not all(self._still_held(fleet, label) for label in fleet.statuses):
+        held = {label: self._still_held(fleet, label) for label in fleet.statuses}
+        known = {label: release.whereabouts for label, release in held.items() if release and release.whereabouts}
+        fleet.pair(call, self._resources, known, options.all_remote)
+        if not all(held.values()):
             self._surveys.clear()  # An engine may have restarted, in another format.
         if options.only is not None:
             self._require_current(fleet, "only=")
@@ -83,10 +86,7 @@ class Rollouts:
 
     def _forget_disputed(self, call: Call) -> None:
         """An interrupted rank may have missed the end of an update. What is remembered decides which calls follow."""
-        own = {
-            label: repr((held.name, held.version, held.reported, held.whole_layout))
-            for label, held in self._held.items()
-        }
+        own = {label: repr(held._replace(only=None)) for label, held in self._held.items()}
         replies = call.exchange(_Remembered(releases=own))
         for label, release in own.items():
             if any(reply.releases.get(label) != release for reply in replies):
@@ -99,14 +99,14 @@ class Rollouts:
         if (adapter := adapter_in(layout.catalogue.names)) is not None:
             with _told_unchanged(fleet, list(fleet.ranks)), self._cluster.call("update", options.timeout) as call:
                 self._require_current(fleet, "an adapter")
-                require_none(fleet.tell(call, fleet.ranks, lambda _, e: e.check_adapter(adapter, call.timeout_s)))
+                fleet.require(fleet.tell(call, fleet.ranks, lambda _, e: e.check_adapter(adapter, call.timeout_s)))
 
         def in_doubt(label: str, status: Status) -> bool:
             held = self._still_held(fleet, label)
             known = held and (held.whole_layout, options.only) == (layout.key, None)
             return status.serving and status.can_dry_run and not known
 
-        if labels := [label for label, status in fleet.statuses.items() if in_doubt(label, status)]:
+        if labels := [label for label in fleet.living if in_doubt(label, fleet.statuses[label])]:
             with _told_unchanged(fleet, labels):
                 fleet.deliver(self._resources, labels, _unread(name, layout), replace(options, dry_run=True))
 
@@ -122,36 +122,66 @@ class Rollouts:
                 return self._surveys.held[key]
             # A loader may look things up in buffers, which have no memory while its engine sleeps.
             idle = [label for label in labels if not fleet.statuses[label].serving]
-            require_none(fleet.tell(call, idle, lambda label, e: e.pause(fleet.statuses[label], call.timeout_s)))
+            fleet.require(fleet.tell(call, idle, lambda label, e: e.pause(fleet.statuses[label], call.timeout_s)))
         with _told_unchanged(fleet, labels):
-            wanted = fleet.survey(self._resources, labels, _unread(name, layout), options)
+            asking = replace(options, dry_run=True, survey=True)
+            wanted = fleet.deliver(self._resources, labels, _unread(name, layout), asking).fp8
             formats = formats_by_name(wanted, catalogue.names)
             if formats and (others := [label for label in fleet.statuses if label not in labels]):
                 raise UsageError(f"{labels[0]} needs FP8, but {others[0]} does not: publish to each kind apart")
         self._surveys.drop(key)
+        if fleet.lost:  # Its answer is lacking.
+            return formats
         return self._surveys.get(key, lambda: formats)
 
     def run(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered) -> Report:
         """Update the engines, a wave at a time. A failure halts it, and says where every engine stands."""
-        manifest, waves, reports = gathered.manifest, fleet.waves(), list[Report]()
+        staged = self._stage(fleet, options, gathered)
+        manifest, waves, reports, begun = gathered.manifest, fleet.waves(), list[Report](), 0
         version = manifest.version if fleet.options.version is None else str(fleet.options.version)
         try:
-            for wave in waves:
+            for begun, wave in enumerate(waves, 1):
                 reports.append(self._run_wave(wave, options, gathered, version))
+                if len(wave.living) < len(wave.ranks) and begun < len(waves):
+                    break
+            if begun < len(waves) or (fleet.lost and fleet.options.skip_after is None):
+                raise explain(f"Not all engines took {manifest.name!r}", tuple(fleet.lost.values()), {})
         except CheckpointEngineError as error:
-            done = (f"{label} holds {manifest.name!r}, and serves." for w in waves[: len(reports)] for label in w.ranks)
-            left = (_unchanged(fleet, label) for wave in waves[len(reports) + 1 :] for label in wave.ranks)
-            error.args = ("\n".join([str(error), *done, *left]),)
+            done, failed = waves[: len(reports)], [label for w in waves[len(reports) : begun] for label in w.ranks]
+            lines = [f"{label} holds {manifest.name!r}, and serves." for wave in done for label in wave.living]
+            lines += [_unchanged(fleet, label) for wave in waves[begun:] for label in wave.ranks]
+            lines += [_unchanged(fleet, label) for label in fleet.lost if label not in failed]
+            error.args = ("\n".join([str(error), *lines]),)
             raise
         finally:
             if reports and adapter_in(manifest.layout.catalogue.names) is None:
                 self._note_behind(fleet, [label for wave in waves[len(reports) :] for label in wave.ranks])
-        return replace(Report.joined(reports), version=version, skipped=tuple(fleet.skipped))
+        report = replace(Report.joined(reports), version=version, skipped=(*fleet.skipped, *fleet.lost))
+        if staged is None:
+            return report
+        return replace(
+            report,
+            network_bytes=staged.network_bytes + report.network_bytes,
+            stages={"stage": staged.seconds, **report.stages},
+        )
+
+    def _stage(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered) -> Report | None:
+        """Have remote workers fetch the checkpoint while their engines serve."""
+
+        def gains(label: str) -> bool:
+            status, held = fleet.statuses[label], self._still_held(fleet, label)
+            able = status.serving and status.can_dry_run and fleet.remote_workers(label) > 0
+            return able and not (held and held.in_place)
+
+        if not (labels := list(filter(gains, fleet.living))):
+            return None
+        with _told_unchanged(fleet, list(fleet.ranks)):
+            return fleet.deliver(self._resources, labels, gathered, replace(options, dry_run=True, stage=True)).report
 
     def _note_behind(self, fleet: Fleet, unreached: list[str]) -> None:
         for label in unreached:
             self._behind[label] = {fleet.statuses[label].version}
-        for label in fleet.skipped:  # It may come back as it was, or restarted.
+        for label in (*fleet.skipped, *fleet.lost):  # It may come back as it was, or restarted.
             self._behind[label] = {INITIAL, *([self._held[label].reported] if label in self._held else [])}
 
     def _run_wave(self, fleet: Fleet, options: UpdateOptions, gathered: Gathered, version: str) -> Report:
@@ -166,18 +196,18 @@ class Rollouts:
         try:
             with self._cluster.call("update", options.timeout) as call:
                 call.step = "pause"
-                require_none(fleet.tell(call, labels, pause))
+                fleet.require(fleet.tell(call, labels, pause))
             paused, touched = time.perf_counter(), True
             try:
-                report = fleet.deliver(self._resources, labels, gathered, options)
+                report, _, remote = fleet.deliver(self._resources, labels, gathered, options)
             except CheckpointEngineError as error:
                 touched = any(state != "untouched" for state in error.workers.values())
                 raise
             loaded = time.perf_counter()
             with self._cluster.call("update", options.timeout) as call:
                 if adapter is not None:
-                    require_none(fleet.tell(call, labels, lambda _, e: e.serve_adapter(adapter, call.timeout_s)))
-                require_none(fleet.seal(call, labels, version))
+                    fleet.require(fleet.tell(call, labels, lambda _, e: e.serve_adapter(adapter, call.timeout_s)))
+                fleet.require(fleet.seal(call, labels, version))
         except CheckpointEngineError as error:
             recovery = Recovery(self._resources, self._registry, fleet, options)
             if not touched:
@@ -190,15 +220,17 @@ class Rollouts:
             logger.error("the update was interrupted, and these may stay paused: %s", name_some(labels))
             raise
         whole = gathered.manifest.layout.key if options.only is None and not report.missing else None
-        for label in labels:
+        for label in fleet.living:
             if adapter is None:
-                self._held[label] = Release(name, gathered.manifest.version, version, options.only, whole)
+                in_place = fleet.remote_workers(label) > 0 and label not in remote.worth_staging
+                found = fleet.whereabouts.get(label), in_place
+                self._held[label] = Release(name, gathered.manifest.version, version, options.only, whole, *found)
                 self._behind.pop(label, None)
             elif held := self._still_held(fleet, label):
                 self._held[label] = held._replace(reported=version)
         headline = f"The engines hold all of {name!r}, but some may stay paused"
         with self._cluster.call("update", options.timeout, headline) as call:
-            require_none(fleet.resume(call, labels))
+            fleet.require(fleet.resume(call, labels))
             end = time.perf_counter()
             pause_s = max(reply.seconds for reply in call.exchange(_Paused(seconds=end - ready)))
         stages = {"pause": paused - ready, **report.stages, "resume": end - loaded}
@@ -220,6 +252,8 @@ def _told_unchanged(fleet: Fleet, labels: list[str]) -> Iterator[None]:
 
 
 def _unchanged(fleet: Fleet, label: str) -> str:
+    if label in fleet.lost:
+        return f"{label} was lost: if it lives, it has its old weights, or stays paused until an update succeeds."
     return (
         f"{label} is unchanged, and serves."
         if fleet.statuses[label].serving

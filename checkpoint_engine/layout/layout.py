@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import numpy as np
 
+from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.errors import SourceError
+from checkpoint_engine.errors import ProtocolError, SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import Boxes, padded, row_major
 from checkpoint_engine.layout.catalogue import Catalogue
@@ -26,6 +28,19 @@ class Layout:
     pieces: Boxes  # Non-empty, disjoint, sorted by tensor. Segments are numbered across ranks, in rank order.
     twins: Boxes  # Each copy of the regions that are held more than once.
     twin_pairs: Ints  # Pairs of rows in `twins` whose bytes must agree.
+
+    @cached_property
+    def encoded_pieces(self) -> bytes:
+        return wire.pack(wire.Message(), **vars(self.pieces))
+
+    @classmethod
+    def decode_pieces(cls, key: str, catalogue: Catalogue, blob: bytes) -> "Layout":
+        """The layout without its twins, which only gathering needs."""
+        _, columns = wire.unpack(blob, wire.Message, tensor=1, owner=1, segment=1, offset=1, start=2, size=2, stride=2)
+        pieces = Boxes(**columns)
+        if not catalogue.holds(pieces.tensor, pieces.start, pieces.size):
+            raise ProtocolError("malformed table of pieces")
+        return cls(key, catalogue, pieces, pieces.take(slice(0)), np.zeros((0, 2), np.int64))
 
 
 def join(key: str, holdings: Sequence[Holdings]) -> Layout:

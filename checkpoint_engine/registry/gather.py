@@ -14,7 +14,7 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.rendezvous import Member
 from checkpoint_engine.devices.host import file_key
-from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.devices.interface import Device, SegmentRef
 from checkpoint_engine.errors import (
     DisagreementError,
     Failure,
@@ -26,7 +26,7 @@ from checkpoint_engine.errors import (
 from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
-from checkpoint_engine.registry.manifest import Gathered, Manifest, SegmentRef
+from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.checkpoint import Checkpoint
 from checkpoint_engine.store.files import Folder

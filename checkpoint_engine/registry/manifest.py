@@ -10,21 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from checkpoint_engine.base import wire
 from checkpoint_engine.devices.digests import regions
-from checkpoint_engine.devices.interface import Handle
+from checkpoint_engine.devices.interface import SegmentRef
 from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.sources.tensors import TensorSource
 from checkpoint_engine.store.checkpoint import Checkpoint
-
-
-class SegmentRef(wire.Message):
-    """A segment, as a rank on the same host can find it."""
-
-    owner: int
-    fd: int
-    handle: Handle
 
 
 @dataclass(frozen=True, eq=False)

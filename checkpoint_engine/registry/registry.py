@@ -42,6 +42,7 @@ class Registry:
         self._device = device
         self._layouts: Recent[str, Layout] = Recent()
         self._claimed: dict[str, Future[str]] = {}
+        self._promised: dict[str, Future[Any]] = {}
         self._serials = count(1)
 
     def find(self, name: str) -> Gathered:
@@ -66,8 +67,15 @@ class Registry:
         """All that `find` gives, newest first."""
         return [found for name in reversed(list(self.entries)) if (found := self.look_up(name))]
 
-    def awaited(self, name: str) -> "Future[str] | None":
-        """If a call on another thread is still making this checkpoint: a future of the name, for when it has."""
+    def promise(self, name: str, outcome: "Future[Any]") -> None:
+        """A call that has been queued will make this checkpoint. One thread at a time may promise."""
+        self._promised = {other: future for other, future in self._promised.items() if not future.done()}
+        self._promised[name] = outcome
+
+    def awaited(self, name: str) -> "Future[Any] | None":
+        """If a call on another thread is still making this checkpoint: a future of the name, or of its report."""
+        if (promised := self._promised.get(name)) and not promised.done():
+            return promised
         claimed = self._claimed.get(name)
         return None if self.look_up(name) else claimed
 
@@ -77,20 +85,23 @@ class Registry:
         serials = {name: entry.published for name, entry in self.entries.items() if entry.published}
         return sorted(serials, key=serials.__getitem__)
 
+    def new_part(self, options: Options) -> Checkpoint:
+        return Checkpoint(self._device, self.pool, options)
+
     @contextmanager
-    def claim(self, name: str, options: Options, replacing: Collection[str] = ()) -> Iterator[Checkpoint]:
-        """An empty part for a name that is free, or among those that the caller is about to unregister.
+    def claim(self, name: str, part: Checkpoint, replacing: Collection[str] = ()) -> Iterator[Checkpoint]:
+        """Reserve for a part a name that is free, or among those that the caller is about to unregister.
 
         The part is freed afterwards unless it has been committed. If the block raises, that commit is undone.
         """
-        if name not in replacing:
-            self._require_free(name)
-        part, done = Checkpoint(self._device, self.pool, options), Future[str]()
+        done = Future[str]()
         try:
+            if name not in replacing:
+                self._require_free(name)
             self._claimed = {name: done}
             yield part
         except BaseException as error:
-            if self.entries.get(name, Entry()).part is part:
+            if isinstance(name, str) and self.entries.get(name, Entry()).part is part:
                 self.unregister(name)
             done.set_exception(error)
             raise
@@ -111,7 +122,7 @@ class Registry:
         self._require_free(name)
         before = self.entries.get(name, Entry())
         try:
-            with self.claim(name, Options.of(options)) as part:
+            with self.claim(name, self.new_part(Options.of(options))) as part:
                 self.place(part, as_paths(files), tensors, lambda nbytes: None)
                 part.fill(lambda nbytes: None)
                 self.entries = {**self.entries, name: Entry(part.retain(), before.manifest)}

@@ -15,6 +15,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.holdings import Kind
+from checkpoint_engine.layout.layout import Layout
 
 BLOCK_BYTES = 1 << 20
 BATCH_BYTES = 8 << 20
@@ -41,6 +42,11 @@ class BlockLayout:
         self.block_itemsize: Ints = catalogue.itemsize[tensor][self.block_piece]
         self._lock = threading.Lock()
         self._counterparts: Recent[str, Ints] = Recent()
+
+    @classmethod
+    def of(cls, layout: Layout) -> "BlockLayout":
+        boxes = layout.pieces
+        return cls(layout.key, layout.catalogue, boxes.tensor, boxes.owner, boxes.start, boxes.size)
 
     @cached_property
     def block_batch(self) -> Ints:

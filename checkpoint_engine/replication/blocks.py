@@ -1,7 +1,8 @@
 """One rank's gathered checkpoints, seen as blocks."""
 
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -68,20 +69,27 @@ class BlockIndex:
         self._registry = registry
         self._rank = rank
         self._lock = threading.RLock()
+        self._offered: tuple[Gathered, ...] = ()
         self._layouts: WeakKeyDictionary[Layout, BlockLayout] = WeakKeyDictionary()
         self._blocks: WeakKeyDictionary[Checkpoint, CheckpointBlocks] = WeakKeyDictionary()
 
+    @contextmanager
+    def offering(self, gathered: Gathered) -> Iterator[None]:
+        """Within the block, this checkpoint is found even if the registry does not have it."""
+        self._offered = () if self._registry.look_up(gathered.manifest.name) == gathered else (gathered,)
+        try:
+            yield
+        finally:
+            self._offered = ()
+
     def with_parts(self) -> list[Gathered]:
         """The checkpoints of which this rank has a part, newest first."""
-        return [gathered for gathered in self._registry.gathered() if gathered.checkpoint]
+        return [gathered for gathered in (*self._offered, *self._registry.gathered()) if gathered.checkpoint]
 
     def block_layout(self, layout: Layout) -> BlockLayout:
         with self._lock:
             if layout not in self._layouts:
-                boxes = layout.pieces
-                self._layouts[layout] = BlockLayout(
-                    layout.key, layout.catalogue, boxes.tensor, boxes.owner, boxes.start, boxes.size
-                )
+                self._layouts[layout] = BlockLayout.of(layout)
             return self._layouts[layout]
 
     def lease(self, gathered: Gathered, cleanup: ExitStack) -> CheckpointBlocks | None:

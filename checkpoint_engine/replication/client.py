@@ -6,8 +6,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
-from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.base.deadline import TICK_S, Deadline, Waiter, timed_out
 from checkpoint_engine.errors import PeerTimeoutError, ProtocolError
 from checkpoint_engine.replication.connection import Connection
 from checkpoint_engine.replication.messages import BlockRequest, Reply
@@ -17,26 +16,35 @@ from checkpoint_engine.replication.metas import Metas
 class SourceClient:
     """Asks the source's ranks for one checkpoint, under one lease on each, which `close` ends.
 
-    Requests may be sent ahead; each rank's replies come in their order.
+    Requests may be sent ahead; each rank's replies come in their order. `kept` has connections by endpoint: those
+    that are still open are used, and `keep_connections` puts them back.
     """
 
-    def __init__(self, call: Call, metas: Metas) -> None:
+    def __init__(self, waiter: Waiter, metas: Metas, kept: dict[str, Connection] | None = None) -> None:
         self.ranks: dict[int, Connection] = {}
-        self._call = call
+        self._waiter = waiter
+        self._kept = {} if kept is None else kept
         self._metas = metas
         self._common: dict[str, Any] = {"secret": metas.secret, "key": metas.key, "lease": secrets.token_hex(8)}
 
     def hold(self, ranks: Collection[int]) -> None:
         """Connect, and take a lease on the checkpoint."""
         new = [rank for rank in ranks if rank not in self.ranks]
+        strangers = []
         for rank in new:
             endpoint = self._metas.ranks[rank] or ""
-            name = f"rank {rank} of the source ({endpoint})"
-            self.ranks[rank] = Connection(endpoint, name, self._call)
+            connection = self._kept.pop(endpoint, None)
+            if connection is None or not connection.idle:
+                if connection is not None:
+                    connection.close()
+                connection = Connection(endpoint, f"rank {rank} of the source ({endpoint})", self._waiter)
+                strangers.append(connection)
+            self.ranks[rank], connection.waiter = connection, self._waiter
+        for connection in strangers:
+            connection.greet()
+        for connection in strangers:
+            connection.await_greeting()
         for rank in new:
-            self.ranks[rank].greet()
-        for rank in new:
-            self.ranks[rank].await_greeting()
             self.ask(rank, verb="hold")
         for rank in new:
             self.reply(rank)
@@ -56,15 +64,26 @@ class SourceClient:
 
     def wait(self, rank: int, work: "Future[None]") -> None:
         """For work that depends on a rank of the source."""
-        deadline = Deadline(self._call.timeout_s)
+        deadline = Deadline(self._waiter.timeout_s)
         while not wait([work], TICK_S).done:
             if deadline.expired:
                 raise PeerTimeoutError(timed_out(f"{self.ranks[rank].name} did not answer", deadline.seconds))
-            self._call.progress()
+            self._waiter.progress()
             for other in self.ranks:  # Addresses that they have given are good only under the same lease.
                 self.ask(other, verb="renew")
         work.result()
 
+    def keep_connections(self) -> None:
+        """End the leases, once every reply has been read."""
+        while self.ranks:
+            rank, connection = self.ranks.popitem()
+            self._kept[self._metas.ranks[rank] or ""] = connection
+            self._release(connection)
+
     def close(self) -> None:
         for connection in self.ranks.values():
-            connection.close(BlockRequest(**self._common, verb="release").encode())
+            self._release(connection)
+            connection.close()
+
+    def _release(self, connection: Connection) -> None:
+        connection.send_if_possible(BlockRequest(**self._common, verb="release").encode())

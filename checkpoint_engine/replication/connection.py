@@ -13,9 +13,8 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
+from checkpoint_engine.base.deadline import TICK_S, Deadline, Waiter, timed_out
 from checkpoint_engine.base.wire import MAX_MESSAGE_BYTES
-from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.errors import PeerDiedError, PeerTimeoutError, ProtocolError
 
 _MORE, _LONG, _COMMAND = 1, 2, 4
@@ -34,16 +33,18 @@ class Connection:
     No system call blocks for longer than a tick, so that a failure on another rank ends any wait.
     """
 
-    def __init__(self, endpoint: str, name: str, call: Call) -> None:
+    def __init__(self, endpoint: str, name: str, waiter: Waiter) -> None:
         self.name = name
         self.more = False  # Whether the message that is being read has another frame.
-        self._call = call
+        self.waiter = waiter
         self._greeted = False
         host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
         self._loopback = host.startswith(("127.", "[::1]"))
         self._socket = socket.socket(socket.AF_INET6 if "[" in host else socket.AF_INET)
         try:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(TICK_S * 1e6)))
             self._socket.setblocking(False)
@@ -53,6 +54,15 @@ class Connection:
         except (OSError, OverflowError) as error:
             self._socket.close()
             raise self._gone(error) from None
+
+    @property
+    def idle(self) -> bool:
+        """Whether it is still open, with nothing to read."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def greet(self) -> None:
         self._move(self._socket.send, memoryview(_GREETING + _frame(_READY, _COMMAND)), socket.MSG_NOSIGNAL)
@@ -83,10 +93,13 @@ class Connection:
     def malformed(self) -> ProtocolError:
         return ProtocolError(f"{self.name} sent a reply that does not fit the request")
 
-    def close(self, last_words: bytes) -> None:
-        with self._socket, suppress(OSError):
+    def send_if_possible(self, body: bytes) -> None:
+        with suppress(OSError):
             if self._greeted:
-                self._socket.send(_frame(last_words), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                self._socket.send(_frame(body), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        self._socket.close()
 
     def _header(self, kind: int) -> int:
         flags, *size = self._take(2)
@@ -101,7 +114,7 @@ class Connection:
         return data
 
     def _move(self, some: Callable[..., int], left: memoryview, *flags: int) -> None:
-        deadline = Deadline(self._call.timeout_s)
+        deadline = Deadline(self.waiter.timeout_s)
         while left:
             try:
                 if not (count := some(left, *flags)):
@@ -113,7 +126,7 @@ class Connection:
                     raise PeerTimeoutError(timed_out(f"{self.name} did not answer", deadline.seconds)) from None
             except OSError as error:
                 raise self._gone(error) from None
-            self._call.progress()
+            self.waiter.progress()
 
     def _gone(self, cause: object) -> PeerDiedError:
         hint = ". If it is on another host, set PS_SERVE_ADDRESS there" if self._loopback else ""

@@ -52,7 +52,8 @@ class Fetcher:
         `address` is this rank's, for Mooncake. `make_room` is called once the source has answered.
         """
         stages: dict[str, float] = {}
-        with self._registry.claim(name, Options(use_shared_memory_pool=True)) as part, ExitStack() as leases:
+        part = self._registry.new_part(Options(use_shared_memory_pool=True))
+        with self._registry.claim(name, part), ExitStack() as leases:
             with _stage(call, stages, "describe"):
                 metas, base = self._agree(call, name, origin, base_name)
                 source = leases.enter_context(closing(SourceClient(call, metas)))

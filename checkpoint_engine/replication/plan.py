@@ -52,12 +52,13 @@ def plan_fetch(layout: BlockLayout, base: BlockLayout | None, rank: int, world_s
         nbytes=int(room.sum()),
         block_offset=offset[layout.block_piece] + layout.block_offset,
         block_base=counterparts,
-        batches=_requests(layout, np.flatnonzero(taker[layout.block_piece] == rank)),
+        batches=requests(layout, np.flatnonzero(taker[layout.block_piece] == rank)),
         resharded=any((name, kind.dtype, kind.shape) in specs for name, kind in unmatched),
     )
 
 
-def _requests(layout: BlockLayout, blocks: Ints) -> list[Ints]:
+def requests(layout: BlockLayout, blocks: Ints) -> list[Ints]:
+    """These blocks, grouped into requests. Their owners take turns."""
     if not len(blocks):
         return []
     blocks = blocks[np.argsort(layout.block_batch[blocks], kind="stable")]

@@ -3,14 +3,17 @@
 import ipaddress
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.sockets import parse_host
+from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.errors import UsageError, require_same
+from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.blocks import BlockIndex
 from checkpoint_engine.replication.fetch import Fetcher, Origin
@@ -50,12 +53,24 @@ class Replicator:
     def open(self, timeout: Timeout) -> None:
         """Start serving. Collective, so ranks do it as they meet; a rank alone waits until its metas are asked for."""
         with self._cluster.call("ParameterServer", timeout) as call:
-            secret = call.exchange(_Endpoint(endpoint="", secret=secrets.token_hex(32)))[0].secret
-            address, lease_s = self._address(call.settings), call.settings.lease_seconds
-            self._server = BlockServer(self._index, self._mooncake, call.rank, address, secret, lease_s)
-            self._endpoints = call.exchange(_Endpoint(endpoint=self._server.endpoint, secret=secret))
+            self._open(call)
 
-    def _address(self, settings: Settings) -> str:
+    def _open(self, call: Call) -> None:
+        secret = call.exchange(_Endpoint(endpoint="", secret=secrets.token_hex(32)))[0].secret
+        address, lease_s = self.address(call.settings), call.settings.lease_seconds
+        self._server = BlockServer(self._index, self._mooncake, call.rank, address, secret, lease_s)
+        self._endpoints = call.exchange(_Endpoint(endpoint=self._server.endpoint, secret=secret))
+
+    @contextmanager
+    def serving(self, call: Call, gathered: Gathered) -> Iterator[Metas]:
+        """Within the block, this rank serves its part of a checkpoint, committed or not."""
+        if not self._endpoints:
+            self._open(call)
+        with self._index.offering(gathered):
+            yield self._metas(gathered.manifest)
+
+    def address(self, settings: Settings) -> str:
+        """Where this rank listens for other jobs and for remote workers."""
         if settings.serve_address is None:
             return self._me.address
         host = parse_host(settings.serve_address, "PS_SERVE_ADDRESS")
@@ -77,6 +92,9 @@ class Replicator:
         manifest, _ = self._registry.find(names[-1])
         if not self._endpoints:
             self.open(None)
+        return self._metas(manifest).model_dump()
+
+    def _metas(self, manifest: Manifest) -> Metas:
         return Metas(
             name=manifest.name,
             version=manifest.version,
@@ -86,7 +104,7 @@ class Replicator:
                 held and served.endpoint for served, held in zip(self._endpoints, manifest.registrations, strict=True)
             ],
             secret=self._endpoints[0].secret,
-        ).model_dump()
+        )
 
     def load_metas(self, metas: Mapping[str, Any]) -> None:
         parsed = Metas.parse(metas)
@@ -111,12 +129,12 @@ class Replicator:
                 return min(common), None
             self._registry.unregister(_LOADED)
             return _LOADED, self._fetcher.fetch(
-                call, _LOADED, metas.model_dump(), None, self._address(call.settings), lambda: None
+                call, _LOADED, metas.model_dump(), None, self.address(call.settings), lambda: None
             )
 
     def fetch(self, name: str, origin: Origin, base: str | None, timeout: Timeout) -> FetchReport:
         with self._cluster.call("fetch", timeout) as call:
-            return self._fetcher.fetch(call, name, origin, base, self._address(call.settings), self.forget_loaded)
+            return self._fetcher.fetch(call, name, origin, base, self.address(call.settings), self.forget_loaded)
 
     def close(self) -> None:
         if self._server is not None:

@@ -2,24 +2,20 @@
 
 from collections import deque
 from contextlib import ExitStack
-
-import numpy as np
+from functools import partial
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.threads import Background
-from checkpoint_engine.errors import ProtocolError, ResourceError, VerificationError
-from checkpoint_engine.formats import patching
+from checkpoint_engine.errors import ProtocolError, ResourceError
 from checkpoint_engine.formats.patching import Bytes
+from checkpoint_engine.replication.batch import Batch, window
 from checkpoint_engine.replication.block_layout import BlockLayout
-from checkpoint_engine.replication.blocks import CheckpointBlocks, digest
+from checkpoint_engine.replication.blocks import CheckpointBlocks
 from checkpoint_engine.replication.client import SourceClient
 from checkpoint_engine.replication.messages import Encoding, Fabric
 from checkpoint_engine.replication.mooncake import Mooncake, ReadError, go_on_without
 from checkpoint_engine.replication.plan import FetchPlan
 from checkpoint_engine.store.checkpoint import Checkpoint
-
-_WINDOW = 3  # Requests in flight to each source rank,
-_MOST_IN_FLIGHT = 16  # and to all together.
 
 
 class Received(wire.Message):
@@ -68,11 +64,11 @@ class Transfer:
         """`base` is this rank's part of the checkpoint that patches apply to, under a lease."""
         self._base = base
         owners = [self._layout.block_owner.item(batch[0]) for batch in self._plan.batches]
-        window = min(_WINDOW * len(set(owners)), _MOST_IN_FLIGHT)
+        most = window(len(set(owners)))
         waiting = deque((owner, batch.tolist()) for owner, batch in zip(owners, self._plan.batches, strict=True))
         asked: deque[tuple[int, list[int]]] = deque()
         while waiting or asked:
-            while waiting and len(asked) < window:
+            while waiting and len(asked) < most:
                 asked.append(waiting.popleft())
                 self._ask(*asked[-1])
             oldest = asked.popleft()
@@ -89,40 +85,25 @@ class Transfer:
 
     def _take(self, owner: int, batch: list[int]) -> bool:
         """False if the batch must be asked for again, without Mooncake."""
-        reply, connection = self._source.reply(owner), self._source.ranks[owner]
+        answer = Batch(self._source, owner, self._layout, batch)
         offsets, lengths = self._plan.block_offset[batch].tolist(), self._layout.block_bytes[batch].tolist()
         targets = [self._memory[offset : offset + nbytes] for offset, nbytes in zip(offsets, lengths, strict=True)]
-        encodings = reply.forms
-        if not connection.more or not len(batch) == len(encodings) == len(reply.digests):
-            raise connection.malformed()
-        patch = connection.receive()
-        whole = [target for target, encoding in zip(targets, encodings, strict=True) if encoding >= Encoding.WHOLE]
+        reply, whole = answer.reply, answer.whole(targets)
         if reply.session is not None:
             if len(reply.addresses) != len(whole):
-                raise connection.malformed()
+                raise answer.connection.malformed()
             if self._unreadable or not self._read_through_mooncake(owner, reply.session, reply.addresses, whole):
                 return False
         elif whole and self._mooncake_required:
             raise ResourceError(
-                f"PS_TRANSPORT=mooncake, but {connection.name} does not offer it: set it there too. "
+                f"PS_TRANSPORT=mooncake, but {answer.connection.name} does not offer it: set it there too. "
                 "Both sides must have RDMA cards of one kind, or neither"
             )
-
-        if patched := [row for row, encoding in enumerate(encodings) if encoding is Encoding.PATCHED]:
-            itemsize = self._layout.block_itemsize
-            spans = [patching.Patched(self._old(owner, batch[r]), targets[r], itemsize.item(batch[r])) for r in patched]
-            patching.apply(memoryview(patch), spans)
-            self._patch_bytes += len(patch)
-        for block, offset, target, encoding, due in zip(batch, offsets, targets, encodings, reply.digests, strict=True):
-            if encoding is Encoding.SAME:
-                np.copyto(target, self._old(owner, block))
-            elif encoding >= Encoding.WHOLE and reply.session is None:
-                connection.receive_into(target.data)
-            if digest(target) != due:
-                name = self._layout.regions[self._layout.block_piece[block]][0]
-                raise VerificationError(f"the bytes of {name!r} differ from the digest of {connection.name}")
-            self.digests[offset] = due
-            self._encoded_bytes[encoding] += len(target)
+        answer.write(targets, partial(self._old, owner))
+        self._patch_bytes += len(answer.patch)
+        self.digests.update(zip(offsets, reply.digests, strict=True))
+        for encoding, nbytes in zip(reply.forms, lengths, strict=True):
+            self._encoded_bytes[encoding] += nbytes
         return True
 
     def _old(self, owner: int, block: int) -> Bytes:

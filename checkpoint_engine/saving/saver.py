@@ -16,11 +16,11 @@ from checkpoint_engine.base.deadline import TICK_S, Deadline
 from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.cluster.side import SideCluster
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.registry.manifest import Gathered
 from checkpoint_engine.registry.registry import Registry
-from checkpoint_engine.saving.cluster import SaveCluster
 from checkpoint_engine.saving.coordinator import SaveCoordinator, SaveRequest
 from checkpoint_engine.store.checkpoint import Files, as_paths
 
@@ -61,7 +61,7 @@ class Saver:
 
     def __init__(self, cluster: Cluster, device: Device, registry: Registry, timeout_s: float) -> None:
         self._registry = registry
-        self._connect: Callable[[], SaveCluster] = lambda: SaveCluster(cluster, device, timeout_s)
+        self._connect: Callable[[], SideCluster] = lambda: SideCluster(cluster, device, timeout_s)
         self._cluster = self._connect() if cluster.world_size > 1 else None  # A rank alone can wait until it saves.
         self.coordinator = SaveCoordinator()
         self._queue: deque[_PendingSave] = deque()  # The first is the one in progress.

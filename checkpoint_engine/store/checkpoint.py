@@ -51,6 +51,7 @@ class Checkpoint:
         self._device = device
         self._pool = pool
         self._arena: Arena | None = None
+        self._spent: Arena | None = None  # A snapshot that is being quantised into `_arena`.
         self._end_bytes = 0  # Of what has been placed in the arena.
         self._source: TensorSource | None = None  # These two are what is left to do.
         self._iterator: Iterator[Any] | None = None
@@ -62,6 +63,11 @@ class Checkpoint:
     def segments(self) -> list[Segment]:
         """The arena, then mapped files."""
         return [self._arena, *self.files.mapped] if self._arena else []
+
+    @property
+    def nbytes(self) -> int:
+        """Of its arena."""
+        return self._end_bytes
 
     @property
     def uncopied(self) -> TensorSource | None:
@@ -102,8 +108,8 @@ class Checkpoint:
         self._end_bytes = self.files.place(self.holdings, self._end_bytes, overridden)
 
     def quantise(self, formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress) -> None:
-        """Place the `uncopied` tensors anew, those of `formats` as FP8 with scales. Collective, even with none."""
-        source, kept, wide, casts = self.uncopied, [], [], {}
+        """Place the caller's tensors anew, those of `formats` as FP8 with scales. Collective, even with none."""
+        source, kept, wide, casts = self.uncopied or self._take_back_snapshot(), [], [], {}
         for name, kind, _, tensor in source.rows() if source else ():
             piece, dtype = Piece(tensor, kind.start, kind.shape), dtypes.TORCH[kind.dtype]
             if name in formats:
@@ -117,6 +123,24 @@ class Checkpoint:
             self._source = TensorSource(self.holdings, Options(dtype=casts.get), Replicas(0, 1))
             self._source.place([*kept, *quantised])
             self._source.guard, self._end_bytes = source.guard, self._source.nbytes
+
+    def _take_back_snapshot(self) -> TensorSource | None:
+        """If the arena holds a copy of the caller's tensors and nothing else: that copy, as the source of another."""
+        if not (self._settled and self.from_memory and self._arena) or self.files or self.files.mapped:
+            return None
+        held, kinds, memory, pieces = self.holdings, list(self.holdings.kinds), self._arena.memory, []
+        for name, kind, offset in zip(held.names, map(kinds.__getitem__, held.kind), held.offset, strict=True):
+            tensor = memory[offset : offset + kind.nbytes].view(dtypes.TORCH[kind.dtype]).view(kind.size)
+            pieces.append((name, Piece(tensor, kind.start, kind.shape)))
+        source = TensorSource(Holdings(segments=1), Options(), Replicas(0, 1))
+        source.place(pieces)
+        self._spent, self._arena, self._settled = self._arena, None, False
+        return source
+
+    def _give_back_spent(self) -> None:
+        spent, self._spent = self._spent, None
+        if spent is not None:
+            self._pool.give_back(spent)
 
     def place_folders(self, turns: Mapping[str, Replicas]) -> None:
         """Take this rank's share of each folder."""
@@ -149,6 +173,7 @@ class Checkpoint:
             copy_tensors(source, arena.memory, self._device.callers_stream(), progress)
             source.guard.require_unchanged()
             self._source = None
+            self._give_back_spent()
         arena = self._reserve()
         self.files.read(arena.memory, progress)
         if not self.files.folders:
@@ -227,6 +252,7 @@ class Checkpoint:
         self._arena = self._source = self._iterator = self.borrowed = None
         if arena is not None:
             self._pool.give_back(arena)
+        self._give_back_spent()
         self.files.close()
 
 

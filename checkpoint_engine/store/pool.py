@@ -2,13 +2,16 @@
 
 import threading
 import time
+from contextlib import suppress
 
-from checkpoint_engine.base.threads import start_loop
+from checkpoint_engine.base.threads import Background, start_loop
 from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import ResourceError
 from checkpoint_engine.store.segments import Arena
 
 IDLE_TAKES = 8
 IDLE_S = 300.0
+SPARE_AFTER_S = 1.0
 
 
 class Pool:
@@ -27,12 +30,50 @@ class Pool:
         self._idle_takes = IDLE_TAKES
         self._freed_at: int | None = None  # The takes so far, when an arena was last freed for being passed over.
         self._sweeper: threading.Thread | None = None
+        self._preparer: Background[None] | None = None
+        self._spare_wanted = False
+
+    def prepare(self, nbytes: int) -> None:
+        """Have an arena of this size ready for the next `take`: fresh pages cost several times a copy.
+
+        It is made in the background, unless one comes back within `SPARE_AFTER_S`, as it does while engines keep up.
+        """
+        self._settle_spare()
+        with self._changed:
+            self._spare_wanted = True
+            self._preparer = start_loop("spare", lambda: self._make_spare(nbytes))
+
+    def _make_spare(self, nbytes: int) -> None:
+        def needless() -> bool:
+            return not self._spare_wanted or any(len(arena.memory) >= nbytes for arena in self._idle)
+
+        with self._changed:
+            if self._changed.wait_for(needless, SPARE_AFTER_S):
+                return
+        arena = self._take(nbytes)
+        with suppress(ResourceError):  # Whoever needs the memory will be told.
+            arena.reserve(nbytes)
+            arena.touch()
+            arena.pin()
+        self.give_back(arena)
+
+    def _settle_spare(self) -> None:
+        """Call it off, or wait for it if it has been begun."""
+        with self._changed:
+            self._spare_wanted, preparer = False, self._preparer
+            self._changed.notify_all()
+        if preparer is not None:
+            preparer.join()
 
     def take(self, expected_bytes: int | None) -> Arena:
         """The smallest arena that is large enough. Failing that, or if the size is unknown, the largest.
 
         Of equal ones it is the one returned last, so that those in excess stay idle.
         """
+        self._settle_spare()
+        return self._take(expected_bytes)
+
+    def _take(self, expected_bytes: int | None) -> Arena:
         with self._changed:
             self._takes += 1
             newest_first = list(reversed(self._idle))
@@ -60,6 +101,7 @@ class Pool:
             if arena in self._lent:
                 self._lent.remove(arena)
                 self._idle[arena] = self._takes, time.monotonic()
+                self._changed.notify_all()
                 if len(self._idle) > 1 and self._sweeper is None:
                     self._sweeper = start_loop("pool", self._sweep)
                 return
@@ -80,6 +122,7 @@ class Pool:
                 self._sweeper = None
 
     def clear(self) -> None:
+        self._settle_spare()
         with self._changed:
             idle, self._idle, self._lent = self._idle, {}, set()
             sweeper = self._sweeper

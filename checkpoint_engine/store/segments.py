@@ -55,6 +55,10 @@ class Arena(_Pinnable):
             self._shared.grow(max(needed, len(self.memory) + len(self.memory) // 32))
             self.memory = self._shared.memory
 
+    def touch(self) -> None:
+        """Fault every page in. It overwrites what the arena held."""
+        self.memory.numpy()[:: mmap.PAGESIZE] = 0
+
     def take(self, nbytes: int) -> int:
         self.reserve(aligned(nbytes))
         offset, self.used_bytes = self.used_bytes, self.used_bytes + aligned(nbytes)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -41,20 +42,21 @@ class StandIn:
     `on_bucket(worker, weights)` runs after a worker has loaded each bucket, and may raise.
     """
 
-    def __init__(self, workers=1, port=0, uds=None, token=None):
+    def __init__(self, workers=1, port=0, uds=None, token=None, host="127.0.0.1"):
         self.weights = [{} for _ in range(workers)]
         self.served = []
         self.calls = []
         self.before = {}
         self.on_bucket = lambda worker, weights: None
+        self.wants = [None] * workers
         self.version = "default"
         self.paused = False
         self.written_while_serving = False
         self._token = token
         kind = socketserver.ThreadingUnixStreamServer if uds else socketserver.ThreadingTCPServer
-        self._server = kind(str(uds) if uds else ("127.0.0.1", port), _Handler)
+        self._server = kind(str(uds) if uds else (host, port), _Handler)
         self._server.daemon_threads, self._server.stand_in = True, self
-        self.url = "http://localhost" if uds else f"http://127.0.0.1:{self._server.server_address[1]}"
+        self.url = "http://localhost" if uds else f"http://{host}:{self._server.server_address[1]}"
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
@@ -100,7 +102,8 @@ class StandIn:
             into.update(fingerprints(weights))
             self.on_bucket(worker, weights)
 
-        update_weights_from_ipc(zmq.Context.instance(), address, device_id=worker, run=run, post_hook=lambda: None)
+        context, want = zmq.Context.instance(), self.wants[worker]
+        update_weights_from_ipc(context, address, device_id=worker, run=run, post_hook=lambda: None, want=want)
 
     def _on_all_workers(self, work):
         """Each one's error, or None."""
@@ -169,6 +172,39 @@ class Vllm(StandIn):
         assert "weights" not in self.asleep
         addresses = list(dict(handles).values())
         return self._on_all_workers(lambda worker: self._take(worker, addresses[worker], self.weights[worker]))
+
+
+class VllmProcess:
+    """A `Vllm` in a process of its own, which a test can kill, freeze or put on another host."""
+
+    def __init__(self, actors, workers=1, **options):
+        self.actor = actors.start()
+        self.url = self.actor.run(lambda state: vars(state).setdefault("server", Vllm(workers, **options)).url)
+
+    def run(self, function):
+        return self.actor.run(lambda state: function(state.server))
+
+    def signal_at(self, moment, number):
+        """It signals itself at its next bucket, or at its next request to a route."""
+
+        def strike(*_):
+            server.on_bucket, server.before = lambda *_: None, {}
+            os.kill(os.getpid(), number)
+
+        def arm(own):
+            nonlocal server
+            server = own
+            if moment == "bucket":
+                own.on_bucket = strike
+            else:
+                own.before[moment] = strike
+
+        server = None
+        self.run(arm)
+
+    @property
+    def state(self):
+        return self.run(lambda server: (server.weights, server.version, server.paused))
 
 
 class Sglang(StandIn):

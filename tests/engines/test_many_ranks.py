@@ -113,8 +113,8 @@ def test_when_a_rank_dies_the_engine_stays_paused(actors, vllm):
     assert (server.paused, server.served) == (True, [[whole(1, 2)]])
 
 
-def status(workers, *gpus):
-    return Status(workers=workers, device_ids=[f"GPU-{gpu}" for gpu in gpus], version="", paused=False)
+def status(workers, *gpus, **more):
+    return Status(workers=workers, device_ids=[f"GPU-{gpu}" for gpu in gpus], version="", paused=False, **more)
 
 
 GPUS = {rank: f"GPU-{rank}" for rank in range(6)}
@@ -129,6 +129,10 @@ ALL = list(GPUS)
         ({"a": status(4, 2, 3)}, {"a": ALL}, {"a": [2, 3, 4, 5]}),
         ({"a": status(2, 0)}, {"a": [0, 4]}, {"a": [0, 4]}),
         ({"a": status(2), "b": status(1, 0)}, {"a": ALL, "b": ALL}, {"a": [1, 2], "b": [0]}),
+        # Workers with no rank on their device are remote.
+        ({"a": status(2, 9, 1), "b": status(1, 1)}, {"a": ALL, "b": ALL}, {"a": [1], "b": []}),
+        ({"a": status(2, 0, 1, elsewhere=True)}, {"a": ALL}, {"a": []}),
+        ({"a": status(5, can_be_remote=True), "b": status(2)}, {"a": ALL, "b": ALL}, {"a": [], "b": [0, 1]}),
     ],
 )
 def test_pairing_by_device_id(statuses, given_by, expected):
@@ -142,9 +146,7 @@ def test_of_two_ranks_on_a_device_the_one_given_the_engine_serves_it():
 @pytest.mark.parametrize(
     ("statuses", "given_by", "message"),
     [
-        ({"a": status(1, 9)}, {"a": ALL}, "a has a worker on GPU-9, but no rank is free"),
-        ({"a": status(1, 1), "b": status(1, 1)}, {"a": ALL, "b": ALL}, "b has a worker on GPU-1"),
-        ({"a": status(7)}, {"a": ALL}, "has 7 workers"),
+        ({"a": status(7)}, {"a": ALL}, "has 7 workers.*checkpoint-engine join .* --follow --engine sglang"),
         ({"a": status(2, 4, 5)}, {"a": [0]}, "pair with ranks 4, 5: pass the engine there"),
     ],
 )

@@ -9,6 +9,7 @@ import numpy as np
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Timeout
 from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.delivery.rank.req_func import Callers
 from checkpoint_engine.errors import UsageError, name_ranks
 from checkpoint_engine.layout.catalogue import Catalogue
 
@@ -26,6 +27,10 @@ class UpdateOptions:
     survey: bool = False  # In a dry run: they say only which tensors they need quantised.
     engine: str | None = None  # This rank's `req_func` asks that engine, and returns only when its workers have.
     rollback: bool = False  # Workers refuse unless this overwrites all that their failed updates wrote.
+    callers: tuple[Callers, ...] = ()  # The remote workers that this rank answers for.
+    all_remote: bool = False  # No worker is served by a rank, so no rank's GPU is used.
+    has_others: bool = False  # Engines outside this delivery are well, so it may lose all of its own.
+    stage: bool = False  # In a dry run: remote workers go on to fetch the checkpoint.
 
     def checked(self, world_size: int) -> "UpdateOptions":
         """The same, with `ranks` and `only` read, sorted and explicit. The members below need that."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -16,24 +15,24 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.checks import encode_checks, labelled
-from checkpoint_engine.delivery.messages import Ack, Contents, Needs, Open, Wanted
+from checkpoint_engine.delivery.messages import Ack, Contents, Hello, MirrorRef, Needs, Open, Wanted
+from checkpoint_engine.delivery.rank.budget import agree_on_plan
 from checkpoint_engine.delivery.rank.channel import Channel
 from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_tensors, tensor_reads
 from checkpoint_engine.delivery.rank.options import UpdateOptions
+from checkpoint_engine.delivery.rank.remote_pass import Asked, RemotePass
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.sender import Network, Sender
 from checkpoint_engine.delivery.rank.tied import require_equal
-from checkpoint_engine.delivery.report import WorkerReport
+from checkpoint_engine.delivery.report import WorkerReport, common
 from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Buffer
-from checkpoint_engine.errors import MismatchError, ProtocolError, ResourceError, WorkerState, name_some
-from checkpoint_engine.layout import ring as sizing
+from checkpoint_engine.errors import MismatchError, ProtocolError, WorkerState, name_some
 from checkpoint_engine.layout.copies import RING
 from checkpoint_engine.layout.demand import Demand, demand
 from checkpoint_engine.layout.fp8 import Fp8Tensors
-from checkpoint_engine.layout.plan import Plan, direct_plan, streamed_plan
-from checkpoint_engine.layout.steps import mergeable, streamed_steps
+from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.layout.transfers import peers
 from checkpoint_engine.registry.manifest import Gathered
 
@@ -52,9 +51,24 @@ class Terms:
     options: UpdateOptions
     direct: bool
 
+    def contents(self, hello: Hello) -> tuple[Contents, bytes, bytes]:
+        """The first message to a worker."""
+        manifest, options = self.gathered.manifest, self.options
+        contents = Contents(
+            version=manifest.version,
+            catalogue=manifest.layout.key,
+            partial=self.only is not None,
+            dry_run=options.dry_run,
+            survey=options.survey,
+            stage=options.stage,
+            rollback=options.rollback,
+        )
+        catalogue = b"" if contents.catalogue in hello.cached else manifest.layout.catalogue.encoded
+        return contents, catalogue, b"" if self.only is None else self.only.tobytes()
+
 
 class Outcome(wire.Message):
-    worker: WorkerReport | None
+    workers: list[WorkerReport]
     network_bytes: int
     ring_bytes: int
     stages: dict[str, float]
@@ -64,32 +78,32 @@ class Outcome(wire.Message):
 class _Ready(wire.Message):
     hooked: bool
     needs: Needs | None
-
-
-class _Budget(wire.Message):
-    bucket_bytes: int
-    holds_layers: bool
-
-
-class _Merged(wire.Message):
-    steps: int
+    remote: Asked | None
 
 
 class Pass:
     """One rank's side of a pass: agree on a plan, open the ring, run the pipeline, release it, run post-hooks."""
 
     def __init__(
-        self, call: Call, resources: Resources, terms: Terms, targets: tuple[int, ...], channel: Channel | None
+        self,
+        call: Call,
+        resources: Resources,
+        terms: Terms,
+        targets: tuple[int, ...],
+        channel: Channel | None,
+        remote: RemotePass | None,
     ) -> None:
-        """`channel` is given on the targets, with a worker connected."""
+        """`channel` is given on the targets, with a worker connected. `remote` is given on all ranks or on none."""
         self.targets = targets
-        self.complete = False
+        self._complete = False  # Of this rank's worker. So is the next.
+        self._needs: Needs | None = None
         self._call = call
         self._resources = resources
         self._terms = terms
         self._channel = channel
+        self._remote = remote
         self._sender: Sender | None = None
-        self._needs: Needs | None = None  # Of this rank's worker.
+        self._mirrors: list[MirrorRef] = []
         self.missing: tuple[str, ...] = ()
         self.ignored: tuple[str, ...] = ()
         self.fp8: list[Fp8Tensors] = []
@@ -97,57 +111,84 @@ class Pass:
         self._spans: list[Span] = []
 
     def run(self, since: float) -> list[Outcome]:
-        call, channel = self._call, self._channel
+        call, channel, remote = self._call, self._channel, self._remote
         self._spans.append(Span("connect", None, since, time.perf_counter()))
         with self._stage("open"):
-            key, wanted = self._agree_on_demand()
-            network = self._network(key, wanted)  # First: NCCL takes memory, which the ring then cannot have.
-            steps = self._plan(key, wanted)
-            checks = encode_checks(wanted, steps, self._digests(key, wanted)) if self._terms.options.verify else b""
-            ring = self._resources.rings.acquire(steps.ring_bytes)
-            memory = ring.memory if ring else host.NO_BYTES
-            copy_in = self._copy_in(steps, memory)
-            hooked = self._open(channel, steps, ring, checks) if channel else False
-            self._others_may_go = call.next_round()
+            hooked, ignored = self._prepare() if self.targets else (False, None)
             # No weight has changed yet, and none does unless every worker is ready.
-            hooked, self.ignored = self._agree_to_go(hooked), wanted.ignored
+            if remote is None:
+                self._others_may_go = call.next_round()
+            hooked = self._agree_to_go(hooked, ignored)
+        if remote:
+            with self._stage("download"):
+                remote.fetch(self._mirrors)
+                self._others_may_go = call.next_round()
+                call.barrier()
+            remote.start_loading()
 
-        sender = self._sender = Sender(
-            call, steps, channel, copy_in, memory, self._resources.copier, network, self._spans
-        )
-        sender.run()
+        if self._sender:
+            self._sender.run()
         if source := self._terms.gathered.borrowed:
             source.guard.require_unchanged()
+        if remote:
+            call.step = "load"
+            remote.await_loading()
 
         with self._stage("release"):
             if channel:
                 channel.send(messages.RELEASE)
                 channel.expect(Ack, "it did not close the ring")
             self._resources.rings.release()
-            if hooked:
+            if hooked or remote:
                 call.barrier()  # Post-hooks may wait for each other, so none starts unless all will.
         version = None
         with self._stage("post-hook"):
+            if remote:
+                remote.start_post_hooks()
             if channel:
                 channel.send(messages.FINISH)
                 version = channel.expect(Ack, "its post_hook did not return")[0].version
-                self.complete = True
-        return self._share_outcome(steps, version)
+                self._complete = True
+            workers = remote.await_post_hooks() if remote else []
+        return self._share_outcome(version, workers)
+
+    def _prepare(self) -> tuple[bool, tuple[str, ...]]:
+        """Make the sender. Returns whether this rank's worker has a post-hook, and what no rank's worker wants."""
+        call, channel, resources, terms = self._call, self._channel, self._resources, self._terms
+        key, wanted = self._agree_on_demand()
+        network = self._network(key, wanted)  # First: NCCL takes memory, which the ring then cannot have.
+        steps = agree_on_plan(
+            call, resources, key, wanted, terms.direct, bool(self._needs and self._needs.holds_layers)
+        )
+        checks = encode_checks(wanted, steps, self._digests(key, wanted)) if terms.options.verify else b""
+        ring = resources.rings.acquire(steps.ring_bytes)
+        memory = ring.memory if ring else host.NO_BYTES
+        copy_in = self._copy_in(steps, memory)
+        self._sender = Sender(call, steps, channel, copy_in, memory, resources.copier, network, self._spans)
+        return self._open(channel, steps, ring, checks) if channel else False, wanted.ignored
 
     def dry_run(self, dismiss: Callable[[], None]) -> None:
-        """Only ask the worker. It is dismissed at once: its engine is serving, and may be waiting for it."""
+        """Only ask the workers. This rank's is dismissed at once: its engine is serving, and may be waiting for it."""
         self._call.step = "dry run"
         self._ask_worker()
         dismiss()
-        self._agree_to_go(hooked=False)
+        self._agree_to_go(hooked=False, ignored=None)
+        if self._remote and self._terms.options.stage:
+            self._call.step = "stage"
+            self._remote.fetch(self._mirrors)
 
-    def _agree_to_go(self, hooked: bool) -> bool:
-        """Refuse what no worker can tell alone. Returns whether any has a post-hook."""
-        replies = self._call.exchange(_Ready(hooked=hooked, needs=self._needs))
-        needs = [reply.needs for reply in replies if reply.needs]
+    def _agree_to_go(self, hooked: bool, ignored: tuple[str, ...] | None) -> bool:
+        """Refuse what no worker can tell alone. Returns whether any rank's has a post-hook."""
+        asked = self._remote.ask(self._terms.only) if self._remote else None
+        replies = self._call.exchange(_Ready(hooked=hooked, needs=self._needs, remote=asked))
+        manifest, remotes = self._terms.gathered.manifest, [reply.remote for reply in replies if reply.remote]
+        needs = [reply.needs for reply in replies if reply.needs] + [n for remote in remotes for n in remote.needs]
+        self._mirrors = [mirror for remote in remotes for mirror in remote.mirrors]
+        untaken = [[manifest.layout.catalogue.names[tensor] for tensor in remote.untaken] for remote in remotes]
+        self.ignored = common(untaken if ignored is None else [ignored, *untaken])
         self.missing = tuple(dict.fromkeys(name for of_worker in needs for name in of_worker.missing))
         self.fp8 = [wanted for of_worker in needs for wanted in of_worker.fp8]
-        manifest, names = self._terms.gathered.manifest, name_some(list(self.missing))
+        names = name_some(list(self.missing))
         if any(of_worker.is_engine for of_worker in needs) and not any(of_worker.takes_any for of_worker in needs):
             offered = name_some(manifest.layout.catalogue.names, 3)
             why = f"its loader skips all that it has, such as {offered}" if offered else "it has no tensors"
@@ -161,35 +202,37 @@ class Pass:
             logger.warning("%r has nothing for %s, which keep their weights (see report.missing)", manifest.name, names)
         return any(reply.hooked for reply in replies)
 
-    def _share_outcome(self, steps: Plan, version: str | None) -> list[Outcome]:
+    def _share_outcome(self, version: str | None, remote: list[WorkerReport]) -> list[Outcome]:
         call, stages, shift = self._call, dict.fromkeys(_STAGES, 0.0), time.time() - time.perf_counter()
         for span in self._spans:
-            stages[span.stage] += span.end - span.start
-        worker = None
-        if version is not None:
-            device_id, buckets = call.members[call.rank].device_id, len(steps.table.bounds) - 1
-            verified = self._terms.options.verify
-            worker = WorkerReport(
-                call.rank, device_id, version, verified, buckets, steps.delivered_bytes, stages["load"]
-            )
+            stages[span.stage] = stages.get(span.stage, 0.0) + span.end - span.start
+        steps, workers = self._sender.plan if self._sender else None, []
+        if steps and version is not None:
+            figures = len(steps.table.bounds) - 1, steps.delivered_bytes, stages["load"]
+            device_id, verified = call.members[call.rank].device_id, self._terms.options.verify
+            workers.append(WorkerReport(call.rank, device_id, version, verified, *figures))
         own = Outcome(
-            worker=worker,
-            network_bytes=steps.network_bytes,
-            ring_bytes=steps.ring_bytes,
-            stages=stages,
+            workers=workers + remote,
+            network_bytes=steps.network_bytes if steps else 0,
+            ring_bytes=steps.ring_bytes if steps else 0,
+            stages={**stages, "load": max([stages["load"], *(worker.load_seconds for worker in remote)])},
             spans=[Span(stage, step, start + shift, end + shift) for stage, step, start, end in self._spans],
         )
-        shared = (1 + len(steps.steps)) * len(call.members) <= _MAX_SHARED_STEPS
+        shared = not steps or (1 + len(steps.steps)) * len(call.members) <= _MAX_SHARED_STEPS
         outcomes = call.exchange(own if shared else own.model_copy(update={"spans": []}))
         outcomes[call.rank] = own
         return outcomes
 
     @property
     def own_state(self) -> WorkerState:
-        if self.complete:
-            return "complete"
-        started = self._sender is not None and (self._sender.offered_any or self._call.step == "post-hook")
-        return "partly written" if started else "untouched"
+        """Of this rank's worker and its remote ones together."""
+        states: set[WorkerState] = set()
+        if self._channel:
+            started = self._sender is not None and (self._sender.offered_any or self._call.step == "post-hook")
+            states.add("complete" if self._complete else "partly written" if started else "untouched")
+        if self._remote and self._remote.started:
+            states.add("complete" if self._remote.complete else "partly written")
+        return "partly written" if len(states) > 1 else next(iter(states), "untouched")
 
     @property
     def may_have_started(self) -> bool:
@@ -205,24 +248,10 @@ class Pass:
 
     def _ask_worker(self) -> bytes:
         """Its encoded want, which is empty for everything and where there is no worker."""
-        channel, manifest, only, options = (
-            self._channel,
-            self._terms.gathered.manifest,
-            self._terms.only,
-            self._terms.options,
-        )
+        channel = self._channel
         if channel is None or channel.worker is None:
             return b""
-        contents = Contents(
-            version=manifest.version,
-            catalogue=manifest.layout.key,
-            partial=only is not None,
-            dry_run=options.dry_run,
-            survey=options.survey,
-            rollback=options.rollback,
-        )
-        catalogue = b"" if contents.catalogue in channel.worker.hello.cached else manifest.layout.catalogue.encoded
-        channel.send(contents, catalogue, b"" if only is None else only.tobytes())
+        channel.send(*self._terms.contents(channel.worker.hello))
         reply, frames = channel.expect(Wanted, "it did not say what it wants")
         self._needs = reply.needs
         return b"".join(frames)
@@ -238,60 +267,6 @@ class Pass:
 
         salt = wire.digest(layout.key, repr((self.targets, only is None)), b"" if only is None else only.tobytes())
         return self._resources.cluster.combine(self._call, want, salt, self._resources.demands, make)
-
-    def _plan(self, key: str, wanted: Demand) -> Plan:
-        call, resources, direct, totals = self._call, self._resources, self._terms.direct, wanted.totals
-        fraction = resources.mem_fraction or call.settings.mem_fraction
-        on_gpu, holds_layers = (
-            resources.device.torch_device.type != "cpu",
-            bool(self._needs and self._needs.holds_layers),
-        )
-
-        def bucket_within(room: int) -> int:
-            return sizing.bucket_bytes(totals.total_bytes, room, call.settings.bucket_bytes, on_gpu)
-
-        def budget(bucket: int, room: int) -> int:
-            return sizing.ring_budget_bytes(totals.largest_bytes, bucket, room)
-
-        room = sizing.UNLIMITED
-        bucket = bucket_within(room)
-        like = (key, direct, holds_layers, bucket, budget(bucket, room))
-        ideal = next((plan for terms, plan in resources.plans.held.items() if terms[:-1] == like), None)
-        if ideal is None or ideal.ring_bytes > resources.rings.held_bytes:  # Asking for free memory takes time.
-            # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
-            small = sizing.bucket_bytes(totals.total_bytes, room, call.settings.bucket_bytes)
-            needed = sizing.STAGES * max(small, totals.largest_bytes)
-            room = int(fraction * resources.rings.free_bytes(int(needed / fraction)))
-            bucket = bucket_within(room)
-        if not direct:
-            replies = call.exchange(_Budget(bucket_bytes=bucket, holds_layers=holds_layers))
-            bucket = min(reply.bucket_bytes for reply in replies)
-            holds_layers = any(reply.holds_layers for reply in replies)
-        merged = 1 if direct else self._agree_on_merging(key, wanted, bucket, holds_layers)
-
-        def plan() -> Plan:
-            if direct:
-                return direct_plan(wanted, bucket, budget(bucket, room))
-            step = streamed_steps(totals, bucket, holds_layers) // merged
-            return streamed_plan(wanted, resources.topology, step, budget(bucket, room))
-
-        steps = resources.plans.get((key, direct, holds_layers, bucket, budget(bucket, room), merged), plan)
-        if steps.ring_bytes > room:
-            name = totals.layout.catalogue.names[np.argmax(totals.bundle_bytes)]
-            raise ResourceError(
-                f"tensor {name!r} needs a ring of {steps.ring_bytes:,} bytes, but only {room:,} may be used on "
-                f"{resources.device.torch_device} (PS_MEM_FRACTION={fraction:g} of what is free)"
-            )
-        return steps
-
-    def _agree_on_merging(self, key: str, wanted: Demand, bucket: int, holds_layers: bool) -> int:
-        if len(wanted.audiences) < 2:
-            return 1
-        own = self._resources.merges.get(
-            (key, bucket, holds_layers),
-            lambda: mergeable(wanted, streamed_steps(wanted.totals, bucket, holds_layers), bucket),
-        )
-        return min(reply.steps for reply in self._call.exchange(_Merged(steps=own)))
 
     def _digests(self, key: str, wanted: Demand) -> list[bytes]:
         call, fragments, gathered = self._call, wanted.fragments, self._terms.gathered

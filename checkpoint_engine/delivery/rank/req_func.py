@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from typing import NamedTuple
 
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
@@ -10,6 +11,15 @@ from checkpoint_engine.errors import Failure, Fault, UsageError
 
 Paths = list[tuple[str, str]]
 ReqFunc = Callable[[Paths], object]
+
+
+class Callers(NamedTuple):
+    """Remote workers that one request brings: an engine's, or the one of a `req_func`."""
+
+    engine: str | None
+    workers: int
+    request: Callable[[Paths, str], object]  # Given the ranks' addresses, and the ticket for these workers.
+    expendable: bool = False  # Whether the update goes on without them.
 
 
 def require_callable(req_func: object) -> None:

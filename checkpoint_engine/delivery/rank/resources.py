@@ -11,12 +11,14 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.delivery.mappings import Mappings
 from checkpoint_engine.delivery.rank.copy_in import TensorReads
+from checkpoint_engine.delivery.rank.listener import Listener
 from checkpoint_engine.delivery.rank.rings import Rings
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.layout.transfers import Topology
+from checkpoint_engine.registry.manifest import Manifest
 
 STOP_S = 0.5
 
@@ -24,12 +26,16 @@ STOP_S = 0.5
 class Resources:
     """A rank's lanes, rings and mappings, and its caches of all that depends only on a layout."""
 
+    listener: Listener  # Set by a server. A remote worker's own rank has no use for one.
+
     def __init__(self, cluster: Cluster, device: Device, mem_fraction: float | None) -> None:
         self.cluster = cluster
         self.device = device
         self.mem_fraction = mem_fraction
         self.server_id = secrets.token_hex(4)
         self.in_req_func = ContextVar("in_req_func", default=False)  # True where this server's `req_func` runs.
+        self._delivered: list[str | None] = []
+        self._serial = 0
         self.copier = Lane(device, "copy")
         self.snapshot_lane = Lane(device, "snapshot")
         self.rings = Rings(device)
@@ -57,6 +63,12 @@ class Resources:
     @cached_property
     def topology(self) -> Topology:
         return Topology([member.host for member in self.cluster.members], self.device.backend_name == "nccl")
+
+    def serial_of(self, manifest: Manifest) -> int:
+        """A number for a checkpoint that is about to be delivered. It grows whenever that is another than the last."""
+        if manifest.registrations not in ([], self._delivered):
+            self._delivered, self._serial = manifest.registrations, self._serial + 1
+        return self._serial
 
     def may_be_mapped(self, settings: Settings) -> bool:
         """Whether updates will take the direct route, as far as this rank can tell alone."""

@@ -47,6 +47,11 @@ def cache_of(server: str) -> Iterator[ServerCache]:
             _tender = start_loop("tend-caches", _tend)
 
 
+def forget(server: str) -> None:
+    with _changed:
+        _caches.drop(server)
+
+
 def _tend() -> None:
     with _changed:
         while True:

@@ -39,11 +39,15 @@ class Ended(Exception):
 
 
 class RankConnection:
-    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: Address) -> None:
+    """A worker's talk with a rank in one pass. The caller closes `dealer`."""
+
+    def __init__(self, dealer: Dealer, address: Address) -> None:
+        self.timeout_s = address.timeout_s
+        self.linger_ms = 0  # For closing `dealer`: long enough for what must get out.
         self.step = "connect"
         self.state: WorkerState = "untouched"
         self._address = address
-        self._dealer = Dealer(context, address.endpoint)
+        self._dealer = dealer
         self._poller = zmq.Poller()
         self._poller.register(self._dealer.socket, zmq.POLLIN)
         self._poller.register(self._dealer.monitor, zmq.POLLIN)
@@ -51,34 +55,58 @@ class RankConnection:
         self._silence = Deadline(address.timeout_s + _MARGIN_S)
         self._tick = Deadline(TICK_S)
         self._found_dead = False
-        self._linger_ms = 0
+        self._ping = Deadline(TICK_S)
 
-    def greet(self, cached: list[str]) -> Welcome:
+    def greet(self, cached: list[str], host: str = "", device_id: str = "") -> Welcome:
         nonce, address = secrets.token_hex(16), self._address
-        proof = address.proof("worker", nonce)
-        self.send(Hello(protocol=wire.PROTOCOL, nonce=nonce, proof=proof, process=Process.current(), cached=cached))
+        hello = Hello(
+            protocol=wire.PROTOCOL,
+            nonce=nonce,
+            proof=address.proof("worker", nonce),
+            process=Process.current(),
+            cached=cached,
+            ticket=address.name if address.listener else "",
+            host=host,
+            device_id=device_id,
+        )
+        self.send(hello)
+        while True:
+            frame = self._first_frame()
+            try:
+                claim = wire.decode(Credentials, frame)
+            except ProtocolError:
+                claim = None
+            if not address.listener or (claim and claim.nonce == nonce):  # Else it is left from an earlier update.
+                break
+        if claim is None or not address.proves("rank", nonce, claim.proof):
+            if address.listener:
+                raise ProtocolError(f"the rank at {address.endpoint} serves no update with this secret: it has ended")
+            raise ProtocolError(f"whoever listens at {address.endpoint} does not have the secret in this address")
+        if claim.protocol != wire.PROTOCOL:
+            raise DisagreementError(f"the rank speaks protocol version {claim.protocol}, this worker {wire.PROTOCOL}")
+        self.rank = wire.decode(Welcome, frame)
+        return self.rank
+
+    def _first_frame(self) -> bytes:
+        address = self._address
         while True:
             lost = self._dealer.lost
             if frames := self._dealer.receive():
-                break
+                return frames[0]
+            if lost and address.listener:
+                raise ProtocolError(
+                    f"the rank at {address.endpoint} has exited, or cannot be reached from here. In the trainer, set "
+                    "PS_SERVE_ADDRESS to an address of its host that the engines can reach"
+                )
             if lost:
                 raise ProtocolError(
                     f"no update is served at {address.endpoint}: it has ended or failed, its rank is not among the "
-                    "targets, or the rank is in another network namespace (then set PS_SOCKET_DIR to a shared volume)"
+                    "targets, or the rank is in another network namespace (then set PS_SOCKET_DIR to a shared volume) "
+                    "or on another host (then set PS_SERVE_ADDRESS there)"
                 )
             if self._silence.expired:
                 raise PeerTimeoutError(timed_out(f"the rank at {address.endpoint} did not answer", address.timeout_s))
             self._poller.poll(int(TICK_S * 1000))
-        try:
-            claim = wire.decode(Credentials, frames[0])
-        except ProtocolError:
-            claim = None
-        if claim is None or not address.proves("rank", nonce, claim.proof):
-            raise ProtocolError(f"whoever listens at {address.endpoint} does not have the secret in this address")
-        if claim.protocol != wire.PROTOCOL:
-            raise DisagreementError(f"the rank speaks protocol version {claim.protocol}, this worker {wire.PROTOCOL}")
-        self.rank = wire.decode(Welcome, frames[0])
-        return self.rank
 
     def send(self, message: wire.Message, *frames: bytes) -> None:
         self._dealer.send([message.encode(), *frames])
@@ -97,6 +125,13 @@ class RankConnection:
     def expect_signal(self, signal: Signal) -> None:
         if (found := self.expect(Signal)[0]).type != signal.type:
             raise ProtocolError(f"the rank sent {found.type!r} in place of {signal.type!r}")
+
+    def progress(self) -> None:
+        """A remote worker calls it often during long work. It keeps the rank waiting, and raises if that has failed."""
+        if self._ping.expired:
+            self._ping.renew()
+            self.send(messages.PING)
+            self._listen()
 
     def await_verdict(self) -> NoReturn:
         self._silence.renew()
@@ -154,10 +189,3 @@ class RankConnection:
                             "descriptors were lost on the way: is this worker at its limit of open files?"
                         )
                 self._listen()
-
-    def linger(self) -> None:
-        """Let what has been sent get out after closing."""
-        self._linger_ms = 1000
-
-    def close(self) -> None:
-        self._dealer.close(self._linger_ms)

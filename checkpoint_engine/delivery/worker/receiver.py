@@ -1,8 +1,8 @@
 """The worker's side of one pass."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ import zmq
 from torch.profiler import record_function
 
 from checkpoint_engine import devices
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.sockets import Dealer
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.address import Address
@@ -19,6 +21,7 @@ from checkpoint_engine.delivery.worker.cache import ServerCache, cache_of
 from checkpoint_engine.delivery.worker.connection import Ended, RankConnection
 from checkpoint_engine.delivery.worker.views import Views, Weights
 from checkpoint_engine.delivery.worker.written import Written
+from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.table import Table
@@ -41,32 +44,80 @@ class Loader(NamedTuple):
     survey: Callable[[Catalogue, Ints | None], Needs] = lambda catalogue, selected: Needs()  # In place of `choose`.
 
 
+class Offer(NamedTuple):
+    """What a rank has to give in one pass, and what the worker chose of it."""
+
+    contents: Contents
+    catalogue: Catalogue
+    only: Ints | None
+    choice: Choice
+    written: Written
+
+
 def receive(
-    context: "zmq.Context[zmq.Socket[bytes]] | None", handle: str, device_index: int | None, loader: Loader
+    context: "zmq.Context[zmq.Socket[bytes]] | None", address: Address, device_index: int | None, loader: Loader
 ) -> str:
-    """Returns the version that the worker now holds, or an empty one after a dry run."""
-    address = Address.parse(handle)
-    with (
-        cache_of(address.server) as cache,
-        closing(RankConnection(context or zmq.Context.instance(), address)) as connection,
-    ):
-        cache.rank = connection.greet([*cache.catalogues.held, *cache.views.held]).process
-        own_error = None
+    """From a rank on this worker's device. Returns the version that it now holds, or an empty one after a dry run."""
+    with cache_of(address.server) as cache:
+        dealer = Dealer(context or zmq.Context.instance(), address.endpoint)
+        connection = RankConnection(dealer, address)
         try:
-            try:
+            cache.rank = connection.greet([*cache.catalogues.held, *cache.views.held]).process
+            with reporting(connection):
                 return _receive(connection, address, cache, device_index, loader)
-            except Ended:
+        finally:
+            dealer.close(connection.linger_ms)
+
+
+@contextmanager
+def reporting(connection: RankConnection) -> Iterator[None]:
+    """Tell the rank of an error in the block. Whoever failed, raise what all ranks have then agreed on."""
+    own_error = None
+    try:
+        try:
+            yield
+            return
+        except Ended:
+            raise
+        except BaseException as error:
+            connection.send(Failed(failure=Failure.caught(error, connection.rank.rank, "worker", connection.step)))
+            if not isinstance(error, Exception):
+                connection.linger_ms = 1000
                 raise
-            except BaseException as error:
-                connection.send(Failed(failure=Failure.caught(error, connection.rank.rank, "worker", connection.step)))
-                if not isinstance(error, Exception):
-                    connection.linger()
-                    raise
-                own_error = error
-                connection.await_verdict()
-        except Ended as ended:
-            abort = ended.abort
-        raise _error(abort, own_error)
+            own_error = error
+            connection.await_verdict()
+    except Ended as ended:
+        abort = ended.abort
+    error_for_all = _error(abort, own_error)
+    raise error_for_all from error_for_all.__cause__
+
+
+def consider(
+    contents: Contents, frames: list[bytes], address: Address, catalogues: Recent[str, Catalogue], loader: Loader
+) -> Offer:
+    """Let the loader choose."""
+    blob, selected = frames
+    catalogue = catalogues.get(contents.catalogue, lambda: Catalogue.decode(blob))
+    only = np.frombuffer(selected, np.int64) if contents.partial else None
+    written = Written() if contents.dry_run else Written.of(address, contents.rollback)
+    if contents.rollback:
+        names = catalogue.names if only is None else [catalogue.names[tensor] for tensor in only.tolist()]
+        written.require_overwritten_by(names)
+    choice = Choice(None, loader.survey(catalogue, only)) if contents.survey else loader.choose(catalogue, only)
+    return Offer(contents, catalogue, only, choice, written)
+
+
+def finish(connection: RankConnection, offer: Offer, device: Device, loader: Loader) -> str:
+    """Run the post-hook when the rank says so, and wait for the end of the pass."""
+    connection.expect_signal(messages.FINISH)
+    connection.step, connection.state = "post-hook", "partly written"
+    if loader.post_hook is not None:
+        loader.post_hook()
+        device.callers_stream().finish()
+    connection.state, offer.written.complete = "complete", True
+    connection.send(Ack(version=offer.contents.version))
+    connection.expect_signal(messages.DONE)
+    return offer.contents.version
 
 
 def _receive(
@@ -74,14 +125,8 @@ def _receive(
 ) -> str:
     connection.step = "open"
     device = devices.for_worker(connection.rank.device_id, device_index)
-    contents, (blob, selected) = connection.expect(Contents)
-    catalogue = cache.catalogues.get(contents.catalogue, lambda: Catalogue.decode(blob))
-    only = np.frombuffer(selected, np.int64) if contents.partial else None
-    written = Written() if contents.dry_run else Written.of(address, contents.rollback)
-    if contents.rollback:
-        names = catalogue.names if only is None else [catalogue.names[tensor] for tensor in only.tolist()]
-        written.require_overwritten_by(names)
-    want, needs = Choice(None, loader.survey(catalogue, only)) if contents.survey else loader.choose(catalogue, only)
+    offer = consider(*connection.expect(Contents), address, cache.catalogues, loader)
+    contents, catalogue, _, (want, needs), written = offer
     connection.send(Wanted(needs=needs), b"" if want is None else want.encoded)
     if contents.dry_run:
         connection.expect_signal(messages.DONE)
@@ -120,16 +165,7 @@ def _receive(
         connection.expect_signal(messages.RELEASE)
         del weights_of, memories
     connection.send(Ack())
-
-    connection.expect_signal(messages.FINISH)
-    connection.step, connection.state = "post-hook", "partly written"
-    if loader.post_hook is not None:
-        loader.post_hook()
-        device.callers_stream().finish()
-    connection.state, written.complete = "complete", True
-    connection.send(Ack(version=contents.version))
-    connection.expect_signal(messages.DONE)
-    return contents.version
+    return finish(connection, offer, device, loader)
 
 
 def _error(abort: Abort, own_error: Exception | None) -> CheckpointEngineError:

@@ -83,6 +83,7 @@ class VllmEngine(Engine):
             paused=any(self._send(f"GET /{state}", timeout_s, optional=True).get(state) for state in states),
             can_pause=self._routes.can_pause,
             can_dry_run=True,
+            can_be_remote=True,
             quantised=bool((config.get("model_config") or {}).get("quantization")),
         )
 

@@ -11,14 +11,16 @@ from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.delivery.worker.receiver import Loader, receive
+from checkpoint_engine.delivery.worker.receiver import Loader
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.devices.cuda import gpu_id
+from checkpoint_engine.engines.engine import REMOTE
 from checkpoint_engine.engines.vllm.adapters import Adapters
 from checkpoint_engine.engines.vllm.client import BACKEND
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.errors import UsageError, name_some
+from checkpoint_engine.receiving import receive
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +72,7 @@ def register_backend() -> None:
 def take_update(
     worker: Any, handles: Handles, draft: Module | None, draft_only: bool = False, make_room: bool = False
 ) -> str:
-    """Load the worker's model, `draft` or both from its rank. Returns the version."""
+    """Load the worker's model, `draft` or both from the address meant for it. Returns the version."""
     from vllm.config import set_current_vllm_config
 
     config, device = worker.vllm_config, lifecycle.device_of(worker)
@@ -106,6 +108,8 @@ def _device_id(device: torch.device) -> str | None:
 
 def _choose(handles: dict[str, str], parallel: Any, rank: int, device: torch.device) -> str:
     if device_id := _device_id(device):
+        if device_id not in handles and f"{REMOTE}0" in handles:
+            return handles[f"{REMOTE}0"]
         if device_id not in handles:
             raise UsageError(f"this worker is on {device_id}, but the addresses are for {name_some(list(handles))}")
         return handles[device_id]

@@ -1,6 +1,7 @@
-"""A second control channel among the same ranks, so that saves agree while the server's own calls go on."""
+"""A second control channel among the same ranks, for another thread's calls beside the server's own."""
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.sockets import tcp_endpoint
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.links import Hub, Link, LoneLink, SocketLink
@@ -13,11 +14,11 @@ class _HubAddress(wire.Message):
     secret: str = ""
 
 
-class SaveCluster(Cluster):
-    """The cluster of the ranks' saving threads. Creating it is collective: they meet through the server's cluster."""
+class SideCluster(Cluster):
+    """A further cluster of a server's ranks. Creating it is collective: they meet through the server's cluster."""
 
-    def __init__(self, server: Cluster, device: Device, timeout_s: float) -> None:
-        self._server = server
+    def __init__(self, server: Cluster, device: Device, timeout: Timeout) -> None:
+        self._server, timeout_s = server, Settings.read().seconds(timeout)
         super().__init__(device, server.rank, server.world_size, (server.members[0].address, 0), timeout_s)
 
     def _meet(self, me: Member, master: tuple[str, int], timeout_s: float) -> tuple[list[Member], Link]:

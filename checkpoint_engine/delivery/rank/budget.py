@@ -1,0 +1,77 @@
+"""Choose the size of buckets for the memory that is free, and the plan that follows from it."""
+
+import numpy as np
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.errors import ResourceError
+from checkpoint_engine.layout import ring as sizing
+from checkpoint_engine.layout.demand import Demand
+from checkpoint_engine.layout.plan import Plan, direct_plan, streamed_plan
+from checkpoint_engine.layout.steps import mergeable, streamed_steps
+
+
+class _Budget(wire.Message):
+    bucket_bytes: int
+    holds_layers: bool
+
+
+class _Merged(wire.Message):
+    steps: int
+
+
+def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, direct: bool, holds_layers: bool) -> Plan:
+    """Collective. `key` is the demand's, and `holds_layers` is of this rank's worker."""
+    totals = wanted.totals
+    fraction = resources.mem_fraction or call.settings.mem_fraction
+    on_gpu = resources.device.torch_device.type != "cpu"
+
+    def bucket_within(room: int) -> int:
+        return sizing.bucket_bytes(totals.total_bytes, room, call.settings.bucket_bytes, on_gpu)
+
+    def budget(bucket: int, room: int) -> int:
+        return sizing.ring_budget_bytes(totals.largest_bytes, bucket, room)
+
+    room = sizing.UNLIMITED
+    bucket = bucket_within(room)
+    like = (key, direct, holds_layers, bucket, budget(bucket, room))
+    ideal = next((plan for terms, plan in resources.plans.held.items() if terms[:-1] == like), None)
+    if ideal is None or ideal.ring_bytes > resources.rings.held_bytes:  # Asking for free memory takes time.
+        # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
+        small = sizing.bucket_bytes(totals.total_bytes, room, call.settings.bucket_bytes)
+        needed = sizing.STAGES * max(small, totals.largest_bytes)
+        room = int(fraction * resources.rings.free_bytes(int(needed / fraction)))
+        bucket = bucket_within(room)
+    if not direct:
+        replies = call.exchange(_Budget(bucket_bytes=bucket, holds_layers=holds_layers))
+        bucket = min(reply.bucket_bytes for reply in replies)
+        holds_layers = any(reply.holds_layers for reply in replies)
+    merged = 1 if direct else _agree_on_merging(call, resources, key, wanted, bucket, holds_layers)
+
+    def plan() -> Plan:
+        if direct:
+            return direct_plan(wanted, bucket, budget(bucket, room))
+        step = streamed_steps(totals, bucket, holds_layers) // merged
+        return streamed_plan(wanted, resources.topology, step, budget(bucket, room))
+
+    steps = resources.plans.get((key, direct, holds_layers, bucket, budget(bucket, room), merged), plan)
+    if steps.ring_bytes > room:
+        name = totals.layout.catalogue.names[np.argmax(totals.bundle_bytes)]
+        raise ResourceError(
+            f"tensor {name!r} needs a ring of {steps.ring_bytes:,} bytes, but only {room:,} may be used on "
+            f"{resources.device.torch_device} (PS_MEM_FRACTION={fraction:g} of what is free)"
+        )
+    return steps
+
+
+def _agree_on_merging(
+    call: Call, resources: Resources, key: str, wanted: Demand, bucket: int, holds_layers: bool
+) -> int:
+    if len(wanted.audiences) < 2:
+        return 1
+    own = resources.merges.get(
+        (key, bucket, holds_layers),
+        lambda: mergeable(wanted, streamed_steps(wanted.totals, bucket, holds_layers), bucket),
+    )
+    return min(reply.steps for reply in call.exchange(_Merged(steps=own)))

@@ -1,0 +1,1 @@
+"""`publish`, at once or in the background, and `update` for any target."""

@@ -1,0 +1,95 @@
+"""The start of every `publish`: open the source, agree on the terms, and place the tensors in a part."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.delivery.rank.options import UpdateOptions
+from checkpoint_engine.delivery.rank.req_func import ReqFunc, require_callable
+from checkpoint_engine.engines.engine import Engine
+from checkpoint_engine.engines.options import FleetOptions
+from checkpoint_engine.errors import UsageError, require_same_terms
+from checkpoint_engine.models.source import Opened, Source, open_source
+from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.sources.writes import WriteGuard
+from checkpoint_engine.store.checkpoint import Checkpoint
+
+Target = ReqFunc | Engine | Sequence[Engine]
+
+
+class PublishOptions(NamedTuple):
+    """The arguments that `publish` has and `update` has not."""
+
+    keep: int
+    adapter: str | None
+    registering: Mapping[str, Any]
+    fleet: FleetOptions
+
+
+class _Opened(wire.Message):
+    terms: dict[str, str]
+    is_iterator: bool  # This rank's source.
+    in_memory: bool  # It is a module, or all its tensors at once.
+    stored_names: dict[str, list[str]]
+    gathers_among: int
+
+
+class Taken(NamedTuple):
+    """A source that all ranks have placed."""
+
+    name: str
+    part: Checkpoint
+    asked: PublishOptions
+    options: UpdateOptions  # With `only` in the checkpoint's names.
+    streams: bool  # Some rank's source is an iterator.
+    in_memory: bool  # Some rank's is a module, or all its tensors at once.
+
+
+def open_for(
+    call: Call, source: Source, asked: PublishOptions, target: Target, options: UpdateOptions
+) -> tuple[Opened, UpdateOptions]:
+    """Check the arguments, and open the source as this target needs it. Local."""
+    call.step, world_size = "register", len(call.members)
+    options, for_engines = options.checked(world_size), isinstance(target, Engine | Sequence)
+    if not isinstance(asked.keep, Real) or not (asked.keep == 0 or asked.keep >= 1):
+        raise UsageError(f"keep must be a number of checkpoints, 0 or more, not {asked.keep!r}")
+    if call.rank in options.targets and not for_engines:
+        require_callable(target)
+        asked.fleet.require_none()
+    asked.fleet.require_valid()
+    renamed = asked.registering.get("rename") is not None
+    return open_source(source, for_engines, renamed, asked.adapter, world_size), options
+
+
+def take(
+    call: Call,
+    registry: Registry,
+    name: str,
+    part: Checkpoint,
+    opened: Opened,
+    asked: PublishOptions,
+    options: UpdateOptions,
+) -> Taken:
+    """Collective. No rank enters one of the trainer's collectives unless all will."""
+    own = _Opened(
+        terms={"the checkpoint's name": name, "keep=0": str(asked.keep == 0), **options.terms()},
+        is_iterator=opened.is_iterator,
+        in_memory=opened.tensors is not dict and not opened.is_iterator,
+        stored_names=opened.stored_names(options.only) if options.only else {},
+        gathers_among=opened.gathers_among,
+    )
+    ranks = call.exchange(own)
+    require_same_terms([rank.terms for rank in ranks])
+    if (giving := sum(rank.gathers_among > 0 for rank in ranks)) < (needed := max(r.gathers_among for r in ranks)):
+        raise UsageError(f"the model is sharded over {needed} ranks, which must all pass it alike, but {giving} do")
+    stored = {name: names for rank in ranks for name, names in rank.stored_names.items()}
+    options = options.with_only(lambda name: stored.get(name, [name]))
+
+    guard = WriteGuard()
+    guard.watch(opened.read_early)
+    registry.place(part, list(opened.paths), opened.tensors(), call.progress)
+    if part.uncopied:
+        part.uncopied.watch(guard)
+    return Taken(name, part, asked, options, any(r.is_iterator for r in ranks), any(r.in_memory for r in ranks))
