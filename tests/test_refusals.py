@@ -9,8 +9,8 @@ import pytest
 import torch
 import xxhash
 
-from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
-from tests.engines.stand_ins import Vllm
+from checkpoint_engine import ParameterServer, Piece, SglangEngine, errors
+from tests.engines.stand_ins import Sglang
 from tests.support.jobs import delivered, load
 from tests.support.tensors import fingerprints, model
 
@@ -59,8 +59,8 @@ def test_a_refused_publish_keeps_the_only_checkpoint(ps, mistake):
 @pytest.mark.parametrize("form", [dict, iter])
 def test_nor_does_an_engine_that_cannot_take_it_cost_the_checkpoint(ps, form):
     ps.publish("only", model(1), take(ps), keep=1)
-    with closing(Vllm(2)) as server, pytest.raises(errors.UsageError, match="has 2 workers"):
-        ps.publish("next", form(model().items()), VllmEngine(server.url), keep=1)
+    with closing(Sglang(2)) as server, pytest.raises(errors.UsageError, match="has 2 workers"):
+        ps.publish("next", form(model().items()), SglangEngine(server.url), keep=1)
     assert delivered(ps, "only") == fingerprints(model(1))
 
 

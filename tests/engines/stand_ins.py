@@ -35,6 +35,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+class _TcpServer(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True  # A restarted engine takes the port of one that was killed.
+
+
 class StandIn:
     """`weights` has each worker's fingerprints. `served` has their values at each moment that it began to serve.
 
@@ -53,7 +57,7 @@ class StandIn:
         self.paused = False
         self.written_while_serving = False
         self._token = token
-        kind = socketserver.ThreadingUnixStreamServer if uds else socketserver.ThreadingTCPServer
+        kind = socketserver.ThreadingUnixStreamServer if uds else _TcpServer
         self._server = kind(str(uds) if uds else (host, port), _Handler)
         self._server.daemon_threads, self._server.stand_in = True, self
         self.url = "http://localhost" if uds else f"http://{host}:{self._server.server_address[1]}"
@@ -187,19 +191,18 @@ class VllmProcess:
     def signal_at(self, moment, number):
         """It signals itself at its next bucket, or at its next request to a route."""
 
-        def strike(*_):
-            server.on_bucket, server.before = lambda *_: None, {}
-            os.kill(os.getpid(), number)
+        def arm(server):
+            once = threading.Lock()
 
-        def arm(own):
-            nonlocal server
-            server = own
+            def strike(*_):
+                if once.acquire(blocking=False):
+                    os.kill(os.getpid(), number)
+
             if moment == "bucket":
-                own.on_bucket = strike
+                server.on_bucket = strike
             else:
-                own.before[moment] = strike
+                server.before[moment] = strike
 
-        server = None
         self.run(arm)
 
     @property

@@ -65,9 +65,9 @@ def test_a_spare_arena_is_made_ready_for_the_next_snapshot(ps, stalled):
         ps.publish_async("0", model(0), VllmEngine(stalled.url))
         (spare,) = wait_until(lambda: list(idle))
     ps.publish_async("1", model(1), VllmEngine(stalled.url))
+    assert spare not in idle
     stalled.go.set()
     ps.close()
-    assert spare not in idle
     assert stalled.served[-1] == [fingerprints(model(1))] * 2
 
 
@@ -117,7 +117,7 @@ def test_save_takes_the_future_or_the_name_and_close_waits(stalled, tmp_path):
         stalled.go.set()
     assert len(stalled.served) == 3
     for n in range(2):
-        assert fingerprints(read_checkpoint(tmp_path / str(n))) == fingerprints(model(n))
+        assert fingerprints(read_checkpoint(tmp_path / str(n))[0]) == fingerprints(model(n))
     with pytest.raises(errors.UsageError, match="closed"):
         ps.publish_async("a", model(), engine)
 

@@ -5,7 +5,13 @@ import threading
 
 import pytest
 
-from checkpoint_engine import CheckpointEngineError, ParameterServer, VllmEngine, request_inference_to_update
+from checkpoint_engine import (
+    CheckpointEngineError,
+    ParameterServer,
+    SglangEngine,
+    VllmEngine,
+    request_inference_to_update,
+)
 from checkpoint_engine.base.sockets import Router
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.errors import MismatchError, PeerTimeoutError, RemoteError, UsageError, WorkerError
@@ -94,7 +100,7 @@ def test_the_wait_has_a_deadline(ps, vllm):
     assert "pause" not in server.routes
 
 
-def test_mistakes_are_named_before_any_pause(ps, vllm):
+def test_mistakes_are_named_before_any_pause(ps, vllm, sglang):
     server = vllm()
     with pytest.raises(UsageError, match="pause must be"):
         VllmEngine(server.url, pause="drain")
@@ -108,8 +114,8 @@ def test_mistakes_are_named_before_any_pause(ps, vllm):
         ps.update("a", VllmEngine(server.url))
     with pytest.raises(MismatchError, match="no tensor 'x'"):
         ps.publish("a", A, VllmEngine(server.url), only=["x"])
-    with pytest.raises(UsageError, match="has 2 workers"):
-        ps.publish("a", A, VllmEngine(vllm(2).url))
+    with pytest.raises(UsageError, match=r"has 2 workers.*checkpoint-engine join METAS_FILE"):
+        ps.publish("a", A, SglangEngine(sglang(2).url))
     server.extension = ""
     with pytest.raises(RemoteError, match="--worker-extension-cls"):
         ps.publish("a", A, VllmEngine(server.url))

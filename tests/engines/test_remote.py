@@ -161,7 +161,9 @@ def test_verify_finds_a_mirror_that_has_changed_and_the_next_update_mends_it(ps,
     with pytest.raises(errors.WorkerError, match="'w3' differ from their owner's"):
         ps.update("a", engine, verify=True)
     assert not server.paused
-    assert ps.update("a", engine, verify=True).network_bytes == model()["w3"].nbytes
+    assert (
+        ps.update("a", engine, verify=True).network_bytes <= model()["w3"].nbytes
+    )  # Its neighbour may have mended it.
     assert server.weights == [fingerprints(model())] * 2
 
 

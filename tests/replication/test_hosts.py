@@ -176,7 +176,7 @@ def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, t
 
     def cut(transfer):
         keeper.run(ip, "link set wire down")
-        transfer._source._call.timeout_s = 0.5  # Only now, so that a slow machine cannot time out before the cut.
+        transfer._source._waiter.timeout_s = 0.5  # Only now, so that a slow machine cannot time out before the cut.
 
     (error,) = joiner.errors(faulty_fetch, metas, cut)
     assert isinstance(error, PeerTimeoutError if transport == "zmq" else RemoteError)  # Mooncake may give up first.
