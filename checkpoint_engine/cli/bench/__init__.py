@@ -20,6 +20,7 @@ _SUITES = (
     "alternatives",
     "sharded",
     "trainers",
+    "fleet",
     "replication",
     "persistence",
     "growth",

@@ -1,17 +1,13 @@
 """Fetches and deltas, against a bare TCP stream and against XOR with zstd. Each codec runs on one thread."""
 
-import ctypes
 import logging
 import os
-import shutil
 import socket
-import subprocess
 import tracemalloc
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from importlib.util import find_spec
 from itertools import chain
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -19,8 +15,10 @@ import torch
 import zstandard
 from torch import Tensor
 
+from checkpoint_engine.cli.bench import network
 from checkpoint_engine.cli.bench.measuring import Options, Row, best_of
-from checkpoint_engine.cli.bench.workloads import qwen, total_bytes
+from checkpoint_engine.cli.bench.network import LINK_BITS_PER_S
+from checkpoint_engine.cli.bench.workloads import random_weights, total_bytes
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.devices.host import SharedMemory
 from checkpoint_engine.errors import VerificationError
@@ -33,8 +31,6 @@ logger = logging.getLogger(__name__)
 
 _PEERS = "XOR + zstd level 1"
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LINK_BITS_PER_S = 1e9
-_NEW_NETWORK = 0x40000000  # CLONE_NEWNET
 _WAIT_S = 600
 _ENV = {"PS_TRANSPORT": "zmq", "PS_SERVE_ADDRESS": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
@@ -45,14 +41,6 @@ def rows(options: Options) -> Iterator[Row]:
     for measure in ("codec", "loopback", "link", "real_steps"):
         with Child(_Joiner, options, env=_ENV) as joiner:
             yield from joiner.call(measure)
-
-
-def _weights(scale: float) -> Tensors:
-    bits = np.random.SFC64(0)
-    return {
-        name: torch.from_numpy(bits.random_raw(prod(shape) // 4 + 1)).view(torch.bfloat16)[: prod(shape)].view(shape)
-        for name, shape in qwen(scale).items()
-    }
 
 
 def _change(tensors: Tensors, percent: float, rng: np.random.Generator) -> None:
@@ -95,10 +83,8 @@ class _Source:
     def __init__(self, scale: float, network_of: int | None = None) -> None:
         torch.set_num_threads(1)
         if network_of is not None:
-            with open(f"/proc/{network_of}/ns/net") as network:
-                if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), _NEW_NETWORK):
-                    raise OSError(ctypes.get_errno(), "setns")
-        self._ps, self._tensors, self._steps = ParameterServer(device="cpu"), _weights(scale), 0
+            network.enter(network_of)
+        self._ps, self._tensors, self._steps = ParameterServer(device="cpu"), random_weights(scale), 0
         self._rng = np.random.default_rng(0)
 
     def step(self, percent: float) -> dict[str, Any]:
@@ -126,7 +112,7 @@ class _Joiner:
         self._options = options
 
     def codec(self) -> list[Row]:
-        old, found = _weights(self._options.scale), []
+        old, found = random_weights(self._options.scale), []
         new, out = ({name: tensor.clone() for name, tensor in old.items()} for _ in range(2))
         for percent in (0.1, 1, 3, 10):
             for name, tensor in new.items():
@@ -218,7 +204,7 @@ class _Joiner:
             return found
 
     def link(self) -> list[Row]:
-        shaped = _shape_own_network()
+        shaped = network.shape_own()
         network_of = None if shaped is None else os.getpid()
         with Child(_Source, self._options.scale, network_of) as source, ParameterServer(device="cpu") as ps:
             ps.fetch("base", source.call("step", 0))
@@ -228,7 +214,7 @@ class _Joiner:
         name, times = "a step of 1% over 1 Gbit/s, shaped", (step.seconds, whole.seconds)
         if not shaped:
             name = "a step of 1% over 1 Gbit/s, computed from bytes"
-            times = step.seconds + 8 * step.network_bytes / _LINK_BITS_PER_S, 8 * whole.network_bytes / _LINK_BITS_PER_S
+            times = step.seconds + 8 * step.network_bytes / LINK_BITS_PER_S, 8 * whole.network_bytes / LINK_BITS_PER_S
         return [Row(name, times[0], "a full fetch", times[1], 10, higher_is_better=True)]
 
     def real_steps(self) -> list[Row]:
@@ -259,15 +245,6 @@ def _follow(ps: ParameterServer, metas: Mapping[str, Any]) -> FetchReport:
     report = ps.fetch(metas["version"], metas, base)
     ps.unregister_checkpoint(base)
     return report
-
-
-def _shape_own_network() -> bool | None:
-    """Move to a network of this process's own, with a slow loopback. None if it stayed; False if that is fast."""
-    if not all(map(shutil.which, ("ip", "tc"))) or ctypes.CDLL(None).unshare(_NEW_NETWORK):
-        return None
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True, timeout=_WAIT_S)
-    command = f"tc qdisc add dev lo root tbf rate {_LINK_BITS_PER_S:.0f}bit burst 256k latency 50ms"
-    return not subprocess.run(command.split(), capture_output=True, timeout=_WAIT_S).returncode
 
 
 def _adamw(rate: float, steps: int = 4) -> Iterator[tuple[float, int, Tensors, Tensors]]:

@@ -1,10 +1,14 @@
 """The models that are measured, and a worker that loads them."""
 
 from collections.abc import Callable, Mapping
+from math import prod
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
+from checkpoint_engine.cli.bench import network
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import VerificationError
@@ -48,6 +52,22 @@ def filled(shapes: Shapes, value: float, device: str = "cpu") -> dict[str, Tenso
     return {name: torch.full(shape, value, dtype=torch.bfloat16, device=device) for name, shape in shapes.items()}
 
 
+def random_weights(scale: float, seed: int = 0) -> dict[str, Tensor]:
+    """Those of `qwen`, with random bits, which no codec can make smaller."""
+    bits = np.random.SFC64(seed)
+    return {
+        name: torch.from_numpy(bits.random_raw(prod(shape) // 4 + 1)).view(torch.bfloat16)[: prod(shape)].view(shape)
+        for name, shape in qwen(scale).items()
+    }
+
+
+def digest(tensors: Mapping[str, Tensor]) -> int:
+    hashed = xxhash.xxh3_64()
+    for tensor in tensors.values():
+        hashed.update(tensor.view(torch.uint8).numpy())
+    return hashed.intdigest()
+
+
 def total_bytes(tensors: Mapping[str, Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
@@ -55,8 +75,10 @@ def total_bytes(tensors: Mapping[str, Tensor]) -> int:
 class Worker:
     """Its loader copies into its own tensors."""
 
-    def __init__(self, shapes: Shapes, device: str = "cpu") -> None:
+    def __init__(self, shapes: Shapes, device: str = "cpu", network_of: int | None = None) -> None:
         torch.set_num_threads(1)
+        if network_of is not None:
+            network.enter(network_of)
         self._weights = filled(shapes, 0, device)
 
     def load(self, address: str) -> None:
@@ -65,6 +87,9 @@ class Worker:
                 self._weights[name].copy_(tensor)
 
         update_weights_from_ipc(None, address, run=run)
+
+    def digest(self) -> int:
+        return digest(self._weights)
 
     def check(self, value: float) -> None:
         """Fails the benchmark unless the timed updates did their job. Clears the weights for the next ones."""
