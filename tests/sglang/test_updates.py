@@ -73,6 +73,17 @@ def test_a_load_that_fails_midway_is_undone(launcher, tmp_path):
         assert (scene.observe(), scene.server.version) == (scene.normal, version)
 
 
+def test_its_ranks_can_publish_in_the_background(launcher, tmp_path):
+    with Scene(launcher, tmp_path, "llama").running(*DUMMY) as scene:
+
+        def publish(state, engine, *versions):
+            sources = [None if state.rank else tensors for tensors in versions]
+            return [state.ps.publish_async(str(n), source, engine) for n, source in enumerate(sources)][-1].result()
+
+        report = scene.job.each(publish, scene.server.engine, scene.other, scene.weights)[0]
+        assert (scene.observe(), scene.server.version, report.route) == (scene.normal, report.version, "remote")
+
+
 def test_a_request_in_flight_outlives_an_update(launcher, tmp_path):
     with Scene(launcher, tmp_path, "llama", workers=1).running(*DUMMY) as scene:
         request = scene.server.request(tokens=400, stream=True, input_ids=[7, 8, 9])

@@ -63,8 +63,8 @@ def quiet_port():
 class Server:
     """Starting does not wait. `folder` is for its log."""
 
-    def __init__(self, folder, model, *flags, **env):
-        port, self._log = quiet_port(), folder / "log"
+    def __init__(self, folder, model, *flags, port=None, **env):
+        port, self._log = port or quiet_port(), folder / "log"
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.http.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.

@@ -57,6 +57,12 @@ def test_an_adapter_from_a_file_is_replaced_and_a_file_replaces_it_again(two, se
     assert server.answer(model="filed") == filed
 
 
+def test_one_rank_sends_an_adapter_in_the_background(ps, server, route):
+    for seed in (2, 3):
+        ps.publish_async(str(seed), policy(seed), VllmEngine(server.url), adapter="policy").result()
+        assert distance(server.answer(model="policy"), policy(seed)) < CLOSE
+
+
 @pytest.mark.parametrize("name", ["policy", "new"])
 def test_a_failure_after_the_workers_have_it_is_undone(two, server, name):
     publish_from_two(two, policy, server, adapter="policy", keep=0)

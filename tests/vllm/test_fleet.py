@@ -1,6 +1,7 @@
 """Two real servers that start on dummy weights: held requests, a roll under load, a kill, a sample's versions."""
 
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,8 @@ def test_the_life_of_a_fleet(serve, tmp_path):
 
         tokens = 2500
         sample = pool.submit(versions_of_a_sample, first, tokens)
-        wait_until(lambda: 'num_requests_running{engine="0",model_name="model"} 1' in first.http.get("/metrics").text)
+        wait_until(lambda: sample.done() or re.search(r"num_requests_running\{.*\} 1", first.http.get("/metrics").text))
+        assert not sample.done(), sample.result()
         ranks.publish(B, VllmEngine(first.url, pause="keep"), version="b")
         old, new = sample.result()
         assert (old["version"], old["start"], old["end"]) == ("a", 0, new["start"])

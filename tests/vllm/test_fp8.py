@@ -92,6 +92,10 @@ def test_it_is_quantised_on_the_way_as_vllm_would(ps, two, serve, tmp_path, labe
         assert fingerprints(read_checkpoint(folder)[0]) == fingerprints(quantised)
 
     other_weights()
+    ps.publish_async("in the background", model, VllmEngine(server.url), verify=True).result()
+    assert server.answer() == expected
+
+    other_weights()
     server.http.post("/sleep?level=1").raise_for_status()
     wide = {name: tensor.float() for name, tensor in plain.items()}
     ps.publish("asleep", wide, VllmEngine(server.url, wake=True), dtype=torch.bfloat16, keep=0)

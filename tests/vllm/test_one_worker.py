@@ -59,9 +59,10 @@ def test_the_join_command_brings_a_server_up_to_date(smol, ps, tmp_path):
     assert smol.server.answer() == smol.short
 
 
-def test_the_rl_loop_rolls_out_on_the_server(smol):
+@pytest.mark.parametrize("mode", [[], ["--async"]])
+def test_the_rl_loop_rolls_out_on_the_server(smol, mode):
     """The loop itself fails if the server's log-probabilities are not the trainer's."""
-    flags = ["--steps", "2", "--model", smol.a, "--endpoint", smol.server.url]
+    flags = ["--steps", "2", "--model", smol.a, "--endpoint", smol.server.url, *mode]
     output = subprocess.check_output([sys.executable, "examples/rl_loop.py", *flags], text=True)
     first, last = re.findall(r"version (\w+)", output)
     assert first != last

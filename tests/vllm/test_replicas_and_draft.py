@@ -45,6 +45,22 @@ def test_every_replica_is_updated_and_rolled_back(scene):
     assert answers() == a
 
 
+def test_one_rank_updates_every_replica(scene, ps):
+    server, answers = scene.replicated, []
+    for step, seed in enumerate([A, B, A]):
+        assert ps.publish(str(step), models.weights(scene.folder, seed), VllmEngine(server.url)).route == "remote"
+        answers += [server.answer(replica=replica) for replica in range(2)]
+    assert answers[0] == answers[1] == answers[4] == answers[5] != answers[2] == answers[3]
+
+
+def test_a_draft_model_is_updated_in_the_background(scene, ps, route):
+    server = scene.speculating
+    ps.publish_async("b", models.weights(scene.folder, B), VllmEngine(server.url)).result()
+    assert [name for name, weight in server.weights().items() if weight == scene.a[name]] == []
+    ps.publish_async("a", scene.folder, VllmEngine(server.url)).result()
+    assert server.weights() == scene.a
+
+
 @pytest.fixture(params=["extension", "native"])
 def target(request, scene):
     url = scene.speculating.url

@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
 from checkpoint_engine import VllmEngine, request_inference_to_update
-from checkpoint_engine.errors import WorkerError
+from checkpoint_engine.errors import RemoteError, WorkerError
 from tests.support.actors import Actors, wait_until
+from tests.support.jobs import Job
 from tests.vllm import models, tiny
 from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short
 from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION, quiet_port
@@ -218,12 +220,57 @@ def test_a_tied_head_may_come_too(dense, first):
     assert dense.server.answer() == dense.a
 
 
-@pytest.mark.parametrize(("example", "ranks"), [("colocated.py", 2), ("sidecar.py", 3)])
-def test_example(dense, tmp_path, example, ranks):
+@pytest.mark.parametrize("which", ["server", "native"])
+def test_one_rank_needs_no_sidecar(scene, ps, which, route):
+    server = getattr(scene, which)
+    engine, a, b = VllmEngine(server.url), models.weights(scene.folder, A), models.weights(scene.folder, B)
+    ps.publish("b", b, engine)
+    answer = server.answer()
+    with pytest.raises(WorkerError, match=r"(?s)v_proj.weight' of shape.*is unchanged, and serves"):
+        ps.publish("short", cut_short(a), engine)
+    assert server.answer() == answer != scene.a
+    report = ps.publish("a", a, engine, verify=True)
+    assert (server.answer(), server.get("/weight_info"), report.route) == (scene.a, report.version, "remote")
+    assert report.delivered_bytes / 2 <= 0.52 * report.total_bytes
+
+
+def test_remote_workers_are_rolled_back(dense, ps, route):
+    engines = [VllmEngine(dense.server.url), VllmEngine(dense.native.url)]
+    ps.publish("a", models.weights(dense.folder, A), engines)
+    with patch.object(engines[1], "flush", side_effect=[OSError("lost"), None]), pytest.raises(RemoteError) as caught:
+        ps.publish("b", models.weights(dense.folder, B), engines)
+    assert str(caught.value).count("was restored to 'a', and serves") == 2
+    assert dense.server.answer() == dense.native.answer() == dense.a
+
+
+def test_a_trainer_goes_on_while_it_publishes(dense, ps, route):
+    engines, weights = [VllmEngine(dense.server.url), VllmEngine(dense.native.url)], models.weights(dense.folder, B)
+    futures = []
+    for version, seed in enumerate([B, 2, A]):
+        for name, tensor in models.weights(dense.folder, seed).items():
+            weights[name].copy_(tensor)
+        futures.append(ps.publish_async(str(version), weights, engines, version=version))
+    for tensor in weights.values():
+        tensor.zero_()
+    assert [future.result().version for future in futures] == ["0", "1", "2"]
+    assert dense.server.answer() == dense.native.answer() == dense.a
+
+
+def test_sidecars_still_serve_an_engine(dense):
     dense.ranks.publish(B, dense.server)
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks), "--master-port", str(quiet_port())]
+    weights, engine = models.weights(dense.folder, A), VllmEngine(dense.server.url)
+    with closing(Actors()) as actors:
+        job = Job(actors, 3, workers=[None] * 3)
+        reports = job.each(lambda state: state.ps.publish("a", *((None, engine) if state.rank else (weights, []))))
+    assert [(worker.rank, worker.engine) for worker in reports[0].workers] == [(1, None), (2, None)]
+    assert dense.server.answer() == dense.a
+
+
+def test_the_colocated_example(dense, tmp_path):
+    dense.ranks.publish(B, dense.server)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(quiet_port())]
     arguments = [dense.folder, "--url", dense.server.url, "--steps", "2", "--save", tmp_path]
-    subprocess.run([sys.executable, *launch, EXAMPLES / example, *arguments], check=True, timeout=400)
+    subprocess.run([sys.executable, *launch, EXAMPLES / "colocated.py", *arguments], check=True, timeout=400)
     trained = dense.server.answer()
     dense.ranks.publish(A, dense.native, lambda _: models.weights(tmp_path))
     assert trained == dense.native.answer() != dense.a
