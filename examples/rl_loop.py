@@ -3,6 +3,7 @@
     python examples/rl_loop.py                                   # on a GPU if there is one, else on the CPU
     torchrun --nproc-per-node 2 examples/rl_loop.py              # FSDP2, with a worker for each rank
     python examples/rl_loop.py --endpoint http://localhost:8000  # rollouts from vLLM; see docs/vllm.md
+    python examples/rl_loop.py --async                           # never wait for an update; rollouts may lag a step
 
 The lines marked "sync" are all there is to getting the weights across.
 """
@@ -133,9 +134,15 @@ def train(args: argparse.Namespace, ps: ParameterServer, worker: ProcessPoolExec
 
     target = VllmEngine(args.endpoint) if args.endpoint else ask_worker  # sync
     weights = dict(model.named_parameters())  # sync
+    options, updates = {"dtype": torch.bfloat16, "keep": args.keep}, []  # sync
     for step in range(args.steps):
         start = time.perf_counter()
-        report = ps.publish(f"step-{step}", weights, target, dtype=torch.bfloat16, keep=args.keep)  # sync
+        may_lag = args.asynchronous and 0 < step < args.steps - 1
+        if args.asynchronous:
+            updates = [*updates[-1:], ps.publish_async(f"step-{step}", weights, target, **options)]  # sync
+            report = updates[0 if may_lag else -1].result()  # sync
+        else:
+            report = ps.publish(f"step-{step}", weights, target, **options)  # sync
 
         pairs = [pair for _ in range(QUESTIONS) for pair in [rng.sample(range(10), 2)] * TRIES]
         prompts = tokenizer([f"max({a},{b})=" for a, b in pairs], return_tensors="pt").input_ids
@@ -148,9 +155,11 @@ def train(args: argparse.Namespace, ps: ParameterServer, worker: ProcessPoolExec
         rewards = torch.tensor(right, dtype=torch.float32).view(QUESTIONS, TRIES)
 
         ours = log_probs(model, prompts, answers)
-        if (gap := (ours.detach().cpu() - theirs).abs().mean().item()) > tolerance:
+        if (gap := (ours.detach().cpu() - theirs).abs().mean().item()) > tolerance and not may_lag:
             raise SystemExit(f"the worker's log-probabilities differ from the trainer's by {gap:.3g}")
         advantages = (rewards - rewards.mean(1, keepdim=True)).flatten().to(device)
+        if may_lag:  # Truncated importance sampling makes up for the older policy.
+            advantages *= (ours.detach() - theirs.to(device)).sum(1).exp().clamp(max=2)
         changed = mean_over_ranks(trainer.step(-(advantages * ours.sum(1)).mean()), device)
         reward = mean_over_ranks(rewards.mean().item(), device)
         if ps.rank == 0:
@@ -169,6 +178,7 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=2e-5)
     parser.add_argument("--keep", type=int, default=0, help="snapshots to keep; with 2, a failed update is undone")
     parser.add_argument("--endpoint", help="the URL of a vLLM server of the same model, to make the rollouts")
+    parser.add_argument("--async", action="store_true", dest="asynchronous", help="publish in the background")
     args = parser.parse_args()
 
     with ParameterServer() as ps:  # sync

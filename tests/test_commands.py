@@ -118,12 +118,20 @@ def test_the_suite_of_trainers_runs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_the_rl_loop_learns(small_model, ranks):
+def test_the_suite_of_fleets_runs():
+    output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.02", "--repeats=1", "--suite=fleet"])
+    rows = json.loads(output)["rows"]
+    assert [row["target"] for row in rows] == [1.3, 1.5, 1.1, 1, 1]
+    assert 1 <= rows[2]["ratio"] < 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "mode"), [(None, []), (2, []), (2, ["--async"])])
+def test_the_rl_loop_learns(small_model, ranks, mode):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port(2)}"]
     launch = [sys.executable, *torchrun, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
-    flags = [f"--model={small_model}", "--steps=60", "--learning-rate=3e-3"]
+    flags = [f"--model={small_model}", "--steps=60", "--learning-rate=3e-3", *mode]
     output = subprocess.check_output([*launch, "examples/rl_loop.py", *flags], text=True)
     rewards, versions = zip(*re.findall(r"reward (\S+)  version (\w+)  pause", output), strict=True)
-    assert len(set(versions)) == 60
+    assert len(set(versions)) == 60 - len(mode)  # Running a step behind, it shows one version twice.
     assert sum(map(float, rewards[-15:])) > 1.5 * sum(map(float, rewards[:15]))
