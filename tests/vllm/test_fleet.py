@@ -16,7 +16,8 @@ from tests.vllm import models
 from tests.vllm.scene import MIDWAY, A, B, Ranks
 from tests.vllm.servers import DUMMY, PROMPT, WITH_EXTENSION
 
-HELD = ("--dtype", "float32", "--middleware", "checkpoint_engine.HoldUntilUpdated", *DUMMY, *WITH_EXTENSION)
+HELD = ("--middleware", "checkpoint_engine.HoldUntilUpdated", *DUMMY, *WITH_EXTENSION)
+FLAGS = ("--dtype", "float32", "--enable-scale-out", *HELD)
 
 
 def alike(answer, other):
@@ -25,7 +26,7 @@ def alike(answer, other):
 
 
 def test_the_life_of_a_fleet(serve, tmp_path):
-    first, second = servers = serve(models.dense(tmp_path), HELD, HELD)
+    first, second = servers = serve(models.dense(tmp_path), FLAGS, FLAGS)
     engines = [VllmEngine(server.url) for server in servers]
     with closing(Actors()) as actors, ThreadPoolExecutor(4) as pool:
         ranks = Ranks(actors, tmp_path)
