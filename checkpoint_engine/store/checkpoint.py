@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout import dtypes
@@ -91,8 +93,10 @@ class Checkpoint:
         else:
             self._iterator = iter(tensors)
             source.place(map(_pair, islice(self._iterator, 1)))
-            return
-        self._place_files(source)
+        for gpu in {tensor.device for tensor in source.tensors if tensor.is_cuda}:
+            torch.cuda.synchronize(gpu)  # The optimiser's step may still be queued, on any stream.
+        if self._iterator is None:
+            self._place_files(source)
 
     def _place_files(self, source: TensorSource) -> None:
         """After all tensors, which override the same names in files."""
