@@ -1,12 +1,14 @@
 """`publish_async`: take a snapshot on the caller's thread, and publish the snapshots in order on another."""
 
 import logging
+import multiprocessing.util
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import cached_property
 
 from checkpoint_engine.base.deadline import TICK_S
 from checkpoint_engine.base.lru import Recent
@@ -15,6 +17,7 @@ from checkpoint_engine.cluster.side import SideCluster
 from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.report import Report
+from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.models.source import Source
@@ -49,6 +52,8 @@ class Backlog:
         self._behind = False  # Whether the backlog has been warned of since it was last empty.
         self._closed = False
         self._pid = os.getpid()
+        # A child of multiprocessing closes the saver before it waits for threads, and a save may be waiting for these.
+        self._at_exit = multiprocessing.util.Finalize(None, self.drain, exitpriority=1)
 
     def add(
         self, name: str, source: Source, asked: PublishOptions, target: Target, options: UpdateOptions, in_use: InUse
@@ -115,7 +120,7 @@ class Backlog:
     ) -> None:
         self._thread = threading.current_thread()
         try:
-            with in_use():
+            with in_use(), self._stream.current():
                 report = self._publisher.publish_snapshot(taken, target, watch)
         except BaseException as error:  # Nobody may be looking at the future.
             logger.error("publishing %r failed: %s", taken.name, error)
@@ -127,6 +132,11 @@ class Backlog:
                 self._pending -= 1
                 self._behind &= self._pending > 0
                 self._changed.notify_all()
+
+    @cached_property
+    def _stream(self) -> Stream:
+        """On the default stream, which is the trainer's, each wait for a copy would last as long as a training step."""
+        return self._resources.device.new_stream()
 
     @property
     def _on_own_thread(self) -> bool:
@@ -149,6 +159,7 @@ class Backlog:
         self.drain()
 
     def close(self) -> None:
+        self._at_exit.cancel()
         self._executor.shutdown(wait=False)
         if self._cluster is not None:
             self._cluster.close()

@@ -12,7 +12,11 @@ from urllib.parse import parse_qsl, urlsplit
 
 import zmq
 
+from checkpoint_engine.delivery.messages import Needs
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.engines.vllm.client import EXTENSION
+from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
+from checkpoint_engine.receiving import receive
 from checkpoint_engine.worker import update_weights_from_ipc
 from tests.support.tensors import fingerprints
 
@@ -178,12 +182,29 @@ class Vllm(StandIn):
         return self._on_all_workers(lambda worker: self._take(worker, addresses[worker], self.weights[worker]))
 
 
+class Fp8Vllm(Vllm):
+    """It needs the tensor "w" in FP8."""
+
+    format = Fp8Format(4, 3, "_scale")
+
+    def route_server_info(self, query, body):
+        config = super().route_server_info(query, body)["vllm_config"]
+        return {"vllm_config": {**config, "model_config": {"quantization": "fp8"}}}
+
+    def _take(self, worker, address, into):
+        def survey(catalogue, only):
+            return Needs(fp8=(Fp8Tensors.of(self.format, [catalogue.index["w"]]),))
+
+        loader = Loader(lambda *_: Choice(), lambda weights, starts: into.update(fingerprints(weights)), None, survey)
+        receive(None, address, None, loader)
+
+
 class VllmProcess:
     """A `Vllm` in a process of its own, which a test can kill, freeze or put on another host."""
 
-    def __init__(self, actors, workers=1, **options):
+    def __init__(self, actors, workers=1, kind=Vllm, **options):
         self.actor = actors.start()
-        self.url = self.actor.run(lambda state: vars(state).setdefault("server", Vllm(workers, **options)).url)
+        self.url = self.actor.run(lambda state: vars(state).setdefault("server", kind(workers, **options)).url)
 
     def run(self, function):
         return self.actor.run(lambda state: function(state.server))

@@ -5,15 +5,19 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
-from checkpoint_engine import ParameterServer, SglangEngine, VllmEngine, errors, read_checkpoint
+from checkpoint_engine import ParameterServer, Piece, SglangEngine, VllmEngine, errors, read_checkpoint
 from checkpoint_engine.ps import runtime_of
 from checkpoint_engine.store import pool
+from tests.engines.stand_ins import Fp8Vllm
 from tests.engines.test_many_ranks import whole
+from tests.models.test_fp8 import block_by_block
 from tests.support.actors import wait_until
 from tests.support.jobs import load
 from tests.support.tensors import fingerprints, model
@@ -140,6 +144,50 @@ def test_a_normal_exit_waits(vllm):
     )
     ended = subprocess.run([sys.executable, "-c", program, server.url], capture_output=True, text=True, timeout=120)
     assert (ended.returncode, ended.stderr, server.version, len(server.served)) == (0, "", "2", 3)
+
+
+def test_a_child_of_multiprocessing_publishes_all_before_it_hurries_its_saves(vllm, tmp_path):
+    server = vllm()
+    program = (
+        "import multiprocessing, sys, torch, checkpoint_engine as ce\n"
+        "from checkpoint_engine.saving.coordinator import SaveCoordinator\n"
+        "def main():\n"
+        "    ps = ce.ParameterServer(device='cpu')\n"
+        "    future = ps.publish_async('a', {'w': torch.ones(9)}, ce.VllmEngine(sys.argv[1]))\n"
+        "    SaveCoordinator.hurry = lambda self: print(future.done(), flush=True)\n"
+        "    ps.save(future, sys.argv[2])\n"
+        "multiprocessing.get_context('fork').Process(target=main).start()"
+    )
+    command = [sys.executable, "-c", program, server.url, tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (ended.stdout, ended.stderr) == ("True\n", "")
+    assert list(read_checkpoint(tmp_path)[0]) == ["w"]
+
+
+def test_fp8_is_made_from_the_snapshots_of_shards_that_meet_within_blocks(four):
+    def weight(seed):
+        return torch.randn(20, 10, generator=torch.Generator().manual_seed(seed))
+
+    def others(seed):
+        return {"steps": torch.tensor(seed), "empty": torch.empty(0, 3, dtype=torch.int32), **model(seed, 2)}
+
+    def give(state, engine):
+        top, shard, state.futures = 5 * state.rank, torch.empty(5, 10), []
+        for seed in range(3):
+            source = {"w": Piece(shard.copy_(weight(seed)[top : top + 5]), (top, 0), (20, 10))}
+            source |= {} if state.rank else others(seed)
+            state.futures.append(state.ps.publish_async(f"fp8-{seed}", source, engine, dtype=torch.bfloat16))
+        shard.zero_()
+
+    with closing(Fp8Vllm(2)) as server:
+        go = threading.Event()
+        server.before["health"] = lambda body: go.wait(60) and None
+        four.each(give, VllmEngine(server.url))
+        go.set()
+        four.each(lambda state: [future.result(60).name for future in state.futures])
+    expected = [block_by_block(weight(seed).bfloat16(), 4, 3) | others(seed) for seed in range(3)]
+    assert server.served == [[fingerprints(tensors)] * 2 for tensors in expected]
+    assert four.each(lambda state: len(runtime_of(state.ps).registry.pool._lent)) == [2] * 4
 
 
 def test_a_req_func_is_given_tickets_and_cannot_call_its_server(ps):
