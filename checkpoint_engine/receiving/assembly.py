@@ -24,7 +24,7 @@ from checkpoint_engine.layout.boxes import Boxes, row_major
 from checkpoint_engine.layout.demand import demand
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.receiving.download import Download, Stuck
-from checkpoint_engine.receiving.mirror import Mirror, open_at, piece_offsets
+from checkpoint_engine.receiving.mirror import Mirror, holds, open_at, piece_offsets
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES, BlockLayout
 from checkpoint_engine.replication.client import SourceClient
@@ -34,7 +34,6 @@ from checkpoint_engine.sources.options import Options
 from checkpoint_engine.store.checkpoint import Checkpoint
 from checkpoint_engine.store.pool import Pool
 
-_KEPT_UPDATES = 6  # A pool takes turns between a few arenas.
 _KEPT_MIRRORS = 2  # For a model and its adapter.
 
 
@@ -45,6 +44,7 @@ class _Segment(NamedTuple):
     handle: Handle
     memory: Tensor
     close: Callable[[], object]
+    may_recur: Callable[[], bool]  # Whether a later update can have a use for it.
 
 
 class _Part(Checkpoint):
@@ -106,8 +106,7 @@ class Assembler:
         self._mirrors: Recent[str, Mirror] = Recent(_KEPT_MIRRORS)
         self._shunned: set[str] = set()
         self._connections: dict[str, Connection] = {}
-        self._segments: dict[Handle, tuple[int, _Segment]] = {}  # Each with the number of its last use.
-        self._uses = 0
+        self._segments: dict[Handle, _Segment] = {}
 
     def mirror(self, layout_key: str) -> MirrorRef:
         """The one that it would use. It holds no memory until a block is written."""
@@ -119,8 +118,9 @@ class Assembler:
         return self._mirrors.get(layout_key, make).ref
 
     def assemble(self, offer: Offer, fetch: Fetch, pieces: bytes, waiter: Waiter) -> tuple[Gathered, Fetched]:
-        """All that the worker wants, as the checkpoint of a rank alone. It is good until the next call."""
-        key, self._uses = fetch.metas.layout, self._uses + 1
+        """All that the worker wants, as the checkpoint of a rank alone. It is good until the next call or `sweep`."""
+        self.sweep()
+        key = fetch.metas.layout
         source = self.sources.get(key, lambda: _Source(Layout.decode_pieces(key, offer.catalogue, pieces)))
         numbers = np.unique(source.layout.pieces.segment).tolist()
         found = {number: self._map(fetch, fetch.segments[number]) for number in numbers}
@@ -136,8 +136,7 @@ class Assembler:
 
             wanted = source.requests.get(wire.digest(layout.key, want, "all" if only is None else only.tobytes()), plan)
             mirror, network_bytes = self._download(source.blocks, wanted, fetch, waiter)
-            segments.append(self._kept(mirror.handle) or self._pin_mirror(mirror))
-        self._close_unused()
+            segments.append(self._segments.get(mirror.handle) or self._pin_mirror(mirror))
         refs = [SegmentRef(owner=0, fd=segment.fd, handle=segment.handle) for segment in segments]
         manifest = Manifest(fetch.metas.name, fetch.metas.version, layout, [str(fetch.serial)], refs)
         fetched = Fetched(network_bytes=network_bytes, in_place=len(mapped) == len(numbers) and not self._device.pins)
@@ -167,11 +166,12 @@ class Assembler:
         owner = fetch.ranks[ref.owner]
         if not fetch.may_map or owner.host != host_id():
             return None
-        return self._kept(ref.handle) or self._open(owner.process, ref)
+        return self._segments.get(ref.handle) or self._open(owner.process, ref)
 
     def _open(self, owner: Process, ref: SegmentRef) -> _Segment | None:
         # CUDA pins only writable pages, and would copy those of a private mapping. Nothing here writes to them.
-        pins = self._device.pins and not ref.handle.users_file
+        is_arena = not ref.handle.users_file
+        pins = self._device.pins and is_arena
         if (fd := open_at(owner, ref.fd, ref.handle.key, os.O_RDWR if pins else os.O_RDONLY)) is None:
             return None
         try:
@@ -179,38 +179,37 @@ class Assembler:
         except BaseException:
             os.close(fd)
             raise
-        return self._keep(fd, ref.handle, memory, pins)
+        return self._keep(fd, ref.handle, memory, pins, lambda: is_arena and holds(owner, ref.fd, ref.handle.key))
 
     def _pin_mirror(self, mirror: Mirror) -> _Segment:
         if self._device.pins:  # That gives every page memory.
             mirror.require_room(slice(None))
-        return self._keep(os.dup(mirror.fd), mirror.handle, mirror.memory, self._device.pins)
+        handle, mirrors = mirror.handle, self._mirrors
 
-    def _keep(self, fd: int, handle: Handle, memory: Tensor, pins: bool) -> _Segment:
+        def in_use() -> bool:
+            return any(other.ref.key == handle.key for other in mirrors.held.values())
+
+        return self._keep(os.dup(mirror.fd), handle, mirror.memory, self._device.pins, in_use)
+
+    def _keep(self, fd: int, handle: Handle, memory: Tensor, pins: bool, may_recur: Callable[[], bool]) -> _Segment:
         """It takes over the descriptor."""
         cleanup = ExitStack()
         cleanup.callback(os.close, fd)
         if pins:
             cleanup.callback(self._device.pin(memory))
-        segment = _Segment(fd, handle, memory, cleanup.close)
-        self._segments[handle] = self._uses, segment
+        segment = self._segments[handle] = _Segment(fd, handle, memory, cleanup.close, may_recur)
         return segment
 
-    def _kept(self, handle: Handle) -> _Segment | None:
-        if handle not in self._segments:
-            return None
-        _, segment = self._segments[handle] = self._uses, self._segments[handle][1]
-        return segment
-
-    def _close_unused(self) -> None:
-        for handle, (last, segment) in list(self._segments.items()):
-            if self._uses - last >= (1 if handle.users_file else _KEPT_UPDATES):
-                del self._segments[handle]
-                segment.close()
+    def sweep(self) -> None:
+        """Let go of what has been freed or has grown. A pinned page stays in memory, whatever its owner does."""
+        latest = {handle.key: handle for handle in self._segments}
+        for handle, segment in list(self._segments.items()):
+            if latest[handle.key] != handle or not segment.may_recur():
+                self._segments.pop(handle).close()
 
     def close(self) -> None:
-        self._uses += _KEPT_UPDATES
-        self._close_unused()
+        while self._segments:
+            self._segments.popitem()[1].close()
         self._mirrors.clear()
         for connection in self._connections.values():
             connection.close()

@@ -1,5 +1,7 @@
 """What a remote worker keeps of each trainer between updates, until that trainer has gone."""
 
+import atexit
+import gc
 import os
 import threading
 import time
@@ -35,7 +37,7 @@ class Link:
         )
         self.assembler = Assembler(device, self._mirrors)
         self.dealer = self._connect()
-        self.lent = False
+        self.lent = self.has_failed = False
 
     def _connect(self) -> Dealer:
         return Dealer(zmq.Context.instance(), self._endpoint, options={**KEEP_ALIVE, zmq.CONNECT_TIMEOUT: _CONNECT_MS})
@@ -76,6 +78,9 @@ def lent(address: Address, device: Device) -> Iterator[Link]:
         _tender = _tender or start_loop("tend-links", _tend)
     try:
         yield link
+    except BaseException:
+        link.has_failed = True
+        raise
     finally:
         with lock:
             link.lent = False
@@ -86,12 +91,32 @@ def _tend() -> None:
     while True:
         time.sleep(_LOOK_S)
         with lock:
-            for link in [link for link in _links if not link.lent and link.dealer.lost]:
-                _links.remove(link)
-                link.close()
+            if _tend_once():
+                gc.collect()  # An error's frames hold mappings in cycles, and the next trainer will need that memory.
             if not _links:
                 _tender = None
                 return
+
+
+def _tend_once() -> bool:
+    """Returns whether it has closed a link on which an update had failed."""
+    failed = False
+    for link in [link for link in _links if not link.lent]:
+        if link.dealer.lost:
+            _links.remove(link)
+            link.close()
+            failed |= link.has_failed
+        else:
+            link.assembler.sweep()
+    return failed
+
+
+@atexit.register
+def _stop_tending() -> None:
+    """A thread that is freeing a tensor as the interpreter ends aborts the process."""
+    with lock:
+        for link in _links:
+            link.lent = True
 
 
 def _after_fork() -> None:

@@ -28,12 +28,21 @@ def here() -> Place:
     return Place(host=host_id(), process=Process.current())
 
 
+def holds(process: Process, fd: int, key: str) -> bool:
+    """Whether another process can be seen to have this memory open."""
+    with suppress(OSError):
+        return process.visible and host.file_key(f"/proc/{process.pid}/fd/{fd}") == key
+    return False
+
+
 def open_at(process: Process, fd: int, key: str, flags: int) -> int | None:
     """A descriptor for another process's memory, or None if that is out of reach or gone."""
     with suppress(OSError):
         # Look first: the number may by now be that of a device or a pipe, which opening would disturb.
-        if process.visible and host.file_key(path := f"/proc/{process.pid}/fd/{fd}") == key:
-            return os.open(path, flags)
+        if holds(process, fd, key):
+            if host.file_key(opened := os.open(f"/proc/{process.pid}/fd/{fd}", flags)) == key:
+                return opened
+            os.close(opened)  # The number was reused in between.
     return None
 
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
@@ -110,6 +112,21 @@ def test_links_are_made_once_and_end_with_the_trainer(actors):
         assert {c.laddr.ip for c in psutil.Process().net_connections("tcp") if c.status == "LISTEN"} == {"127.0.0.1"}
         assert mirrors()
     wait_until(lambda: not connections() and not mirrors())
+
+
+def test_a_worker_that_exits_while_it_lets_go_of_its_trainer_does_not_abort():
+    program = (
+        "import threading, torch, checkpoint_engine as ce\n"
+        "from checkpoint_engine.receiving.assembly import Assembler\n"
+        "closing = threading.Event()\n"
+        "Assembler.close = lambda _: (closing.set(), [torch.ones(9).sum() for _ in range(50_000)], print('whole'))\n"
+        "weights = {'w': torch.ones(9)}\n"
+        "with ce.ParameterServer(device='cpu') as ps:\n"
+        "    ps.publish_async('a', weights, lambda paths: ce.receive_into(weights, paths[0][1]))\n"
+        "closing.wait()"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, "whole\n", "")
 
 
 def test_a_ticket_is_good_for_one_update_and_needs_its_secret(ps, vllm):

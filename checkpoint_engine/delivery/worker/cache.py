@@ -1,5 +1,6 @@
 """What a worker keeps of each server between updates, and the thread that tends it meanwhile."""
 
+import atexit
 import os
 import threading
 from collections.abc import Iterator
@@ -66,6 +67,13 @@ def _tend_once() -> None:
         elif server in _used:
             cache.mappings.forget_writes()
     _used.clear()
+
+
+@atexit.register
+def _stop_tending() -> None:
+    """A thread that is freeing a tensor as the interpreter ends aborts the process."""
+    with _changed:
+        _caches.clear()
 
 
 def _after_fork() -> None:
