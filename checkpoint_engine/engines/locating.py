@@ -30,12 +30,10 @@ def locate(call: Call, resources: Resources, callers: Sequence[Callers]) -> dict
         remote.await_requests(lambda: False)
         for worker in remote.served:
             found.setdefault(worker.group.callers.engine or "", []).append((worker.hello.host, worker.hello.device_id))
-    own = {
-        engine: Whereabouts(
-            device_ids=sorted(device_id for _, device_id in workers if not device_id.startswith("CPU-")),
-            elsewhere=hosts.isdisjoint(host for host, _ in workers),
-        )
-        for engine, workers in found.items()
-    }
+    own, ranks_on_gpus = {}, not call.members[0].device_id.startswith("CPU-")
+    for engine, workers in found.items():
+        gpus = sorted(device_id for _, device_id in workers if not device_id.startswith("CPU-"))
+        elsewhere = hosts.isdisjoint(host for host, _ in workers) or (ranks_on_gpus and not gpus)
+        own[engine] = Whereabouts(device_ids=gpus, elsewhere=elsewhere)
     replies = call.exchange(_Located(engines=own))
     return {engine: whereabouts for reply in replies for engine, whereabouts in reply.engines.items()}
