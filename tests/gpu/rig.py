@@ -75,9 +75,12 @@ class Rig:
         """For one that has died by itself."""
         del self._living[actor.pid]
 
+    def ranks(self):
+        return [actor for actor in self._living.values() if actor.run(lambda state: hasattr(state, "ps"))]
+
     def finish(self):
         """Workers go first: a rank rightly keeps its ring for one that was slow to leave a failed update."""
-        ranks = [actor for actor in self._living.values() if actor.run(lambda state: hasattr(state, "ps"))]
+        ranks = self.ranks()
         workers = [actor for actor in self._living.values() if actor not in ranks]
         for worker in workers:
             worker.run(_close)
