@@ -13,7 +13,7 @@ from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.errors import UsageError, require_same_terms
 from checkpoint_engine.models.source import Opened, Source, open_source
 from checkpoint_engine.registry.registry import Registry
-from checkpoint_engine.sources.writes import WriteGuard
+from checkpoint_engine.sources.writes import WriteGuard, await_writes
 from checkpoint_engine.store.checkpoint import Checkpoint
 
 Target = ReqFunc | Engine | Sequence[Engine]
@@ -89,6 +89,7 @@ def take(
 
     guard = WriteGuard()
     guard.watch(opened.read_early)
+    await_writes(tensor for _, tensor in opened.read_early)
     registry.place(part, list(opened.paths), opened.tensors(), call.progress)
     if part.uncopied:
         part.uncopied.watch(guard)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from checkpoint_engine.errors import SourceError
@@ -20,3 +21,9 @@ class WriteGuard:
         for name, tensor, version in self._watched:
             if tensor._version != version:
                 raise SourceError(f"tensor {name!r} was written to while publish was reading it")
+
+
+def await_writes(tensors: Iterable[Tensor]) -> None:
+    """Wait for all work that is queued on these tensors' GPUs: an optimiser's step may be, on any stream."""
+    for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(gpu)

@@ -9,8 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout import dtypes
@@ -24,6 +22,7 @@ from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Piece, Replicas
 from checkpoint_engine.sources.stored import OpenFile, Progress
 from checkpoint_engine.sources.tensors import NamedTensors, TensorSource
+from checkpoint_engine.sources.writes import await_writes
 from checkpoint_engine.store.files import FileSource
 from checkpoint_engine.store.pool import Pool
 from checkpoint_engine.store.segments import Arena, Segment
@@ -93,8 +92,7 @@ class Checkpoint:
         else:
             self._iterator = iter(tensors)
             source.place(map(_pair, islice(self._iterator, 1)))
-        for gpu in {tensor.device for tensor in source.tensors if tensor.is_cuda}:
-            torch.cuda.synchronize(gpu)  # The optimiser's step may still be queued, on any stream.
+        await_writes(source.tensors)
         if self._iterator is None:
             self._place_files(source)
 

@@ -112,7 +112,7 @@ def _stalled(options: Options) -> list[Row]:
             drain()
             engine.may_pause.clear()
             publish()
-            futures[0].add_done_callback(lambda future: future.exception() and engine.pausing.set())
+            futures[0].add_done_callback(lambda future: engine.pausing.set() if future.exception() else None)
             engine.pausing.wait()
 
         holding, copying = best_of(options.repeats, publish, copy, before=stall)

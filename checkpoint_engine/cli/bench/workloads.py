@@ -64,7 +64,7 @@ def random_weights(scale: float, seed: int = 0) -> dict[str, Tensor]:
 def digest(tensors: Mapping[str, Tensor]) -> int:
     hashed = xxhash.xxh3_64()
     for tensor in tensors.values():
-        hashed.update(tensor.view(torch.uint8).numpy())
+        hashed.update(tensor.view(torch.uint8).numpy().data)
     return hashed.intdigest()
 
 
