@@ -94,6 +94,7 @@ def test_staging_is_skipped_only_if_the_engine_keeps_none_of_it(keeps):
     model, replayer, kept, calls = Model(lambda into, tensor: into.copy_(tensor[:4])), Replayer(CPU), [], []
 
     def process(layer, tensors):
+        tensors["weight"].copy_(tensors["weight"])  # As vLLM does to experts that need no padding.
         calls.append(layer.weight.copy_(tensors["weight"]))
         kept[:] = [tensors["weight"]] * keeps
 

@@ -120,7 +120,8 @@ class _OnlyCopies(TorchDispatchMode):
         self._attributes = {tensor.untyped_storage(): name for name, tensor in new.items() if tensor.numel()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for tensor in () if func.is_view else tree_leaves((args, kwargs)):
+        harmless = func.is_view or (func is torch.ops.aten.copy_.default and _same(args[0], args[1]))
+        for tensor in () if harmless else tree_leaves((args, kwargs)):
             if isinstance(tensor, Tensor) and (name := self._attributes.get(tensor.untyped_storage())):
                 if (
                     func is torch.ops.aten.copy_.default
