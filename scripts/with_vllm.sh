@@ -4,11 +4,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-vllm=vllm==0.32.0
+bare=(vllm==0.32.0 verl==0.9.1) # Installed without their dependencies.
 release=${VLLM_RELEASE:-}
 python=${PYTHON:-python3}
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/checkpoint-engine
-key=$({ echo "$vllm"; "$python" -VV; cat tests/vllm/requirements.txt; } | sha256sum | cut -c1-12)
+key=$({ echo "${bare[*]}"; "$python" -VV; cat tests/vllm/requirements.txt; } | sha256sum | cut -c1-12)
 venv=$cache/vllm-$key
 overlay=${release:+$venv/releases/$release}
 unset PYTHONDONTWRITEBYTECODE # Without cached bytecode, each server takes minutes to start.
@@ -20,7 +20,7 @@ mkdir -p "$cache"
         echo "Building $venv" >&2
         "$python" -m venv --clear "$venv"
         "$venv/bin/pip" install --quiet -r tests/vllm/requirements.txt
-        "$venv/bin/pip" install --quiet --no-deps "$vllm"
+        "$venv/bin/pip" install --quiet --no-deps "${bare[@]}"
         touch "$venv/complete"
     fi
     # Another release goes in front of the venv's packages, with those that it needs otherwise.

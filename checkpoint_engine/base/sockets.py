@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from socket import inet_aton
+from socket import socket as PlainSocket
 
 import zmq
 
@@ -33,6 +34,13 @@ def _receive(socket: "zmq.Socket[bytes]") -> list[bytes] | None:
 
 def _readable(socket: "zmq.Socket[bytes]") -> bool:
     return bool(zmq.zmq_poll([(socket, _POLLIN)], 0))
+
+
+def free_port() -> int:
+    """A TCP port that nothing on this host has just now."""
+    with PlainSocket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
 
 
 class Router:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from checkpoint_engine.base.sockets import free_port
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.cli.launch import Child, free_port
+from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.worker.filling import Filler
 from checkpoint_engine.delivery.worker.receiver import Loader

@@ -4,7 +4,6 @@ import argparse
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from checkpoint_engine.base.sockets import free_port
 from checkpoint_engine.cli import positive, seconds, show_log
 from checkpoint_engine.errors import CheckpointEngineError, PeerDiedError, RemoteError
 
@@ -87,11 +87,6 @@ def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
 
 
 def run_ranks(count: int, function: Callable[..., T], *args: object) -> list[T]:

@@ -55,6 +55,9 @@ class Engine(ABC):
         host = urlsplit(self._url).hostname or ""
         return bool(self._uds) or host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
 
+    def check_thread(self, background: bool) -> None:  # noqa: B027
+        """Raises if it cannot be updated while the calling thread waits or, with `background`, while that goes on."""
+
     @abstractmethod
     def status(self, timeout_s: float) -> Status:
         """Raises an `HttpError` with no status, or one of 500 or more, if the server is not up yet."""

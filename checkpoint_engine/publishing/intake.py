@@ -59,8 +59,16 @@ def open_for(
         require_callable(target)
         asked.fleet.require_none()
     asked.fleet.require_valid()
+    check_thread(target, options.all_remote)
     renamed = asked.registering.get("rename") is not None
     return open_source(source, for_engines, renamed, asked.adapter, world_size), options
+
+
+def check_thread(target: Target, background: bool) -> None:
+    """Call it on the user's thread."""
+    for engine in target if isinstance(target, Sequence) else [target]:
+        if isinstance(engine, Engine):
+            engine.check_thread(background)
 
 
 def take(

@@ -17,7 +17,7 @@ from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.engines.rollout import Rollouts
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.models.source import Source
-from checkpoint_engine.publishing.intake import PublishOptions, Taken, Target, open_for, take
+from checkpoint_engine.publishing.intake import PublishOptions, Taken, Target, check_thread, open_for, take
 from checkpoint_engine.publishing.stopwatch import Stopwatch
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
 from checkpoint_engine.registry.gather import Gathering
@@ -50,6 +50,7 @@ class Publisher:
         with self._cluster.call("update", options.timeout) as call:
             gathered, options = self._registry.find(name), options.checked(self._cluster.world_size)
             options.selected(gathered.manifest.layout.catalogue)  # A wrong name need pause no engine.
+            check_thread(target, background=False)
             fleet = self._rollouts.meet(call, target, options, asked)
             call.barrier()
         watch.lap("ready")

@@ -14,7 +14,7 @@ import zmq
 
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice, Loader
-from checkpoint_engine.engines.vllm.client import EXTENSION
+from checkpoint_engine.engines.vllm.client import DISPATCHER, EXTENSION
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.receiving import receive
 from checkpoint_engine.worker import update_weights_from_ipc
@@ -124,6 +124,7 @@ class StandIn:
 
 class Vllm(StandIn):
     extension = EXTENSION
+    has_plugin = False
     backend = None
     asleep = frozenset()
 
@@ -160,6 +161,11 @@ class Vllm(StandIn):
             self._serve_again()
 
     def route_collective_rpc(self, query, body):
+        if body["method"] == "__dir__":
+            return {"results": [["worker", *[DISPATCHER] * self.has_plugin]] * len(self.weights)}
+        if self.has_plugin and not self.extension:
+            assert body["method"] == DISPATCHER
+            body = {"method": body["args"][0], "args": body["args"][1:]}
         if body["method"] == "checkpoint_engine_device_id":
             return {"results": [None] * len(self.weights)}
         assert body["method"] == "update_weights_from_ipc"

@@ -62,6 +62,13 @@ def test_the_native_backend_is_used_where_there_is_no_extension(ps, vllm):
     assert "collective_rpc" not in server.routes
 
 
+def test_the_plug_in_makes_an_extension_needless(ps, vllm):
+    server = vllm()
+    server.extension, server.has_plugin = "", True
+    ps.publish("a", A, VllmEngine(server.url))
+    assert server.served == [[fingerprints(A)]]
+
+
 def test_headers_and_a_unix_socket(ps, vllm, tmp_path):
     uds = str(tmp_path / "s")
     server = vllm(uds=uds, token="sesame")

@@ -1,4 +1,4 @@
-"""SmolLM2-135M at TP=1."""
+"""SmolLM2-135M at TP=1, with this package's plug-in turned off."""
 
 import re
 import subprocess
@@ -19,7 +19,7 @@ LONG = list(range(100, 240))  # More than a block, so that the prefix cache keep
 @pytest.fixture(scope="module")
 def smol(serve):
     folder = models.smollm()
-    reference, server = serve(folder, (), (*DUMMY, *WITH_EXTENSION))
+    reference, server = serve(folder, (), (*DUMMY, *WITH_EXTENSION), VLLM_PLUGINS="kernels,always_cpu")
     short, long = reference.answer(), reference.answer(LONG, 1)
     assert server.answer() != short
     return SimpleNamespace(

@@ -15,24 +15,37 @@ Pause = Literal["wait", "keep", "abort"]
 
 BACKEND = "checkpoint_engine"
 EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
+DISPATCHER = "checkpoint_engine_call"
+"""The method through which the plug-in lets a worker be called that has no extension."""
 IN_MEMORY = "checkpoint-engine:memory"
 """The path under which an adapter that has no files is registered."""
 
 
+def checked_pause(pause: Pause) -> Pause:
+    if pause not in get_args(Pause):
+        raise UsageError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
+    return pause
+
+
 class VllmEngine(Engine):
-    """A vLLM server, as a target of `publish` and `update`. It needs the worker extension or the native backend.
+    """A vLLM, as a target of `publish` and `update`. This package must be installed beside it.
 
     Args:
-        url: The server's root.
+        url: A server's root. Or an `LLM`, an `AsyncLLM`, or a Ray actor that has the methods of either.
         pause: Requests in flight finish on the old weights ("wait"), go on with the new ("keep"), or end ("abort").
         wake: The server may be asleep. Its weights are woken before the update, and the rest after.
         headers: Sent with every request, such as `Authorization`.
         uds: A Unix socket to send requests through.
     """
 
+    def __new__(cls, url: object = None, *args: object, **options: object) -> "VllmEngine":
+        from checkpoint_engine.engines.vllm.in_process import InProcessEngine
+
+        return super().__new__(InProcessEngine if cls is VllmEngine and hasattr(url, "collective_rpc") else cls)
+
     def __init__(
         self,
-        url: str,
+        url: Any,
         *,
         pause: Pause = "wait",
         wake: bool = False,
@@ -40,11 +53,10 @@ class VllmEngine(Engine):
         uds: str | None = None,
     ) -> None:
         super().__init__(url, headers=headers, uds=uds)
-        if pause not in get_args(Pause):
-            raise UsageError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
-        self._pause = pause
+        self._pause = checked_pause(pause)
         self._wake = wake
         self._native = False  # These are as of the last `status`.
+        self._dispatched = False
         self._has_draft = False
         self._version_in_workers = False
         self._routes = Routes("")
@@ -61,8 +73,12 @@ class VllmEngine(Engine):
         parallel = config["parallel_config"]
         extension = parallel.get("worker_extension_cls")
         self._native = extension != EXTENSION and (config.get("weight_transfer_config") or {}).get("backend") == BACKEND
-        if not (extension or self._native):
-            raise UsageError(f"its workers cannot take updates: start vLLM with --worker-extension-cls {EXTENSION}")
+        self._dispatched = extension != EXTENSION and not self._native and self._has_plugin(timeout_s)
+        if not (extension or self._native or self._dispatched):
+            raise UsageError(
+                f"its workers cannot take updates: install this package beside vLLM, and name {BACKEND} in "
+                f"VLLM_PLUGINS if that is set; or start vLLM with --worker-extension-cls {EXTENSION}"
+            )
         self._routes = Routes(self._send("GET /version", timeout_s, optional=True).get("version", ""))
         self._routes.require(self._pause, self._native)
         speculates = self._native and bool(config.get("speculative_config"))
@@ -86,6 +102,11 @@ class VllmEngine(Engine):
             can_be_remote=True,
             quantised=bool((config.get("model_config") or {}).get("quantization")),
         )
+
+    def _has_plugin(self, timeout_s: float) -> bool:
+        """Every worker has `__dir__`, so asking harms none."""
+        answer = self._send("POST /collective_rpc", timeout_s, {"method": "__dir__"})
+        return any(DISPATCHER in (names or ()) for names in api.rpc_results(answer))
 
     def _device_ids(self, timeout_s: float) -> list[str | None]:
         try:
@@ -176,4 +197,6 @@ class VllmEngine(Engine):
             self._send("POST /resume", timeout_s)
 
     def _rpc(self, method: str, timeout_s: float | None, *args: object) -> list[Any]:
+        if self._dispatched:
+            method, args = DISPATCHER, (method, *args)
         return api.rpc_results(self._send("POST /collective_rpc", timeout_s, {"method": method, "args": args}))

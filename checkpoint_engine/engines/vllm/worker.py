@@ -10,19 +10,31 @@ import torch
 from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
+from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.receiver import Loader
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.devices.cuda import gpu_id
-from checkpoint_engine.engines.engine import REMOTE
+from checkpoint_engine.engines.engine import INITIAL, REMOTE
 from checkpoint_engine.engines.vllm.adapters import Adapters
-from checkpoint_engine.engines.vllm.client import BACKEND
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.errors import UsageError, name_some
 from checkpoint_engine.receiving import receive
 
 logger = logging.getLogger(__name__)
+
+
+class Description(wire.Message):
+    """What a worker tells a client that has no HTTP routes to ask."""
+
+    release: str
+    device_id: str | None
+    version: str
+    asleep: bool
+    quantised: bool
+    multimodal: bool
+    steps_on_demand: bool  # Its scheduler runs in its client's process, and only within the client's calls.
 
 
 class VllmColocateWorkerExtension:
@@ -53,20 +65,29 @@ class VllmColocateWorkerExtension:
         """None on the CPU, where workers pair by position."""
         return _device_id(lifecycle.device_of(self))
 
+    def checkpoint_engine_describe(self: Any) -> dict[str, Any]:
+        """The fields of a `Description`."""
+        import vllm
+
+        model = self.vllm_config.model_config
+        return Description(
+            release=vllm.__version__,
+            device_id=_device_id(lifecycle.device_of(self)),
+            version=VllmColocateWorkerExtension.checkpoint_engine_version(self),
+            asleep=lifecycle.Sleep.of(self).asleep,
+            quantised=bool(model.quantization),
+            multimodal=model.is_multimodal_model,
+            steps_on_demand=not vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING,
+        ).model_dump()
+
     def checkpoint_engine_undo_adapter(self: Any) -> None:
         """Go back to the adapter that the last update replaced."""
         Adapters.of(self).undo()
 
     def checkpoint_engine_version(self: Any, new: str | None = None) -> str:
         """Get or set the weight version, for releases that keep none."""
-        self._checkpoint_engine_version = new or vars(self).get("_checkpoint_engine_version", "default")
+        self._checkpoint_engine_version = new or vars(self).get("_checkpoint_engine_version", INITIAL)
         return str(self._checkpoint_engine_version)
-
-
-def register_backend() -> None:
-    """The `vllm.general_plugins` entry point, which runs in every process of vLLM."""
-    if factory := lifecycle.optional("distributed.weight_transfer", "WeightTransferEngineFactory"):
-        factory.register_engine(BACKEND, "checkpoint_engine.engines.vllm.backend", "Backend")
 
 
 def take_update(
@@ -113,6 +134,8 @@ def _choose(handles: dict[str, str], parallel: Any, rank: int, device: torch.dev
         if device_id not in handles:
             raise UsageError(f"this worker is on {device_id}, but the addresses are for {name_some(list(handles))}")
         return handles[device_id]
+    if len(handles) == 1 and parallel.distributed_executor_backend == "external_launcher":
+        return next(iter(handles.values()))  # Each of its workers has an `LLM` to itself.
     if not handles or len(handles) % parallel.world_size:
         raise UsageError(f"each replica has {parallel.world_size} workers, but there are {len(handles)} addresses")
     replica: int = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)

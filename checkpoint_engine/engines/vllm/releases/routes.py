@@ -21,13 +21,14 @@ class Routes:
     def can_pause(self) -> bool:
         return self._numbers >= (0, 12)
 
-    def require(self, pause: str, native: bool) -> None:
+    def require(self, pause: str, native: bool = False, in_process: bool = False) -> None:
         """Raises unless this release can take an update in this way."""
         needs = [
             (True, _OLDEST, "an update needs"),
             (pause == "abort", (0, 12), "pause='abort' needs"),
             (pause == "keep" and self.can_pause, (0, 16), "pause='keep' needs"),
             (native, (0, 26), "use the worker extension, since the native backend needs"),
+            (in_process, (0, 23), "an engine with no URL needs"),
         ]
         for asked, first, text in needs:
             if asked and self._numbers < first:

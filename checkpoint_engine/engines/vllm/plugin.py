@@ -1,0 +1,33 @@
+"""The `vllm.general_plugins` entry point, which runs in every process of vLLM.
+
+It registers the native backend, and lets any worker be called as if it had been started with the extension.
+"""
+
+from typing import Any
+
+from checkpoint_engine.engines.vllm.client import BACKEND, DISPATCHER
+from checkpoint_engine.engines.vllm.releases import lifecycle
+from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
+
+
+def install() -> None:
+    if factory := lifecycle.optional("distributed.weight_transfer", "WeightTransferEngineFactory"):
+        factory.register_engine(BACKEND, "checkpoint_engine.engines.vllm.backend", "Backend")
+    wrapper = lifecycle.optional("v1.worker.worker_base", "WorkerWrapperBase")
+    if wrapper is None or hasattr(wrapper, DISPATCHER):
+        return
+    init_device = wrapper.init_device
+
+    def watch_and_init_device(self: Any) -> Any:
+        lifecycle.Sleep.of(self.worker)
+        return init_device(self)
+
+    wrapper.init_device = watch_and_init_device
+    setattr(wrapper, DISPATCHER, _dispatch)
+
+
+def _dispatch(wrapper: Any, method: str, *args: object) -> object:
+    """Call one of the extension's methods on the worker. A subclass that the worker was started with comes first."""
+    worker = wrapper.worker
+    owner = type(worker) if isinstance(worker, VllmColocateWorkerExtension) else VllmColocateWorkerExtension
+    return getattr(owner, method)(worker, *args)

@@ -1,0 +1,93 @@
+"""Ray's actors as engines, the example, and verl. The cluster has a network namespace with no way out."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from checkpoint_engine import ParameterServer, VllmEngine, errors
+from tests.replication.hosts import Host
+from tests.support.actors import Actors
+from tests.vllm import models, tiny
+from tests.vllm.objects import LONG, OPTIONS, alike, answer, with_descendants
+from tests.vllm.scene import A, B
+from tests.vllm.servers import ENV
+
+QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "WANDB_MODE": "disabled"}
+
+
+def start_cluster(state, folder):
+    import ray
+
+    # Whatever its options, the dashboard's process would call the addresses of clouds' metadata.
+    with patch("ray._private.node.Node.start_api_server"):
+        options = {"include_dashboard": False, "object_store_memory": 1 << 27, "_node_ip_address": "127.0.0.1"}
+        os.environ["RAY_ADDRESS"] = ray.init("local", num_cpus=8, _temp_dir=folder, **options)["address"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """An actor of the tests that is connected to it."""
+    with closing(Actors()) as actors, tempfile.TemporaryDirectory() as folder:
+        driver = Host(actors, "127.0.0.1").start(ENV | QUIET)
+        with with_descendants(driver):
+            driver.run(start_cluster, folder)
+            yield driver
+
+
+def run_script(cluster, *arguments, **env):
+    enter = ["nsenter", f"--net=/proc/{cluster.pid}/ns/net", sys.executable]
+    env = cluster.run(lambda state: dict(os.environ)) | env
+    ended = subprocess.run([*enter, *arguments], env=env, capture_output=True, text=True, timeout=400)
+    assert ended.returncode == 0, ended.stdout[-3000:] + ended.stderr[-8000:]
+    return ended.stdout
+
+
+def test_an_actor_of_llm_generates_while_it_is_updated(cluster, tmp_path):
+    def life(state, folder):
+        import ray
+        from vllm import LLM
+
+        class Rollout(LLM):
+            def answer(self):
+                return answer(self, LONG)
+
+        actor = ray.remote(Rollout).remote(str(folder), **OPTIONS, dtype="float32")
+        a, engine, answers = ray.get(actor.answer.remote()), VllmEngine(actor), []
+        with ParameterServer(timeout=60) as ps:
+            ps.publish("b", models.weights(folder, B), engine)
+            b = ray.get(actor.answer.remote())
+            for step, seed in enumerate([A, B, A]):
+                future = ps.publish_async(str(step), models.weights(folder, seed), engine)
+                while not future.done():
+                    answers.append(ray.get(actor.answer.remote()))
+                future.result()
+            assert (alike(a, b), alike(ray.get(actor.answer.remote()), a)) == (False, True)
+            assert all(alike(found, a) or alike(found, b) for found in answers)  # Never from a stale cache.
+            ray.kill(actor)
+            with pytest.raises(errors.PeerTimeoutError, match="it has died"):
+                ps.publish("dead", models.weights(folder, B), engine, skip_after=0)
+
+    cluster.run(life, models.dense(tmp_path))
+
+
+def test_the_example_replaces_a_killed_engine(cluster, tmp_path):
+    tiny.build("llama", torch.float32).save_pretrained(tmp_path)
+    options = ["--trainers=2", "--engine-options", json.dumps(OPTIONS | {"dtype": "float32"})]
+    output = run_script(cluster, "examples/ray_actors.py", tmp_path, *options)
+    rows = [line.replace("engines'", "").split()[4:] for line in output.splitlines() if line.startswith("step ")]
+    losses = [list(map(float, row)) for row in rows]
+    assert [len(row) - 1 for row in losses] == [2, 2, 1, 2]
+    assert all(served == pytest.approx([trained] * len(served), abs=2e-4) for trained, *served in losses)
+    assert len({row[0] for row in losses}) == 4
+
+
+def test_verl_syncs_through_the_backend(cluster, tmp_path):
+    script = ["-m", "tests.vllm.verl_script", models.dense(tmp_path)]
+    assert "all syncs arrived" in run_script(cluster, *script, VLLM_ENABLE_V1_MULTIPROCESSING="0")
