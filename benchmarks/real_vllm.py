@@ -11,41 +11,17 @@ from contextlib import ExitStack, closing
 from itertools import chain, product
 from pathlib import Path
 
-from safetensors.torch import save_file
-
 from checkpoint_engine import ParameterServer, VllmEngine
 from checkpoint_engine.cli.bench import planning, table
-from checkpoint_engine.cli.bench.measuring import Row, best_of
+from checkpoint_engine.cli.bench.measuring import Row
 from checkpoint_engine.cli.bench.workloads import filled, qwen
 from checkpoint_engine.engines.engine import Status
 from checkpoint_engine.layout.wants import Want
-from tests.vllm import large, models, tiny
+from tests.vllm import large, tiny
 from tests.vllm.in_process import Worker
 from tests.vllm.servers import DUMMY, WITH_EXTENSION, Server
 
 _GPUS, _ENGINE, _LINK_GB_S = 256, 16, 50
-
-
-def against_reloading(folder: Path) -> Iterator[Row]:
-    """Both ways pause, load, reset the cache and resume, so each request is answered by one version."""
-    model = models.smollm()
-    tensors = models.weights(model, seed=1)
-    with (
-        closing(Server(folder, model, *WITH_EXTENSION)) as server,
-        ParameterServer() as ps,
-        tempfile.TemporaryDirectory(dir="/dev/shm") as shared,
-    ):
-        engine, steps = VllmEngine(server.wait().url), iter(range(100))
-
-        def save_and_reload() -> None:
-            save_file(tensors, Path(shared, "model.safetensors"))
-            server.post("/pause?mode=wait")
-            server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": shared})
-            server.post("/reset_prefix_cache")
-            server.post("/resume")
-
-        ours, theirs = best_of(8, lambda: ps.publish(f"step {next(steps)}", tensors, engine), save_and_reload)
-    yield Row("SmolLM2-135M: steady publish", ours, "/dev/shm and reload_weights", theirs, 2, higher_is_better=True)
 
 
 class _Timed(VllmEngine):
@@ -138,7 +114,7 @@ def kimi(folder: Path) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    parts, rows = {part.__name__: part for part in (against_reloading, rolling, shares, kimi)}, []
+    parts, rows = {part.__name__: part for part in (rolling, shares, kimi)}, []
     for chosen in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             rows += parts[chosen](Path(scratch))

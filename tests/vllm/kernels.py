@@ -4,6 +4,7 @@ It leaves weight loading alone. Like the real kernels, the linear and expert one
 weights, so a reload that does not repack gives wrong answers here too.
 """
 
+import os
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
@@ -12,6 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.vllm import runner_kernels
+
+REPACK = os.environ.get("KERNELS_REPACK") != "0"  # Without, unquantised weights are used as they lie, as on a GPU.
 
 
 def map_slots(num_tokens, max_num_tokens, starts, positions, tables, stride, slots, KV_CACHE_BLOCK_SIZE, *args, **_):
@@ -39,12 +42,17 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         output[rows] = F.scaled_dot_product_attention(*heads, visible, scale=scale, enable_gqa=True).transpose(0, 1)
 
 
+def _packed(weight, dim):
+    """It undoes itself."""
+    return weight.flip(dim) if REPACK else weight
+
+
 def experts(output, hidden, up, down, up_bias, down_bias, weights, chosen, *args):
     output.zero_()
     for expert in chosen.unique().tolist():
         token, choice = torch.nonzero(chosen == expert, as_tuple=True)
-        gate, value = F.linear(hidden[token], up[expert].flip(0)).chunk(2, -1)
-        result = F.linear(F.silu(gate) * value, down[expert].flip(0))
+        gate, value = F.linear(hidden[token], _packed(up[expert], 0)).chunk(2, -1)
+        result = F.linear(F.silu(gate) * value, _packed(down[expert], 0))
         output[token] += (result * weights[token, choice, None]).to(output.dtype)
 
 
@@ -61,7 +69,7 @@ def fp8_linear(x, packed, scales, block, bias, dtype, *args):
 
 
 def fp8_experts(output, hidden, up, down, weights, chosen, method, up_scales, down_scales, *args):
-    up, down = (_dequantised(*pair).to(hidden.dtype).flip(1) for pair in ((up, up_scales), (down, down_scales)))
+    up, down = (_packed(_dequantised(*pair).to(hidden.dtype), 1) for pair in ((up, up_scales), (down, down_scales)))
     experts(output, hidden.clone(), up, down, None, None, weights, chosen)
 
 
@@ -114,11 +122,11 @@ def install():
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = store
     ops.cpu_attention_with_kv_cache = attend
-    ops._supports_onednn = True
+    ops._supports_onednn = REPACK
     ops.is_onednn_acl_supported = lambda: False
     ops.create_onednn_mm = lambda weight, cache_size: weight.t().clone()
     ops.onednn_mm = lambda packed, x, bias: F.linear(x, packed, bias)
-    ops.cpu_prepack_moe_weight = lambda weight, isa: weight.flip(1)
+    ops.cpu_prepack_moe_weight = lambda weight, isa: _packed(weight, 1)
     ops.cpu_fused_moe = experts
     if release() < 16:  # As on a GPU, a layer keeps its weight. Without layerwise reload it could get no other.
         utils = import_module("vllm.model_executor.layers.utils")

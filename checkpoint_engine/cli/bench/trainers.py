@@ -29,14 +29,14 @@ _RANK = 16
 def rows(options: Options) -> Iterator[Row]:
     for adapted in (False, True):
         yield from run_ranks(2, _measure, options, adapted)[0]
-    yield _fp8_bytes(_build(options.scale, adapted=False))
+    yield _fp8_bytes(meta_model(options.scale, dense=False))
 
 
-def _build(scale: float, adapted: bool) -> Any:
+def meta_model(scale: float, dense: bool) -> Any:
     """On the meta device: Qwen2.5-0.5B, or a mixture of experts of about its size."""
     hidden = max(64, round(896 * min(scale, 1) / 64) * 64)
     shared = {"hidden_size": hidden, "num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 64}
-    if adapted:
+    if dense:
         kind, layers, own = "qwen2", 24, {"intermediate_size": 4864, "tie_word_embeddings": True}
     else:
         kind, layers, own = "qwen3_moe", 7, {"num_experts": 32, "moe_intermediate_size": 768, "vocab_size": 32_000}
@@ -76,7 +76,7 @@ def _gathered(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 def _measure(options: Options, adapted: bool) -> list[Row]:
     torch.set_num_threads(1)
-    model, steps = _build(options.scale, adapted), count()
+    model, steps = meta_model(options.scale, dense=adapted), count()
     shapes = {name: tuple(tensor.shape) for name, tensor in model_tensors(model) if isinstance(tensor, Tensor)}
     with Child(Worker, shapes) as worker, ParameterServer(device="cpu") as ps:
         ps.init_process_group()
