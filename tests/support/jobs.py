@@ -1,20 +1,31 @@
 """Ranks and workers in processes of their own, and the same in one process."""
 
-import random
 import socket
 from contextlib import suppress
+from functools import cache
 from itertools import cycle
 
 from checkpoint_engine import ParameterServer, update_weights_from_ipc
 from tests.support.tensors import fingerprints
 
-_ports = cycle(random.SystemRandom().sample(range(20_000, 32_000, 2), 6000))
+_BLOCK = 2000
+
+
+@cache
+def _ports():
+    """A block of ports that no other run of the tests has, and the socket whose name says so."""
+    claim = socket.socket(socket.AF_UNIX)
+    for first in range(10_000, 32_000, _BLOCK):
+        with suppress(OSError):
+            claim.bind(f"\0checkpoint-engine-test-ports-{first}")
+            return cycle(range(first, first + _BLOCK, 2)), claim
+    raise AssertionError("too many runs of the tests at once")
 
 
 def free_port(count=1):
-    """The first of one or two free ports in a row, never the same twice, and below those that the kernel hands out."""
+    """The first of one or two free ports in a row, not used lately, and below those that the kernel hands out."""
     while True:
-        first = next(_ports)
+        first = next(_ports()[0])
         with suppress(OSError):
             for port in range(first, first + count):
                 with socket.socket() as probe:  # Without SO_REUSEADDR, so that a lingering connection counts.

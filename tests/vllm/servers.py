@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import httpx
 import psutil
 
 from checkpoint_engine.engines.vllm.client import BACKEND, EXTENSION
+from tests.support.jobs import free_port
 
 WITH_EXTENSION = ("--worker-extension-cls", EXTENSION)
 WITH_INSPECTOR = ("--worker-extension-cls", "tests.vllm.inspector.Extension")
@@ -45,26 +45,11 @@ _FLAGS = (
 )
 
 
-_ports = iter(range(20_000 + os.getpid() % 100 * 100, 32_000, 2))
-
-
-def quiet_port():
-    """It and the next are free, and below those that the kernel might hand to others while a server starts."""
-    for port in _ports:
-        with (
-            suppress(OSError),
-            socket.create_server(("127.0.0.1", port)),
-            socket.create_server(("127.0.0.1", port + 1)),
-        ):
-            return port
-    raise AssertionError("no free port")
-
-
 class Server:
     """Starting does not wait. `folder` is for its log."""
 
     def __init__(self, folder, model, *flags, port=None, **env):
-        port, self._log = port or quiet_port(), folder / "log"
+        port, self._log = port or free_port(2), folder / "log"
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.http.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.

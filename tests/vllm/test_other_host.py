@@ -8,10 +8,10 @@ import pytest
 
 from checkpoint_engine import VllmEngine, errors
 from tests.replication.hosts import two_hosts
-from tests.support.jobs import Job
+from tests.support.jobs import Job, free_port
 from tests.vllm import models
 from tests.vllm.scene import A, B
-from tests.vllm.servers import DUMMY, WITH_EXTENSION, Server, quiet_port
+from tests.vllm.servers import DUMMY, WITH_EXTENSION, Server
 
 FLAGS = ("--host", "0.0.0.0", "--dtype", "float32", *WITH_EXTENSION)  # Its namespace has no way out.
 
@@ -34,7 +34,7 @@ def hosts(actors):
 
 
 def test_updates_cross_once_and_a_killed_engine_is_taken_back(hosts, tmp_path):
-    (near, far), model, ports = hosts, models.dense(tmp_path), [quiet_port(), quiet_port()]
+    (near, far), model, ports = hosts, models.dense(tmp_path), [free_port(2), free_port(2)]
     far.keeper.run(start, tmp_path / "sound", model, ports[0], "-tp", "2")
     pid = far.keeper.run(start, tmp_path / "doomed", model, ports[1])
     trainer = Job(near, 1, env={"PS_SERVE_ADDRESS": near.address}, workers=[None]).ranks[0]

@@ -7,9 +7,10 @@ import pytest
 
 from checkpoint_engine import VllmEngine, request_inference_to_update
 from tests.support.actors import Actors
+from tests.support.jobs import free_port
 from tests.vllm import models
 from tests.vllm.scene import MIDWAY, A, B, Ranks
-from tests.vllm.servers import WITH_BACKEND, WITH_EXTENSION, WITH_INSPECTOR, quiet_port
+from tests.vllm.servers import WITH_BACKEND, WITH_EXTENSION, WITH_INSPECTOR
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +18,7 @@ def scene(serve, tmp_path_factory):
     folder = models.with_draft(tmp_path_factory.mktemp("model"))
     replicated, speculating = serve(
         folder,
-        ("-dp", "2", "--api-server-count", "1", "--data-parallel-rpc-port", str(quiet_port()), *WITH_EXTENSION),
+        ("-dp", "2", "--api-server-count", "1", "--data-parallel-rpc-port", str(free_port(2)), *WITH_EXTENSION),
         (
             *("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}', "--dtype", "float32"),
             *(*WITH_INSPECTOR, *WITH_BACKEND),

@@ -11,8 +11,9 @@ import tokenizers
 import torch
 import transformers
 
+from tests.support.jobs import free_port
 from tests.vllm import tiny
-from tests.vllm.servers import ENV, quiet_port
+from tests.vllm.servers import ENV
 
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 
@@ -40,7 +41,7 @@ def server(serve, model):
 
 
 def train(model, folder, ranks, *cases):
-    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={quiet_port()}"]
+    launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port(2)}"]
     command = [sys.executable, *launch * (ranks > 1), "-m", "tests.vllm.trl_script", model, folder, json.dumps(cases)]
     env = {**os.environ, **ENV, "HF_HUB_DISABLE_TELEMETRY": "1", "MASTER_ADDR": "127.0.0.1"}
     ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=800)

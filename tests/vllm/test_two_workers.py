@@ -16,10 +16,10 @@ import pytest
 from checkpoint_engine import VllmEngine, request_inference_to_update
 from checkpoint_engine.errors import RemoteError, WorkerError
 from tests.support.actors import Actors, wait_until
-from tests.support.jobs import Job
+from tests.support.jobs import Job, free_port
 from tests.vllm import models, tiny
 from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short
-from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION, quiet_port
+from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -268,7 +268,7 @@ def test_sidecars_still_serve_an_engine(dense):
 
 def test_the_colocated_example(dense, tmp_path):
     dense.ranks.publish(B, dense.server)
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(quiet_port())]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-port", str(free_port(2))]
     arguments = [dense.folder, "--url", dense.server.url, "--steps", "2", "--save", tmp_path]
     subprocess.run([sys.executable, *launch, EXAMPLES / "colocated.py", *arguments], check=True, timeout=400)
     trained = dense.server.answer()
