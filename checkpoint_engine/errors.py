@@ -101,6 +101,10 @@ class PeerTimeoutError(RemoteError):
     """A rank, a worker or a `req_func` made no progress within the timeout."""
 
 
+class NoAnswerError(RemoteError):
+    """An engine or a service cannot be reached, has died, or did not answer in time."""
+
+
 class Fault(Exception):
     """Carries a failure that is already attributed, up to where ranks agree on it. Users never see it."""
 
@@ -109,13 +113,8 @@ class Fault(Exception):
         self.failure = failure
 
 
-def explain(
-    headline: str,
-    failures: tuple[Failure, ...],
-    workers: Mapping[int, WorkerState],
-    error_type: type[CheckpointEngineError] | None = None,
-) -> CheckpointEngineError:
-    """Build the error for a failed call. Its type follows from the first failure unless one is given."""
+def explain(headline: str, failures: tuple[Failure, ...], workers: Mapping[int, WorkerState]) -> CheckpointEngineError:
+    """Build the error for a failed call. Its type follows from the first failure."""
     first = failures[0]
     distinct = list({failure.cause: failure for failure in reversed(failures)}.values())[::-1]
     lines = [f"{headline}: " + "; ".join(map(str, distinct[:8]))]
@@ -128,7 +127,7 @@ def explain(
         lines.append("Workers: " + "; ".join(f"{s}: {name_ranks(r)}" for s, r in by_state.items()) + ".")
     if first.traceback:
         lines.append(f"On rank {first.rank}:\n{first.traceback.rstrip()}")
-    error = (error_type or _type_for(first))("\n".join(lines))
+    error = _type_for(first)("\n".join(lines))
     error.failures, error.workers = failures, dict(workers)
     return error
 

@@ -5,15 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from checkpoint_engine.errors import RemoteError, UsageError
+from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError
 
 _SECRET = re.compile(r"(?<=secret=)[0-9a-f]+|(?<=://)[^/\s]+(?=@)")
 
 
 class HttpError(RemoteError):
-    """A request got no answer, or one that is no success."""
+    """A request got an answer that is no success."""
 
-    status: int | None = None  # None if nothing answered.
+    status: int
 
 
 def request(
@@ -41,7 +41,7 @@ def request(
     except (httpx.LocalProtocolError, UnicodeError):  # Their texts quote the header.
         raise UsageError(f"{shown} cannot be sent: the host's name or a header is malformed") from None
     except httpx.HTTPError as error:
-        raise HttpError(redact(f"{shown} failed: {error!r}")) from error
+        raise NoAnswerError(redact(f"{shown} failed: {error!r}")) from error
     if not response.is_success:
         refusal = HttpError(redact(f"{shown} answered {response.status_code}: {response.text[:2000]}"))
         refusal.status = response.status_code

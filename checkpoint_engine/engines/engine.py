@@ -60,7 +60,7 @@ class Engine(ABC):
 
     @abstractmethod
     def status(self, timeout_s: float) -> Status:
-        """Raises an `HttpError` with no status, or one of 500 or more, if the server is not up yet."""
+        """Raises a `NoAnswerError`, or an `HttpError` of 500 or more, if the server is not up yet."""
 
     def check_adapter(self, name: str, timeout_s: float) -> None:
         """Raises unless it can serve a LoRA adapter under this name."""

@@ -11,7 +11,7 @@ from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.engines.engine import Engine, Status
-from checkpoint_engine.errors import RemoteError, UsageError
+from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError
 
 Action = Callable[[str, Engine], Status | None]
 Troubles = dict[str, str]
@@ -42,10 +42,10 @@ class Speakers:
         wait(call, lambda: all(future.done() for future in futures.values()), call.timeout_s)
         statuses, troubles, absent = {}, {}, []
         for label, future in futures.items():
-            error = future.exception() if future.done() else HttpError(timed_out("no answer", call.timeout_s))
+            error = future.exception() if future.done() else NoAnswerError(timed_out("no answer", call.timeout_s))
             if error is not None:
                 troubles[label] = str(error) if isinstance(error, RemoteError | UsageError) else repr(error)
-                if isinstance(error, HttpError) and (error.status or 500) >= 500:
+                if isinstance(error, NoAnswerError) or (isinstance(error, HttpError) and error.status >= 500):
                     absent.append(label)
             elif status := future.result():
                 statuses[label] = status

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
-from checkpoint_engine.base.http import HttpError
 from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
@@ -21,7 +20,7 @@ from checkpoint_engine.delivery.messages import Abort, Contents, Failed, FromRem
 from checkpoint_engine.delivery.rank.listener import refuse
 from checkpoint_engine.delivery.rank.req_func import Callers, Paths
 from checkpoint_engine.delivery.rank.resources import Resources
-from checkpoint_engine.errors import Failure, FailureKind, Fault, ProtocolError
+from checkpoint_engine.errors import Failure, FailureKind, Fault, NoAnswerError, ProtocolError
 
 Reply = TypeVar("Reply", bound=wire.Message)
 
@@ -185,7 +184,7 @@ class RemoteWorkers:
             assert group.request is not None
             if error := group.request.exception():
                 self._check_alive(group)  # If a worker has died, this error is only the echo.
-                gone = isinstance(error, HttpError) and error.status is None
+                gone = isinstance(error, NoAnswerError)
                 caught = Failure.caught(
                     error, self._call.rank, "req_func", self._call.step, "died" if gone else "error"
                 )

@@ -52,8 +52,6 @@ class SglangEngine(Engine):
                 raise UsageError(f"it answers 401 without its --admin-api-key: {_SEND_KEY}") from None
             if error.status == 403:
                 raise UsageError(f"it answers 403 to updates: start it with --admin-api-key, and {_SEND_KEY}") from None
-            if error.status is None:
-                raise
 
     def pause(self, status: Status, timeout_s: float) -> None:
         self._send("POST /pause_generation", timeout_s, {"mode": "retract"})

@@ -112,7 +112,7 @@ class VllmEngine(Engine):
         try:
             return self._rpc("checkpoint_engine_device_id", timeout_s)
         except api.HttpError as error:
-            if (error.status or 0) < 500:
+            if error.status < 500:
                 raise
             # Not an `HttpError`, which would be tried again: each such call puts the workers' replies out of step.
             raise UsageError(

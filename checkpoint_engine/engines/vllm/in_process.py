@@ -11,7 +11,7 @@ from checkpoint_engine.engines.vllm.callers import Step, caller_for
 from checkpoint_engine.engines.vllm.client import BACKEND, DISPATCHER, Pause, VllmEngine, checked_pause
 from checkpoint_engine.engines.vllm.releases.routes import Routes
 from checkpoint_engine.engines.vllm.worker import Description
-from checkpoint_engine.errors import RemoteError, UsageError, name_some
+from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError, name_some
 
 _STATES = ["is_paused", "is_sleeping"]
 _VERSION_SETTERS = {"update_weight_version": "new_version", "set_weight_version": "weight_version"}
@@ -155,8 +155,8 @@ def _absence_told() -> Iterator[None]:
     try:
         yield
     except concurrent.futures.TimeoutError as error:
-        raise api.HttpError("it did not answer in time") from error
+        raise NoAnswerError("it did not answer in time") from error
     except Exception as error:
         if _DEATHS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
             raise
-        raise api.HttpError(api.redact(f"it has died: {error}")) from error
+        raise NoAnswerError(api.redact(f"it has died: {error}")) from error
