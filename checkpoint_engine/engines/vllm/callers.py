@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from checkpoint_engine.engines.vllm.client import replicas_served
 from checkpoint_engine.errors import UsageError
 
 Step = tuple[str, dict[str, Any]]
@@ -78,7 +79,11 @@ class _AsyncLlm(Caller):
         async def run() -> list[Any]:
             return [await getattr(self.target, name)(**arguments) for name, arguments in steps]
 
-        return asyncio.run_coroutine_threadsafe(run(), self._loop).result(timeout_s)
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        try:
+            return future.result(timeout_s)
+        finally:
+            future.cancel()  # Or a step that is left could pause the engine after it has been resumed.
 
 
 class _Actor(Caller):
@@ -115,12 +120,13 @@ def _method(target: Any, name: str) -> Any:
 
 
 def _examine(target: Any, names: list[str]) -> tuple[list[str], int]:
-    """Only an `AsyncLLM` has replicas. Workers cannot tell, since each replica of a dense model thinks itself alone."""
-    replicas = 1
-    if config := getattr(target, "vllm_config", None):
-        parallel = config.parallel_config
-        shared = parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb
-        replicas = parallel.data_parallel_size_local if shared else parallel.data_parallel_size
+    """Only an `AsyncLLM` has replicas. Workers cannot tell, since each replica of a dense model thinks itself alone.
+
+    An actor may be one, or hold one in an attribute.
+    """
+    engines = [one for one in (target, *vars(target).values()) if hasattr(type(one), "pause_generation")]
+    configs = [config for engine in engines if (config := getattr(engine, "vllm_config", None))]
+    replicas = replicas_served(vars(configs[0].parallel_config)) if configs else 1
     return [name for name in names if _method(target, name)], replicas
 
 

@@ -27,6 +27,12 @@ def checked_pause(pause: Pause) -> Pause:
     return pause
 
 
+def replicas_served(parallel: Mapping[str, Any]) -> int:
+    """From the fields of vLLM's `ParallelConfig`. Behind a load balancer, an engine serves only its host's."""
+    shared = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
+    return int(parallel["data_parallel_size_local" if shared else "data_parallel_size"])
+
+
 class VllmEngine(Engine):
     """A vLLM, as a target of `publish` and `update`. This package must be installed beside it.
 
@@ -83,8 +89,6 @@ class VllmEngine(Engine):
         self._routes.require(self._pause, self._native)
         speculates = self._native and bool(config.get("speculative_config"))
         self._has_draft = speculates and "True" in self._rpc("supports_draft_weight_updates", timeout_s)
-        shared = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
-        replicas = parallel["data_parallel_size_local" if shared else "data_parallel_size"]
         # Of data-parallel replicas, only the first one's answers come back.
         workers = [] if self._native else self._device_ids(timeout_s)
         version = self._send("GET /weight_info", timeout_s, optional=True)
@@ -93,7 +97,7 @@ class VllmEngine(Engine):
             version = {"weight_version": self._rpc("checkpoint_engine_version", timeout_s)[0]}
         states = ("is_paused", "is_sleeping")
         return Status(
-            workers=parallel["world_size"] * replicas,
+            workers=parallel["world_size"] * replicas_served(parallel),
             device_ids=[device_id for device_id in workers if device_id],
             version=version.get("weight_version") or "default",
             paused=any(self._send(f"GET /{state}", timeout_s, optional=True).get(state) for state in states),

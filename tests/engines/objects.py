@@ -1,0 +1,105 @@
+"""Stand-ins for vLLM's `LLM`, its `AsyncLLM`, and a Ray actor around either. Each has one worker, in this process."""
+
+import asyncio
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+from checkpoint_engine.base.threads import Background
+from checkpoint_engine.engines.vllm.client import DISPATCHER
+from tests.support.jobs import load
+
+
+class Llm:
+    def __init__(self, plugin=True, **description):
+        self.plugin, self.paused, self.weights, self.calls = plugin, False, {}, []
+        self.description = {"release": "0.32.0", "device_id": None, "version": "default", "steps_on_demand": True}
+        self.description |= {"asleep": False, "quantised": False, "multimodal": False, **description}
+
+    def collective_rpc(self, method, args=()):
+        return [[DISPATCHER] * self.plugin if method == "__dir__" else getattr(self, args[0])(*args[1:])]
+
+    def checkpoint_engine_describe(self):
+        return self.description
+
+    def checkpoint_engine_version(self, version):
+        self.description["version"] = version
+
+    def update_weights_from_ipc(self, handles):
+        (address,) = handles.values()
+        self.weights |= load(address)
+        return {}
+
+    def reset_prefix_cache(self, **options):
+        self.calls.append("reset")
+        return True
+
+    def sleep(self, level, mode):
+        self.calls.append(f"sleep {level} {mode}")
+        self.paused = True
+
+    def wake_up(self, tags=None):
+        self.paused = False
+
+
+class AsyncLlm:
+    """Waking its weights lasts until `woken` is set."""
+
+    def __init__(self, replicas=1):
+        self.llm, self.woken = Llm(), asyncio.Event()
+        self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=replicas))
+
+    async def collective_rpc(self, **arguments):
+        return await asyncio.to_thread(self.llm.collective_rpc, **arguments)
+
+    async def reset_prefix_cache(self, **options):
+        return self.llm.reset_prefix_cache()
+
+    async def pause_generation(self, mode):
+        self.llm.paused = True
+
+    async def resume_generation(self):
+        self.llm.paused = False
+
+    async def sleep(self, level, mode):
+        raise NotImplementedError
+
+    async def wake_up(self, tags=None):
+        if tags:
+            await self.woken.wait()
+
+
+class Actor:
+    """A handle, whose every call runs on a thread of its own."""
+
+    _actor_id = b"1"
+
+    def __init__(self, instance):
+        self._instance = instance
+
+    def __getattr__(self, name):
+        instance = self._instance
+        method = (lambda work, *args: work(instance, *args)) if name == "__ray_call__" else getattr(instance, name)
+
+        def run(*args, **options):
+            result = method(*args, **options)
+            return asyncio.run(result) if asyncio.iscoroutine(result) else result
+
+        def remote(*args, **options):
+            task = Background("task", partial(run, *args, **options))
+            return SimpleNamespace(future=lambda: task.future)
+
+        return SimpleNamespace(remote=remote)
+
+
+@contextmanager
+def event_loop():
+    """One that runs on a thread. Yields a function that awaits a coroutine there."""
+    loop = asyncio.new_event_loop()
+    thread = Background("loop", loop.run_forever)
+    try:
+        yield lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result(30)
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
