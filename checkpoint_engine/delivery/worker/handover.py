@@ -20,7 +20,8 @@ class Handover:
     def __init__(self, update: Callable[[Callable[[Weights], None]], object]) -> None:
         self._buckets = SimpleQueue[Weights | None]()
         self._asked = threading.Semaphore(0)
-        self._holding = self._closed = False
+        self._taken: Weights | None = None
+        self._closed = False
         self._outcome = Background("handover", lambda: update(self._run)).future
         self._outcome.add_done_callback(lambda _: self._buckets.put(None))
 
@@ -34,13 +35,17 @@ class Handover:
             raise WorkerError("the framework stopped taking weights before the last")
 
     def take(self) -> Weights | None:
-        """The next bucket, or None once the update has succeeded. Raises its error."""
-        if self._holding:
+        """The next bucket, or None once the update has succeeded. Raises its error.
+
+        The list that it gave before is emptied. Its tensors may be kept; on CUDA, read them on the default stream.
+        """
+        if self._taken is not None:
+            self._taken.clear()  # The ring leaves room on a GPU for one bucket beside it, not for two.
             self._asked.release()
-        self._holding = True
-        if (bucket := self._buckets.get()) is None:
+        self._taken = self._buckets.get()
+        if self._taken is None:
             self._outcome.result()
-        return bucket
+        return self._taken
 
     def close(self) -> None:
         """Fails the update, unless it has ended."""
