@@ -22,6 +22,9 @@ from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.worker import update_weights_from_ipc
 
 _NAME = "verl"
+_LISTING = "the names and sizes of the tensors that verl gives to each actor"
+"""The name of a digest that every actor registers, so that the gather fails unless they have the same."""
+_LISTING_BYTES = len(wire.digest())
 
 Pairs = Iterable[tuple[str, Tensor]]
 
@@ -46,6 +49,8 @@ class Backend(CheckpointEngine):
     def prepare(self) -> dict[str, Any]:
         if self._handover is not None:  # verl may have dropped the last sync's generator without closing it.
             self._handover.close()
+        if not self._job:  # The last sync failed, and other ranks may be waiting in it for this one.
+            self._leave()
         host = ray.util.get_node_ip_address().strip("[]")
         return {"id": self._id, "job": self._job, "host": host, "port": free_port()}
 
@@ -71,10 +76,13 @@ class Backend(CheckpointEngine):
     def init_process_group(self, job: str, anew: bool, actors: int, **place: Any) -> None:
         self._job, self._next_job, self._actors = "", job, actors  # Unless this sync succeeds, the next starts anew.
         if anew:
-            if self._ps is not None:
-                self._ps.close()
+            self._leave()
             device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
             self._ps = ParameterServer(**place, device=device, timeout=self._timeout_s)
+
+    def _leave(self) -> None:
+        if self._ps is not None:
+            self._ps.close()
 
     def finalize(self) -> None:
         self._job = self._next_job
@@ -83,7 +91,7 @@ class Backend(CheckpointEngine):
         assert self._ps is not None
         report = self._publish(_share(weights, self._ps.rank, self._actors), None)
         stages = {f"timing_s/checkpoint_engine/{stage}": seconds for stage, seconds in report.stages.items()}
-        return {**stages, "checkpoint_engine/bytes": report.total_bytes}
+        return {**stages, "checkpoint_engine/bytes": report.total_bytes - _LISTING_BYTES}
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, Tensor]]:
         def update(hand_over: Any) -> None:
@@ -97,15 +105,18 @@ class Backend(CheckpointEngine):
         with closing(self._handover) as handover:
             while (bucket := await asyncio.to_thread(handover.take)) is not None:
                 for pair in bucket:
-                    yield pair
+                    if pair[0] != _LISTING:
+                        yield pair
 
-    def _publish(self, source: Pairs | None, req_func: Any) -> Report:
+    def _publish(self, source: Iterator[tuple[str, Tensor]] | None, req_func: Any) -> Report:
         """Not `publish`, which would wait for the other actors in the midst of the generator's all-gathers."""
         ps = self._ps
         assert ps is not None
         try:
             ps.register_checkpoint(_NAME, named_tensors=source, use_shared_memory_pool=True)
         finally:
+            for _ in source or ():  # If this actor has failed, the others still need it in their all-gathers.
+                pass
             ps.gather_metas(_NAME)  # After a failed register, this fails on all ranks.
         report = ps.update(_NAME, req_func, ranks=range(self._actors, ps.world_size), verify=self._verify)
         ps.unregister_checkpoint(_NAME)
@@ -114,11 +125,13 @@ class Backend(CheckpointEngine):
 
 def _share(weights: Pairs, rank: int, actors: int) -> Iterator[tuple[str, Tensor]]:
     """Every actor is given every tensor. Each goes to the one that has least so far."""
-    held = [0] * actors
+    held, listing = [0] * actors, []
     for name, tensor in weights:
+        listing.append((name, tensor.nbytes))
         held[owner := held.index(min(held))] += tensor.nbytes
         if owner == rank:
             yield name, tensor
+    yield _LISTING, torch.tensor(list(wire.digest(repr(listing)).encode()), dtype=torch.uint8, device="cpu")
 
 
 CheckpointEngineRegistry.register("checkpoint_engine")(Backend)
