@@ -18,18 +18,21 @@ from tests.vllm.servers import ENV
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A mixture of experts, whose module's names are not its checkpoint's."""
-    folder = tmp_path_factory.mktemp("model")
+def write(folder, kind):
     characters = {character: index for index, character in enumerate("_^$0123456789max(,)=?")}
     words = tokenizers.Tokenizer(tokenizers.models.BPE(characters, [], unk_token="?"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", eos_token="$").save_pretrained(folder)
-    built = tiny.build("mixtral", torch.float32, vocab_size=len(characters))
+    built = tiny.build(kind, torch.float32, vocab_size=len(characters))
     for name, parameter in built.named_parameters():
         parameter.data += "norm" in name
     built.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A mixture of experts, whose module's names are not its checkpoint's."""
+    return write(tmp_path_factory.mktemp("model"), "mixtral")
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +62,15 @@ def test_one_process(model, server, tmp_path):
     served = [server, server | {"lora": True}, server | {"kind": "RLOO"}]
     stale = [server | {"stale": True}, server | {"stale": True, "lora": True}]  # So that the measure is one.
     train(model, tmp_path, 1, *served, *stale, *colocated)
+
+
+def test_a_tied_model(tmp_path):
+    """Each sync follows a sleep that has discarded all weights, so one that leaves any out is refused."""
+    asleep = {"vllm_enable_sleep_mode": True}
+    evaluated = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True, "per_device_eval_batch_size": 4}
+    head = {"lora": {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}}
+    cases = [asleep | evaluated | head, asleep | {"lora": True, "as_if_4bit": True}]
+    train(write(tmp_path / "model", "qwen2"), tmp_path, 1, *cases)
 
 
 def test_two_processes(model, server, tmp_path):

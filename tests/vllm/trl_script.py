@@ -40,7 +40,7 @@ def reward(completion_ids, **_):
     return [sum(ids) / 100 for ids in completion_ids]
 
 
-def train(model, folder, kind="GRPO", lora=False, stale=False, **options):
+def train(model, folder, kind="GRPO", lora=False, stale=False, as_if_4bit=False, **options):
     config = getattr(trl, f"{kind}Config")(
         folder,
         **{"use_vllm": True, "vllm_gpu_memory_utilization": 0.05, "vllm_max_model_length": 64, "use_cpu": True},
@@ -49,8 +49,13 @@ def train(model, folder, kind="GRPO", lora=False, stale=False, **options):
         **{"gradient_checkpointing": False, "disable_tqdm": True, **options},
     )
     prompts = datasets.Dataset(pyarrow.table({"prompt": [f"max({n},7)=" for n in range(16)]}), fingerprint="prompts")
-    adapter = peft.LoraConfig(target_modules="all-linear", lora_alpha=32) if lora else None
-    trainer = {"GRPO": GRPOTrainer, "RLOO": RLOOTrainer}[kind](model, reward, config, prompts, peft_config=adapter)
+    more = lora if isinstance(lora, dict) else {}
+    adapter = peft.LoraConfig(target_modules="all-linear", lora_alpha=32, **more) if lora else None
+    held_out = datasets.Dataset(pyarrow.table({"prompt": ["max(7,7)="]}), fingerprint="held-out")
+    make = {"GRPO": GRPOTrainer, "RLOO": RLOOTrainer}[kind]
+    trainer = make(model, reward, config, prompts, held_out, peft_config=adapter)
+    if as_if_4bit:  # Then TRL merges the adapter.
+        trainer.model.get_base_model().is_loaded_in_4bit = True
     generation, gaps = trainer.vllm_generation, []
     sync, generate = generation.sync_weights, generation.generate
 
