@@ -129,7 +129,7 @@ def test_mistakes_are_named_before_any_pause(ps, vllm, sglang):
     server.before["server_info"] = lambda body: (404, None)
     with pytest.raises(RemoteError, match="VLLM_SERVER_DEV_MODE=1"):
         ps.publish("a", A, VllmEngine(server.url))
-    assert not {"pause", "collective_rpc"} & set(server.routes)
+    assert ("pause" in server.routes, server.routes.count("collective_rpc")) == (False, 1)  # It looked for the plug-in.
 
 
 def test_a_failed_update_is_rolled_back(ps, vllm, route):

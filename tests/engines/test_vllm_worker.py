@@ -47,7 +47,7 @@ def worker(monkeypatch):
         model_config=SimpleNamespace(model="target"),
         load_config=SimpleNamespace(load_format="auto"),
         speculative_config=SimpleNamespace(draft_model_config=SimpleNamespace(model="target")),
-        parallel_config=SimpleNamespace(world_size=1, data_parallel_rank=0),
+        parallel_config=SimpleNamespace(world_size=1, data_parallel_rank=0, distributed_executor_backend="mp"),
     )
     return worker
 
