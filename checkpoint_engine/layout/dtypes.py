@@ -42,6 +42,11 @@ def any_fp8(codes: NDArray[np.int64]) -> bool:
     return any(NAMES[code].startswith("F8") for code in np.unique(codes).tolist())
 
 
+def is_wide(dtype: torch.dtype) -> bool:
+    """Whether it is a float of 16 bits or more."""
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
 def cast(dtype: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
     """What `dtype=` makes of a tensor. Quantised floats, of 8 bits or fewer, mean nothing without their scales."""
-    return wanted if wanted is not None and dtype.is_floating_point and dtype.itemsize > 1 else dtype
+    return wanted if wanted is not None and is_wide(dtype) else dtype

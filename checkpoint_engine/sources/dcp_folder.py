@@ -17,8 +17,8 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.stored import Index, OpenFile, Stored
-from checkpoint_engine.sources.torch_file import Chunks, index_state, kind_of
+from checkpoint_engine.sources.stored import Index, OpenFile, Stored, kind_of
+from checkpoint_engine.sources.torch_file import Chunks, index_state
 
 _HARMLESS = {
     "torch.distributed.checkpoint.metadata": {

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from checkpoint_engine.base.descriptors import keep_spare_descriptors, out_of_descriptors
 from checkpoint_engine.errors import SourceError
-from checkpoint_engine.layout.holdings import Kind
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
 from checkpoint_engine.layout.regions import Region
 
 Progress = Callable[[int], None]
@@ -146,3 +148,11 @@ class Index(NamedTuple):
     version: str | None = None
     divisible: bool = False  # Whether ranks that name it read a share each.
     complete_save: bool = False  # Whether it is all that `save` wrote of that version.
+
+
+def kind_of(name: str, dtype: torch.dtype, shape: Any, start: Any, size: Any) -> Kind:
+    if dtype not in dtypes.CODE:
+        raise SourceError(f"tensor {name!r} has dtype {dtype}, which cannot be delivered")
+    if len(shape) > MAX_DIMS:
+        raise SourceError(f"tensor {name!r} has {len(shape)} dimensions; the limit is {MAX_DIMS}")
+    return Kind(dtypes.CODE[dtype], tuple(shape), tuple(start), tuple(size))

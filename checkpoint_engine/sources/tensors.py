@@ -14,15 +14,16 @@ from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import ALIGN_BYTES, Boxes, row_major
-from checkpoint_engine.layout.holdings import MAX_DIMS, MAX_TENSORS, Holdings, Kind
+from checkpoint_engine.layout.holdings import MAX_TENSORS, Holdings, Kind
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.shares import Dealer
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.computed import Computed, evaluated, inputs_of
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Piece, Replicas, is_sharded, shards_of
+from checkpoint_engine.sources.stored import kind_of
 from checkpoint_engine.sources.subclasses import require_readable
-from checkpoint_engine.sources.writes import WriteGuard
+from checkpoint_engine.sources.writes import WriteGuard, await_writes
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -131,14 +132,8 @@ class TensorSource:
 
     def _new_kind(self, key: tuple[Any, ...], name: str, tensor: Tensor, piece: Piece | None) -> tuple[int, int]:
         """A kind's number and size in bytes. `key` starts with its dtype."""
-        dtype = key[0]
-        if dtype not in dtypes.CODE:
-            raise SourceError(f"tensor {name!r} has dtype {dtype}, which cannot be delivered")
-        if tensor.ndim > MAX_DIMS:
-            raise SourceError(f"tensor {name!r} has {tensor.ndim} dimensions; the limit is {MAX_DIMS}")
-        kind = Kind.whole(dtypes.CODE[dtype], tuple(tensor.shape))
-        if piece is not None:
-            kind = kind._replace(shape=piece.full_shape, start=piece.offset)
+        shape, start = (tensor.shape, [0] * tensor.ndim) if piece is None else (piece.full_shape, piece.offset)
+        kind = kind_of(name, key[0], shape, start, tensor.shape)
         known = self._kinds[key] = (self._holdings.number(kind), kind.nbytes)
         return known
 
@@ -173,8 +168,7 @@ class TensorSource:
         """Make the tensors safe to read from other threads and streams, until `let_go`."""
         # Detached, their memory stays if a parameter is moved.
         self.tensors = [tensor if type(tensor) is Computed else tensor.detach() for tensor in self.tensors]
-        for gpu in {tensor.device for tensor in self.tensors if tensor.is_cuda}:
-            torch.cuda.synchronize(gpu)  # The optimiser's step may still be queued, on any stream.
+        await_writes(self.tensors)
 
     def locate(self, boxes: Boxes) -> list[Location]:
         """Where these non-empty boxes of this rank lie in its tensors. The same for every source of one layout."""

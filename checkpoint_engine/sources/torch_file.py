@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.errors import SourceError
-from checkpoint_engine.layout import dtypes
-from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.reading import copy
 from checkpoint_engine.sources.safetensors_file import not_weights
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
-from checkpoint_engine.sources.stored import Index, OpenFile, Stored
+from checkpoint_engine.sources.stored import Index, OpenFile, Stored, kind_of
 
 ZIP = b"PK\x03\x04"
 
@@ -86,14 +84,6 @@ class Chunks:
 
     def __init__(self, stored: list[Stored]) -> None:
         self.stored = stored
-
-
-def kind_of(name: str, dtype: torch.dtype, shape: Any, start: Any, size: Any) -> Kind:
-    if dtype not in dtypes.CODE:
-        raise SourceError(f"tensor {name!r} has dtype {dtype}, which cannot be delivered")
-    if len(shape) > MAX_DIMS:
-        raise SourceError(f"tensor {name!r} has {len(shape)} dimensions; the limit is {MAX_DIMS}")
-    return Kind(dtypes.CODE[dtype], tuple(shape), tuple(start), tuple(size))
 
 
 def _stored(name: str, piece: Piece, file: OpenFile) -> Stored:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from checkpoint_engine.api import HttpError
-from checkpoint_engine.engines.engine import Engine, Status
+from checkpoint_engine.engines.engine import INITIAL, Engine, Status
 from checkpoint_engine.errors import UsageError
 
 KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
@@ -30,7 +30,7 @@ class SglangEngine(Engine):
                 "finished, while ranks update all workers together: start it without --pp-size"
             )
         self._require_access(timeout_s)
-        return Status(workers=server["tp_size"], device_ids=[], version=version or "default", paused=False)
+        return Status(workers=server["tp_size"], device_ids=[], version=version or INITIAL, paused=False)
 
     def _info(self, route: str, timeout_s: float) -> dict[str, Any]:
         """Early releases have these routes only under names that start with `get_`."""

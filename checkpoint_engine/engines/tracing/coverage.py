@@ -11,6 +11,7 @@ from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, patter
 from checkpoint_engine.engines.tracing.geometry import Strided
 from checkpoint_engine.engines.tracing.recorder import Copy, Target
 from checkpoint_engine.errors import MismatchError, name_some
+from checkpoint_engine.layout.dtypes import is_wide
 
 _QUANTISED = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
 ONLY_FP8 = (
@@ -101,7 +102,7 @@ def unquantised_copies(recording: Recording) -> Iterator[Copy]:
     for copy in recording.recorder.copies:
         if (
             copy.source.cast is None
-            and _is_wide(copy.source.bits)
+            and is_wide(copy.source.bits)
             and recording.targets[copy.target].dtype in _QUANTISED
         ):
             yield copy
@@ -110,12 +111,8 @@ def unquantised_copies(recording: Recording) -> Iterator[Copy]:
 def require_quantised(parameters: Mapping[str, Tensor | None], offered: Sequence[Offered]) -> None:
     """Where a loader cannot be traced, the same is seen from the tensors that have their parameters' very names."""
     quantised = {name for name, held in parameters.items() if held is not None and held.dtype in _QUANTISED}
-    if wide := [repr(tensor.name) for tensor in offered if tensor.name in quantised and _is_wide(tensor.dtype)]:
+    if wide := [repr(tensor.name) for tensor in offered if tensor.name in quantised and is_wide(tensor.dtype)]:
         raise MismatchError(_UNQUANTISED.format(name_some(wide)))
-
-
-def _is_wide(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
 
 
 def _too_large(recording: Recording, offered: dict[int, Offered], ways: Callable[[str], int | None]) -> Iterator[str]:

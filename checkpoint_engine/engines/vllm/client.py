@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 from checkpoint_engine import api
-from checkpoint_engine.engines.engine import INCOMPLETE, Engine, Status
+from checkpoint_engine.engines.engine import INCOMPLETE, INITIAL, Engine, Status
 from checkpoint_engine.engines.vllm.releases.routes import Routes, config_from_text
 from checkpoint_engine.errors import RemoteError, UsageError
 
@@ -99,7 +99,7 @@ class VllmEngine(Engine):
         return Status(
             workers=parallel["world_size"] * replicas_served(parallel),
             device_ids=[device_id for device_id in workers if device_id],
-            version=version.get("weight_version") or "default",
+            version=version.get("weight_version") or INITIAL,
             paused=any(self._send(f"GET /{state}", timeout_s, optional=True).get(state) for state in states),
             can_pause=self._routes.can_pause,
             can_dry_run=True,
