@@ -75,7 +75,7 @@ part() {
 tests=(python -m pytest -m "gpu and not slow" -v -rPs --tb=short --timeout 60 -p no:cacheprovider)
 part assumptions 80 "${tests[@]}" tests/gpu/test_assumptions.py
 part updates 170 "${tests[@]}" tests/gpu/test_updates.py
-part publish 290 "${tests[@]}" tests/gpu/test_publish.py
+part publish 290 "${tests[@]}" tests/gpu/test_{publish,computed,objects}.py
 part faults 380 "${tests[@]}" tests/gpu/test_faults.py
 part benchmark 465 python -c 'import sys; from checkpoint_engine.cli import main; sys.exit(main())' bench --suite gpu
 
