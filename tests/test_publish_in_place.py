@@ -12,6 +12,7 @@ import torch
 
 from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint, update_weights_from_ipc
 from checkpoint_engine.store.checkpoint import Checkpoint
+from tests.support.actors import wait_until
 from tests.support.jobs import bucket_setting, delivered, load
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
 
@@ -102,7 +103,7 @@ def test_keep_0_takes_no_memory_but_the_ring_and_leaves_nothing(ps, monkeypatch,
     held = weakref.ref(tensors["w0"].untyped_storage())
     assert publish(ps, "a", tensors, keep=0)[0] == got
     del tensors
-    assert held() is None
+    wait_until(lambda: held() is None, "the last thread that copied to let go")
     for name in ("a", "older"):
         with pytest.raises(errors.UsageError, match="has not been gathered"):
             delivered(ps, name)
