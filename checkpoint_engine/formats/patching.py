@@ -29,6 +29,7 @@ _NUMBER = struct.Struct("<I")
 _CHUNK = 1 << 19  # Elements scanned at a time, so that the changed ones are picked from the cache.
 _COUNTING = np.arange(_CHUNK // 8)
 _DENSE = 3  # A span in which more than one in this many elements changed is left out.
+_PROBES = np.arange(64) * (5**0.5 - 1) / 2 % 1  # Fractions of a span: evenly spread, but in step with no row length.
 # Planes repeat by chance, and such matches cost more than they save. With a tiny table, few are found.
 _MOSTLY_HUFFMAN = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
@@ -108,6 +109,10 @@ def _of_width(spans: Sequence[Patched], width: int) -> Iterator[tuple[int, NDArr
 
 def _changes(old: NDArray[Any], new: NDArray[Any], passed: int) -> tuple[list[Any], list[Any]] | None:
     """Places and differences, by chunk. None if they are too many."""
+    if len(new) >= _CHUNK // 8:  # A long span that is nearly all new is not worth reading.
+        probes = (_PROBES * len(new)).astype(np.int64)
+        if np.count_nonzero(old.take(probes) != new.take(probes)) > 0.75 * len(probes):
+            return None
     places, steps, allowed = [], [], len(new) // _DENSE
     for low in range(0, len(new), _CHUNK):
         before, after = old[low : low + _CHUNK], new[low : low + _CHUNK]

@@ -59,6 +59,14 @@ def test_a_long_span_is_patched_in_place_in_little_memory():
     assert peak < len(span.new) / 3
 
 
+@pytest.mark.parametrize("period", [4, 64, 896, 4096, 8192, 1 << 19])
+@pytest.mark.parametrize(("fraction", "covered"), [(0.3, True), (0.5, False), (1, False)])
+def test_changes_in_rows_or_columns_are_patched_up_to_a_third(period, fraction, covered):
+    old = np.zeros(1 << 19, np.uint16)
+    new = old + (np.arange(len(old)) % period < int(period * fraction))
+    assert patching.encode([patching.Patched(old.view(np.uint8), new.view(np.uint8), 2)])[0] == [covered]
+
+
 def test_small_steps_of_either_sign_take_few_bits_and_wrap_around():
     old = np.tile(np.array([0, 0xFFFF, 0x7FFF, 0x8000, 0x7FC1], np.uint16), 100_000)
     new, rng = old.copy(), np.random.default_rng(0)
