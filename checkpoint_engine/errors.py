@@ -1,4 +1,4 @@
-"""Every error that this package raises, and the record of who failed where."""
+"""The kinds of error that this package raises, and the record of who failed where."""
 
 import traceback
 from collections.abc import Mapping, Sequence

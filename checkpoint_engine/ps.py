@@ -197,7 +197,7 @@ class ParameterServer:
             keep: How many published checkpoints stay registered, this one included. With 0 no snapshot is taken,
                 so nothing can be rolled back, saved or fetched.
             adapter: Send only a PEFT model's LoRA adapter, which vLLM then serves under this name.
-            register_options: As for `register_checkpoint`. The pool is used unless a file lies in memory.
+            register_options: As for `register_checkpoint`. The pool is used unless `keep` is 0 or a file is in memory.
 
         The source must not change until it returns. If it fails, the name is free again. Old checkpoints are dropped
         once nothing is left to refuse and before this one is copied, so a later failure with `keep=1` leaves none.

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors
+import safetensors.numpy
 import torch
 import zstandard
 from hypothesis import given, settings
@@ -165,3 +166,10 @@ def test_tables(blob, use, data):
     columns_at = 8 + int.from_bytes(blob[:8], "little")
     with suppress(errors.ProtocolError):
         use(data.draw(damaged(blob) | damaged(blob[columns_at:]).map(blob[:columns_at].__add__)))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32])
+def test_a_table_with_a_column_too_many_is_refused(dtype):
+    blob = safetensors.numpy.save({**safetensors.numpy.load(PLAN.table.encoded), "extra": np.zeros(1, dtype)})
+    with pytest.raises(errors.ProtocolError, match="wrong columns"):
+        Table.decode(blob, CATALOGUE)

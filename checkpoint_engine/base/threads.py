@@ -1,4 +1,4 @@
-"""The one way in which this package starts a thread."""
+"""Daemon threads that leave their outcome in a future."""
 
 import logging
 import threading
@@ -46,5 +46,5 @@ def start_loop(name: str, loop: Callable[[], None]) -> Background[None]:
 
 
 def in_background() -> bool:
-    """Whether the calling thread is one of this package's."""
+    """Whether the calling thread is a `Background`."""
     return isinstance(threading.current_thread(), Background)

@@ -51,7 +51,7 @@ def unpack(blob: bytes, header_type: type[M], **ndims: int) -> tuple[M, Mapping[
         header = arrays.pop("header").tobytes()
     except Exception as error:
         raise ProtocolError(f"malformed table: {error!r}") from None
-    found = {name: array.ndim for name, array in arrays.items() if array.dtype == np.int64}
+    found = {name: array.ndim if array.dtype == np.int64 else None for name, array in arrays.items()}
     if found != ndims or len({len(arrays[name]) for name in ndims}) > 1:
         raise ProtocolError("malformed table: wrong columns")
     return decode(header_type, header), arrays

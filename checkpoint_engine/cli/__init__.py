@@ -51,7 +51,7 @@ def show_log() -> None:
 
 def seconds(text: str) -> float:
     if not 0 < (number := float(text)) < 1e7:
-        raise argparse.ArgumentTypeError("must be above 0")
+        raise argparse.ArgumentTypeError("must be above 0 and below 1e7")
     return number
 
 

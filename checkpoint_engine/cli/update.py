@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _rest(text: str) -> float:
     if not 0 <= (seconds := float(text)) < 1e9:
-        raise argparse.ArgumentTypeError("must be 0 or more")
+        raise argparse.ArgumentTypeError("must be 0 or more, and below 1e9")
     return seconds
 
 

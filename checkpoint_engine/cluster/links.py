@@ -102,7 +102,7 @@ class Hub:
         self._referee = Referee(world_size)
         self._ranks = {_identity(self.secret, rank): rank for rank in range(world_size)}
         self._compressor = zstandard.ZstdCompressor(1)
-        self._heard: dict[bytes, int] = {}
+        self._heard: set[bytes] = set()
         self._thread = start_loop("hub", self._serve)
 
     def _serve(self) -> None:
@@ -120,8 +120,8 @@ class Hub:
             self._router.close()
 
     def _hear(self, identity: bytes, message: ToReferee) -> None:
-        self._heard[identity] = rank = self._ranks[identity]
-        self._tell(self._referee.hear(rank, message, time.monotonic()))
+        self._heard.add(identity)
+        self._tell(self._referee.hear(self._ranks[identity], message, time.monotonic()))
 
     def _tell(self, messages: list[ToRank]) -> None:
         for message in messages:

@@ -52,6 +52,11 @@ def available_bytes() -> int:
     return available
 
 
+def require_available(nbytes: int) -> None:
+    if nbytes and nbytes > (available := available_bytes()):
+        raise ResourceError(f"out of host memory: {nbytes:,} more bytes are needed, {available:,} are available")
+
+
 class SharedMemory:
     """A memfd, which cannot outlive its users. It grows but never shrinks: that would be a bus error to them."""
 
@@ -70,8 +75,7 @@ class SharedMemory:
         more = nbytes - len(self.memory)
         if more <= 0:
             return
-        if more > (available := available_bytes()):
-            raise ResourceError(f"out of host memory: {more:,} more bytes are needed, {available:,} are available")
+        require_available(more)
         try:
             if self._mapping is None or nbytes > len(self._mapping):
                 # Addresses and holes cost nothing, so leave room to grow without mapping again.

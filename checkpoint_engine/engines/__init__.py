@@ -1,4 +1,4 @@
-"""Inference engines: clients for `publish` and `update`, and what runs in vLLM's workers."""
+"""Inference engines: clients for `publish` and `update`, and what runs in their workers."""
 
 from checkpoint_engine.engines.sglang.client import SglangEngine
 from checkpoint_engine.engines.vllm.client import VllmEngine

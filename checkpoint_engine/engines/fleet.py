@@ -111,11 +111,8 @@ class Fleet:
 
     def _wait_until_up(self, call: Call, labels: Iterable[str]) -> None:
         patience_s = self.options.skip_after_s
-        deadline, reminder, waiting = (
-            Deadline(call.timeout_s if patience_s is None else patience_s),
-            Deadline(0),
-            [*labels],
-        )
+        deadline = Deadline(call.timeout_s if patience_s is None else patience_s)
+        reminder, waiting = Deadline(0), [*labels]
         least_s = _RETRY_S if patience_s is None else _BUSY_S
         while waiting:
             answers = self._speakers.ask(call, waiting, lambda _, e: e.status(max(deadline.left_s, least_s)), deadline)

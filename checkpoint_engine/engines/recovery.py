@@ -71,10 +71,8 @@ class Recovery:
                 outcomes[label] = _stays_paused(status, "this server has given it no earlier version to restore")
         for (_, version), labels in groups.items():
             previous = held[labels[0]]
-            troubles, success = (
-                self._restore(labels, version, previous),
-                f"was restored to {previous.name!r}, and serves",
-            )
+            troubles = self._restore(labels, version, previous)
+            success = f"was restored to {previous.name!r}, and serves"
             for label in labels:
                 outcomes[label] = _stays_paused(statuses[label], troubles[label]) if label in troubles else success
         return _lines(outcomes)

@@ -151,7 +151,7 @@ class Rollouts:
             lines = [f"{label} holds {manifest.name!r}, and serves." for wave in done for label in wave.living]
             lines += [_unchanged(fleet, label) for wave in waves[begun:] for label in wave.ranks]
             lines += [_unchanged(fleet, label) for label in fleet.lost if label not in failed]
-            error.args = ("\n".join([str(error), *lines]),)
+            _add_lines(error, lines)
             raise
         finally:
             if reports and adapter_in(manifest.layout.catalogue.names) is None:
@@ -214,7 +214,7 @@ class Rollouts:
                 outcome = recovery.resume_unchanged()
             else:
                 outcome = recovery.roll_back(self._held) if adapter is None else recovery.undo_adapter(adapter)
-            error.args = (f"{error}\n{outcome}",)
+            _add_lines(error, [outcome])
             raise
         except BaseException:
             logger.error("the update was interrupted, and these may stay paused: %s", name_some(labels))
@@ -237,6 +237,10 @@ class Rollouts:
         return replace(report, pause_seconds=pause_s, stages=stages)
 
 
+def _add_lines(error: CheckpointEngineError, lines: list[str]) -> None:
+    error.args = ("\n".join([str(error), *lines]),)
+
+
 def _unread(name: str, layout: Layout) -> Gathered:
     return Gathered(Manifest(name, "", layout, [], []), None)
 
@@ -247,7 +251,7 @@ def _told_unchanged(fleet: Fleet, labels: list[str]) -> Iterator[None]:
     try:
         yield
     except CheckpointEngineError as error:
-        error.args = ("\n".join([str(error), *(_unchanged(fleet, label) for label in labels)]),)
+        _add_lines(error, [_unchanged(fleet, label) for label in labels])
         raise
 
 

@@ -56,7 +56,7 @@ class Table:
     @classmethod
     def decode(cls, blob: bytes, catalogue: Catalogue) -> "Table":
         _, columns = wire.unpack(blob, wire.Message, tensor=1, start=2, size=2, memory=1, offset=1, bucket=1)
-        table = cls(*(columns[name] for name in ("tensor", "start", "size", "memory", "offset", "bucket")))
+        table = cls(**columns)
         if (
             not catalogue.holds(table.tensor, table.start, table.size)
             or ((table.offset < 0) | (table.offset >= 1 << 56)).any()

@@ -16,7 +16,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import MirrorRef, Place
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Handle
-from checkpoint_engine.errors import ProtocolError, ResourceError
+from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.replication.block_layout import BlockLayout
@@ -93,9 +93,7 @@ class Mirror:
         return self._bytes[offset : offset + self._layout.block_bytes.item(block)]
 
     def require_room(self, blocks: Ints | slice) -> None:
-        needed = int(self._layout.block_bytes[blocks][self.serials[blocks] == 0].sum())
-        if needed and needed > (available := host.available_bytes()):
-            raise ResourceError(f"out of host memory: {needed:,} more bytes are needed, {available:,} are available")
+        host.require_available(int(self._layout.block_bytes[blocks][self.serials[blocks] == 0].sum()))
 
     def stale(self, blocks: Ints, serial: int) -> Ints:
         """Those of these blocks that this delivery has yet to write."""

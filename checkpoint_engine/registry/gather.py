@@ -134,7 +134,7 @@ class Gathering:
         """Pinning a file touches its time of change, which other ranks and checkpoints that map it rely on. So all
         look before any pins, and look again when all have."""
         files = [file for part in parts if part for file in part.open_files if file_key(file.fd) in keys]
-        sound = [file for file in files if file.current_stamp() == file.stamp]
+        sound = [file for file in files if not file.changed]
         try:
             call.barrier()
             for mapped in self._part.files.mapped if self._part else ():

@@ -199,10 +199,7 @@ class BlockServer:
                 other = self._index.lease(gathered, cleanup) if lacking else None
                 if other is None or other is blocks:
                     continue
-                if any(
-                    file.current_stamp() != file.stamp
-                    for file in (gathered.checkpoint.open_files if gathered.checkpoint else [])
-                ):
+                if any(file.changed for file in (gathered.checkpoint.open_files if gathered.checkpoint else [])):
                     continue
                 counterparts = blocks.layout.counterparts(other.layout)
                 for row in lacking:

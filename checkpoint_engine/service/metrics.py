@@ -20,7 +20,7 @@ class Metrics:
             name("call_seconds"), "Time of calls", ["call"], registry=registry, buckets=_BUCKETS_S
         )
         self._delivered = Counter(name("delivered_bytes"), "Bytes given to the job's workers", registry=registry)
-        self._network = Counter(name("network_bytes"), "Bytes received by the job's ranks", registry=registry)
+        self._network = Counter(name("network_bytes"), "Bytes received by ranks and remote workers", registry=registry)
         self._stages = Gauge(name("last_stage_seconds"), "Stages of the last update", ["stage"], registry=registry)
         self._updated = Gauge(name("last_update_timestamp_seconds"), "End of the last good update", registry=registry)
         Gauge(name("checkpoints"), "Checkpoints that this rank knows", registry=registry).set_function(checkpoints)

@@ -65,7 +65,7 @@ class Reader:
     def run(self, reads: Iterable[Read]) -> None:
         read_all(reads, verify=self._verify)
         for file in self.files:
-            if file.current_stamp() != file.stamp:
+            if file.changed:
                 raise SourceError(f"{file.path} was rewritten while it was being read")
 
     def read(self, name: str, region: Region) -> Tensor:

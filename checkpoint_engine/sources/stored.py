@@ -55,8 +55,12 @@ class OpenFile:
         if self.fd >= 0:
             self.stamp = self.nbytes, self.current_stamp()[1]
 
+    @property
+    def changed(self) -> bool:
+        return self.current_stamp() != self.stamp
+
     def check_unchanged(self) -> None:
-        if self.current_stamp() != self.stamp:
+        if self.changed:
             raise SourceError(
                 f"{self.path} was rewritten or truncated in place after it was registered. "
                 "Register it again; to replace a file safely, write a new one and rename it"

@@ -165,7 +165,7 @@ class TensorSource:
         guard.watch([*read, *self._dtensors])
 
     def borrow(self) -> None:
-        """Make the tensors safe to read from other threads and streams, until `let_go`."""
+        """Make the tensors safe to read from other threads and streams."""
         # Detached, their memory stays if a parameter is moved.
         self.tensors = [tensor if type(tensor) is Computed else tensor.detach() for tensor in self.tensors]
         await_writes(self.tensors)

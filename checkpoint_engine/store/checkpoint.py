@@ -159,7 +159,7 @@ class Checkpoint:
             expected = self._end_bytes + sum(aligned(t.nbytes) for folder in self.files.folders for t in folder.tensors)
             pooled = self.options.use_shared_memory_pool
             self._arena = self._pool.take(None if self._iterator else expected) if pooled else Arena(self._device)
-        self._arena.take(self._end_bytes - self._arena.used_bytes)
+        self._arena.reserve(aligned(self._end_bytes))
         return self._arena
 
     def fill(self, progress: Progress) -> None:

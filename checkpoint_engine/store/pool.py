@@ -17,8 +17,9 @@ SPARE_AFTER_S = 1.0
 class Pool:
     """Lends arenas to checkpoints, and takes them back for the next ones. If all are in use, it makes one more.
 
-    An idle arena is freed once `IDLE_TAKES` checkpoints have done without it, or after `IDLE_S`. Time alone never frees
-    the last idle one, which the next step will want however long a step takes. All methods are safe from any thread.
+    An idle arena is freed once `IDLE_TAKES` checkpoints have done without it, or after `IDLE_S`. That count doubles if
+    an arena is needed soon after one was freed. Time alone never frees the last idle one, which the next step will want
+    however long a step takes. All methods are safe from any thread.
     """
 
     def __init__(self, device: Device) -> None:
@@ -92,7 +93,6 @@ class Pool:
                 self._freed_at = self._takes
         for other in stale:
             other.close()
-        arena.used_bytes = 0
         return arena
 
     def give_back(self, arena: Arena) -> None:

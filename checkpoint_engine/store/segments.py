@@ -9,7 +9,6 @@ from torch import Tensor
 
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Device, Handle
-from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.sources.stored import OpenFile
 
 
@@ -40,29 +39,22 @@ class Arena(_Pinnable):
         self._shared = host.SharedMemory(device.numa_node())
         self.fd = self._shared.fd
         self.memory = self._shared.memory
-        self.used_bytes = 0
 
     @property
     def handle(self) -> Handle:
         return self._shared.handle
 
-    def reserve(self, more_bytes: int) -> None:
+    def reserve(self, nbytes: int) -> None:
         """`memory` may move, and is then no longer pinned."""
-        needed = self.used_bytes + more_bytes
-        if needed > len(self.memory):
+        if nbytes > len(self.memory):
             self.unpin()
             # Small steps would be slow, and large ones wasteful.
-            self._shared.grow(max(needed, len(self.memory) + len(self.memory) // 32))
+            self._shared.grow(max(nbytes, len(self.memory) + len(self.memory) // 32))
             self.memory = self._shared.memory
 
     def touch(self) -> None:
         """Fault every page in. It overwrites what the arena held."""
         self.memory.numpy()[:: mmap.PAGESIZE] = 0
-
-    def take(self, nbytes: int) -> int:
-        self.reserve(aligned(nbytes))
-        offset, self.used_bytes = self.used_bytes, self.used_bytes + aligned(nbytes)
-        return offset
 
     def close(self) -> None:
         self.unpin()
@@ -81,7 +73,7 @@ class MappedFile(_Pinnable):
         self.fd = file.fd
         self.handle = Handle(key=host.file_key(file.fd), nbytes=file.nbytes, users_file=True)
         if device.pins:
-            with open(f"/proc/self/fd/{file.fd}", "r+b") as writable:
+            with open(file.alias, "r+b") as writable:
                 self.memory = host.as_tensor(mmap.mmap(writable.fileno(), file.nbytes))
         else:
             self.memory = host.Mapping(file.fd, self.handle, shared=False).memory
@@ -98,7 +90,7 @@ class MappedFile(_Pinnable):
 
     @staticmethod
     def possible(device: Device, file: OpenFile) -> bool:
-        return in_memory(file.fd) and (not device.pins or os.access(f"/proc/self/fd/{file.fd}", os.W_OK))
+        return in_memory(file.fd) and (not device.pins or os.access(file.alias, os.W_OK))
 
     def close(self) -> None:
         self.unpin()

@@ -27,7 +27,7 @@ def test_an_arena_keeps_its_preference_as_it_grows(caplog):
     caplog.set_level(logging.DEBUG, numa.__name__)
     with arena_near(0) as arena:
         for nbytes in (1 << 12, 1 << 20):
-            arena.take(nbytes)
+            arena.reserve(nbytes)
             if "not permitted" in caplog.text or "not implemented" in caplog.text:
                 pytest.skip("this system allows no memory policies")
             assert policy(arena.memory) == "prefer:0"
@@ -35,7 +35,7 @@ def test_an_arena_keeps_its_preference_as_it_grows(caplog):
 
 def test_a_node_that_cannot_be_used_is_no_error():
     with arena_near(1000) as arena:
-        arena.take(4096)
+        arena.reserve(4096)
         assert arena.memory.fill_(1).sum() == 4096
 
 

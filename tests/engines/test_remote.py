@@ -15,7 +15,10 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
-from checkpoint_engine.receiving import download, links
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader
+from checkpoint_engine.engines import rollout
+from checkpoint_engine.receiving import download, links, receive
+from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES
 from tests.engines.stand_ins import Vllm, VllmProcess
 from tests.engines.test_many_ranks import publish, whole
@@ -55,6 +58,15 @@ def test_one_rank_updates_any_number_of_workers(ps, vllm, route, keep):
     assert [worker.engine for worker in report.workers].count(repr(VllmEngine(second.url))) == 3
     assert ("stage" in report.stages) == (route == "streamed")
     assert not first.written_while_serving
+
+
+def test_a_paired_worker_is_told_no_version_by_a_dry_run_that_has_one(ps, vllm, monkeypatch):
+    """Staging is one, for an engine that also has remote workers. vLLM's worker would reset caches as it serves."""
+    monkeypatch.setattr(rollout, "_unread", lambda name, layout: Gathered(Manifest(name, "7", layout, [], []), None))
+    server, told, loader = vllm(), [], Loader(lambda *_: Choice(), lambda *_: None, None)
+    server._take = lambda worker, address, into: told.append(receive(None, address, None, loader))
+    report = ps.publish("step", model(), VllmEngine(server.url))
+    assert told == ["", report.version]
 
 
 def test_shards_of_many_ranks_reach_more_workers_than_there_are_ranks(actors, vllm, route):

@@ -93,7 +93,7 @@ def pool():
 def use(pool, count):
     taken = [pool.take(100) for _ in range(count)]
     for arena in taken:
-        arena.take(100)
+        arena.reserve(100)
         pool.give_back(arena)
     return taken
 

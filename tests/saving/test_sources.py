@@ -90,7 +90,7 @@ def test_ranks_divide_a_dcp_folder_and_take_their_own_files(job, tmp_path):
     def register(state, path):
         state.ps.register_checkpoint(path.name, files=[path])
         state.ps.gather_metas(path.name)
-        return state.ps._runtime.registry.entries[path.name].part.segments[0].used_bytes
+        return state.ps._runtime.registry.entries[path.name].part.nbytes
 
     pair = job(2)
     pair.each(save)

@@ -13,7 +13,7 @@ from checkpoint_engine.layout.demand import Demand, Wants, demand
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
 from checkpoint_engine.layout.plan import Plan, streamed_plan
-from checkpoint_engine.layout.steps import divide, mergeable
+from checkpoint_engine.layout.steps import mergeable, streamed_steps
 from checkpoint_engine.layout.wants import Want
 
 _RANKS = (16, 256, 1024)
@@ -60,7 +60,7 @@ def planned(blobs: list[bytes], wants: Wants) -> tuple[float, Demand, Plan]:
     wanted = demand(joined(blobs), wants, 0)
     bucket = _bucket_bytes(wanted)
     budget = ring.ring_budget_bytes(wanted.totals.largest_bytes, bucket, _ROOM_BYTES)
-    step = divide(wanted.totals, bucket, by_layer=True, paced=True)
+    step = streamed_steps(wanted.totals, bucket, holds_layers=True)
     steps = streamed_plan(wanted, cluster_of(len(blobs)), step // mergeable(wanted, step, bucket), budget)
     return time.perf_counter() - start, wanted, steps
 
@@ -72,7 +72,7 @@ def modelled_s(layout: Layout, wants: Wants, link_gb_s: float, region_s: float) 
     """
     demands = {ranks: demand(layout, wants, ranks[0]) for ranks in wants}
     first, owners = next(iter(demands.values())), int(layout.pieces.owner.max()) + 1
-    tensor_step = divide(first.totals, _bucket_bytes(first), by_layer=True, paced=True)
+    tensor_step = streamed_steps(first.totals, _bucket_bytes(first), holds_layers=True)
     tensor_step //= min(mergeable(of_rank, tensor_step, _bucket_bytes(first)) for of_rank in demands.values())
     steps = int(tensor_step.max()) + 1
     sent, received, regions = np.zeros(steps * owners), [], []

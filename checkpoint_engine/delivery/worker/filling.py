@@ -128,7 +128,7 @@ class Filler:
     ) -> str | None:
         if full_shape != shape:
             return f"(shape {list(shape)} in the checkpoint, {list(full_shape)} here)"
-        if held.dtype != dtype and not all(d and d.is_floating_point and d.itemsize > 1 for d in (held.dtype, dtype)):
+        if held.dtype != dtype and not all(d and dtypes.is_wide(d) for d in (held.dtype, dtype)):
             return f"({dtype} in the checkpoint, {held.dtype} here)"
         if held.is_meta:
             return "(on the meta device here, so it can hold no data)"

@@ -130,7 +130,7 @@ def _receive(
     connection.send(Wanted(needs=needs), b"" if want is None else want.encoded)
     if contents.dry_run:
         connection.expect_signal(messages.DONE)
-        return contents.version
+        return ""
 
     opening, (blob, digests) = connection.expect(Open)
     views = cache.views.get(opening.table, lambda: Views(catalogue, Table.decode(blob, catalogue)))

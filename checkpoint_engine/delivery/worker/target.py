@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import MismatchError, name_some
+from checkpoint_engine.layout.dtypes import is_wide
 from checkpoint_engine.sources.shards import Piece, Shards, is_sharded, shards_of
 from checkpoint_engine.sources.subclasses import inner_tensors, is_wrapper
 
@@ -186,7 +187,7 @@ def same_values(held: Tensor, given: Tensor) -> bool:
     if torch.equal(*(t.as_strided((t.numel(),), (1,)).view(word) for t in pair)):
         return True
     # The bits of a NaN that is cast depend on the kernel, and so on the strides.
-    return held.is_floating_point() and held.itemsize > 1 and torch.allclose(pair[0], pair[1], 0, 0, equal_nan=True)
+    return is_wide(held.dtype) and torch.allclose(pair[0], pair[1], 0, 0, equal_nan=True)
 
 
 def _entry(name: str, value: Any) -> Tensor | Shards | None:

@@ -4,24 +4,16 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
 
 from torch.nn import Module, Parameter
 
 from checkpoint_engine.engines.sglang.loadable import LoadableModel
 from checkpoint_engine.engines.tracing.coverage import check_coverage, partly_filled
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable, dry_run
-from checkpoint_engine.engines.tracing.trace import Trace
+from checkpoint_engine.engines.tracing.trace import Study, Trace
 from checkpoint_engine.errors import MismatchError, name_some
 
 logger = logging.getLogger(__name__)
-
-
-class Study(NamedTuple):
-    """The outcome of a dry run."""
-
-    trace: Trace
-    missing: list[str]  # Parameters that keep all or part of their old values.
 
 
 def study(model: Module, offered: Sequence[Offered], may_slice: bool) -> Study:
@@ -32,8 +24,7 @@ def study(model: Module, offered: Sequence[Offered], may_slice: bool) -> Study:
         if recording.opaque and not recording.recorder.written:
             raise Untraceable("it does not write to the model's parameters as it finds them")
     except Untraceable as error:
-        logger.warning("the model's loader cannot be traced (%s): all tensors are taken whole, and unchecked", error)
-        return Study(whole, [])
+        return Study.untraced(offered, error)
     if loadable.unpaired:
         raise MismatchError(f"the engine fuses {name_some(loadable.unpaired)} with a tensor that the checkpoint lacks")
     missing = _missing(model, recording, offered)

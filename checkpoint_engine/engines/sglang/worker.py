@@ -18,14 +18,13 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.delivery.worker.views import Weights
-from checkpoint_engine.engines.sglang.study import Study, study
+from checkpoint_engine.engines.sglang.study import study
 from checkpoint_engine.engines.tracing.coverage import require_quantised
 from checkpoint_engine.engines.tracing.dry_run import offered_of
-from checkpoint_engine.engines.tracing.replay import Replay, Replayer
-from checkpoint_engine.engines.tracing.trace import Trace
-from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
+from checkpoint_engine.engines.tracing.replay import Replay, Replayer, regions_of
+from checkpoint_engine.engines.tracing.trace import Study, Trace
+from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want
 
 _DUMMY_BOUND = 1.01e-3  # SGLang draws dummy weights from within this.
@@ -122,18 +121,16 @@ class _Update:
 
     def load(self, weights: Weights, starts: Ints) -> None:
         for_loader = []
-        for (name, tensor), start in zip(weights, starts.tolist(), strict=True):
+        for name, region, tensor in regions_of(weights, starts):
             if name in self._trace.for_loader:
                 for_loader.append((name, tensor))
             else:
-                region = Region(tuple(start[: tensor.ndim]), tuple(tensor.shape))
                 self._replay.load(self._trace.moves[name, region], tensor)
         if ready := self._replay.for_loader(for_loader):
             self._model.load_weights(ready)
 
     def finish(self) -> None:
-        if unfinished := self._replay.unfinished:
-            raise ProtocolError(f"regions of {name_some(unfinished)} were asked for, and never came")
+        self._replay.require_finished()
         self._post_hook()
         self._state.dummy = False
 

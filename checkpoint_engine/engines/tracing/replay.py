@@ -12,8 +12,11 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.engines.tracing.geometry import Strided
 from checkpoint_engine.engines.tracing.trace import Move, Replayed, Trace
+from checkpoint_engine.errors import ProtocolError, name_some
+from checkpoint_engine.layout.regions import Region
 
 Process = Callable[[Module, Mapping[str, Tensor]], None]
 """Given a layer and new tensors in the checkpoint's form: repack them as at start-up, into what the kernels use."""
@@ -61,6 +64,10 @@ class Replay:
     @property
     def unfinished(self) -> list[str]:
         return [*self._left, *self._waiting]
+
+    def require_finished(self) -> None:
+        if self.unfinished:
+            raise ProtocolError(f"regions of {name_some(self.unfinished)} were asked for, and never came")
 
     def load(self, moves: Sequence[Move], region: Tensor) -> None:
         for move in moves:
@@ -132,6 +139,14 @@ class _OnlyCopies(TorchDispatchMode):
                 else:
                     self.other_use = True
         return func(*args, **(kwargs or {}))
+
+
+def regions_of(weights: Sequence[tuple[str, Tensor]], starts: Ints) -> list[tuple[str, Region, Tensor]]:
+    """A bucket's tensors, each with the region of the checkpoint's tensor that it holds."""
+    return [
+        (name, Region(tuple(start[: tensor.ndim]), tuple(tensor.shape)), tensor)
+        for (name, tensor), start in zip(weights, starts.tolist(), strict=True)
+    ]
 
 
 def _in_place(name: str, layer: Replayed, replayer: Replayer) -> bool:

@@ -1,5 +1,6 @@
 """What a dry run comes to: the regions to ask for, and how to load each."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.engines.tracing.coverage import filled_count
-from checkpoint_engine.engines.tracing.dry_run import Offered, Recording
+from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable
 from checkpoint_engine.engines.tracing.geometry import Strided, dense_strides, merged, spanned, within
 from checkpoint_engine.engines.tracing.recorder import Copy, Target
 from checkpoint_engine.layout import names as naming
 from checkpoint_engine.layout.regions import Region
+
+logger = logging.getLogger(__name__)
 
 
 class Move(NamedTuple):
@@ -84,6 +87,18 @@ class Trace:
                 counts[target.layer] += 1
         replayed, partners = _replayed(recording, counts), _partners(recording, offered)
         return cls(regions, dict(moves), replayed, for_loader.for_loader, layers - ignored, partners)
+
+
+class Study(NamedTuple):
+    """The outcome of a dry run."""
+
+    trace: Trace
+    missing: list[str]  # Parameters that keep all or part of their old values.
+
+    @classmethod
+    def untraced(cls, offered: Sequence[Offered], error: Untraceable) -> "Study":
+        logger.warning("the model's loader cannot be traced (%s): all tensors are taken whole, and unchecked", error)
+        return cls(Trace.all_whole(offered), [])
 
 
 def _opaque(

@@ -140,7 +140,7 @@ class AdapterUpdate:
         if self._rank > (most := self._adapters.manager.lora_config.max_lora_rank):
             raise MismatchError(f"the adapter has rank {self._rank}, but the engine's --max-lora-rank is {most}")
 
-    def load(self, weights: Weights, starts: Ints) -> None:
+    def load(self, weights: Weights) -> None:
         for name, tensor in weights:
             if parsed := AdapterTensor.parse(name):
                 self._received[parsed] = tensor.to("cpu", copy=True)

@@ -12,16 +12,17 @@ from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.engines.tracing.dry_run import Offered, offered_of
+from checkpoint_engine.engines.tracing.replay import regions_of
+from checkpoint_engine.engines.tracing.trace import Study
 from checkpoint_engine.engines.vllm.adapters import AdapterUpdate
 from checkpoint_engine.engines.vllm.fp8 import survey
 from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, device_of
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.engines.vllm.reload import Reload
-from checkpoint_engine.engines.vllm.study import ModelState, Study, study
+from checkpoint_engine.engines.vllm.study import ModelState, study
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want
 
 DRAFT = "draft."
@@ -121,12 +122,9 @@ class Models:
 
     def load(self, weights: Weights, starts: Ints) -> None:
         if self._adapter:
-            self._adapter.load(weights, starts)
+            self._adapter.load(weights)
             return
-        regions = [
-            (name, Region(tuple(start[: tensor.ndim]), tuple(tensor.shape)), tensor)
-            for (name, tensor), start in zip(weights, starts.tolist(), strict=True)
-        ]
+        regions = regions_of(weights, starts)
         for prefix, reload in self._reloads:
             own = (row for row in regions if row[0].startswith(DRAFT) == bool(prefix))
             reload.load([(name.removeprefix(prefix), region, tensor) for name, region, tensor in own])

@@ -11,7 +11,6 @@ from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.engines.vllm.borrowed import Keepers
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
-from checkpoint_engine.errors import ProtocolError, name_some
 from checkpoint_engine.layout.regions import Region
 
 
@@ -54,8 +53,7 @@ class Reload:
             self._keepers = Keepers(self._layers.values(), self._reloader.records())
 
     def finish(self) -> None:
-        if unfinished := self._replay.unfinished:
-            raise ProtocolError(f"regions of {name_some(unfinished)} were asked for, and never came")
+        self._replay.require_finished()
         if self._begun:
             self._stop_watching()
             self._reloader.finish()

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from fnmatch import fnmatch
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +16,7 @@ from checkpoint_engine.engines.tracing.coverage import check_coverage, require_q
 from checkpoint_engine.engines.tracing.dry_run import Offered, Untraceable, dry_run
 from checkpoint_engine.engines.tracing.recorder import Target
 from checkpoint_engine.engines.tracing.replay import Replayer
-from checkpoint_engine.engines.tracing.trace import Trace
+from checkpoint_engine.engines.tracing.trace import Study, Trace
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.errors import MismatchError, name_some
 
@@ -24,13 +24,6 @@ logger = logging.getLogger(__name__)
 
 _DUMMY_BOUND = 1.01e-3  # vLLM draws dummy weights from within this.
 _ALWAYS_STORED = re.compile(r"(weight|weight_packed|scales|weight_scale|weight_scale_inv)$")
-
-
-class Study(NamedTuple):
-    """The outcome of a dry run."""
-
-    trace: Trace
-    missing: list[str]  # Parameters that get nothing.
 
 
 class ModelState:
@@ -95,8 +88,7 @@ def study(
         require_quantised(
             {f"{path}.weight": reloader.stand_ins(layer).get("weight") for path, layer in layers}, offered
         )
-        logger.warning("the model's loader cannot be traced (%s): all tensors are taken whole, and unchecked", error)
-        return Study(Trace.all_whole(offered), [])
+        return Study.untraced(offered, error)
     except MismatchError as error:
         if reloader.layerwise:
             raise

@@ -1,1 +1,1 @@
-"""All that this package uses of vLLM's insides, and all that differs between vLLM's releases."""
+"""All that differs between vLLM's releases."""
