@@ -246,6 +246,7 @@ def test_a_server_leaves_nothing_behind(job, route, ending):
     assert pair.each(run) == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_forked_child_that_exits_frees_nothing():
     program = """
 import os, sys

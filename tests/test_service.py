@@ -57,6 +57,7 @@ def on_port(port, **options):
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False, **options)
 
 
+@pytest.mark.slow
 def test_two_ranks_update_an_engine_and_stay_responsive(shm, tmp_path):
     folder, clients = write_folder(tmp_path / "m", model()), [on_socket(shm / f"{rank}.sock") for rank in (0, 1)]
     arguments = ["checkpoint_engine", "--uds", str(shm / "{rank}.sock"), "--ranks=2"]
@@ -299,6 +300,7 @@ def test_a_request_that_waited_in_the_queue_is_late_and_not_lost(job, tmp_path):
     assert isinstance(late.outcome()[1], PeerTimeoutError)
 
 
+@pytest.mark.slow
 def test_without_a_token_web_pages_are_refused():
     client = on_port(port := free_port())
     with service(["checkpoint_engine", "serve", f"--port={port}"], [client]):

@@ -135,6 +135,7 @@ def test_other_calls_come_after_the_backlog(ps, stalled):
     assert stalled.served == [[fingerprints(model(n))] * 2 for n in range(3)]
 
 
+@pytest.mark.slow
 def test_a_normal_exit_waits(vllm):
     server = vllm()
     program = (
@@ -146,6 +147,7 @@ def test_a_normal_exit_waits(vllm):
     assert (ended.returncode, ended.stderr, server.version, len(server.served)) == (0, "", "2", 3)
 
 
+@pytest.mark.slow
 def test_a_child_of_multiprocessing_publishes_all_before_it_hurries_its_saves(vllm, tmp_path):
     server = vllm()
     program = (
@@ -164,6 +166,7 @@ def test_a_child_of_multiprocessing_publishes_all_before_it_hurries_its_saves(vl
     assert list(read_checkpoint(tmp_path)[0]) == ["w"]
 
 
+@pytest.mark.slow
 def test_fp8_is_made_from_the_snapshots_of_shards_that_meet_within_blocks(four):
     def weight(seed):
         return torch.randn(20, 10, generator=torch.Generator().manual_seed(seed))

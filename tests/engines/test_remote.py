@@ -102,6 +102,7 @@ def test_only_changes_and_wanted_blocks_cross_and_before_the_pause(ps, vllm):
 
 
 @pytest.mark.usefixtures("mirrored")
+@pytest.mark.slow
 def test_links_are_made_once_and_end_with_the_trainer(actors):
     server = VllmProcess(actors)
     engines = [VllmEngine(server.url), VllmEngine(VllmProcess(actors).url)]
@@ -126,6 +127,7 @@ def test_links_are_made_once_and_end_with_the_trainer(actors):
     wait_until(lambda: not connections() and not mirrors())
 
 
+@pytest.mark.slow
 def test_a_worker_that_exits_while_it_lets_go_of_its_trainer_does_not_abort():
     program = (
         "import threading, torch, checkpoint_engine as ce\n"
@@ -206,6 +208,7 @@ def test_verify_finds_a_mirror_that_has_changed_and_the_next_update_mends_it(ps,
         ("resume", signal.SIGKILL, errors.PeerDiedError),
     ],
 )
+@pytest.mark.slow
 def test_an_engine_that_is_lost_costs_only_itself_and_is_taken_back(actors, vllm, moment, number, error):
     job, sound, doomed = Job(actors, 2, "streamed", workers=[None] * 2), vllm(2), VllmProcess(actors, 2)
     engines = [VllmEngine(sound.url), VllmEngine(doomed.url)]  # Each rank speaks to one.
@@ -240,6 +243,7 @@ def test_with_skip_after_a_loss_is_only_reported_but_halts_a_roll(ps, actors, vl
 
 
 @pytest.mark.usefixtures("mirrored")
+@pytest.mark.slow
 def test_a_worker_that_freezes_with_a_lock_holds_up_no_other_and_harms_none_when_it_wakes(ps, actors):
     sound, frozen = VllmProcess(actors), VllmProcess(actors)
     engines, pid = [VllmEngine(sound.url), VllmEngine(frozen.url)], frozen.actor.pid
@@ -297,6 +301,7 @@ def sent_bytes(state):
     return psutil.net_io_counters(pernic=True)["wire"].bytes_sent
 
 
+@pytest.mark.slow
 def test_four_replicas_on_another_host_cost_one_copy(actors):
     near, far = two_hosts(actors)
     servers = [VllmProcess(far, host=far.address) for _ in range(4)]

@@ -147,6 +147,7 @@ def test_after_an_absence_the_rest_of_a_sequence_does_not_wait_again(job):
     assert pair.errors(lambda state: state.ps.store_based_barrier(60)) == [None, None]
 
 
+@pytest.mark.slow
 def test_the_save_after_one_that_a_rank_was_late_for_works(job, tmp_path):
     def save(state, folder, timeout=60):
         return state.ps.save("a", folder, timeout=timeout).result()
@@ -243,6 +244,7 @@ def test_a_bad_setting_on_one_rank_fails_the_call_on_all(pair):
     assert pair.update("a") == EXPECTED
 
 
+@pytest.mark.slow
 def test_slow_progress_is_no_timeout(job, route):
     """One worker takes longer than the timeout in all, but never for one bucket."""
 
