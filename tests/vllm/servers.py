@@ -24,6 +24,7 @@ ENV = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Set at all, it lets replicas share a NUMA node, which 0.35 refuses otherwise.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
