@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import SourceError
+from checkpoint_engine.layout.dtypes import is_wide
 from checkpoint_engine.models import lora
 from checkpoint_engine.models.shadows import Prefetcher, StandIns, changed_children, child_path, shadow
 from checkpoint_engine.models.unwrapping import loaded_class
@@ -110,7 +111,7 @@ def _take(results: Callable[[], dict[str, Weight]], name: str) -> Weight:
 
 def _require_plain(base: Module, path: str) -> None:
     for name, tensor in [*base.named_parameters(recurse=False), *base.named_buffers(recurse=False)]:
-        packed = name.endswith("weight") and (not tensor.is_floating_point() or tensor.itemsize == 1)
+        packed = name.endswith("weight") and not is_wide(tensor.dtype)
         if packed or is_quantised(tensor) or hasattr(tensor, "quant_state"):
             raise SourceError(
                 f"{child_path(path, name)!r} is quantised, so its adapter cannot be merged into it: "

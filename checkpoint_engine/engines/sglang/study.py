@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def study(model: Module, offered: Sequence[Offered], may_slice: bool) -> Study:
     """Trace the model's loader, and raise if the checkpoint does not fit."""
-    whole, loadable = Trace.all_whole(offered), LoadableModel(model)
+    loadable = LoadableModel(model)
     try:
         recording = dry_run(loadable, offered)
         if recording.opaque and not recording.recorder.written:
@@ -29,12 +29,12 @@ def study(model: Module, offered: Sequence[Offered], may_slice: bool) -> Study:
         raise MismatchError(f"the engine fuses {name_some(loadable.unpaired)} with a tensor that the checkpoint lacks")
     missing = _missing(model, recording, offered)
     if not may_slice:
-        return Study(whole, missing)
+        return Study(Trace.all_whole(offered), missing)
     sliced = _sliced_layers(recording, offered)
     trace = Trace.of(recording, offered, lambda t: t.layer in sliced and recording.targets[t].is_meta, set())
     if not _loader_can_do_without(loadable, recording, offered, trace):
         logger.warning("the model's loader does more with its tensors than copy them: all are taken whole")
-        return Study(whole, missing)
+        return Study(Trace.all_whole(offered), missing)
     return Study(trace, missing)
 
 

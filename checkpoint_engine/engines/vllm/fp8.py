@@ -13,6 +13,7 @@ from checkpoint_engine.engines.tracing.recorder import Copy, Target
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.engines.vllm.study import Loadable
 from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.layout.dtypes import is_wide
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 
 
@@ -45,7 +46,7 @@ def _format_of(layer: Any, copy: Copy, parameters: Mapping[Target, Tensor]) -> F
     for suffix in ("_scale_inv", "_scale"):
         if (scales := parameters.get(Target(path, attribute + suffix))) is not None:
             break
-    if scales is None or not scales.is_floating_point() or scales.itemsize == 1:
+    if scales is None or not is_wide(scales.dtype):
         return "in FP8 with scales that are not plain floats"
     transposed = len(copy.view.shape) > 1 and copy.view.strides[-1] > copy.view.strides[-2]
     if block := getattr(layer, "weight_block_size", None):
