@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
-from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.filling import Filler
 from checkpoint_engine.delivery.worker.receiver import Choice, Loader
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.engines.sglang.worker import traced_loader
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
 from checkpoint_engine.layout.catalogue import Catalogue
@@ -52,12 +51,12 @@ def update_weights_from_ipc(
         full_shapes.update({name: catalogue.shapes[catalogue.index[name]] for name in want if several(want[name])})
         return Choice(chosen)
 
-    def load(weights: Weights, starts: Ints) -> None:
-        handed: list[tuple[str, Any]] = weights
+    def load(bucket: Bucket) -> None:
+        handed: list[tuple[str, Any]] = bucket.weights()
         if full_shapes:
             handed = [
                 (name, Piece(tensor, start[: tensor.ndim], full_shapes[name]) if name in full_shapes else tensor)
-                for (name, tensor), start in zip(weights, starts.tolist(), strict=True)
+                for (name, tensor), start in zip(handed, bucket.starts().tolist(), strict=True)
             ]
         run(handed)
 

@@ -122,9 +122,9 @@ MEMORY = torch.zeros(256, dtype=torch.uint8)
 
 
 def use_table(blob):
-    views = Views(CATALOGUE, Table.decode(blob, CATALOGUE))
-    weights_of = views.over({0: MEMORY}, MEMORY.device)
-    for _, tensor in (pair for index in range(len(views.table.bounds) - 1) for pair in weights_of(index)):
+    views = Views("key", CATALOGUE, Table.decode(blob, CATALOGUE))
+    bucket_at = views.over({0: MEMORY}, CpuDevice())
+    for _, tensor in (pair for index in range(len(views.table.bounds) - 1) for pair in bucket_at(index).weights()):
         assert not tensor.numel() or 0 <= tensor.data_ptr() - MEMORY.data_ptr() <= len(MEMORY) - tensor.nbytes
 
 

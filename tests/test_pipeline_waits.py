@@ -67,7 +67,7 @@ def late_device(slow_stage):
         def callers_stream(self):
             return self.caller
 
-        def new_backend(self):
+        def new_backend(self, *sizes):
             return LateGloo()
 
     def slow(stream):
@@ -163,7 +163,7 @@ def deliver(job, slow_stage, removals, keep):
 
 
 @pytest.mark.parametrize(
-    ("slow_stage", "keep"), [*product(["copy", "network", "load"], [None, 0]), ("copy", 2), ("snapshot", 2)]
+    ("slow_stage", "keep"), [*product(["copy", "network", "assemble", "load"], [None, 0]), ("copy", 2), ("snapshot", 2)]
 )
 def test_late_work_and_poisoned_slots_do_no_harm(job, slow_stage, keep):
     assert deliver(job, slow_stage, [], keep) == [True, True]

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import product
 
 import numpy as np
 from hypothesis import given, settings
@@ -9,23 +10,23 @@ from hypothesis import strategies as st
 
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
-from checkpoint_engine.layout.copies import RING
+from checkpoint_engine.layout.copies import RING, Strided
 from checkpoint_engine.layout.demand import demand
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import direct_plan, streamed_plan
 from checkpoint_engine.layout.regions import Region
-from checkpoint_engine.layout.ring import STAGES, place
+from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES, place
 from checkpoint_engine.layout.steps import mergeable, streamed_steps
-from checkpoint_engine.layout.transfers import Topology, peers
-from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.layout.transfers import Topology, links
+from checkpoint_engine.layout.wants import Want, fragment_mask
 from tests.test_round_trip import SHAPES, cut, region
 
 
 def view(memory, span):
-    last = span.offset_bytes + sum((count - 1) * stride for count, stride in zip(span.shape, span.strides, strict=True))
-    assert span.offset_bytes >= 0 and last < len(memory)
-    return np.lib.stride_tricks.as_strided(memory[span.offset_bytes :], span.shape, [8 * s for s in span.strides])
+    last = span.offset + sum((count - 1) * stride for count, stride in zip(span.shape, span.strides, strict=True))
+    assert span.offset >= 0 and last < len(memory)
+    return np.lib.stride_tricks.as_strided(memory[span.offset :], span.shape, [8 * s for s in span.strides])
 
 
 def scatter(rng, forms, ranks):
@@ -48,7 +49,7 @@ def carry_out(steps, rings, segments, direct, targets, topology):
     received, hosts = [[] for _ in steps], topology.hosts
     for rank, step in enumerate(steps):
         rings[rank][step.slot.offset_bytes :][: step.slot.nbytes] = 0
-        for segment, source, target in step.reads:
+        for segment, source, _, target in step.reads:
             assert direct or segment == rank
             view(rings[rank], target)[...] = view(segments[segment], source)
 
@@ -57,16 +58,17 @@ def carry_out(steps, rings, segments, direct, targets, topology):
         received[rank].append(rings[source][sent.offset_bytes :][: sent.nbytes].copy())
         rings[rank][taken.offset_bytes :][: taken.nbytes] = received[rank][-1]
 
-    for stage in ("from_owners", "within_host"):
+    for stage in ("between_hosts", "within_host"):
         exchanges = [getattr(step.traffic, stage) for step in steps]
         entered = Counter()
         for source, rank in np.ndindex(len(steps), len(steps)):
             sends = [send for send in exchanges[source].sends if send.peer == rank]
             for sent, taken in zip(sends, [r for r in exchanges[rank].receives if r.peer == source], strict=True):
                 move(source, sent, rank, taken)
+                assert (hosts[source] == hosts[rank]) == (stage == "within_host")
                 if hosts[source] != hosts[rank]:
                     entered[hosts[rank], source, sent.offset_bytes] += 1
-        assert set(entered.values()) <= ({1} if stage == "from_owners" else set())
+        assert set(entered.values()) <= ({1} if stage == "between_hosts" else set())
     if steps[targets[0]].traffic.broadcasts and not topology.broadcast_knows_hosts:
         assert len({hosts[rank] for rank in targets}) in (1, len(targets))
     for parts in zip(*(steps[rank].traffic.broadcasts for rank in targets), strict=True):
@@ -75,7 +77,7 @@ def carry_out(steps, rings, segments, direct, targets, topology):
             if rank != root:
                 move(root, parts[targets.index(root)], rank, part)
     for rank, step in enumerate(steps):
-        for _, source, target in step.assemblies:
+        for _, source, _, target in step.assemblies:
             view(rings[rank], target)[...] = view(rings[rank], source)
     return [sum(map(len, parts)) for parts in received]
 
@@ -111,7 +113,9 @@ def test_every_wanted_element_is_delivered_exactly_once(forms, ranks, direct, bu
         ).encoded
         for rank in targets
     }
-    demands, plans = [demand(layout, wants, rank) for rank in range(ranks)], []
+    assembled = [[number for number in range(len(catalogue)) if rng.random() < 0.5] for _ in range(ranks)]
+    masks = [fragment_mask(catalogue, of_rank) for of_rank in assembled]
+    demands, plans = [demand(layout, wants, rank, None, masks[rank]) for rank in range(ranks)], []
     step_of = streamed_steps(demands[0].totals, bucket_bytes, holds_layers=False)
     for rank, of_rank in enumerate(demands):
         fragments, wanted = of_rank.fragments, of_rank.wanted
@@ -122,11 +126,11 @@ def test_every_wanted_element_is_delivered_exactly_once(forms, ranks, direct, bu
             direct_plan(of_rank, bucket_bytes, budget) if direct else streamed_plan(of_rank, topology, step_of, budget)
         )
         largest = max(bucket_bytes, of_rank.totals.room.max(initial=0))
-        assert all(step.slot.nbytes <= largest for step in plans[-1].steps)
-        if not direct:
-            exchanges = [exchange for step in plans[-1].steps for exchange in step.traffic.exchanges]
-            sent_to = {send.peer for exchange in exchanges for send in exchange.sends}
-            assert peers(of_rank, topology) == (sent_to, {part.peer for e in exchanges for part in e.receives})
+        spaced = min(budget // STAGES, largest * (1 + SPACING_SHARE))
+        assert all(step.slot.nbytes <= max(largest, spaced) for step in plans[-1].steps)
+        for stage, side in () if direct else product(("between_hosts", "within_host"), ("sends", "receives")):
+            used = {part.peer for step in plans[-1].steps for part in getattr(getattr(step.traffic, stage), side)}
+            assert used == {part.peer for part in getattr(getattr(links(of_rank, topology), stage), side)}
     rings, seen, moved = [np.zeros(p.ring_bytes, np.int64) for p in plans], Counter(), np.zeros(ranks, np.int64)
     for steps in zip(*(p.steps for p in plans), strict=True):
         moved += carry_out(steps, rings, segments, direct, targets, topology)
@@ -135,11 +139,18 @@ def test_every_wanted_element_is_delivered_exactly_once(forms, ranks, direct, bu
             for row in () if step.bucket is None else range(*table.bounds[step.bucket : step.bucket + 2]):
                 name = catalogue.names[table.tensor[row]]
                 box = tuple(tuple(side[row, : tensors[name].ndim - 1].tolist()) for side in (table.start, table.size))
-                expected = region(tensors[name], *box).ravel()
+                expected, where = region(tensors[name], *box), (table.size[row].tolist(), table.stride[row].tolist())
                 memory = rings[rank] if table.memory[row] == RING else segments[table.memory[row]]
-                assert (memory[table.offset[row] :][: len(expected)] == expected).all()
-                seen[rank, name, box] += 1
-    assert seen == Counter((rank, *box) for rank in targets for box in boxes[rank])
+                if table.tensor[row] in assembled[rank]:
+                    assert (name, box) in boxes[rank]
+                    assert (memory[table.offset[row] :][: expected.size] == expected.ravel()).all()
+                elif expected.size:
+                    assert (view(memory, Strided.of_bytes(table.offset[row], *where)).ravel() == expected.ravel()).all()
+                seen.update((rank, byte) for byte in expected.ravel().tolist() or [name])
+    wanted_bytes = ((rank, name, region(tensors[name], *box)) for rank in targets for name, box in boxes[rank])
+    assert seen == Counter(
+        (rank, byte) for rank, name, data in wanted_bytes for byte in data.ravel().tolist() or [name]
+    )
     for rank, of_rank in enumerate(demands):  # Nothing reaches a rank that its worker does not want, but for padding.
         assert moved[rank] <= aligned(of_rank.fragments.nbytes)[of_rank.wanted[of_rank.item]].sum()
 

@@ -11,12 +11,11 @@ import torch
 from tqdm import tqdm
 
 from checkpoint_engine.base.sockets import free_port
-from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.worker.filling import Filler
 from checkpoint_engine.delivery.worker.receiver import Loader
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.errors import ResourceError, SourceError
 from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.receiving import receive
@@ -145,9 +144,9 @@ class _Worker:
             desc=label, total=total, unit="B", unit_scale=True, position=self._rank, disable=None, leave=False
         ) as bar:
 
-            def load(weights: Weights, starts: Ints) -> None:
-                filler.run(weights, starts)
-                bar.update(sum(tensor.nbytes for _, tensor in weights))
+            def load(bucket: Bucket) -> None:
+                filler.run(bucket)
+                bar.update(bucket.nbytes)
 
             receive(None, address, None, Loader(filler.choose, load, None))
 

@@ -55,6 +55,10 @@ def _torch() -> Finding:
 
 
 def _cuda() -> Finding:
+    if torch.version.hip:
+        return Finding(
+            "failed", f"torch is built for ROCm {torch.version.hip}, which is not supported", "use a CUDA build"
+        )
     if not torch.cuda.is_available():
         if shutil.which("nvidia-smi") is None:
             return Finding("ok", "no GPU, so the CPU is used")
@@ -73,8 +77,8 @@ def _cupy() -> Finding:
     found = {package.name.lower(): package.version for package in distributions()}
     found = {name: version for name, version in found.items() if name == "cupy" or name.startswith("cupy-")}
     listed, wanted = ", ".join(f"{name} {version}" for name, version in found.items()), cupy_package()
-    if not torch.cuda.is_available():
-        return Finding("ok", listed or "not needed without a GPU")
+    if not torch.cuda.is_available() or torch.version.hip:
+        return Finding("ok", listed or "not needed without an NVIDIA GPU")
     if not found:
         return Finding("failed", "not installed", f"pip install {wanted}")
     if set(found) in ({wanted}, {"cupy"}):

@@ -37,6 +37,7 @@ class WorkerSide(Protocol):
 
 class _Content(wire.Message):
     digest: str
+    salt: str
     cached: list[str]
 
 
@@ -47,6 +48,8 @@ class Cluster:
     rank that comes after the others have given up fails that call at once, as they did, and meets them in the next.
     Only a death ends the cluster. One thread at a time may use it.
     """
+
+    may_use_nccl = True
 
     def __init__(self, device: Device, rank: int, world_size: int, master: tuple[str, int], timeout_s: float) -> None:
         """Returns when all ranks have met."""
@@ -69,7 +72,7 @@ class Cluster:
             self.members, link = self._meet(me, master, timeout_s)
             self._control = Control(link, self.members, rank)
             self._cleanup.callback(self._control.close)
-            self.groups = Groups(device, self.members, rank)
+            self.groups = Groups(device, self.members, rank, self.may_use_nccl)
             self._cleanup.callback(self.groups.close)
             with self.call("ParameterServer", timeout_s) as call:
                 call.barrier()
@@ -184,11 +187,14 @@ class Cluster:
     ) -> T:
         """Gather every rank's `blob` and return `make(key, blobs)`.
 
-        The result is cached under `key`, a digest of `salt` and the blobs, so that a repeat costs one small message.
+        The result is cached under `key`, a digest of this rank's `salt` and the blobs, so that a repeat costs one small
+        message.
         """
-        replies = call.exchange(_Content(digest=wire.digest(blob), cached=list(cache.held)))
-        key = wire.digest(salt, *(reply.digest for reply in replies))
-        blobs = [] if all(key in reply.cached for reply in replies) else self.groups.all_gather(call, blob)
+        replies = call.exchange(_Content(digest=wire.digest(blob), salt=salt, cached=list(cache.held)))
+        of_blobs = wire.digest(*(reply.digest for reply in replies))
+        keys = {salt: wire.digest(salt, of_blobs) for salt in {reply.salt for reply in replies}}
+        all_have_it, key = all(keys[reply.salt] in reply.cached for reply in replies), keys[salt]
+        blobs = [] if all_have_it else self.groups.all_gather(call, blob)
         return cache.get(key, lambda: make(key, blobs))
 
     def close(self) -> None:

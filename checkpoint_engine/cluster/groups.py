@@ -3,10 +3,12 @@
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -22,13 +24,17 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.referee import VERDICT_S
 from checkpoint_engine.cluster.rendezvous import Member
 from checkpoint_engine.devices.cpu import CpuDevice
-from checkpoint_engine.devices.interface import Device, Stream
+from checkpoint_engine.devices.interface import Backend, Device, Stream
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.errors import Failure, Fault
+from checkpoint_engine.layout.transfers import Exchange
 
 _ABORT_S = 0.5
 _GPU_ABORT_S = 5.0  # NCCL joins threads and frees memory. A ring can be freed only once that is over.
 _CLOSE_S = 10.0  # A thread that is still inside NCCL when the interpreter exits can crash it.
+_KEPT_SUBSETS = 3
+
+_Key = tuple[str, tuple[int, ...]]  # A group's backend and ranks.
 
 
 def serve_store(address: str) -> dist.TCPStore:
@@ -44,13 +50,15 @@ def serve_store(address: str) -> dist.TCPStore:
 class Group:
     """Collectives among some ranks. Peers are given by their ranks in the job."""
 
-    def __init__(self, device: Device, ranks: tuple[int, ...]) -> None:
+    def __init__(self, backend: Backend, ranks: tuple[int, ...]) -> None:
         self.id = ""
         self.store: dist.TCPStore | None = None  # On the first member.
         self.sends_linked: set[int] = set()
         self.receives_linked: set[int] = set()
+        self.broadcasts_linked = False
+        self.first = ranks[0]
         self._position = {rank: position for position, rank in enumerate(ranks)}
-        self._backend = device.new_backend()
+        self._backend = backend
         self.ending: threading.Thread | None = None
         self._aborted = False
 
@@ -81,8 +89,8 @@ class Group:
             self.ending = start_loop("abort", end)
 
 
-class _GroupId(wire.Message):
-    group: str | None
+class _Held(wire.Message):
+    groups: list[tuple[int, str | None] | None]  # For each that it belongs to: its first rank, and its id here.
 
 
 class _StoreAddress(wire.Message):
@@ -92,6 +100,7 @@ class _StoreAddress(wire.Message):
 
 class _Sizes(wire.Message):
     nbytes: int
+    in_foreground: bool
 
 
 @contextmanager
@@ -106,52 +115,78 @@ def on_network(call: Call) -> Iterator[None]:
 class Groups:
     """This rank's process groups, and the lane on which all their collectives run."""
 
-    def __init__(self, device: Device, members: list[Member], rank: int) -> None:
+    def __init__(self, device: Device, members: list[Member], rank: int, may_use_nccl: bool) -> None:
         self.lane = Lane(device, "network")
         self.everyone = tuple(range(len(members)))
+        # NCCL gives all peers of a communicator as few channels as its slowest one, so each host has its own.
+        neighbours = tuple(member.rank for member in members if member.host == members[rank].host)
+        self.on_this_host = neighbours if device.backend_name == "nccl" else self.everyone
         self._device = device
         self._members = members
         self._rank = rank
+        self._may_use_nccl = may_use_nccl
+        self._most_on_a_host = max(Counter(member.host for member in members).values())
         self._host = device if device.torch_device.type == "cpu" else CpuDevice()
-        # By backend and ranks. On a GPU, one more is the group that `all_gather` uses.
-        self._groups: Recent[tuple[str, tuple[int, ...]], Group] = Recent(4 + (self._host is not device), self._abort)
+        # By backend and ranks. Those of all ranks and of this host stay; of the subsets, only the last few.
+        self._standing: Recent[_Key, Group] = Recent(3, self._abort)
+        self._subsets: Recent[_Key, Group] = Recent(_KEPT_SUBSETS, self._abort)
         self._ending: list[threading.Thread] = []
 
-    def get(self, call: Call, ranks: tuple[int, ...]) -> Group | None:
-        """Called by all ranks. None on those outside the group."""
-        return self._get(call, ranks, self._device)
+    def get(self, call: Call, *rank_sets: tuple[int, ...]) -> list[Group | None]:
+        """The group of each set of ranks; None where this rank is outside it, or alone in it.
 
-    def _get(self, call: Call, ranks: tuple[int, ...], device: Device) -> Group | None:
-        key = (device.backend_name, ranks)
-        held = self._groups.held.get(key)
-        replies = call.exchange(_GroupId(group=held.id if held else None))
-        ids = {replies[rank].group for rank in ranks}
-        connected = len(ids) == 1 and None not in ids
-        if not connected:
-            self._groups.drop(key)
-        group = self._groups.get(key, lambda: Group(device, ranks)) if self._rank in ranks else None
-        if not connected:
-            self._connect(call, group, self._members[ranks[0]])
-        return group
+        Called by all ranks. At each position they name the same set, or sets that have no rank in common.
+        """
+        return self._get(call, rank_sets, self._device)
 
-    def _connect(self, call: Call, group: Group | None, host: Member) -> None:
-        venue = _StoreAddress(group="", port=0)
-        if group is not None and self._rank == host.rank:
+    def _get(self, call: Call, rank_sets: Sequence[tuple[int, ...]], device: Device) -> list[Group | None]:
+        keys = [(device.backend_name, ranks) if self._rank in ranks and len(ranks) > 1 else None for ranks in rank_sets]
+        held = [key and self._cache_of(key).held.get(key) for key in keys]
+        own = [key and (key[1][0], (group and group.id) or None) for key, group in zip(keys, held, strict=True)]
+        replies, found = call.exchange(_Held(groups=own)), dict[_Key, Group]()
+        for position, key in enumerate(keys):
+            ids: defaultdict[int, set[str | None]] = defaultdict(set)  # By each group's first rank.
+            for first, group_id in filter(None, (reply.groups[position] for reply in replies)):
+                ids[first].add(group_id)
+            broken = {first for first, of_group in ids.items() if len(of_group) > 1 or None in of_group}
+            to_connect = key if key and key not in found and key[1][0] in broken else None
+            if key and key not in found:
+                if to_connect:
+                    self._cache_of(key).drop(key)
+                found[key] = self._cache_of(key).get(key, partial(self._new_group, device, key[1]))
+            if broken:
+                self._connect(call, to_connect and found[to_connect], rank_sets[position][0])
+        return [key and found[key] for key in keys]
+
+    def _cache_of(self, key: _Key) -> Recent[_Key, Group]:
+        return self._standing if key[1] in (self.everyone, self.on_this_host) else self._subsets
+
+    def _new_group(self, device: Device, ranks: tuple[int, ...]) -> Group:
+        is_subset = ranks not in (self.everyone, self.on_this_host)
+        return Group(device.new_backend(self._most_on_a_host, is_subset), ranks)
+
+    def _connect(self, call: Call, group: Group | None, first: int) -> None:
+        """Called by all ranks; with None by those that have nothing to connect."""
+        venue, host = _StoreAddress(group="", port=0), self._members[first]
+        if group is not None and self._rank == first:
             group.store = serve_store(host.address)
             venue = _StoreAddress(group=secrets.token_hex(8), port=group.store.port)
-        venue = call.exchange(venue)[host.rank]
+        venue = call.exchange(venue)[first]
         if group is not None:
             timeout = timedelta(seconds=call.timeout_s + 2 * VERDICT_S)
             me = self._members[self._rank]
             self.run(call, lambda stream: group.connect(me, host.address, venue.port, timeout))
             group.id = venue.group
 
-    def link(self, call: Call, group: Group, send_to: Set[int], receive_from: Set[int]) -> None:
-        """Make the links that `exchange` will need. Called by all members, with sets that mirror each other.
+    def link(self, call: Call, group: Group | None, transfers: Exchange) -> None:
+        """Make the links that these transfers will need. Called by all members, with transfers that mirror each other.
 
         NCCL makes a link, and takes memory for it, at its first use. That must not be in mid-update.
         """
-        sends, receives = sorted(send_to - group.sends_linked), sorted(receive_from - group.receives_linked)
+        if group is None:
+            return
+        sends = sorted({send.peer for send in transfers.sends} - group.sends_linked)
+        receives = sorted({receive.peer for receive in transfers.receives} - group.receives_linked)
 
         def greet(stream: Stream) -> None:
             data = torch.empty(len(sends) + len(receives), 1, dtype=torch.uint8, device=self._device.torch_device)
@@ -164,25 +199,46 @@ class Groups:
             group.sends_linked.update(sends)
             group.receives_linked.update(receives)
 
+    def link_broadcasts(self, call: Call, group: Group | None) -> None:
+        """Likewise make the links that broadcasts will need. Called by all members."""
+
+        def greet(stream: Stream) -> None:
+            assert group is not None
+            group.broadcast([(torch.empty(1, dtype=torch.uint8, device=self._device.torch_device), group.first)])
+
+        if group is not None and not group.broadcasts_linked:
+            self.run(call, greet)
+            group.broadcasts_linked = True
+
     def all_gather(self, call: Call, blob: bytes) -> list[bytes]:
         """Every rank's blob. Each is broadcast, since padding all to the largest could take far more memory.
 
-        They go over gloo on any device. A gather may run on a background thread, as `dcp.async_save`'s does, and NCCL
-        can deadlock when ranks launch that beside the trainer's collectives in different orders.
+        On GPUs they go over NCCL, if every rank calls from its main thread. A call from another thread, such as
+        `dcp.async_save`'s, uses gloo: ranks could launch it and the trainer's collectives in different orders, and
+        NCCL can then deadlock.
         """
         if len(self._members) == 1:
             return [blob]
-        ends = list(accumulate((reply.nbytes for reply in call.exchange(_Sizes(nbytes=len(blob)))), initial=0))
+        in_foreground = self._may_use_nccl and threading.current_thread() is threading.main_thread()
+        replies = call.exchange(_Sizes(nbytes=len(blob), in_foreground=in_foreground))
+        ends = list(accumulate((reply.nbytes for reply in replies), initial=0))
         spans = [slice(low, high) for low, high in pairwise(ends)]
         if not ends[-1]:
             return [b""] * len(spans)
-        group = self._get(call, self.everyone, self._host)
-        assert group is not None
-        gathered = bytearray(ends[-1])
-        gathered[spans[self._rank]] = blob
+        device = self._device if all(reply.in_foreground for reply in replies) else self._host
+        (group,) = self._get(call, [self.everyone], device)
+        gathered, own = bytearray(ends[-1]), spans[self._rank]
+        gathered[own] = blob
         on_host = torch.frombuffer(gathered, dtype=torch.uint8)
-        parts = [(on_host[span], rank) for rank, span in enumerate(spans) if span.stop > span.start]
-        self.run(call, lambda stream: group.broadcast(parts))
+
+        def broadcast(stream: Stream) -> None:
+            assert group is not None
+            memory = on_host if device is self._host else torch.empty_like(on_host, device=device.torch_device)
+            memory[own].copy_(on_host[own])
+            group.broadcast([(memory[span], rank) for rank, span in enumerate(spans) if span.stop > span.start])
+            on_host.copy_(memory)
+
+        self.run(call, broadcast)
         return [bytes(memoryview(gathered)[span]) for span in spans]
 
     def run(self, call: Call, job: Callable[[Stream], None]) -> None:
@@ -195,7 +251,8 @@ class Groups:
 
     def abandon(self, wait_s: float | None = None) -> "list[Future[Any]]":
         """End all collectives. Returns any job that is stuck all the same."""
-        self._groups.clear()
+        self._standing.clear()
+        self._subsets.clear()
         usual_s = _ABORT_S if self._host is self._device else _GPU_ABORT_S
         deadline = Deadline(usual_s if wait_s is None else wait_s)
         for thread in self._ending:

@@ -17,6 +17,8 @@ class _HubAddress(wire.Message):
 class SideCluster(Cluster):
     """A further cluster of a server's ranks. Creating it is collective: they meet through the server's cluster."""
 
+    may_use_nccl = False  # Its calls run beside the server's and the trainer's.
+
     def __init__(self, server: Cluster, device: Device, timeout: Timeout) -> None:
         self._server, timeout_s = server, Settings.read().seconds(timeout)
         super().__init__(device, server.rank, server.world_size, (server.members[0].address, 0), timeout_s)

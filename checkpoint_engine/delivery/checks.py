@@ -10,7 +10,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.digests import regions
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import ProtocolError, VerificationError, name_some
-from checkpoint_engine.layout.boxes import Boxes, row_hashes, row_major
+from checkpoint_engine.layout.boxes import Boxes, region_labels
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan
@@ -23,22 +23,20 @@ def labelled(fragments: Boxes, digests: Ints) -> bytes:
 
 
 def _labels(fragments: Boxes) -> Ints:
-    return row_hashes(fragments.tensor, *fragments.start.T, *fragments.size.T).view(np.int64)
+    return region_labels(fragments.tensor, fragments.start, fragments.size)
 
 
 def encode_checks(demand: Demand, plan: Plan, from_owners: list[bytes]) -> bytes:
     """A check for each fragment: its row in the table, its region within that row's tensor, and its digest."""
     labels, digests = np.frombuffer(b"".join(from_owners), np.int64).reshape(-1, 2).T
     order = np.argsort(labels)
-    row_of_item = np.full(len(demand.items.tensor), -1)
-    row_of_item[plan.items] = np.arange(len(plan.items))
-    row = row_of_item[demand.item]
+    row = plan.table_row
     mine = np.flatnonzero(row >= 0)
     mine = mine[np.argsort(row[mine], kind="stable")]
     return wire.pack(
         wire.Message(),
         row=row[mine],
-        start=demand.fragments.start[mine] - demand.items.start[demand.item[mine]],
+        start=demand.fragments.start[mine] - plan.table.start[row[mine]],
         size=demand.fragments.size[mine],
         digest=digests[order[np.searchsorted(labels[order], _labels(demand.fragments)[mine])]],
     )
@@ -59,8 +57,7 @@ class Checks:
         ):
             raise ProtocolError("malformed checks")
         tensor = table.tensor[row]
-        stride = row_major(table.size[row], catalogue.itemsize[tensor])
-        whole = Boxes(tensor, row, table.memory[row], table.offset[row], 0 * start, table.size[row], stride)
+        whole = Boxes(tensor, row, table.memory[row], table.offset[row], 0 * start, table.size[row], table.stride[row])
         self._boxes = whole.clip(start, size)
         self._digests = columns["digest"]
         self._bounds = np.searchsorted(row, table.bounds)

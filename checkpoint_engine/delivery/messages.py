@@ -4,7 +4,7 @@
     Hello                    ->                 both prove that they know the secret
                              <-     Welcome
                              <-     Contents    [catalogue, selected tensors]
-    Wanted [want]            ->                 a dry run goes from here to Done
+    Wanted [want, fragments] ->                 a dry run goes from here to Done
                              <-     Open        [table, checks]
     Need                     ->                 only for memory that it has not mapped yet
     Ack                      ->

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_THREADS = {"copy_in": "copy in", "network": "broadcast", "load": "load"}
+_THREADS = {"copy_in": "copy in", "network": "broadcast", "assembly": "assemble", "load": "load"}
 
 
 class Span(NamedTuple):

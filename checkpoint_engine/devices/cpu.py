@@ -56,7 +56,7 @@ class CpuDevice(Device):
     def callers_stream(self) -> Stream:
         return _Immediate()
 
-    def new_backend(self) -> Backend:
+    def new_backend(self, ranks_on_a_host: int = 1, is_subset: bool = False) -> Backend:
         return Gloo()
 
 
@@ -65,10 +65,13 @@ class _Immediate(Stream):
         return nullcontext()
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        if target.nbytes >= _LARGE_BYTES and torch.get_num_threads() == 1 and _same_bytes(target, source):
-            ctypes.memmove(
-                target.data_ptr(), source.data_ptr(), target.nbytes
-            )  # It bypasses the cache; torch does not.
+        if target.nbytes < _LARGE_BYTES or torch.get_num_threads() > 1 or not _same_bits(target, source):
+            Tensor.copy_(*copyable(target, source))
+        elif target.is_contiguous() and source.is_contiguous():
+            # A large `memmove` bypasses the cache, and torch's copy does not.
+            ctypes.memmove(target.data_ptr(), source.data_ptr(), target.nbytes)
+        elif target.nbytes >= _LARGE_BYTES * len(target):
+            self.copy_all(zip(target, source, strict=True))
         else:
             Tensor.copy_(*copyable(target, source))
 
@@ -76,11 +79,10 @@ class _Immediate(Stream):
         pass
 
 
-def _same_bytes(target: Tensor, source: Tensor) -> bool:
-    """Whether a copy between these is one of a run of host memory."""
+def _same_bits(target: Tensor, source: Tensor) -> bool:
+    """Whether a copy between these only moves bytes of host memory."""
     return (target.dtype, target.shape) == (source.dtype, source.shape) and all(
-        type(side) is Tensor and side.is_cpu and side.is_contiguous() and not (side.is_conj() or side.is_neg())
-        for side in (target, source)
+        type(side) is Tensor and side.is_cpu and not (side.is_conj() or side.is_neg()) for side in (target, source)
     )
 
 

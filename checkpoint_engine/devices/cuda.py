@@ -6,6 +6,8 @@ one torch release, fail with expandable segments, leak when a worker is killed, 
 
 import logging
 import re
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +21,7 @@ from checkpoint_engine.devices import numa
 from checkpoint_engine.devices.cuda_stream import CudaStream, pin_borders
 from checkpoint_engine.devices.interface import Backend, Buffer, Device, Handle, Stream
 from checkpoint_engine.devices.multilinear import multilinear_digests
-from checkpoint_engine.devices.nccl import Nccl
+from checkpoint_engine.devices.nccl import Nccl, channels_for
 from checkpoint_engine.errors import ProtocolError, ResourceError, UsageError
 
 logger = logging.getLogger(__name__)
@@ -28,8 +30,11 @@ PIN_CHUNK_BYTES = 1 << 30  # Some drivers refuse 512 GiB in one call, and other 
 _IPC_GRANULE_BYTES = 2 << 20  # A handle exposes whole granules, so a ring must not share one.
 _LAZY_PEER_ACCESS = 1
 _REGISTER_PORTABLE = 1
+_NON_BLOCKING = 1  # Such a stream does not wait for the default one, which is the trainer's.
 
 _allocated_here: dict[str, Tensor] = {}  # A process cannot open its own handle.
+# Private streams are reused and never destroyed, since torch's allocator keeps cached memory under each stream.
+_idle_streams: defaultdict[int, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def gpu_id(index: int) -> str:
@@ -46,6 +51,15 @@ def find_gpu(wanted_id: str, index: int | None) -> int:
     return visible.index(wanted_id)
 
 
+def require_nvidia() -> None:
+    """A ROCm build of torch presents AMD's GPUs as CUDA devices."""
+    if torch.version.hip:
+        raise ResourceError(
+            f"ROCm is not supported: this torch is built for ROCm {torch.version.hip}, and checkpoint-engine can use "
+            'only NVIDIA GPUs. Pass device="cpu" to deliver through host memory'
+        )
+
+
 def cupy_package() -> str:
     return f"cupy-cuda{(torch.version.cuda or '13').split('.')[0]}x"
 
@@ -58,6 +72,7 @@ class CudaDevice(Device):
     pins = True
 
     def __init__(self, index: int) -> None:
+        require_nvidia()
         if not 0 <= index < torch.cuda.device_count():
             raise ResourceError(f"there is no cuda:{index}: torch sees {torch.cuda.device_count()} GPUs")
         try:
@@ -176,13 +191,22 @@ class CudaDevice(Device):
                 raise
 
     def new_stream(self) -> Stream:
-        return CudaStream(torch.cuda.Stream(self._index), self._runtime)
+        """`torch.cuda.Stream()` deals from a pool that the trainer shares, so the stream is made through CuPy."""
+        idle = _idle_streams[self._index]
+        try:
+            private = idle.pop()
+        except IndexError:
+            with self._runtime("create a stream") as runtime:
+                private = torch.cuda.ExternalStream(runtime.streamCreateWithFlags(_NON_BLOCKING), self.torch_device)
+        stream = CudaStream(private, self._runtime)
+        weakref.finalize(stream, idle.append, private)
+        return stream
 
     def callers_stream(self) -> Stream:
         return CudaStream(torch.cuda.current_stream(self._index), self._runtime, is_current=True)
 
-    def new_backend(self) -> Backend:
-        return Nccl(self.torch_device)
+    def new_backend(self, ranks_on_a_host: int = 1, is_subset: bool = False) -> Backend:
+        return Nccl(self.torch_device, channels_for(ranks_on_a_host, is_subset))
 
 
 class _GpuBuffer:

@@ -6,13 +6,14 @@ through pageable memory, and fails where pinned memory was registered in several
 
 import bisect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from checkpoint_engine.devices.batching import launches
 from checkpoint_engine.devices.interface import PLAIN_TENSORS, Stream, copyable
 from checkpoint_engine.devices.tensors import flat_range
 
@@ -65,14 +66,14 @@ class CudaStream(Stream):
         # A new thread starts on device 0, and going back there would create a context on it.
         torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream):
-            before, self._is_current = self._is_current, True
+            self._is_current = True
             try:
                 yield
             finally:
-                self._is_current = before
+                self._is_current = False
 
     def current(self) -> AbstractContextManager[object]:
-        return self._current()
+        return nullcontext() if self._is_current else self._current()
 
     def finish(self) -> None:
         self._stream.synchronize()
@@ -94,6 +95,23 @@ class CudaStream(Stream):
         if elsewhere:
             for device in {tensor.device for tensor in (target, source) if tensor.is_cuda}:
                 torch.cuda.current_stream(device).synchronize()
+        return None
+
+    def copy_all(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        if not self._is_current:
+            with torch.cuda.device(self._device), self._current():
+                return self.copy_all(pairs)
+        within_gpu = []
+        for target, source in pairs:
+            if target.device == self._device == source.device:
+                within_gpu.append((target, source.detach() if source.requires_grad else source))
+            else:
+                self.copy(target, source)
+        for targets, sources in launches(within_gpu):
+            if len(targets) > 1:
+                torch._foreach_copy_(targets, sources, non_blocking=True)
+            else:
+                Tensor.copy_(*copyable(targets[0], sources[0]), non_blocking=True)
         return None
 
     def _upload(self, target: Tensor, source: Tensor) -> None:

@@ -9,11 +9,7 @@ from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import Boxes, is_dense
-from checkpoint_engine.layout.copies import ByteView, byte_view
-
-
-def view(memory: Tensor, where: ByteView) -> Tensor:
-    return memory.as_strided(where.shape, where.strides, memory.storage_offset() + where.offset_bytes)
+from checkpoint_engine.layout.copies import Strided
 
 
 def regions(boxes: Boxes, memory: Callable[[int], Tensor]) -> Iterator[Tensor]:
@@ -23,7 +19,7 @@ def regions(boxes: Boxes, memory: Callable[[int], Tensor]) -> Iterator[Tensor]:
         if dense:
             yield memory(segment)[offset : offset + nbytes]
         else:
-            yield view(memory(segment), byte_view(offset, boxes.size[row].tolist(), boxes.stride[row].tolist()))
+            yield Strided.of_bytes(offset, boxes.size[row].tolist(), boxes.stride[row].tolist()).cut(memory(segment))
 
 
 def dense_bytes(region: Tensor) -> Tensor:

@@ -62,6 +62,11 @@ class Stream(ABC):
         is done where the source lies, so that it gives the same bits whichever of the two holds the target.
         """
 
+    def copy_all(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """`copy` for each target and source, in any order and as few launches as the device allows."""
+        for target, source in pairs:
+            self.copy(target, source)
+
     @abstractmethod
     def finish(self) -> None: ...
 
@@ -140,4 +145,10 @@ class Device(ABC):
         """The stream that this thread's own torch calls run on."""
 
     @abstractmethod
-    def new_backend(self) -> Backend: ...
+    def new_backend(self, ranks_on_a_host: int = 1, is_subset: bool = False) -> Backend:
+        """For one group. The arguments bound its memory, and all its members must give the same.
+
+        Args:
+            ranks_on_a_host: The most ranks that the job has on one host.
+            is_subset: The group is one of several that serve `ranks=`, and only broadcasts.
+        """

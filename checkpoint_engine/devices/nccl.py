@@ -7,11 +7,13 @@ ends the process. CuPy's binding makes only blocking communicators, which cannot
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from datetime import timedelta
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,8 @@ _UINT8 = 1
 _UNSET = -(1 << 31)
 _ID_KEY = "nccl-unique-id"
 _LONGEST_NAP_S = 0.01
+_MOST_CHANNELS, _SUBSET_CHANNELS = 32, 4
+_LINKED_CHANNELS = 64  # Over all of a GPU's links. Each takes 10 MiB to receive and 2 MiB to send, so 768 MiB in all.
 
 
 class _UniqueId(ctypes.Structure):
@@ -48,7 +52,6 @@ class _Config(ctypes.Structure):
     )
 
 
-_NON_BLOCKING = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21700, 0, _UNSET, _UNSET, _UNSET, None)
 _TRANSFER = (c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p)  # Data, count, type, peer, communicator, stream.
 _SIGNATURES = {
     "ncclGetErrorString": (c_char_p, c_int),
@@ -65,6 +68,12 @@ _SIGNATURES = {
 }
 
 
+class _Call(NamedTuple):
+    function: str
+    data: Tensor
+    peer: int
+
+
 @cache
 def _library() -> ctypes.CDLL:
     """Symbols are looked up through torch's own libraries. A torch that has NCCL linked in may hide them."""
@@ -78,6 +87,31 @@ def _library() -> ctypes.CDLL:
     raise ResourceError("several GPU ranks need NCCL as a shared library, which official CUDA builds of torch bring")
 
 
+def channels_for(ranks_on_a_host: int, is_subset: bool) -> int:
+    """The most channels that a communicator may use. By default NCCL would take 3 GB on each of 8 GPUs.
+
+    A GPU has a link to each other one of its host, and one in the ring that broadcasts use.
+    """
+    channels = min(_SUBSET_CHANNELS if is_subset else _MOST_CHANNELS, max(1, _LINKED_CHANNELS // ranks_on_a_host))
+    return 1 << channels.bit_length() - 1  # NCCL rounds the channels for sends and receives up to a power of two.
+
+
+def in_turns(transfers: Sequence[_Call]) -> list[list[_Call]]:
+    """Divide sends and receives into groups that have at most one of each for any peer, and keep their order.
+
+    Releases of NCCL before 2.30 can hang on a group that has several.
+    """
+    turns: list[list[_Call]] = []
+    counts = Counter[tuple[str, int]]()
+    for transfer in transfers:
+        turn = counts[transfer.function, transfer.peer]
+        counts[transfer.function, transfer.peer] += 1
+        if turn == len(turns):
+            turns.append([])
+        turns[turn].append(transfer)
+    return turns
+
+
 class Nccl(Backend):
     """One non-blocking NCCL communicator. A transfer is complete when its call returns.
 
@@ -86,7 +120,8 @@ class Nccl(Backend):
     peer has gone, so a watchdog thread aborts the communicator if NCCL reports an error meanwhile.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, channels: int) -> None:
+        self._config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21700, 0, _UNSET, _UNSET, channels, None)
         self._device = device
         self._nccl = _library()
         self._communicator = c_void_p()
@@ -102,43 +137,48 @@ class Nccl(Backend):
             store.set(_ID_KEY, bytes(made).hex())
         unique_id = _UniqueId.from_buffer_copy(bytes.fromhex(store.get(_ID_KEY).decode()))
         with self._calling():
-            communicator, config = byref(self._communicator), byref(_NON_BLOCKING)
+            communicator, config = byref(self._communicator), byref(self._config)
             self._check(self._nccl.ncclCommInitRankConfig(communicator, size, unique_id, rank, config))
         self._await_host_side()
         start_loop("nccl-watchdog", self._watch)
-        # NCCL links up and takes its memory at first use. If that fails, it must be before any weight changes.
-        self.broadcast([(torch.empty(1, dtype=torch.uint8, device=self._device), 0)])
 
     def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
-        self._transfer([(self._nccl.ncclBcast, data, root) for data, root in parts])
+        self._transfer([[_Call("ncclBcast", *part) for part in parts]] if parts else [])
 
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
-        sending = [(self._nccl.ncclSend, data, peer) for data, peer in sends]
-        self._transfer(sending + [(self._nccl.ncclRecv, data, peer) for data, peer in receives])
+        calls = [*(_Call("ncclSend", *send) for send in sends), *(_Call("ncclRecv", *part) for part in receives)]
+        self._transfer(in_turns(calls))
 
-    def _transfer(self, calls: Sequence[tuple[Callable[..., int], Tensor, int]]) -> None:
-        """As one NCCL group: that is one launch, and no send waits for a receive that is posted after it."""
-        if not calls:
+    def _transfer(self, groups: Sequence[Sequence[_Call]]) -> None:
+        """The groups are launched one after another, and the GPU is waited for once."""
+        if not groups:
             return
         stream = torch.cuda.current_stream(self._device)
+        try:
+            for group in groups:
+                self._post(group, stream.cuda_stream)
+                self._transferring = True
+                self._await_host_side()
+            stream.synchronize()
+        finally:
+            self._transferring = False
+        self._poll()  # An aborted kernel ends as a complete one does.
+
+    def _post(self, group: Sequence[_Call], stream: int) -> None:
+        """As one NCCL group: that is one launch, and no send waits for a receive that is posted after it."""
         with self._calling():
             self._check(self._nccl.ncclGroupStart())
             try:
                 results = [
-                    post(data.data_ptr(), data.nbytes, _UINT8, peer, self._communicator, stream.cuda_stream)
-                    for post, data, peer in calls
+                    getattr(self._nccl, function)(
+                        data.data_ptr(), data.nbytes, _UINT8, peer, self._communicator, stream
+                    )
+                    for function, data, peer in group
                 ]
             finally:
                 ended = self._nccl.ncclGroupEnd()
             for result in (*results, ended):
                 self._check(result)
-        self._transferring = True
-        try:
-            self._await_host_side()
-            stream.synchronize()
-        finally:
-            self._transferring = False
-        self._poll()  # An aborted kernel ends as a complete one does.
 
     def _await_host_side(self) -> None:
         """NCCL offers only polling. A launch takes microseconds and linking up seconds, so naps grow with the wait."""

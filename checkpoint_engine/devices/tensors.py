@@ -4,6 +4,21 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from checkpoint_engine.layout import dtypes
+
+
+class Typed(dict[int, Tensor]):
+    """A tensor of bytes, viewed as each dtype whose code is looked up."""
+
+    def __init__(self, memory: Tensor) -> None:
+        super().__init__()
+        self._memory = memory
+
+    def __missing__(self, code: int) -> Tensor:
+        dtype, memory = dtypes.TORCH[code], self._memory
+        view = self[code] = memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype)
+        return view
+
 
 def flat_range(tensor: Tensor, low: int, high: int) -> Iterator[Tensor]:
     """Views that hold, one after another, the elements from `low` up to `high` in row-major order.

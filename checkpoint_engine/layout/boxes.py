@@ -59,6 +59,23 @@ def row_hashes(*columns: Ints) -> "np.typing.NDArray[np.uint64]":
     return hashes
 
 
+def region_labels(tensor: Ints, start: Ints, size: Ints) -> Ints:
+    """A number for each region of a tensor, which any process can work out from the region alone."""
+    return row_hashes(tensor, *start.T, *size.T).view(np.int64)
+
+
+def matches(keys: Ints, ascending: Ints) -> tuple[Ints, Ints]:
+    """The positions of all pairs of equal entries, in the order of `keys`."""
+    return spans(np.searchsorted(ascending, keys), np.searchsorted(ascending, keys, "right"))
+
+
+def spans(low: Ints, high: Ints) -> tuple[Ints, Ints]:
+    """For every row, each number from its `low` up to its `high`. Returns the rows and the numbers."""
+    counts = high - low
+    rows = np.repeat(np.arange(len(low)), counts)
+    return rows, np.arange(len(rows)) + (low - (np.cumsum(counts) - counts))[rows]
+
+
 def append(totals: Ints, group: Ints, nbytes: Ints) -> Ints:
     """Put each size, aligned, at the end of its group, growing `totals`. Returns where each starts."""
     order = np.argsort(group, kind="stable")

@@ -43,8 +43,13 @@ class Catalogue:
         return dtypes.ITEMSIZE[self.dtype]
 
     @cached_property
+    def nbytes(self) -> Ints:
+        nbytes: Ints = self.shape.prod(1) * self.itemsize
+        return nbytes
+
+    @cached_property
     def total_bytes(self) -> int:
-        return int((self.shape.prod(1) * self.itemsize).sum())
+        return int(self.nbytes.sum())
 
     @cached_property
     def layer(self) -> Ints:

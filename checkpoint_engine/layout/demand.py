@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.layout.boxes import ALIGN_BYTES, Boxes, aligned, group_starts, row_hashes
+from checkpoint_engine.layout.boxes import ALIGN_BYTES, Boxes, aligned, group_starts, matches, row_hashes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.layout.wants import Want
@@ -60,6 +60,8 @@ class Demand:
     wanted: "np.typing.NDArray[np.bool_]"  # For each item, whether this rank's worker is in its audience.
     fragments: Boxes  # Sorted by item.
     item: Ints  # For each fragment.
+    is_piece: "np.typing.NDArray[np.bool_]"  # For each fragment, whether it is all of its piece.
+    in_fragments: "np.typing.NDArray[np.bool_]"  # For each item, whether this rank's worker takes it unassembled.
 
     @cached_property
     def item_bytes(self) -> Ints:
@@ -79,7 +81,8 @@ class _Kinds(NamedTuple):
     audiences: list[tuple[int, ...]]
 
 
-def demand(layout: Layout, wants: Wants, rank: int, only: Ints | None = None) -> Demand:
+def demand(layout: Layout, wants: Wants, rank: int, only: Ints | None = None, in_fragments: bytes = b"") -> Demand:
+    """`in_fragments` is a `fragment_mask`: the tensors whose items this rank's worker takes unassembled."""
     catalogue, pieces = layout.catalogue, layout.pieces
     kinds = _kinds(catalogue, wants)
     on_offer = np.arange(len(catalogue)) if only is None else only
@@ -91,7 +94,7 @@ def demand(layout: Layout, wants: Wants, rank: int, only: Ints | None = None) ->
     owned = np.intersect1d(tensors, pieces.tensor[own_pieces])
     found = []  # Each item as its tensor and its row of `kinds.items`.
     for among, rows in ((tensors, np.flatnonzero(in_audience)), (owned, np.flatnonzero(~in_audience))):
-        left, right = _matches(kinds.kind[among], kinds.items.tensor[rows])
+        left, right = matches(kinds.kind[among], kinds.items.tensor[rows])
         found.append((among[left], rows[right]))
     tensor, row = map(np.concatenate, zip(*found, strict=True))
     order = np.lexsort((row, tensor))
@@ -100,13 +103,14 @@ def demand(layout: Layout, wants: Wants, rank: int, only: Ints | None = None) ->
 
     found = []  # Each fragment as its item and its piece.
     for among, rows in ((np.flatnonzero(wanted), np.arange(len(pieces))), (np.flatnonzero(~wanted), own_pieces)):
-        left, right = _matches(tensor[among], pieces.tensor[rows])
+        left, right = matches(tensor[among], pieces.tensor[rows])
         found.append((among[left], rows[right]))
     item, piece = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(item, kind="stable")
     item, piece = item[order], piece[order]
     fragments = pieces.take(piece).clip(items.start[item], items.size[item])
     met = fragments.nbytes > 0
+    mask = np.frombuffer(in_fragments or b"\0", np.uint8)  # Tensors beyond its end count as zeros.
     return Demand(
         rank=rank,
         targets=tuple(sorted(target for ranks in wants for target in ranks)),
@@ -118,6 +122,8 @@ def demand(layout: Layout, wants: Wants, rank: int, only: Ints | None = None) ->
         wanted=wanted,
         fragments=fragments.take(met),
         item=item[met],
+        is_piece=(fragments.nbytes == pieces.nbytes[piece])[met],
+        in_fragments=np.unpackbits(mask, count=len(catalogue)).astype(bool)[tensor],
     )
 
 
@@ -144,7 +150,10 @@ def _kinds(catalogue: Catalogue, wants: Wants) -> _Kinds:
     audiences = [
         tuple(sorted(rank for index in asker[firsts[item] : ends[item]] for rank in askers[index])) for item in examples
     ]
-    return _Kinds(kind, Want(rows[firsts, 0], *np.hsplit(rows[firsts, 1:-1], 2)), audience, audiences)
+    # Audiences are numbered in the order of their ranks, so that neighbouring slices get neighbouring places in a ring.
+    order = sorted(range(len(audiences)), key=lambda number: (len(audiences[number]), audiences[number]))
+    items = Want(rows[firsts, 0], *np.hsplit(rows[firsts, 1:-1], 2))
+    return _Kinds(kind, items, np.argsort(order)[audience], [audiences[number] for number in order])
 
 
 def _totals(layout: Layout, kinds: _Kinds, tensors: Ints) -> Totals:
@@ -157,11 +166,3 @@ def _totals(layout: Layout, kinds: _Kinds, tensors: Ints) -> Totals:
     room = aligned(nbytes) + ALIGN_BYTES * (items - 1)
     # An item in several pieces comes as that many fragments, each aligned, and is then assembled beside them.
     return Totals(layout, tensors, nbytes, np.where(pieces > 1, 2 * room + ALIGN_BYTES * items * (pieces - 1), room))
-
-
-def _matches(keys: Ints, ascending: Ints) -> tuple[Ints, Ints]:
-    """The positions of all pairs of equal entries, in the order of `keys`."""
-    first = np.searchsorted(ascending, keys)
-    counts = np.searchsorted(ascending, keys, "right") - first
-    left = np.repeat(np.arange(len(keys)), counts)
-    return left, np.arange(len(left)) + (first - (np.cumsum(counts) - counts))[left]

@@ -1,5 +1,6 @@
 """The pieces that one rank holds of one checkpoint."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -56,6 +57,13 @@ class Holdings:
         self.kind.append(kind_number)
         self.segment.append(segment)
         self.offset.append(offset_bytes)
+
+    def extend(self, names: Sequence[str], kind_numbers: Iterable[int], offsets_bytes: Iterable[int]) -> None:
+        """Add many pieces of the first segment."""
+        self.names += names
+        self.kind += kind_numbers
+        self.segment += [0] * len(names)
+        self.offset += offsets_bytes
 
     def encode(self) -> bytes:
         header = _Header.model_construct(names=self.names, kinds=list(self.kinds), segments=self.segments)

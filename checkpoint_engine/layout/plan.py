@@ -1,7 +1,7 @@
 """One rank's steps in an update: a pure function of the demand, the route and the memory budget.
 
 All ranks divide the tensors into the same steps. In a step, a rank's slot holds first the parts that it sends
-or receives, then the tensors that it assembles. A part is the fragments that one owner has for one audience,
+or receives, then the items that it assembles. A part is the fragments that one owner has for one audience,
 packed; it looks the same in every ring, so it travels in one transfer.
 """
 
@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.layout.boxes import Boxes, append, is_dense, row_major
-from checkpoint_engine.layout.copies import RING, Copy, Side, copies
+from checkpoint_engine.layout.boxes import Boxes, aligned, append, group_starts, is_dense, region_labels, row_major
+from checkpoint_engine.layout.copies import RING, Copies, Copy, compile_copies
 from checkpoint_engine.layout.demand import Demand
-from checkpoint_engine.layout.ring import Slot, place
+from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES, Slot, place
 from checkpoint_engine.layout.steps import divide
 from checkpoint_engine.layout.table import Table
 from checkpoint_engine.layout.transfers import Topology, Traffic, traffic
 
 
 class Step(NamedTuple):
-    """In order: read, carry over the network, assemble, offer to the worker."""
+    """In order: read, carry over the network, assemble, offer to the worker. The programs copy bytes."""
 
     slot: Slot
-    reads: list[Copy]
+    reads: list[Copy]  # From segments into the ring.
     traffic: Traffic
-    assemblies: list[Copy]
+    assemblies: list[Copy]  # Within the ring.
     bucket: int | None  # None if this rank's worker wants nothing of the step.
 
 
@@ -44,7 +44,7 @@ class Plan:
 
     steps: list[Step]
     table: Table
-    items: Ints  # For each row of the table.
+    table_row: Ints  # For each of the demand's fragments: the row that it lies in, or -1 if the worker lacks it.
     own: OwnFragments
     segments: list[int]  # Those that the steps read.
     ring_bytes: int
@@ -52,31 +52,42 @@ class Plan:
     network_bytes: int  # Received by this rank.
 
 
+class _Side(NamedTuple):
+    """Where some fragments lie, in bytes."""
+
+    memory: Ints
+    offset: Ints
+    stride: Ints
+
+
 def direct_plan(demand: Demand, bucket_bytes: int, budget_bytes: int) -> Plan:
     """The worker maps the owners' segments. Only items that it cannot use as they lie there are built in the ring."""
     fragments, item = demand.fragments, demand.item
     single = demand.fragment_counts[item] == 1
-    usable = single & is_dense(fragments.size, fragments.stride) & (fragments.offset % fragments.stride[:, -1] == 0)
+    readable = demand.in_fragments[item] | (single & is_dense(fragments.size, fragments.stride))
+    usable = ~np.isin(item, item[~readable | (fragments.offset % fragments.stride[:, -1] != 0)])
     ring = _RingLayout(demand, divide(demand.totals, bucket_bytes, by_layer=True, paced=False), usable)
     ring.lay_out(np.empty(0, np.int64), budget_bytes)
     loose = ring.loose
-    reads = ring.copies(loose, fragments.segment[loose], ring.in_segments(loose), ring.in_items(), single[loose])
-    return ring.plan(reads, memory=fragments.segment[usable], offset=fragments.offset[usable])
+    reads = ring.programs(loose, ring.in_segments(loose), ring.in_items(), single[loose])
+    return ring.plan(reads, ring.in_segments(ring.as_they_lie))
 
 
 def streamed_plan(demand: Demand, topology: Topology, tensor_step: Ints, budget_bytes: int) -> Plan:
     """Every byte passes through the ring. All ranks must have the same `tensor_step`."""
     fragments, item, rank = demand.fragments, demand.item, demand.rank
-    usable = demand.fragment_counts[item] == 1
-    ring = _RingLayout(demand, tensor_step, usable)
-    packed = np.lexsort((fragments.offset, fragments.segment, demand.audience[item], ring.step))
+    ring = _RingLayout(demand, tensor_step, demand.in_fragments[item] | (demand.fragment_counts[item] == 1))
+    # A piece that is cut up gives a like fragment to each audience. Those fragments come first in their parts, so
+    # that they lie at the same places in all of them.
+    order = (fragments.offset, fragments.segment, demand.is_piece, fragments.owner, demand.audience[item], ring.step)
+    packed = np.lexsort(order)
     ring.lay_out(packed, budget_bytes)
 
     own, loose = packed[fragments.owner[packed] == rank], ring.loose
-    reads = ring.copies(own, fragments.segment[own], ring.in_segments(own), ring.in_parts(own), True)
-    assemblies = ring.copies(loose, np.full(len(loose), RING), ring.in_parts(loose), ring.in_items(), False)
+    reads = ring.programs(own, ring.in_segments(own), ring.in_parts(own), True)
+    assemblies = ring.programs(loose, ring.in_parts(loose), ring.in_items(), False)
     transfers = traffic(demand, topology, ring.steps, packed, ring.step[packed], ring.fragment_at[packed])
-    local = ring.plan(reads, memory=RING, offset=ring.fragment_at[usable])
+    local = ring.plan(reads, ring.in_parts(ring.as_they_lie))
     return replace(
         local,
         steps=[
@@ -91,67 +102,116 @@ def streamed_plan(demand: Demand, topology: Topology, tensor_step: Ints, budget_
 class _RingLayout:
     """Where things lie in one rank's ring, on either route. Arrays of rows number the demand's fragments.
 
-    A `usable` fragment is a whole item that the worker can take as it lies. The other fragments that this rank's worker
-    wants are `loose`, and their items are built in the slot.
+    Of the fragments that this rank's worker wants, it takes the `usable` ones as they lie. The others are `loose`, and
+    their items are assembled in the slot.
     """
 
     def __init__(self, demand: Demand, tensor_step: Ints, usable: Any) -> None:
         item_step = tensor_step[np.searchsorted(demand.totals.tensors, demand.items.tensor)]
         self.steps = int(tensor_step.max(initial=-1)) + 1
         self.step = item_step[demand.item]
-        self.wanted = demand.wanted
-        self.loose = np.flatnonzero(self.wanted[demand.item] & ~usable)
+        self.as_they_lie = np.flatnonzero(demand.wanted[demand.item] & usable)
+        self.loose = np.flatnonzero(demand.wanted[demand.item] & ~usable)
         self.fragment_at = np.zeros(len(demand.item), np.int64)
         self._item_at = np.zeros(len(item_step), np.int64)
-        self._demand, self._fragments, self._item_step, self._usable = demand, demand.fragments, item_step, usable
+        self._demand, self._fragments, self._item_step = demand, demand.fragments, item_step
         self._slots: list[Slot] = []
 
     def lay_out(self, packed: Ints, budget_bytes: int) -> None:
-        """Each slot holds its `packed` fragments, then its built items."""
+        """Each slot holds its `packed` fragments, which are sorted by part, and then its assembled items."""
         demand, built = self._demand, np.unique(self._demand.item[self.loose])
-        slot_bytes = np.zeros(self.steps, np.int64)
-        self.fragment_at[packed] = append(slot_bytes, self.step[packed], self._fragments.nbytes[packed])
-        self._item_at[built] = append(slot_bytes, self._item_step[built], demand.item_bytes[built])
-        self._slots = place(slot_bytes.tolist(), budget_bytes)
+        item_bytes = np.zeros(self.steps, np.int64)
+        self._item_at[built] = append(item_bytes, self._item_step[built], demand.item_bytes[built])
+        part_bytes = self._place_parts(packed, budget_bytes // STAGES - item_bytes)
+        self._slots = place((part_bytes + item_bytes).tolist(), budget_bytes)
         slot_at = np.array([slot.offset_bytes for slot in self._slots], np.int64)
         self.fragment_at += slot_at[self.step]
-        self._item_at += slot_at[self._item_step]
+        self._item_at[built] += (slot_at + part_bytes)[self._item_step[built]]
 
-    def in_segments(self, rows: Ints) -> Side:
-        return Side(self._fragments.offset[rows], self._fragments.stride[rows])
+    def _place_parts(self, packed: Ints, room_bytes: Ints) -> Ints:
+        """Returns the bytes that the parts take of each slot.
 
-    def in_parts(self, rows: Ints) -> Side:
-        return Side(self.fragment_at[rows], row_major(self._fragments.size[rows], self._fragments.stride[rows, -1]))
+        The parts that a rank gets for one audience form a family, and so do those that it only sends. Where there is
+        room, nearly equal parts of a family are spaced evenly, so that one strided copy reaches into all of them.
+        """
+        demand, nbytes = self._demand, self._fragments.nbytes[packed]
+        step, audience = self.step[packed], demand.audience[demand.item[packed]]
+        firsts = group_starts(step, audience, self._fragments.owner[packed])
+        part = np.repeat(np.arange(len(firsts)), np.diff(firsts, append=len(packed)))
+        length = np.zeros(len(firsts), np.int64)
+        within = append(length, part, nbytes)
 
-    def in_items(self) -> Side:
-        """Of the loose fragments."""
+        step, family = step[firsts], np.where(demand.wanted[demand.item[packed[firsts]]], audience[firsts] + 1, 0)
+        _, family = np.unique(step * (len(demand.audiences) + 1) + family, return_inverse=True)
+        longest = np.zeros(len(firsts), np.int64)
+        np.maximum.at(longest, family, length)
+        spaced = np.where(longest[family] - length <= length * SPACING_SHARE, longest[family], length)
+        length = np.where((np.bincount(step, spaced, self.steps) <= room_bytes)[step], spaced, length)
+
+        order, slot_bytes = np.argsort(family, kind="stable"), np.zeros(self.steps, np.int64)
+        part_at = np.empty_like(length)
+        part_at[order] = append(slot_bytes, step[order], length[order])
+        self.fragment_at[packed] = part_at[part] + within
+        return slot_bytes
+
+    def in_segments(self, rows: Ints) -> _Side:
+        return _Side(self._fragments.segment[rows], self._fragments.offset[rows], self._fragments.stride[rows])
+
+    def in_parts(self, rows: Ints) -> _Side:
+        stride = row_major(self._fragments.size[rows], self._fragments.stride[rows, -1])
+        return _Side(np.full(len(rows), RING), self.fragment_at[rows], stride)
+
+    def in_items(self) -> _Side:
+        """Where the loose fragments lie once their items are assembled."""
         items, item = self._demand.items, self._demand.item[self.loose]
         stride = row_major(items.size[item], self._fragments.stride[self.loose, -1])
         within = ((self._fragments.start[self.loose] - items.start[item]) * stride).sum(1)
-        return Side(self._item_at[item] + within, stride)
+        return _Side(np.full(len(item), RING), self._item_at[item] + within, stride)
 
-    def copies(self, rows: Ints, segment: Ints, source: Side, target: Side, may_pad: Any) -> list[list[Copy]]:
-        return copies(self.steps, self.step[rows], segment, self._fragments.size[rows], source, target, may_pad)
+    def programs(self, rows: Ints, source: _Side, target: _Side, may_pad: Any) -> list[list[Copy]]:
+        """For each step, the copies of these fragments. Where `may_pad` is set, the padding after one may go too."""
 
-    def plan(self, reads: list[list[Copy]], memory: Ints | int, offset: Ints) -> Plan:
-        """A plan that only reads. `memory` and `offset` say where the usable fragments lie."""
-        demand, items, nothing = self._demand, self._demand.items, np.empty(0, np.int64)
-        item_memory, item_at = np.full(len(self.wanted), RING), self._item_at.copy()
-        item_memory[demand.item[self._usable]], item_at[demand.item[self._usable]] = memory, offset
-        item_at[demand.fragment_counts == 0] = 0
-        rows = np.flatnonzero(self.wanted)
-        rows = rows[np.argsort(self._item_step[rows], kind="stable")]
-        offered, bucket = np.unique(self._item_step[rows], return_inverse=True)
+        def in_bytes(side: _Side) -> _Side:
+            return side._replace(stride=np.column_stack([side.stride, np.ones_like(rows)]))
+
+        size, nbytes = np.column_stack([self._fragments.size[rows], source.stride[:, -1]]), self._fragments.nbytes[rows]
+        copies = Copies(self.step[rows], size, *in_bytes(source), *in_bytes(target))
+        compiled = compile_copies(copies, np.where(may_pad, aligned(nbytes) - nbytes, 0))
+        return [compiled.get(step, []) for step in range(self.steps)]
+
+    def plan(self, reads: list[list[Copy]], lying: _Side) -> Plan:
+        """A plan that only reads. `lying` says where the fragments are that the worker takes as they lie."""
+        demand, items, fragments, nothing = self._demand, self._demand.items, self._fragments, np.empty(0, np.int64)
+        built = np.setdiff1d(np.flatnonzero(demand.wanted), demand.item[self.as_they_lie])  # Empty items too.
+        item = np.concatenate([demand.item[self.as_they_lie], built])
+        order = np.lexsort((item, self._item_step[item]))
+
+        def column(of_fragments: Ints, of_built: Ints) -> Ints:
+            return np.concatenate([of_fragments, of_built])[order]
+
+        itemsize = demand.totals.layout.catalogue.itemsize[items.tensor[built]]
+        offered, bucket = np.unique(self._item_step[item[order]], return_inverse=True)
+        table = Table(
+            tensor=items.tensor[item[order]],
+            region=region_labels(items.tensor, items.start, items.size)[item[order]],
+            start=column(fragments.start[self.as_they_lie], items.start[built]),
+            size=column(fragments.size[self.as_they_lie], items.size[built]),
+            stride=column(lying.stride, row_major(items.size[built], itemsize)),
+            memory=column(lying.memory, np.full(len(built), RING)),
+            offset=column(lying.offset, self._item_at[built]),
+            bucket=bucket,
+        )
+        table_row, row = np.full(len(fragments), -1), np.argsort(order)
+        table_row[self.as_they_lie] = row[: len(self.as_they_lie)]
+        table_row[self.loose] = row[len(self.as_they_lie) + np.searchsorted(built, demand.item[self.loose])]
         numbers = {step: number for number, step in enumerate(offered.tolist())}
         return Plan(
             steps=[Step(slot, reads[step], Traffic(), [], numbers.get(step)) for step, slot in enumerate(self._slots)],
-            table=Table(
-                items.tensor[rows], items.start[rows], items.size[rows], item_memory[rows], item_at[rows], bucket
-            ),
-            items=rows,
-            own=OwnFragments(self._fragments.take(nothing), nothing, nothing),
-            segments=sorted({read.segment for of_step in reads for read in of_step}),
+            table=table,
+            table_row=table_row,
+            own=OwnFragments(fragments.take(nothing), nothing, nothing),
+            segments=sorted({read.source for of_step in reads for read in of_step}),
             ring_bytes=max((slot.offset_bytes + slot.nbytes for slot in self._slots), default=0),
-            delivered_bytes=int(demand.item_bytes[rows].sum()),
+            delivered_bytes=int(demand.item_bytes[demand.wanted].sum()),
             network_bytes=0,
         )

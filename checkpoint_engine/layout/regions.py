@@ -13,6 +13,11 @@ BLOCK_BYTES = 4 << 20
 Bytes = NDArray[np.uint8]
 
 
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a row-major tensor, in elements."""
+    return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 class Region(NamedTuple):
     """`size` elements from `start` on, in each dimension of a tensor."""
 

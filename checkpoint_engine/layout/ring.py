@@ -7,6 +7,9 @@ from typing import NamedTuple
 STAGES = 3
 """Copy in, broadcast and load. Each works on its own slot."""
 
+SPACING_SHARE = 1 / 8
+"""The most by which a slot grows when its parts are spaced evenly."""
+
 UNLIMITED = 1 << 62
 
 _RING_BYTES = 1 << 30

@@ -7,6 +7,7 @@ import numpy as np
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import aligned, append
 from checkpoint_engine.layout.demand import Demand, Totals
+from checkpoint_engine.layout.ring import SPACING_SHARE
 
 _MAX_BUCKET_TENSORS = 2048
 _FEWEST_MERGED_STEPS = 16  # Fewer would leave the stages of the pipeline little to overlap.
@@ -51,14 +52,28 @@ def streamed_steps(totals: Totals, bucket_bytes: int, holds_layers: bool) -> Int
 
 
 def mergeable(demand: Demand, tensor_step: Ints, bucket_bytes: int) -> int:
-    """How many steps in a row fit this rank's slot together. Several do where workers take slices."""
+    """How many steps in a row to merge into one, for this rank. Several fit its slot where workers take slices."""
+    most = (int(tensor_step.max(initial=-1)) + 1) // _FEWEST_MERGED_STEPS
+    return max(1, steps_that_fit(demand, tensor_step, int(bucket_bytes / (1 + SPACING_SHARE)), most))
+
+
+def layer_steps(totals: Totals) -> Ints:
+    """A step for each layer, however large it is. Tensors outside all layers have a step for each bundle."""
+    catalogue = totals.layout.catalogue
+    layer, bundle = catalogue.layer[totals.tensors], catalogue.bundle[totals.tensors]
+    step: Ints = np.unique(np.where(layer > 0, len(catalogue) + layer, bundle), return_inverse=True)[1]
+    return step
+
+
+def steps_that_fit(demand: Demand, tensor_step: Ints, slot_bytes: int, most: int) -> int:
+    """How many steps in a row, up to `most`, always fit a slot of this rank together. 0 if one alone does not."""
     steps = int(tensor_step.max(initial=-1)) + 1
     item_step = tensor_step[np.searchsorted(demand.totals.tensors, demand.items.tensor)]
-    assembled = demand.wanted & (demand.fragment_counts > 1)
+    assembled = demand.wanted & (demand.fragment_counts > 1) & ~demand.in_fragments
     room = np.bincount(item_step[demand.item], aligned(demand.fragments.nbytes), steps)
     ends = np.cumsum(np.append(0, room + np.bincount(item_step, aligned(demand.item_bytes) * assembled, steps)))
-    counts = range(2, steps // _FEWEST_MERGED_STEPS + 1)
-    return 1 + bisect_right(counts, bucket_bytes, key=lambda count: (ends[count:] - ends[:-count]).max())
+    counts = range(1, min(most, steps) + 1)
+    return bisect_right(counts, slot_bytes, key=lambda count: (ends[count:] - ends[:-count]).max())
 
 
 def _layers_are_shared(totals: Totals) -> bool:

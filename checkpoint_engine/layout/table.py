@@ -1,6 +1,6 @@
 """Which tensors lie where, bucket by bucket, as a worker is told it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
@@ -13,11 +13,13 @@ from checkpoint_engine.layout.catalogue import Catalogue
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A row for each region of a tensor that the worker gets. All are dense."""
+    """A row for each region that the worker gets, which is dense; or, where it takes fragments, for each of those."""
 
     tensor: Ints
+    region: Ints  # The label of the wanted region that the row is all or part of.
     start: Ints
     size: Ints
+    stride: Ints  # In bytes.
     memory: Ints  # A segment's number, or RING.
     offset: Ints  # In bytes.
     bucket: Ints  # Ascending from zero, without gaps.
@@ -39,15 +41,7 @@ class Table:
 
     @cached_property
     def encoded(self) -> bytes:
-        return wire.pack(
-            wire.Message(),
-            tensor=self.tensor,
-            start=self.start,
-            size=self.size,
-            memory=self.memory,
-            offset=self.offset,
-            bucket=self.bucket,
-        )
+        return wire.pack(wire.Message(), **{column.name: getattr(self, column.name) for column in fields(self)})
 
     @cached_property
     def key(self) -> str:
@@ -55,12 +49,16 @@ class Table:
 
     @classmethod
     def decode(cls, blob: bytes, catalogue: Catalogue) -> "Table":
-        _, columns = wire.unpack(blob, wire.Message, tensor=1, start=2, size=2, memory=1, offset=1, bucket=1)
-        table = cls(**columns)
+        ndims = {column.name: 1 for column in fields(cls)} | {"start": 2, "size": 2, "stride": 2}
+        table = cls(**wire.unpack(blob, wire.Message, **ndims)[1])
         if (
             not catalogue.holds(table.tensor, table.start, table.size)
             or ((table.offset < 0) | (table.offset >= 1 << 56)).any()
             or (table.offset % catalogue.itemsize[table.tensor]).any()
+            or table.stride.shape != table.size.shape
+            or ((table.stride < 0) | (table.stride >= (1 << 56) // np.maximum(table.size, 1))).any()
+            or (table.stride % catalogue.itemsize[table.tensor, None]).any()
+            or (table.stride[:, -1] != catalogue.itemsize[table.tensor]).any()
             or not np.isin(np.diff(table.bucket, prepend=-1), (0, 1)).all()
             or table.bucket[:1].any()
         ):

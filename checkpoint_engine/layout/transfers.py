@@ -36,16 +36,12 @@ class Exchange:
 class Traffic:
     """One rank's transfers in one step, in order."""
 
-    from_owners: Exchange = field(default_factory=Exchange)
-    within_host: Exchange = field(default_factory=Exchange)  # A part enters a host once, and is passed on there.
+    between_hosts: Exchange = field(default_factory=Exchange)
+    within_host: Exchange = field(default_factory=Exchange)  # A part enters a host once, and is passed on here.
     broadcasts: list[Transfer] = field(default_factory=list)  # Among the targets.
 
     def __bool__(self) -> bool:
-        return bool(self.from_owners or self.within_host or self.broadcasts)
-
-    @property
-    def exchanges(self) -> list[Exchange]:
-        return [exchange for exchange in (self.from_owners, self.within_host) if exchange]
+        return bool(self.between_hosts or self.within_host or self.broadcasts)
 
 
 def traffic(demand: Demand, topology: Topology, steps: int, packed: Ints, step: Ints, offset: Ints) -> list[Traffic]:
@@ -64,6 +60,9 @@ def traffic(demand: Demand, topology: Topology, steps: int, packed: Ints, step: 
     def first_to_get(receivers: list[int], source: int) -> list[int]:
         """Of one host's receivers. Owners choose different ones, so that all the host's links are used."""
         return receivers if hosts[receivers[0]] == hosts[source] else [receivers[source % len(receivers)]]
+
+    def exchange_with(peer: int, of_step: Traffic) -> Exchange:
+        return of_step.within_host if hosts[peer] == hosts[rank] else of_step.between_hosts
 
     result = [Traffic() for _ in range(steps)]
     audience, owner = demand.audience[demand.item[packed]], demand.fragments.owner[packed]
@@ -87,16 +86,16 @@ def traffic(demand: Demand, topology: Topology, steps: int, packed: Ints, step: 
             elif len(first) < len(neighbours):
                 of_step.within_host.sends += [Transfer(peer, at, length) for peer in neighbours if peer != rank]
         if source == rank:
-            of_step.from_owners.sends += [Transfer(peer, at, length) for peer in first if peer != rank]
+            for peer in (peer for peer in first if peer != rank):
+                exchange_with(peer, of_step).sends.append(Transfer(peer, at, length))
         elif rank in first:
-            of_step.from_owners.receives.append(Transfer(source, at, length))
+            exchange_with(source, of_step).receives.append(Transfer(source, at, length))
     return result
 
 
-def peers(demand: Demand, topology: Topology) -> tuple[set[int], set[int]]:
-    """The ranks that this one sends to and receives from on the streamed route, broadcasts aside."""
+def links(demand: Demand, topology: Topology) -> Traffic:
+    """Transfers with every peer that this rank has in any step of the streamed route. Their offsets mean nothing."""
     owner, audience = demand.fragments.owner, demand.audience[demand.item]
     _, examples = np.unique(audience * (owner.max(initial=0) + 1) + owner, return_index=True)
     zeros = np.zeros_like(examples)  # A part for each audience and owner, as if all were in one step.
-    exchanges = traffic(demand, topology, 1, examples, zeros, zeros)[0].exchanges
-    return {send.peer for e in exchanges for send in e.sends}, {part.peer for e in exchanges for part in e.receives}
+    return traffic(demand, topology, 1, examples, zeros, zeros)[0]

@@ -84,6 +84,13 @@ class Want:
         return want
 
 
+def fragment_mask(catalogue: Catalogue, assembled: Iterable[int]) -> bytes:
+    """A bit for each tensor, which says that a worker takes its regions in fragments. All but `assembled` are set."""
+    mask = np.ones(len(catalogue), bool)
+    mask[list(assembled)] = False
+    return np.packbits(mask).tobytes()
+
+
 def _ascending(rows: Ints) -> bool:
     """Whether each row comes after the one before it, as tuples compare."""
     steps = np.diff(rows, axis=0)

@@ -4,7 +4,7 @@ Its own function runs once for each model, on the meta device. What that shows i
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,12 +17,13 @@ from checkpoint_engine.models.unwrapping import is_pretrained
 from checkpoint_engine.models.views import Block, ViewTracer
 from checkpoint_engine.models.weight import Weight, gather
 from checkpoint_engine.sources.shards import Shards
+from checkpoint_engine.sources.stacks import Stack
 
 
 class Stored(NamedTuple):
-    """A tensor of the checkpoint files, and the module's tensors that it is made from."""
+    """A tensor of the checkpoint files, or a `Stack` of several, and the module's tensors that it is made from."""
 
-    name: str
+    names: tuple[str, ...]
     shape: tuple[int, ...]
     sources: tuple[str, ...]
     blocks: list[Block] | None = None  # None if it has to be computed from whole tensors.
@@ -48,7 +49,7 @@ def with_own_rules(model: Module) -> Module:
 
 def trace(model: Module, tensors: Mapping[str, Any]) -> list[Stored]:
     """All that the files hold, in the order of the module's tensors. Those of the same sources are neighbours."""
-    as_they_are = [Stored(name, tuple(tensor.size()), (name,), unchanged=True) for name, tensor in tensors.items()]
+    as_they_are = [Stored((name,), tuple(tensor.size()), (name,), unchanged=True) for name, tensor in tensors.items()]
     if (revert := _reverter(model)) is None:
         return as_they_are
     tracer, position = ViewTracer(), {name: number for number, name in enumerate(tensors)}
@@ -69,8 +70,38 @@ def trace(model: Module, tensors: Mapping[str, Any]) -> list[Stored]:
         sources, blocks = tracer.origin(result)
         ordered = tuple(sorted(sources, key=position.__getitem__))
         unchanged = id(result) in names and (blocks is not None or not result.numel())
-        found.append(Stored(name, tuple(result.shape), ordered, blocks, unchanged))
-    return sorted(found, key=lambda stored: [position[source] for source in stored.sources])
+        found.append(Stored((name,), tuple(result.shape), ordered, blocks, unchanged))
+    found.sort(key=lambda stored: [position[source] for source in stored.sources])
+    return _stacked(found, {name: tensor.shape for name, tensor in given.items()})
+
+
+def _stacked(files: list[Stored], source_shapes: Mapping[str, Sequence[int]]) -> list[Stored]:
+    """Make a stack of the tensors that are the same cut of successive entries of one source, as experts are."""
+    stacks: list[tuple[int, list[Stored]]] = []  # The source's dimension that each runs along, and its entries.
+    awaited: dict[object, list[Stored]] = {}  # By what the next entry would be.
+    for stored in files:
+        dim, members = 0, [stored]
+        if stored.blocks is not None and len(stored.blocks) == 1 and not stored.unchanged:
+            (block,) = stored.blocks
+            lengths = enumerate(source_shapes[block.source])
+            dim = next((dim for dim, length in lengths if length > 1 and dim not in block.axes), -1)
+            if dim >= 0:
+                members = awaited.pop((stored.shape, block), [])
+                members.append(stored)
+                start = tuple(low + (axis == dim) for axis, low in enumerate(block.region.start))
+                awaited[stored.shape, block._replace(region=block.region._replace(start=start))] = members
+        if len(members) == 1:
+            stacks.append((dim, members))
+    return [members[0] if len(members) == 1 else _stack_of(members, dim) for dim, members in stacks]
+
+
+def _stack_of(members: list[Stored], dim: int) -> Stored:
+    first, count = members[0], len(members)
+    assert first.blocks is not None
+    (block,) = first.blocks
+    region = block.region._replace(size=(*block.region.size[:dim], count, *block.region.size[dim + 1 :]))
+    stacked = Block(block.source, region, (dim, *block.axes), (0, *block.start))
+    return Stored(tuple(member.names[0] for member in members), (count, *first.shape), first.sources, [stacked])
 
 
 def converted(
@@ -80,7 +111,7 @@ def converted(
     for sources, group in groupby(files, lambda stored: stored.sources):
         listed = list(group)
         if len(listed) == 1 and listed[0].unchanged:
-            yield listed[0].name, value(sources[0])
+            yield listed[0].names[0], value(sources[0])
             continue
         weights = {name: weight(name) for name in sources}
         sharded = not all(held.is_whole for held in weights.values())
@@ -94,10 +125,11 @@ def _as_views(listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[t
     """Of whole tensors, each result must be one block."""
     whole, replicas = all(w.is_whole for w in weights.values()), {weight.replicas for weight in weights.values()}
     common = replicas.pop() if len(replicas) == 1 else None
-    for name, shape, _, blocks, _ in listed:
+    for names, shape, _, blocks, _ in listed:
         cuts = (block.cut_from(piece, shape) for block in blocks or () for piece in weights[block.source].pieces)
         if pieces := [piece for piece in cuts if piece is not None]:
-            yield name, pieces[0].tensor if whole else Shards(pieces, common)
+            value = pieces[0].tensor if whole else Shards(pieces, common)
+            yield names[0], value if len(names) == 1 else Stack(names, value)
 
 
 def _gathered(model: Module, listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
@@ -107,8 +139,9 @@ def _gathered(model: Module, listed: list[Stored], weights: Mapping[str, Weight]
         wholes = zip(weights, gather(list(weights.values())), strict=True)
         with torch.no_grad():
             results = revert(model, {name: whole.clone() for name, whole in wholes})
-    if absent := [repr(stored.name) for stored in listed if stored.name not in results]:
+    names = [name for stored in listed for name in stored.names]
+    if absent := [repr(name) for name in names if name not in results]:
         raise SourceError(f"transformers makes {name_some(absent)} only from all tensors at once: pass a saved folder")
     like = max(weights.values(), key=lambda weight: len(weight.groups))
-    for stored in listed:
-        yield stored.name, like.share_of(results.pop(stored.name)).value
+    for name in names:
+        yield name, like.share_of(results.pop(name)).value

@@ -26,7 +26,7 @@ class Opened(NamedTuple):
     is_iterator: bool = False
     stored_names: Callable[[Iterable[str]], dict[str, list[str]]] = lambda names: {}  # These two are `MergedModel`'s.
     gathers_among: int = 0
-    read_early: Sequence[tuple[str, Tensor]] = ()  # What `tensors` may take copies or shards of.
+    read_early: Mapping[str, Tensor] = {}  # What `tensors` may take copies or shards of.
 
 
 def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None, ranks: int) -> Opened:
@@ -40,7 +40,7 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
         if not isinstance(model, Module) or renamed or not for_engines:
             raise UsageError("adapter= takes a PEFT model as the source and engines as the target, and no rename=")
         pairs = adapter_of(model, exclude or [], adapter)
-        return Opened(tensors=lambda: pairs, read_early=list(model.named_parameters()))
+        return Opened(tensors=lambda: pairs, read_early=dict(model.named_parameters()))
     if not isinstance(model, Module):
         return _not_a_module(source)
     if exclude is None and (renamed or not for_engines):
@@ -52,7 +52,7 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
         tensors=lambda: list(merged.pairs()),
         stored_names=merged.stored_names,
         gathers_among=merged.gathers_among,
-        read_early=list(model.named_parameters()),
+        read_early=dict(model.named_parameters()),
     )
 
 

@@ -17,6 +17,7 @@ from checkpoint_engine.models.unwrapping import Unwrapper, is_pretrained, withou
 from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.sources.computed import evaluated
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
+from checkpoint_engine.sources.stacks import Stack
 
 _KEYS = "_tied_weights_keys"  # Patterns of the names that transformers leaves out of files, if they are tied.
 _traces: WeakKeyDictionary[Module, tuple[object, list[conversions.Stored]]] = WeakKeyDictionary()
@@ -55,7 +56,12 @@ class ModelTensors(Iterator[tuple[str, Tensor | Piece]]):
 
 def _evaluated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | Piece]]:
     for name, value in pairs:
-        if is_sharded(value):
+        if isinstance(value, Stack):
+            for names, piece in value.pieces():
+                for entry, tensor in zip(names, evaluated(piece.tensor), strict=True):
+                    whole = isinstance(value.value, Tensor)
+                    yield entry, tensor if whole else Piece(tensor, piece.offset[1:], piece.full_shape[1:])
+        elif is_sharded(value):
             for piece in shards_of(name, value).pieces:
                 yield name, Piece(evaluated(piece.tensor), piece.offset, piece.full_shape)
         elif isinstance(value, Tensor):
@@ -97,7 +103,7 @@ class MergedModel:
             self.gathers_among = max([unwrapper.spread, *(Weight.of("", p).spread for p in meshes.values())])
 
     def pairs(self) -> Iterator[tuple[str, Any]]:
-        """Tensors, shards and other state. Merged weights are `Computed`. Collective, as `model_tensors` is."""
+        """Tensors, shards, stacks and other state. Merged weights are `Computed`. Collective, as `model_tensors` is."""
         state, stand_ins = self._state, self._stand_ins
 
         def value(name: str) -> Any:
@@ -111,8 +117,8 @@ class MergedModel:
         made: dict[str, list[str]] = {}
         for stored in self._files:
             for source in stored.sources:
-                made.setdefault(source, []).append(stored.name)
-        own = set(names) - {stored.name for stored in self._files}
+                made.setdefault(source, []).extend(stored.names)
+        own = set(names) - {name for stored in self._files for name in stored.names}
         return {name: found for name in own if (found := made.get(self._tied.get(name, name)))}
 
     def require_ties_kept(self) -> None:

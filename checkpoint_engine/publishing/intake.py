@@ -96,8 +96,8 @@ def take(
     options = options.with_only(lambda name: stored.get(name, [name]))
 
     guard = WriteGuard()
-    guard.watch(opened.read_early)
-    await_writes(tensor for _, tensor in opened.read_early)
+    guard.watch(list(opened.read_early), list(opened.read_early.values()))
+    await_writes(tensor.device for tensor in opened.read_early.values())
     registry.place(part, list(opened.paths), opened.tensors(), call.progress)
     if part.uncopied:
         part.uncopied.watch(guard)

@@ -28,6 +28,8 @@ from checkpoint_engine.sources.options import Options
 from checkpoint_engine.store.checkpoint import Checkpoint
 from checkpoint_engine.store.segments import in_memory
 
+_STRAY_BYTES = 64 << 20  # So much host memory among a GPU's tensors is uploaded before the pause, and read there.
+
 
 class Publisher:
     """Gives checkpoints to a `req_func`'s workers or to engines. Its methods are collective."""
@@ -112,7 +114,7 @@ class Publisher:
             self._dry_run(target, options, name, gathering.layout, watch)
         with self._cluster.call("publish", options.timeout) as call:
             self._evict(call, keep)
-            snapshot = None if remote else self._borrow(call, part, keep, until_the_end)
+            snapshot = None if remote else self._borrow(call, part, taken.asked, until_the_end)
             if not part.borrowed:
                 part.fill(call.progress)
             watch.lap("register")
@@ -170,15 +172,28 @@ class Publisher:
         for name in self._surplus(keep):
             self._registry.unregister(name)
 
-    def _borrow(self, call: Call, part: Checkpoint, keep: int, until: ExitStack) -> BackgroundSnapshot | None:
+    def _borrow(
+        self, call: Call, part: Checkpoint, asked: PublishOptions, until: ExitStack
+    ) -> BackgroundSnapshot | None:
         """Deliver from the caller's own tensors, where that is faster than from a copy.
 
-        Workers that can map the arena load from it with no ring in between, so for them the copy comes first.
+        Workers that can map the arena load from it with no ring in between, so for them the copy comes first. So it
+        does for a model that is offloaded from the rank's GPU: the pause then only uploads pinned memory.
         """
-        device, source = self._resources.device, part.uncopied
-        if source and not keep:
+        device, source = self._resources.device.torch_device, part.uncopied
+        if source is None:
+            return None
+        if device.type != "cpu":
+            host_bytes = source.bytes_outside(device)
+            if host_bytes > min(_STRAY_BYTES, source.nbytes // 2):
+                # The pool serves even with keep=0, since pinning new memory at every step would take far longer.
+                if asked.registering.get("use_shared_memory_pool", True):
+                    part.use_pool()
+                return None
+            source.move_to(device)
+        if not asked.keep:
             part.borrow(with_arena=False)
-        elif source and source.any_on(device.torch_device) and not self._resources.may_be_mapped(call.settings):
+        elif source.bytes_outside(device) < source.nbytes and not self._resources.may_be_mapped(call.settings):
             part.borrow(with_arena=True)
             return until.enter_context(closing(BackgroundSnapshot(part, self._resources.snapshot_lane, call.timeout_s)))
         return None

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from checkpoint_engine.base.threads import Background
-from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.delivery.messages import Needs
@@ -16,8 +15,8 @@ from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.update import deliver
 from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.worker import cache
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader, Offer, receive
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.receiver import Loader, Offer, receive
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.devices.interface import NEVER, Device
 from checkpoint_engine.errors import CheckpointEngineError
 from checkpoint_engine.registry.manifest import Gathered
@@ -34,20 +33,20 @@ class OwnRank:
         self._cleanup.callback(cluster.close)
         self._cleanup.callback(cache.forget, self._resources.server_id)
 
-    def load(self, gathered: Gathered, offer: Offer, verify: bool, run: Callable[[Weights, Ints], None]) -> Report:
+    def load(self, gathered: Gathered, offer: Offer, verify: bool, run: Callable[[Bucket], None]) -> Report:
         """Call `run` with each bucket, on this thread. By its first call the ring is open. Its errors pass through."""
         names, handle, over = offer.catalogue.names, Future[str](), Future[None]()
         only = None if offer.only is None else [names[tensor] for tensor in offer.only.tolist()]
-        choice = Choice(offer.choice.want, Needs(holds_layers=offer.choice.needs.holds_layers))
+        choice = offer.choice._replace(needs=Needs(holds_layers=offer.choice.needs.holds_layers))
         raised: list[BaseException] = []
 
         def req_func(paths: Paths) -> None:
             handle.set_result(paths[0][1])
             over.result()
 
-        def watched(weights: Weights, starts: Ints) -> None:
+        def watched(bucket: Bucket) -> None:
             try:
-                run(weights, starts)
+                run(bucket)
             except BaseException as error:
                 raised.append(error)
                 raise

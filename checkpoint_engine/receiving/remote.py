@@ -9,13 +9,12 @@ import numpy as np
 from checkpoint_engine import devices
 from checkpoint_engine.base.process import host_id
 from checkpoint_engine.base.threads import start_loop
-from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.delivery.messages import Contents, Fetch, Fetched, Loaded, Wanted
 from checkpoint_engine.delivery.worker.connection import RankConnection
 from checkpoint_engine.delivery.worker.receiver import Loader, Offer, consider, finish, reporting
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.receiving import links
 from checkpoint_engine.receiving.links import Link
 from checkpoint_engine.registry.manifest import Gathered
@@ -77,7 +76,7 @@ def _stage(link: Link, connection: RankConnection, offer: Offer, session: ExitSt
 
 def _load(link: Link, connection: RankConnection, offer: Offer, loader: Loader) -> None:
     gathered, fetched, verify = _fetch(link, connection, offer)
-    connection.step, index = "open", offer.catalogue.index
+    connection.step = "open"
 
     @cache
     def wait_for_the_others() -> None:
@@ -85,12 +84,12 @@ def _load(link: Link, connection: RankConnection, offer: Offer, loader: Loader) 
         connection.expect_signal(messages.LOAD)
         connection.step = "load"
 
-    def run(weights: Weights, starts: Ints) -> None:
+    def run(bucket: Bucket) -> None:
         wait_for_the_others()
         connection.progress()
         connection.state = "partly written"
-        offer.written.add(offer.catalogue, np.array([index[name] for name, _ in weights], np.int64))
-        loader.run(weights, starts)
+        offer.written.add(offer.catalogue, bucket.tensors)
+        loader.run(bucket)
 
     own = link.own_rank.load(gathered, offer, verify, run).workers[0]
     wait_for_the_others()

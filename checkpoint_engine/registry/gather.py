@@ -147,7 +147,7 @@ class Gathering:
 
     def _compare_twins(self, call: Call, gathered: Gathered) -> None:
         twins, pairs, catalogue = self.layout.twins, self.layout.twin_pairs, self.layout.catalogue
-        own = self._device.digests(gathered.own_regions(twins, call.rank), call.progress)
+        own = gathered.own_digests(twins, call.rank, self._device, call.progress)
         found = gather_digests(self._cluster, call, twins, own)[pairs]
         differing = pairs[found[:, 0] != found[:, 1]]
         if not len(differing):

@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.digests import regions
-from checkpoint_engine.devices.interface import SegmentRef
+from checkpoint_engine.devices.interface import Device, SegmentRef
 from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.sources.read_program import delivered_regions
+from checkpoint_engine.sources.stored import Progress
 from checkpoint_engine.sources.tensors import TensorSource
 from checkpoint_engine.store.checkpoint import Checkpoint
 
@@ -50,12 +53,12 @@ class Gathered(NamedTuple):
         """The caller's tensors, while this rank's pieces are read from those instead of its arena."""
         return self.checkpoint.borrowed if self.checkpoint else None
 
-    def own_regions(self, boxes: Boxes, rank: int) -> Iterator[Tensor]:
-        """The bytes of those boxes that `rank`, which is this one, owns."""
+    def own_digests(self, boxes: Boxes, rank: int, device: Device, progress: Progress) -> Ints:
+        """The digests of those boxes that `rank`, which is this one, owns."""
         own = boxes.take(boxes.owner == rank)
         if self.borrowed:
-            return self.borrowed.regions(own)
-        return regions(own, self.manifest.memory_of(self.checkpoint, rank))
+            return device.digests(delivered_regions(self.borrowed, own, device.callers_stream()), progress)
+        return device.digests(regions(own, self.manifest.memory_of(self.checkpoint, rank)), progress)
 
     @contextmanager
     def lease(self) -> Iterator["Gathered"]:

@@ -8,11 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import xxhash
 
-from checkpoint_engine.devices.digests import view
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.layout.boxes import is_dense
-from checkpoint_engine.layout.copies import byte_view
+from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
@@ -41,8 +40,8 @@ class CheckpointBlocks:
         strided = np.flatnonzero(own & ~is_dense(boxes.size, boxes.stride))
         self.memories: dict[int, Bytes] = {n: memory(n).numpy() for n in np.unique(segment[own]).tolist()}
         for row in strided.tolist():
-            where = byte_view(int(offset[row]), boxes.size[row].tolist(), boxes.stride[row].tolist())
-            self.memories[-1 - row] = view(memory(int(segment[row])), where).contiguous().view(-1).numpy()
+            where = Strided.of_bytes(int(offset[row]), boxes.size[row].tolist(), boxes.stride[row].tolist())
+            self.memories[-1 - row] = where.cut(memory(int(segment[row]))).contiguous().view(-1).numpy()
             segment[row], offset[row] = -1 - row, 0
         self._segment = segment[layout.block_piece]
         self._offset = offset[layout.block_piece] + layout.block_offset

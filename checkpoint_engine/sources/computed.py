@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.sources.forms import Form
 
 # In elements. A tile stays in a core's cache, or on a GPU is large enough to hide its kernels' launches.
 _CPU_TILE, _GPU_TILE = 1 << 18, 1 << 23
@@ -57,29 +57,20 @@ def read(tensor: Tensor, region: Region) -> Tensor:
         return tensor.compute(region)
 
 
-def tiles(tensor: Tensor) -> Iterator[Region]:
-    """Small regions that cover a tensor, and depend only on its shape and kind of device."""
-    return Region.whole(tensor.shape).blocks(1, _CPU_TILE if tensor.is_cpu else _GPU_TILE)
+def tile_elements(device: torch.device) -> int:
+    return _CPU_TILE if device.type == "cpu" else _GPU_TILE
 
 
-def copy_regions(tensor: Tensor, targets: Sequence[tuple[Region, Tensor]], stream: Stream) -> None:
-    """Copy regions to their targets. A tile is computed once, however many of them it serves."""
-    with stream.current():  # So the memory of a tile is not reused before its copies have run.
-        for tile in tiles(tensor):
-            values = None
-            for region, target in targets:
-                if shared := tile.intersection(region):
-                    values = read(tensor, tile) if values is None else values
-                    stream.copy(target[shared.relative_to(region).slices], values[shared.relative_to(tile).slices])
+def tiles(tensor: Tensor | Form) -> Iterator[Region]:
+    """Small regions that cover a tensor in row-major order, and depend only on its shape and kind of device."""
+    return Region.whole(tensor.shape).blocks(1, tile_elements(tensor.device))
 
 
-def evaluated(tensor: Tensor, region: Region | None = None) -> Tensor:
-    """A region of any tensor, by default all of it, with the values that are delivered."""
+def evaluated(tensor: Tensor) -> Tensor:
+    """Any tensor, with the values that are delivered."""
     if not isinstance(tensor, Computed):
-        return tensor if region is None else tensor[region.slices]
-    region = region or Region.whole(tensor.shape)
-    result = torch.empty(region.size, dtype=tensor.dtype, device=tensor.device)
+        return tensor
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     for tile in tiles(tensor):
-        if shared := tile.intersection(region):
-            result[shared.relative_to(region).slices] = read(tensor, tile)[shared.relative_to(tile).slices]
+        result[tile.slices] = read(tensor, tile)
     return result

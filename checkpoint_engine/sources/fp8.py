@@ -4,20 +4,27 @@ Scales are worked out first, and are small. The weights stay `Computed`, so that
 The arithmetic is that of vLLM's `per_block_cast_to_fp8`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn.functional import pad
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.layout.boxes import row_hashes
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.regions import Region
-from checkpoint_engine.sources.computed import Computed, read, tiles
-from checkpoint_engine.sources.shards import Piece
+from checkpoint_engine.sources.computed import Computed, read, tile_elements, tiles
+from checkpoint_engine.sources.forms import Form
+from checkpoint_engine.sources.shards import Piece, Shards
+from checkpoint_engine.sources.stacks import Stack, entries, runs, stack_lazily
 from checkpoint_engine.sources.stored import Progress
+from checkpoint_engine.sources.tensors import TensorSource
 
 AllGather = Callable[[bytes], list[bytes]]
 
@@ -25,31 +32,78 @@ _FP8 = torch.float8_e4m3fn
 _LEAST_MAXIMUM = 1e-4  # A block of zeros must not get a scale of zero.
 
 
-def quantise(
-    pieces: Sequence[tuple[str, Piece, torch.dtype]],
-    formats: Mapping[str, Fp8Format],
-    all_gather: AllGather,
-    progress: Progress,
-) -> list[tuple[str, Piece]]:
-    """The pieces of the weights and of their scales. Each is first cast to the dtype beside it. Collective.
+class Held(NamedTuple):
+    """One of a rank's tensors, with the name of each piece that it holds."""
 
-    A block may be divided among pieces. All its holders then share their largest magnitudes, and the one that has its
-    first element gives the scale.
+    names: Sequence[str]
+    form: Form
+    tensor: Tensor
+
+    @classmethod
+    def all_of(cls, source: TensorSource) -> "Iterator[Held]":
+        names = iter(source.holdings.names)
+        return (cls(list(islice(names, form.pieces)), form, tensor) for form, tensor in source.held())
+
+    @property
+    def piece(self) -> Piece:
+        """For a stack, a piece of the stacked whole tensors."""
+        kind, stacked = self.form.kind, self.form.entries is not None
+        return Piece(self.tensor, (0,) * stacked + kind.start, (len(self.names),) * stacked + kind.shape)
+
+    @property
+    def is_cast(self) -> bool:
+        return self.form.dtype != self.form.delivered_dtype
+
+    def named(self, piece: Piece, suffix: str = "") -> tuple[str, Piece | Stack]:
+        """A source's pair for `piece`, or for another that is stacked as it is."""
+        names = [name + suffix for name in self.names] if suffix else self.names
+        return names[0], piece if self.form.entries is None else Stack(names, Shards([piece]))
+
+
+def quantise(
+    tensors: Iterable[Held], formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress
+) -> tuple[list[Held], list[tuple[str, Piece | Stack]]]:
+    """The tensors that stay as they are, and the FP8 weights and scales that replace those of `formats`. Collective.
+
+    A weight is first cast to the dtype that it would be delivered in. A block may be divided among pieces. All its
+    holders then share their largest magnitudes, and the one that has its first element gives the scale.
     """
-    numbers = {name: number for number, name in enumerate(sorted(formats))}
-    blocked = [_Blocked(name, piece, dtype, formats[name]) for name, piece, dtype in pieces]
-    for held in blocked:
-        held.measure(progress)
-    _share_maxima([(numbers[held.name], held) for held in blocked], all_gather)
-    return [pair for held in blocked for pair in held.results()]
+    kept, blocked = [], []
+    for held, format in _in_stacks(tensors, formats):
+        if format is None:
+            kept.append(held)
+        else:
+            blocked.append(_Blocked(held, format))
+            blocked[-1].measure(progress)
+    _share_maxima(blocked, all_gather)
+    return kept, [pair for weight in blocked for pair in weight.results()]
+
+
+def _in_stacks(tensors: Iterable[Held], formats: Mapping[str, Fp8Format]) -> Iterator[tuple[Held, Fp8Format | None]]:
+    """Stacks cut into runs of one format, and small weights of one form stacked, so that each kernel serves many."""
+    small: dict[tuple[Form, Fp8Format], list[Held]] = {}
+    for held in tensors:
+        names, form, tensor = held
+        if form.entries is not None:
+            for format, rows in runs(map(formats.get, names)):
+                yield Held(names[rows], form._replace(entries=len(names[rows])), entries(tensor, rows)), format
+        elif (
+            (format := formats.get(names[0])) and form.strides and 0 < 2 * tensor.numel() <= tile_elements(form.device)
+        ):
+            small.setdefault((form, format), []).append(held)
+        else:
+            yield held, format
+    for (form, format), alike in small.items():
+        stacked = stack_lazily([held.tensor.detach() for held in alike])
+        yield Held([held.names[0] for held in alike], form._replace(entries=len(alike)), stacked), format
 
 
 class _Blocked:
-    """A piece of a weight, and the largest magnitude in each block that it touches."""
+    """A piece of a weight or of a stack of weights, and the largest magnitude in each block that it touches."""
 
-    def __init__(self, name: str, piece: Piece, dtype: torch.dtype, format: Fp8Format) -> None:
-        self.name, self._dtype, self._suffix = name, dtype, format.suffix
-        self._piece = piece if isinstance(piece.tensor, Computed) else _detached(piece)
+    def __init__(self, held: Held, format: Fp8Format) -> None:
+        self._held, self._dtype, self._suffix = held, held.form.delivered_dtype, format.suffix
+        self._piece = piece = held.piece if isinstance(held.tensor, Computed) else _detached(held.piece)
         shape = piece.full_shape
         self._block = (*[1] * len(shape[2:]), format.rows, format.columns or max(1, shape[-1]))
         self._grid = self._blocks_of(Region.whole(shape)).size
@@ -75,24 +129,27 @@ class _Blocked:
             progress(tile.numel)
 
     def divided(self) -> tuple[wire.Ints, wire.Ints]:
-        """The blocks of which it holds only a part: their positions in `maxima`, and in the whole tensor's grid."""
+        """The blocks of which it holds only a part: their positions in `maxima`, and labels that all ranks share."""
         region, mask = self._piece.region, np.zeros(self._touched.size, bool)
         for dim in (-1, -2) if mask.size else ():
             edges = np.moveaxis(mask, dim, 0)
             edges[0] |= region.start[dim] % self._block[dim] > 0
             edges[-1] |= region.stop[dim] % self._block[dim] > 0 and region.stop[dim] < self._piece.full_shape[dim]
+        if not len(positions := np.flatnonzero(mask)):
+            return positions, positions
         index = [at + low for at, low in zip(np.nonzero(mask), self._touched.start, strict=True)]
-        return np.flatnonzero(mask), np.asarray(np.ravel_multi_index(index, self._grid), np.int64)
+        entry = np.zeros_like(positions) if self._held.form.entries is None else index.pop(0)
+        names = np.array([xxhash.xxh3_64_intdigest(ascii(name).encode()) for name in self._held.names], np.uint64)
+        return positions, row_hashes(names.view(np.int64)[entry], *index).view(np.int64)
 
-    def results(self) -> list[tuple[str, Piece]]:
+    def results(self) -> list[tuple[str, Piece | Stack]]:
         piece, scales = self._piece, self.maxima.clamp(min=_LEAST_MAXIMUM) / torch.finfo(_FP8).max
         weight = Computed(piece.tensor, partial(self._quantised, 1.0 / scales), dtype=_FP8)
         first = [-(-start // length) for start, length in zip(piece.offset, self._block, strict=True)]
         own = Region.between(first, self._touched.stop)
-        return [
-            (self.name, Piece(weight, piece.offset, piece.full_shape)),
-            (self.name + self._suffix, Piece.of_chunk(read(scales, own.relative_to(self._touched)), first, self._grid)),
-        ]
+        own_scales = Piece(read(scales, own.relative_to(self._touched)), first, self._grid)
+        weights = [self._held.named(Piece(weight, piece.offset, piece.full_shape))]
+        return [*weights, self._held.named(own_scales, self._suffix)]
 
     def _quantised(self, inverses: Tensor, tile: Region) -> Tensor:
         within, blocks = self._locate(tile)
@@ -118,15 +175,15 @@ def _in_blocks(values: Tensor, dim: int, start: int, length: int) -> tuple[Tenso
     return values.unflatten(dim, (-1, length)), before
 
 
-def _share_maxima(blocked: list[tuple[int, _Blocked]], all_gather: AllGather) -> None:
+def _share_maxima(blocked: list[_Blocked], all_gather: AllGather) -> None:
     """Magnitudes go as their bits, which are ordered as the numbers are."""
     divided, keys, bits = [], [np.empty(0, np.int64)], [np.empty(0, np.int32)]
-    for number, held in blocked:
-        positions, in_grid = held.divided()
+    for held in blocked:
+        positions, labels = held.divided()
         if len(positions):
             at = torch.from_numpy(positions).to(held.maxima.device)
             divided.append((held.maxima.view(-1).view(torch.int32), at))
-            keys.append(in_grid + (number << 40))
+            keys.append(labels)
             bits.append(divided[-1][0][at].cpu().numpy())
     blobs = all_gather(wire.pack(wire.Message(), key=np.concatenate(keys), bits=np.concatenate(bits)))
     tables = [wire.unpack(blob, wire.Message, key=1, bits=1)[1] for blob in blobs]

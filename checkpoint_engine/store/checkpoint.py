@@ -5,28 +5,33 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from checkpoint_engine.devices.interface import Device, Stream
+from checkpoint_engine.devices.tensors import Typed
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.fp8 import AllGather, quantise
+from checkpoint_engine.sources.forms import Form
+from checkpoint_engine.sources.fp8 import AllGather, Held, quantise
 from checkpoint_engine.sources.nesting import Outline
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.sources.shards import Piece, Replicas
+from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.stacks import runs
 from checkpoint_engine.sources.stored import OpenFile, Progress
 from checkpoint_engine.sources.tensors import NamedTensors, TensorSource
-from checkpoint_engine.sources.writes import await_writes
 from checkpoint_engine.store.files import FileSource
 from checkpoint_engine.store.pool import Pool
 from checkpoint_engine.store.segments import Arena, Segment
-from checkpoint_engine.store.snapshot import copy_tensors
+from checkpoint_engine.store.snapshot import copy_latest, copy_tensors
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
@@ -92,7 +97,7 @@ class Checkpoint:
         else:
             self._iterator = iter(tensors)
             source.place(map(_pair, islice(self._iterator, 1)))
-        await_writes(source.tensors)
+        source.await_writes()
         if self._iterator is None:
             self._place_files(source)
 
@@ -111,33 +116,29 @@ class Checkpoint:
 
     def quantise(self, formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress) -> None:
         """Place the caller's tensors anew, those of `formats` as FP8 with scales. Collective, even with none."""
-        source, kept, wide, casts = self.uncopied or self._take_back_snapshot(), [], [], {}
-        for name, kind, _, tensor in source.rows() if source else ():
-            piece, dtype = Piece(tensor, kind.start, kind.shape), dtypes.TORCH[kind.dtype]
-            if name in formats:
-                wide.append((name, piece, dtype))
-            else:
-                kept.append((name, piece))
-                casts[name] = dtype if dtype.is_floating_point else None
-        quantised = quantise(wide, formats, all_gather, progress)
-        if source:
+        source, snapshot = self.uncopied, [] if self.uncopied else self._take_back_snapshot()
+        kept, quantised = quantise(Held.all_of(source) if source else snapshot, formats, all_gather, progress)
+        if source or snapshot:
+            casts = {name: held.form.delivered_dtype for held in kept if held.is_cast for name in held.names}
             self.holdings = Holdings(segments=1)
-            self._source = TensorSource(self.holdings, Options(dtype=casts.get), Replicas(0, 1))
-            self._source.place([*kept, *quantised])
-            self._source.guard, self._end_bytes = source.guard, self._source.nbytes
+            self._source = TensorSource(self.holdings, Options(dtype=casts.get if casts else None), Replicas(0, 1))
+            self._source.place([*(held.named(held.piece) for held in kept), *quantised])
+            self._source.guard, self._end_bytes = (source or self._source).guard, self._source.nbytes
 
-    def _take_back_snapshot(self) -> TensorSource | None:
-        """If the arena holds a copy of the caller's tensors and nothing else: that copy, as the source of another."""
+    def _take_back_snapshot(self) -> list[Held]:
+        """If the arena holds a copy of the caller's tensors and nothing else: that copy, as the source of another.
+
+        Neighbouring pieces of one kind lie at even distances, so they are one stack.
+        """
         if not (self._settled and self.from_memory and self._arena) or self.files or self.files.mapped:
-            return None
-        held, kinds, memory, pieces = self.holdings, list(self.holdings.kinds), self._arena.memory, []
-        for name, kind, offset in zip(held.names, map(kinds.__getitem__, held.kind), held.offset, strict=True):
-            tensor = memory[offset : offset + kind.nbytes].view(dtypes.TORCH[kind.dtype]).view(kind.size)
-            pieces.append((name, Piece(tensor, kind.start, kind.shape)))
-        source = TensorSource(Holdings(segments=1), Options(), Replicas(0, 1))
-        source.place(pieces)
+            return []
+        holdings, kinds, arena, found = self.holdings, list(self.holdings.kinds), Typed(self._arena.memory), []
+        for number, rows in runs(holdings.kind):
+            kind, names = kinds[number], holdings.names[rows]
+            form = Form(kind, len(names), dtypes.TORCH[kind.dtype], torch.device("cpu"), None)
+            found.append(Held(names, form, form.in_arena(holdings.offset[rows.start]).cut(arena[kind.dtype])))
         self._spent, self._arena, self._settled = self._arena, None, False
-        return source
+        return found
 
     def _give_back_spent(self) -> None:
         spent, self._spent = self._spent, None
@@ -187,8 +188,8 @@ class Checkpoint:
         """Each tensor is copied and let go before the next is asked for: the caller may count on its memory."""
         stream, placed = self._device.callers_stream(), True
         while placed:
-            self._end_bytes = source.nbytes
-            copy_tensors(source, self._reserve().memory, stream, progress)
+            copied_bytes, self._end_bytes = self._end_bytes, source.nbytes
+            copy_latest(source, copied_bytes, self._reserve().memory, stream, progress)
             source.let_go()
             progress(1)
             pairs = list(islice(iterator, 1))
@@ -206,7 +207,11 @@ class Checkpoint:
             self._reserve().pin()
         else:
             self._arena = Arena(self._device)  # Empty. The layout numbers it all the same.
-        self.borrowed.borrow()
+        self.borrowed.await_writes()
+
+    def use_pool(self) -> None:
+        """Take the arena from the pool, whatever the options were."""
+        self.options = replace(self.options, use_shared_memory_pool=True)
 
     def copy_borrowed(self, stream: Stream, progress: Progress) -> None:
         assert self.borrowed is not None and self._arena is not None

@@ -1,56 +1,109 @@
 """Copy a caller's tensors into an arena."""
 
-import ctypes
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from checkpoint_engine.devices.interface import PLAIN_TENSORS, Stream
-from checkpoint_engine.layout import dtypes
+from checkpoint_engine.devices.interface import Stream
+from checkpoint_engine.devices.tensors import Typed
+from checkpoint_engine.layout.boxes import group_starts
 from checkpoint_engine.sources.computed import Computed, read, tiles
+from checkpoint_engine.sources.forms import Form, Forms
+from checkpoint_engine.sources.read_program import ReadProgram, Reads
 from checkpoint_engine.sources.stored import Progress
-from checkpoint_engine.sources.tensors import TensorSource, address_of
+from checkpoint_engine.sources.tensors import TensorSource
 
 BLOCK_BYTES = 64 << 20
 """Larger tensors on a GPU are copied in blocks of rows, to bound what a cast allocates and how long a copy lasts."""
-_SMALL_BYTES = 1 << 16  # Below this, making a view to copy into costs more than the copy.
+_SMALL_BYTES = 4 << 20  # Below this, a copy from a GPU to the host takes hardly longer than starting it does.
+
+
+class _Window(NamedTuple):
+    """Small tensors of one device that are neighbours in the arena, or else one other tensor."""
+
+    first: int
+    low_bytes: int
+    high_bytes: int
+    compiled: bool
+
+
+@lru_cache(4)
+def _compile(forms: Forms) -> tuple[list[_Window], ReadProgram]:
+    """The windows of the arena, and a program with a batch for each window of small tensors."""
+    numbers, offsets = np.arange(len(forms.numbers)), forms.offsets
+    small = forms.column([form.strides is not None and form.room_bytes < _SMALL_BYTES for form in forms.distinct])
+    device = forms.column(np.unique([str(form.device) for form in forms.distinct], return_inverse=True)[1])
+    firsts = group_starts(np.where(small, -1, numbers), device, offsets[:-1] // (BLOCK_BYTES // 2))
+    counts = np.diff(firsts, append=len(numbers))
+    window = np.repeat(np.arange(len(firsts)), counts)
+    edges = pairwise(offsets[np.append(firsts, len(numbers))].tolist())
+    windows = [
+        _Window(first, *edge, count > 1) for first, edge, count in zip(firsts.tolist(), edges, counts, strict=True)
+    ]
+    rows = np.flatnonzero(counts[window] > 1)
+    return windows, ReadProgram(
+        forms, Reads.of_tensors(forms, rows, window[rows], (offsets[:-1] - offsets[firsts][window])[rows])
+    )
 
 
 def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress: Progress) -> None:
-    """Copy the tensors that `source` holds to their offsets in `memory`. They have arrived when it returns.
-
-    The loop is written for models with a great many tensors.
-    """
-    memmove, base, torch_dtypes = ctypes.memmove, memory.data_ptr(), dtypes.TORCH
+    """Copy all of a source's tensors to their offsets in `memory`. They have arrived when it returns."""
+    if not source.tensors:
+        return
+    forms, arena = source.forms, Typed(memory)
+    windows, program = _compile(forms)
     try:
-        with torch.no_grad():
-            for name, kind, offset, tensor in source.rows():
-                if not (nbytes := tensor.nbytes):
-                    continue
-                address, dtype = address_of(name, tensor), torch_dtypes[kind.dtype]
-                if (
-                    address
-                    and nbytes < _SMALL_BYTES
-                    and tensor.dtype is dtype
-                    and tensor.is_cpu
-                    and tensor.is_contiguous()
-                    and not (tensor.is_conj() or tensor.is_neg())
-                ):
-                    memmove(base + offset, address, nbytes)
-                    continue
-                target = memory[offset : offset + tensor.numel() * dtype.itemsize].view(dtype).view(tensor.shape)
-                if isinstance(tensor, Computed):
-                    for tile in tiles(tensor):
-                        with stream.current():
-                            stream.copy(target[tile.slices], read(tensor, tile))
-                        progress(tile.numel * dtype.itemsize)
-                    continue
-                blocks = [(target, tensor)]
-                if nbytes > BLOCK_BYTES and not tensor.is_cpu and type(tensor) in PLAIN_TENSORS:
-                    rows = max(1, len(tensor) * BLOCK_BYTES // nbytes)
-                    blocks = list(zip(target.split(rows), tensor.split(rows), strict=True))
-                for into, block in blocks:
-                    stream.copy(into, block)
-                    progress(block.nbytes)
+        for batch, (first, low, high, compiled) in enumerate(windows):
+            form = forms.distinct[forms.numbers[first]]
+            if not compiled:
+                _copy_alone(form, source.readable([first])[0], low, arena, stream, progress)
+                continue
+            if form.device.type == "cpu":
+                program.run(batch, source, Typed(memory[low:high]), stream)
+            else:  # The tensors are packed on their GPU, so that one copy takes them all to the host.
+                with stream.current():
+                    packed = torch.empty(high - low, dtype=torch.uint8, device=form.device)
+                    program.run(batch, source, Typed(packed), stream)
+                    stream.copy(memory[low:high], packed)
+                    del packed
+            progress(high - low)
     finally:
         stream.finish()
+
+
+def copy_latest(source: TensorSource, low_bytes: int, memory: Tensor, stream: Stream, progress: Progress) -> None:
+    """Copy the few tensors that an iterator has just given, which lie in `memory` from `low_bytes` on."""
+    arena = Typed(memory)
+    try:
+        source.readable(range(len(source.tensors)))
+        for form, tensor in source.held():
+            _copy_alone(form, tensor, low_bytes, arena, stream, progress)
+            low_bytes += form.room_bytes
+    finally:
+        stream.finish()
+
+
+@torch.no_grad()
+def _copy_alone(
+    form: Form, tensor: Tensor, offset_bytes: int, arena: Typed, stream: Stream, progress: Progress
+) -> None:
+    if not (nbytes := tensor.nbytes):
+        return
+    target = form.in_arena(offset_bytes).cut(arena[form.kind.dtype])
+    if isinstance(tensor, Computed):
+        for tile in tiles(tensor):
+            with stream.current():
+                stream.copy(target[tile.slices], read(tensor, tile))
+            progress(tile.numel * target.itemsize)
+        return
+    blocks = [(target, tensor)]
+    if nbytes > BLOCK_BYTES and not tensor.is_cpu and form.strides is not None:
+        rows = max(1, len(tensor) * BLOCK_BYTES // nbytes)
+        blocks = list(zip(target.split(rows), tensor.split(rows), strict=True))
+    for into, block in blocks:
+        stream.copy(into, block)
+        progress(block.nbytes)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.groups import serve_store
 from checkpoint_engine.devices.cuda import CudaDevice
+from checkpoint_engine.layout.transfers import Exchange, Transfer
 from tests import cuda_stub
 from tests.gpu.rig import await_aborts
 from tests.support.actors import WAIT_S, wait_until
@@ -21,6 +22,7 @@ def connect(state, index, rank, port):
     torch.cuda.set_device(index)
     state.backend, state.data = CudaDevice(index).new_backend(), torch.zeros(3, 100, dtype=torch.uint8, device="cuda")
     state.backend.connect(dist.TCPStore("127.0.0.1", port, timeout=TIMEOUT), rank, 2, "127.0.0.1", TIMEOUT)
+    state.backend.broadcast([(state.data[0], 0)])  # It links up at its first use.
     cuda_stub.take_counts()
 
 
@@ -106,10 +108,10 @@ def test_link_makes_each_link_once_and_exchange_then_makes_none(rig):
         cluster, after, before = state.ps._runtime.cluster, (state.rank + 1) % 3, (state.rank - 1) % 3
         groups, data = cluster.groups, torch.full((2, 1 << 20), state.rank, dtype=torch.uint8, device=device)
         with cluster.call("test", None) as call:
-            group, made = groups.get(call, groups.everyone), []
+            (group,), made = groups.get(call, groups.everyone), []
             cuda_stub.take_counts()
             for _ in range(2):
-                groups.link(call, group, {after}, {before})
+                groups.link(call, group, Exchange([Transfer(after, 0, 0)], [Transfer(before, 0, 0)]))
                 made.append(cuda_stub.take_counts())
             groups.run(call, lambda stream: group.exchange([(data[0], after)], [(data[1], before)]))
             made.append(cuda_stub.take_counts())

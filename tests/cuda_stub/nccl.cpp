@@ -5,6 +5,7 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <fstream>
@@ -23,6 +24,7 @@ struct ncclComm {
   std::string folder;
   int rank, size, device;
   bool blocking;
+  int channels = 32;  // Of each link, as between the GPUs of an NVSwitch host.
   std::atomic<ncclResult_t> state{ncclSuccess};
   std::atomic<int> unfinished{0};  // Threads and kernels, which an abort waits for.
   std::atomic<bool> aborted{false};
@@ -105,6 +107,8 @@ bool link_up(const Group& posted) {
   for (auto& [name, ends] : posted.links)
     if (comm->links.insert(name).second) {
       count("nccl_links");
+      bool sends = name.rfind(to_string(comm->rank) + "-", 0) == 0;
+      count("nccl_buffer_bytes", comm->channels * (name == "ring" ? 12L : sends ? 2L : 10L) << 20);
       write_file(comm->folder + "link-" + name + "-end-" + to_string(comm->rank));
     }
   for (auto& [name, ends] : posted.links)
@@ -165,6 +169,12 @@ ncclResult_t post(ncclComm_t comm, cudaStream_t stream, const void* data, size_t
   return ncclGroupEnd();
 }
 
+// Releases of NCCL before 2.30 can hang on a group that uses one link twice.
+void add_link(int from, int to) {
+  if (!group.links.emplace(pair_name(from, to), std::set<int>{from, to}).second)
+    violate("a group has several sends, or several receives, for one peer");
+}
+
 // Part of a collective: the root's bytes go to every rank's target.
 void spread(const void* source, void* target, size_t nbytes, int root) {
   ncclComm_t comm = group.comm;
@@ -208,10 +218,12 @@ API ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId
   if (config->magic != 0xcafebeef || config->version < NCCL_VERSION(2, 17, 0) || !exists(id.internal + 1))
     return ncclInvalidArgument;
   if (config->size < offsetof(ncclConfig_t, splitShare) || config->netName) return ncclInvalidArgument;
-  for (int field : {config->cgaClusterSize, config->minCTAs, config->maxCTAs})
+  for (int field : {config->cgaClusterSize, config->minCTAs})
     if (field != NCCL_CONFIG_UNDEF_INT) return ncclInvalidArgument;
+  if (config->maxCTAs != NCCL_CONFIG_UNDEF_INT && config->maxCTAs <= 0) return ncclInvalidArgument;
   int device = use_device();
   ncclComm_t comm = *made = new ncclComm{std::string(id.internal + 1) + "/", rank, size, device, config->blocking != 0};
+  if (config->maxCTAs != NCCL_CONFIG_UNDEF_INT) comm->channels = std::min(comm->channels, config->maxCTAs);
   communicators++;
   const char* host = getenv("NCCL_HOSTID");
   return run(comm, [comm, gpu = to_string(physical(device)) + (host ? host : "")] { return meet(comm, gpu); });
@@ -271,7 +283,7 @@ API ncclResult_t ncclSend(const void* source, size_t items, ncclDataType_t type,
                           cudaStream_t stream) {
   size_t nbytes = bytes_of(items, type);
   return post(comm, stream, source, nbytes, peer, [&] {
-    group.links[pair_name(comm->rank, peer)] = {comm->rank, peer};
+    add_link(comm->rank, peer);
     group.sends.push_back({peer, static_cast<char*>(const_cast<void*>(source)), nbytes});
   });
 }
@@ -280,7 +292,7 @@ API ncclResult_t ncclRecv(void* target, size_t items, ncclDataType_t type, int p
                           cudaStream_t stream) {
   size_t nbytes = bytes_of(items, type);
   return post(comm, stream, target, nbytes, peer, [&] {
-    group.links[pair_name(peer, comm->rank)] = {comm->rank, peer};
+    add_link(peer, comm->rank);
     group.receives.push_back({peer, static_cast<char*>(target), nbytes});
   });
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 # These are repeated on the host. Any other operation that launches a kernel raises.
 OPERATIONS = """
     __rshift__ abs add add_ amax aminmax arange bitwise_and bitwise_or bitwise_xor cat clamp copy_ div eq fill_
-    floor_divide index index_add_ _index_put_impl_ index_select maximum mul mul_ ne reciprocal sum
+    floor_divide _foreach_copy_ index index_add_ _index_put_impl_ index_select maximum mul mul_ ne reciprocal sum
 """
 
 
@@ -65,7 +65,9 @@ def emulate_kernels(torch):
                 result = real.call_boxed(keys, *args, **kwargs)
             finally:
                 launched = stub.stubSwapLaunches(outer)
-            if launched:
+            if launched and result is None:  # It works in place, on lists of tensors.
+                operation(*tree_map(on_host, args), **tree_map(on_host, kwargs))
+            elif launched:
                 outputs = tree_leaves(tree_map(on_host, result))
                 computed = operation(*tree_map(on_host, args), **tree_map(on_host, kwargs))
                 for output, values in zip(outputs, tree_leaves(computed), strict=True):

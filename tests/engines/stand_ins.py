@@ -201,7 +201,7 @@ class Fp8Vllm(Vllm):
         def survey(catalogue, only):
             return Needs(fp8=(Fp8Tensors.of(self.format, [catalogue.index["w"]]),))
 
-        loader = Loader(lambda *_: Choice(), lambda weights, starts: into.update(fingerprints(weights)), None, survey)
+        loader = Loader(lambda *_: Choice(), lambda bucket: into.update(fingerprints(bucket.weights())), None, survey)
         receive(None, address, None, loader)
 
 

@@ -1,12 +1,17 @@
 """The dry run and its replay, against what the same loader does for real. vLLM's loaders run in tests/vllm."""
 
+from itertools import product
+
 import pytest
 import torch
 
+from checkpoint_engine import ParameterServer, Piece
+from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.engines.tracing.dry_run import Offered, dry_run
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
-from checkpoint_engine.engines.tracing.trace import Trace
+from checkpoint_engine.engines.tracing.trace import Trace, demands_of
 from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.receiving import receive
 
 CPU = torch.device("cpu")
 SOURCE = torch.randn(8, 6, generator=torch.Generator().manual_seed(0))
@@ -26,6 +31,26 @@ class Model(torch.nn.Module):
     def load_weights(self, weights):
         for _, tensor in weights:
             self._loader(self.weight.data, tensor)
+
+
+def delivered(trace, tensors, take, **options):
+    """Publish tensors to a worker on a thread, which wants what the trace does and gives each bucket to `take`."""
+
+    def choose(catalogue, selected):
+        want, in_fragments = demands_of(catalogue, [trace])
+        return Choice(want, in_fragments=in_fragments)
+
+    with ParameterServer(device="cpu") as ps:
+        loader = Loader(choose, take, None)
+        return ps.publish("a", tensors, lambda paths: receive(None, paths[0][1], None, loader), **options)
+
+
+def in_quarters(whole):
+    corners = product((0, 3), (0, 4))
+    return [
+        ("w", Piece(whole[top : 8 if top else 3, left : 6 if left else 4], (top, left), whole.shape))
+        for top, left in corners
+    ]
 
 
 def traced(model):
@@ -55,18 +80,17 @@ def padded(into, tensor):
         (padded, 18),
     ],
 )
-def test_plain_copies_are_replayed_from_slices(loader, elements):
+@pytest.mark.parametrize("keep", [0, 1])
+@pytest.mark.parametrize("source", [{"w": SOURCE}, in_quarters(SOURCE)], ids=["whole", "in pieces"])
+def test_plain_copies_are_replayed_from_slices(loader, elements, source, keep):
     model, expected = Model(loader), Model(loader)
     expected.load_weights([("w", SOURCE)])
     trace = traced(model)
     assert (model.weight == 7).all()
-    replay, sent = Replay(trace, Replayer(CPU), {"": model}, None), 0
-    for _, region in trace.regions:
-        part = SOURCE[tuple(slice(start, start + size) for start, size in zip(*region, strict=True))].contiguous()
-        replay.load(trace.moves["w", region], part)
-        sent += part.numel()
+    replay = Replay(trace, Replayer(CPU), {"": model}, None)
+    report = delivered(trace, source, replay.load, keep=keep, verify=True)
     assert torch.equal(model.weight, expected.weight)
-    assert (sent, replay.unfinished, trace.for_loader) == (elements, [], {})
+    assert (report.delivered_bytes, replay.unfinished, trace.for_loader) == (4 * elements, [], {})
 
 
 @pytest.mark.parametrize(
@@ -83,7 +107,7 @@ def test_plain_copies_are_replayed_from_slices(loader, elements):
 def test_anything_else_goes_whole_to_the_loader(loader):
     model = Model(loader)
     trace = traced(model)
-    assert (list(trace.for_loader), trace.moves) == (["w"], {})
+    assert (list(trace.for_loader), trace.replayed) == ([0], {})
     assert [region.size for _, region in trace.regions] == [SOURCE.shape]
     assert (model.weight == 7).all()
 
@@ -100,12 +124,12 @@ def test_staging_is_skipped_only_if_the_engine_keeps_none_of_it(keeps):
 
     trace = traced(model)
     for step in range(3):
-        Replay(trace, replayer, {"": model}, process).load(*trace.moves.values(), SOURCE[:4] + step)
+        delivered(trace, {"w": SOURCE + step}, Replay(trace, replayer, {"": model}, process).load)
         assert all(torch.equal(in_use, SOURCE[:4] + step) for in_use in (model.weight, *kept))
     assert len(calls) == (3 if keeps else 1)
 
 
-def test_tensors_that_the_loader_combines_reach_it_together():
+def test_tensors_that_the_loader_combines_reach_it_together(monkeypatch):
     def load_weights(weights):
         model.weight.copy_(torch.cat([-tensor for _, tensor in weights]))
 
@@ -113,9 +137,19 @@ def test_tensors_that_the_loader_combines_reach_it_together():
     model.load_weights = load_weights
     offered = [Offered(number, name, (2, 6), SOURCE.dtype) for number, name in enumerate(["old", "new"])]
     trace = Trace.of(dry_run(model, offered), offered, lambda target: True, set())
-    replay, ring = Replay(trace, Replayer(CPU), {"": model}, None), SOURCE[:2].clone()
-    assert (replay.for_loader([("old", ring)]), replay.unfinished) == ([], ["old"])
-    model.load_weights(replay.for_loader([("new", ring.copy_(SOURCE[2:4]))]))
+    replay, calls = Replay(trace, Replayer(CPU), {"": model}, None), []
+
+    def take(bucket):
+        calls.append(replay.for_loader(bucket))
+        if calls[-1]:
+            model.load_weights(calls[-1])
+        else:
+            assert "old" in replay.unfinished
+            bucket.weights()[0][1].zero_()  # As the next bucket may overwrite it.
+
+    monkeypatch.setenv("PS_MAX_BUCKET_SIZE_GB", "1e-8")
+    delivered(trace, {"old": SOURCE[:2], "new": SOURCE[2:4]}, take, keep=0)
+    assert list(map(len, calls)) == [0, 2]
     assert torch.equal(model.weight, -SOURCE[:4])
 
 

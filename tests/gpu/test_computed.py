@@ -8,9 +8,13 @@ from safetensors.torch import load_file
 
 from checkpoint_engine import Piece
 from checkpoint_engine.layout.fp8 import Fp8Format
+from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models import lora
 from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.sources import computed, fp8
+from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.tensors import TensorSource
 from tests.gpu.test_publish import DELAYED, publish
 from tests.support.tensors import fingerprints
 
@@ -26,8 +30,10 @@ def pairs(device):
     delta = lora.Delta(whole_numbers(50, 4).to(device), whole_numbers(4, 40).to(device), 0.5, torch.float32)
     pieces = [Piece(weight[:21], (0, 0), weight.shape), Piece(weight[21:], (21, 0), weight.shape)]
     merged = Weight((50, 40), weight.dtype, pieces, weight.device).map(partial(lora._merged_piece, delta, None)).pieces
-    wide, formats = [("q", piece, torch.bfloat16) for piece in merged], {"q": Fp8Format(16, 16, "_scale")}
-    return [*(("w", piece) for piece in merged), *fp8.quantise(wide, formats, lambda blob: [blob], lambda done: None)]
+    wide, formats = TensorSource(Holdings(), Options(), Replicas(0, 1)), {"q": Fp8Format(16, 16, "_scale")}
+    wide.place(("q", piece) for piece in merged)
+    _, quantised = fp8.quantise(fp8.Held.all_of(wide), formats, lambda blob: [blob], lambda done: None)
+    return [*(("w", piece) for piece in merged), *quantised]
 
 
 @pytest.mark.parametrize("keep", [0, 1])

@@ -11,7 +11,12 @@ from hypothesis import strategies as st
 
 from checkpoint_engine import Piece
 from checkpoint_engine.layout.fp8 import Fp8Format
+from checkpoint_engine.layout.holdings import Holdings
+from checkpoint_engine.models.tensors import _evaluated
 from checkpoint_engine.sources import computed, fp8
+from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.tensors import TensorSource
 from tests.support.tensors import fingerprints
 
 
@@ -27,6 +32,13 @@ def block_by_block(whole, rows, columns):
     return {"w": weight, "w_scale": torch.cat([torch.cat(row, -1) for row in scales], -2)}
 
 
+def quantised(pairs, formats, all_gather=lambda blob: [blob]):
+    """The pieces of the FP8 weights and of their scales, made from bfloat16, each with its values worked out."""
+    source = TensorSource(Holdings(), Options(dtype=torch.bfloat16), Replicas(0, 1))
+    source.place(pairs)
+    return list(_evaluated(fp8.quantise(fp8.Held.all_of(source), formats, all_gather, lambda count: None)[1]))
+
+
 def on_threads(pieces, format, ranks=3):
     blobs, barrier = [b""] * ranks, Barrier(ranks, timeout=60)
 
@@ -36,8 +48,7 @@ def on_threads(pieces, format, ranks=3):
             barrier.wait()
             return blobs
 
-        own = [("w", piece, torch.bfloat16) for piece in pieces[rank::ranks]]
-        return fp8.quantise(own, {"w": format}, all_gather, lambda count: None)
+        return quantised([("w", piece) for piece in pieces[rank::ranks]], {"w": format}, all_gather)
 
     with ThreadPoolExecutor(ranks) as pool:
         return [pair for pairs in pool.map(run, range(ranks)) for pair in pairs]
@@ -55,7 +66,7 @@ def test_any_division_gives_the_bits_of_the_whole(shape, by_channel, tile, data)
     got, held = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}, dict.fromkeys(expected, 0)
     with patch.object(computed, "_CPU_TILE", tile):
         for name, piece in on_threads([*pieces, Piece.nothing(whole.dtype, shape)], format):
-            got[name][piece.region.slices] = computed.evaluated(piece.tensor)
+            got[name][piece.region.slices] = piece.tensor
             held[name] += piece.tensor.numel()
     assert fingerprints(got) == fingerprints(expected)
     assert held == {name: tensor.numel() for name, tensor in expected.items()}

@@ -18,10 +18,13 @@ from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, residen
 from checkpoint_engine.cli.bench.workloads import Worker, asking
 from checkpoint_engine.cli.launch import Child, run_ranks
 from checkpoint_engine.layout.fp8 import Fp8Format
+from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models.tensors import model_tensors
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.sources.fp8 import quantise
-from checkpoint_engine.sources.shards import Piece
+from checkpoint_engine.sources.fp8 import Held, quantise
+from checkpoint_engine.sources.options import Options as SourceOptions
+from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.tensors import TensorSource
 
 _RANK = 16
 
@@ -122,12 +125,11 @@ def _peak_private_bytes(run: Callable[[], object]) -> int:
 
 def _fp8_bytes(model: Any) -> Row:
     """Counted: a layer's projections and experts, in blocks of 128 by 128."""
-    wide = [
-        (name, Piece(torch.ones(tensor.shape, dtype=tensor.dtype), (0, 0), tensor.shape), tensor.dtype)
-        for name, tensor in model_tensors(model)
-        if isinstance(tensor, Tensor) and ".layers.0." in name and name.endswith("proj.weight")
-    ]
-    formats = {name: Fp8Format(128, 128, "_scale_inv") for name, _, _ in wide}
-    sent = sum(piece.tensor.nbytes for _, piece in quantise(wide, formats, lambda blob: [blob], lambda done: None))
-    whole = sum(piece.tensor.nbytes for _, piece, _ in wide)
+    layer = (pair for pair in model_tensors(model) if ".layers.0." in pair[0] and pair[0].endswith("proj.weight"))
+    wide = TensorSource(Holdings(), SourceOptions(), Replicas(0, 1))
+    wide.place((name, torch.ones_like(tensor, device="cpu")) for name, tensor in layer if isinstance(tensor, Tensor))
+    formats = dict.fromkeys(wide.names, Fp8Format(128, 128, "_scale_inv"))
+    quantised = TensorSource(Holdings(), SourceOptions(), Replicas(0, 1))
+    quantised.place(quantise(Held.all_of(wide), formats, lambda blob: [blob], lambda done: None)[1])
+    sent, whole = quantised.nbytes, wide.nbytes
     return Row("a layer in FP8, with its scales", sent / 1e6, "in bfloat16", whole / 1e6, 0.52, "MB")

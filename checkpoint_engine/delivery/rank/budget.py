@@ -1,28 +1,38 @@
 """Choose the size of buckets for the memory that is free, and the plan that follows from it."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.errors import ResourceError
 from checkpoint_engine.layout import ring as sizing
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan, direct_plan, streamed_plan
-from checkpoint_engine.layout.steps import mergeable, streamed_steps
+from checkpoint_engine.layout.steps import layer_steps, mergeable, steps_that_fit, streamed_steps
+
+
+class Habits(wire.Message):
+    """What the steps must allow for in a worker."""
+
+    holds_layers: bool  # Its loader keeps a layer's tensors until it has them all.
+    in_lockstep: bool  # Its rank runs no transfer while it loads.
 
 
 class _Budget(wire.Message):
     bucket_bytes: int
-    holds_layers: bool
+    habits: Habits
 
 
 class _Merged(wire.Message):
     steps: int
 
 
-def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, direct: bool, holds_layers: bool) -> Plan:
-    """Collective. `key` is the demand's, and `holds_layers` is of this rank's worker."""
+def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, direct: bool, habits: Habits) -> Plan:
+    """Collective. `key` is the demand's, and `habits` are those of this rank's worker."""
     totals = wanted.totals
     fraction = resources.mem_fraction or call.settings.mem_fraction
     on_gpu = resources.device.torch_device.type != "cpu"
@@ -35,7 +45,7 @@ def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, di
 
     room = sizing.UNLIMITED
     bucket = bucket_within(room)
-    like = (key, direct, holds_layers, bucket, budget(bucket, room))
+    like = (key, direct, habits, bucket, budget(bucket, room))
     ideal = next((plan for terms, plan in resources.plans.held.items() if terms[:-1] == like), None)
     if ideal is None or ideal.ring_bytes > resources.rings.held_bytes:  # Asking for free memory takes time.
         # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
@@ -43,19 +53,38 @@ def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, di
         needed = sizing.STAGES * max(small, totals.largest_bytes)
         room = int(fraction * resources.rings.free_bytes(int(needed / fraction)))
         bucket = bucket_within(room)
+    merged = 1
     if not direct:
-        replies = call.exchange(_Budget(bucket_bytes=bucket, holds_layers=holds_layers))
-        bucket = min(reply.bucket_bytes for reply in replies)
-        holds_layers = any(reply.holds_layers for reply in replies)
-    merged = 1 if direct else _agree_on_merging(call, resources, key, wanted, bucket, holds_layers)
+        replies = call.exchange(_Budget(bucket_bytes=bucket, habits=habits))
+        bucket, everyones = min(reply.bucket_bytes for reply in replies), [reply.habits for reply in replies]
+        holds_layers = any(other.holds_layers for other in everyones)
+        habits = Habits(holds_layers=holds_layers, in_lockstep=any(other.in_lockstep for other in everyones))
+
+    def agree_on_merging(by_layer: bool, own: Callable[[], int]) -> int:
+        count = resources.merges.get((key, bucket, habits, by_layer), own)
+        return min(reply.steps for reply in call.exchange(_Merged(steps=count)))
+
+    def divided() -> Ints:
+        return streamed_steps(totals, bucket, habits.holds_layers)
+
+    def layers_that_fit() -> int:
+        step = layer_steps(totals)
+        alone = steps_that_fit(wanted, step, sizing.STAGES * bucket, 1)
+        return alone and max(1, steps_that_fit(wanted, step, bucket, len(step)))
+
+    # An engine may run a collective as it finishes a layer. In lockstep, a worker that finished it a step before the
+    # others would wait for them, and they for its rank's next transfer. So steps are then made of whole layers.
+    whole_layers = habits.in_lockstep and habits.holds_layers and agree_on_merging(True, layers_that_fit)
+    if not (direct or whole_layers) and len(wanted.audiences) > 1:
+        merged = agree_on_merging(False, lambda: mergeable(wanted, divided(), bucket))
 
     def plan() -> Plan:
         if direct:
             return direct_plan(wanted, bucket, budget(bucket, room))
-        step = streamed_steps(totals, bucket, holds_layers) // merged
+        step = layer_steps(totals) // whole_layers if whole_layers else divided() // merged
         return streamed_plan(wanted, resources.topology, step, budget(bucket, room))
 
-    steps = resources.plans.get((key, direct, holds_layers, bucket, budget(bucket, room), merged), plan)
+    steps = resources.plans.get((key, direct, habits, bucket, budget(bucket, room), (whole_layers, merged)), plan)
     if steps.ring_bytes > room:
         name = totals.layout.catalogue.names[np.argmax(totals.bundle_bytes)]
         raise ResourceError(
@@ -63,15 +92,3 @@ def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, di
             f"{resources.device.torch_device} (PS_MEM_FRACTION={fraction:g} of what is free)"
         )
     return steps
-
-
-def _agree_on_merging(
-    call: Call, resources: Resources, key: str, wanted: Demand, bucket: int, holds_layers: bool
-) -> int:
-    if len(wanted.audiences) < 2:
-        return 1
-    own = resources.merges.get(
-        (key, bucket, holds_layers),
-        lambda: mergeable(wanted, streamed_steps(wanted.totals, bucket, holds_layers), bucket),
-    )
-    return min(reply.steps for reply in call.exchange(_Merged(steps=own)))

@@ -11,14 +11,15 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.checks import encode_checks, labelled
 from checkpoint_engine.delivery.messages import Ack, Contents, Hello, MirrorRef, Needs, Open, Wanted
-from checkpoint_engine.delivery.rank.budget import agree_on_plan
+from checkpoint_engine.delivery.rank.budget import Habits, agree_on_plan
 from checkpoint_engine.delivery.rank.channel import Channel
-from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_tensors, tensor_reads
+from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_tensors, read_program
 from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.remote_pass import Asked, RemotePass
 from checkpoint_engine.delivery.rank.resources import Resources
@@ -33,12 +34,12 @@ from checkpoint_engine.layout.copies import RING
 from checkpoint_engine.layout.demand import Demand, demand
 from checkpoint_engine.layout.fp8 import Fp8Tensors
 from checkpoint_engine.layout.plan import Plan
-from checkpoint_engine.layout.transfers import peers
+from checkpoint_engine.layout.transfers import links
 from checkpoint_engine.registry.manifest import Gathered
 
 logger = logging.getLogger(__name__)
 
-_STAGES = ("connect", "open", "copy_in", "network", "load", "release", "post_hook")
+_STAGES = ("connect", "open", "copy_in", "network", "assembly", "load", "release", "post_hook")
 _MAX_SHARED_STEPS = 8192  # Of all ranks together. Beyond it, a rank's trace has only its own spans.
 
 
@@ -157,14 +158,17 @@ class Pass:
         call, channel, resources, terms = self._call, self._channel, self._resources, self._terms
         key, wanted = self._agree_on_demand()
         network = self._network(key, wanted)  # First: NCCL takes memory, which the ring then cannot have.
-        steps = agree_on_plan(
-            call, resources, key, wanted, terms.direct, bool(self._needs and self._needs.holds_layers)
-        )
+        # Two NCCL communicators of one process can deadlock unless all ranks use them in one order.
+        shares_process = bool(channel and channel.worker and channel.worker.hello.process == Process.current())
+        in_lockstep = shares_process and network.between_hosts is not None and resources.device.backend_name == "nccl"
+        habits = Habits(holds_layers=bool(self._needs and self._needs.holds_layers), in_lockstep=in_lockstep)
+        steps = agree_on_plan(call, resources, key, wanted, terms.direct, habits)
         checks = encode_checks(wanted, steps, self._digests(key, wanted)) if terms.options.verify else b""
         ring = resources.rings.acquire(steps.ring_bytes)
         memory = ring.memory if ring else host.NO_BYTES
         copy_in = self._copy_in(steps, memory)
-        self._sender = Sender(call, steps, channel, copy_in, memory, resources.copier, network, self._spans)
+        lanes = resources.copier, network, resources.assembler
+        self._sender = Sender(call, steps, channel, copy_in, memory, *lanes, in_lockstep, self._spans)
         return self._open(channel, steps, ring, checks) if channel else False, wanted.ignored
 
     def dry_run(self, dismiss: Callable[[], None]) -> None:
@@ -246,33 +250,38 @@ class Pass:
             yield
         self._spans.append(Span(name.replace("-", "_"), None, start, time.perf_counter()))
 
-    def _ask_worker(self) -> bytes:
-        """Its encoded want, which is empty for everything and where there is no worker."""
+    def _ask_worker(self) -> tuple[bytes, bytes]:
+        """Its encoded want, which is empty for everything, and its mask of tensors that it takes in fragments."""
         channel = self._channel
         if channel is None or channel.worker is None:
-            return b""
+            return b"", b""
         channel.send(*self._terms.contents(channel.worker.hello))
         reply, frames = channel.expect(Wanted, "it did not say what it wants")
+        if len(frames) != 2:
+            raise ProtocolError("malformed want")
         self._needs = reply.needs
-        return b"".join(frames)
+        return frames[0], frames[1]
 
     def _agree_on_demand(self) -> tuple[str, Demand]:
-        layout, only, want = self._terms.gathered.manifest.layout, self._terms.only, self._ask_worker()
+        """The key is for this rank's caches, and may differ from the other ranks'."""
+        layout, only, (want, in_fragments) = self._terms.gathered.manifest.layout, self._terms.only, self._ask_worker()
 
         def make(key: str, blobs: list[bytes]) -> tuple[str, Demand]:
             alike: dict[bytes, list[int]] = {}
             for rank in self.targets:
                 alike.setdefault(blobs[rank], []).append(rank)
-            return key, demand(layout, {tuple(ranks): blob for blob, ranks in alike.items()}, self._call.rank, only)
+            wants = {tuple(ranks): blob for blob, ranks in alike.items()}
+            return key, demand(layout, wants, self._call.rank, only, in_fragments)
 
-        salt = wire.digest(layout.key, repr((self.targets, only is None)), b"" if only is None else only.tobytes())
+        selection = repr((self.targets, only is None)), b"" if only is None else only.tobytes()
+        salt = wire.digest(layout.key, *selection, in_fragments)
         return self._resources.cluster.combine(self._call, want, salt, self._resources.demands, make)
 
     def _digests(self, key: str, wanted: Demand) -> list[bytes]:
         call, fragments, gathered = self._call, wanted.fragments, self._terms.gathered
         own = self._resources.digests.get(
             (key, repr(gathered.manifest.registrations[call.rank])),
-            lambda: self._resources.device.digests(gathered.own_regions(fragments, call.rank), call.progress),
+            lambda: gathered.own_digests(fragments, call.rank, self._resources.device, call.progress),
         )
         return self._resources.cluster.groups.all_gather(
             call, labelled(fragments.take(fragments.owner == call.rank), own)
@@ -282,27 +291,27 @@ class Pass:
         groups = self._resources.cluster.groups
         if self._terms.direct or len(groups.everyone) == 1:
             return Network(groups.lane)
-        everyone = groups.get(self._call, groups.everyone)
-        assert everyone is not None
-        linked = self._resources.peers.get(key, lambda: peers(wanted, self._resources.topology))
-        groups.link(self._call, everyone, *linked)
-        if len(self.targets) in (1, len(groups.everyone)):
-            return Network(groups.lane, everyone, everyone)
-        return Network(groups.lane, everyone, groups.get(self._call, self.targets))
+        targets = groups.everyone if len(self.targets) == 1 else self.targets  # A lone target needs no broadcast.
+        everyone, of_host, of_targets = groups.get(self._call, groups.everyone, groups.on_this_host, targets)
+        linked = self._resources.links.get(key, lambda: links(wanted, self._resources.topology))
+        groups.link(self._call, everyone, linked.between_hosts)
+        groups.link(self._call, of_host, linked.within_host)
+        groups.link_broadcasts(self._call, of_targets)
+        return Network(groups.lane, everyone, of_host, of_targets)
 
     def _copy_in(self, steps: Plan, ring: Tensor) -> CopyIn:
         if (source := self._terms.gathered.borrowed) is None:
             return from_segments(steps, self._segments(steps), ring)
-        return from_tensors(self._resources.tensor_reads.get(steps, lambda: tensor_reads(steps, source)), source, ring)
+        key = steps, source.forms
+        return from_tensors(self._resources.read_programs.get(key, lambda: read_program(*key)), source, ring)
 
-    def _segments(self, steps: Plan) -> Callable[[int], Tensor]:
+    def _segments(self, steps: Plan) -> dict[int, Tensor]:
         """Where this rank copies in from. On the direct route that includes other ranks' segments."""
         manifest, part = self._terms.gathered
         refs, own = manifest.segments, manifest.memory_of(part, self._call.rank)
         foreign = {number: refs[number].handle for number in steps.segments if refs[number].owner != self._call.rank}
         mapped = self._resources.mappings.open(foreign, lambda numbers: [self._open_segment(n) for n in numbers])
-        memories = {number: mapped[number].memory if number in mapped else own(number) for number in steps.segments}
-        return memories.__getitem__
+        return {number: mapped[number].memory if number in mapped else own(number) for number in steps.segments}
 
     def _open_segment(self, number: int) -> int:
         ref = self._terms.gathered.manifest.segments[number]

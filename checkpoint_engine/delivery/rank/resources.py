@@ -10,15 +10,16 @@ from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.delivery.mappings import Mappings
-from checkpoint_engine.delivery.rank.copy_in import TensorReads
 from checkpoint_engine.delivery.rank.listener import Listener
 from checkpoint_engine.delivery.rank.rings import Rings
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan
-from checkpoint_engine.layout.transfers import Topology
+from checkpoint_engine.layout.transfers import Topology, Traffic
 from checkpoint_engine.registry.manifest import Manifest
+from checkpoint_engine.sources.forms import Forms
+from checkpoint_engine.sources.read_program import ReadProgram
 
 STOP_S = 0.5
 
@@ -37,15 +38,16 @@ class Resources:
         self._delivered: list[str | None] = []
         self._serial = 0
         self.copier = Lane(device, "copy")
+        self.assembler = Lane(device, "assemble")
         self.snapshot_lane = Lane(device, "snapshot")
         self.rings = Rings(device)
         self.warned_missing: tuple[str, ...] = ()
         self.mappings = Mappings()
         self.demands: Recent[str, tuple[str, Demand]] = Recent()
-        self.peers: Recent[str, tuple[set[int], set[int]]] = Recent()
-        self.merges: Recent[tuple[str, int, bool], int] = Recent()
+        self.links: Recent[str, Traffic] = Recent()
+        self.merges: Recent[tuple[object, ...], int] = Recent()
         self.plans: Recent[tuple[object, ...], Plan] = Recent()
-        self.tensor_reads: Recent[Plan, TensorReads] = Recent()
+        self.read_programs: Recent[tuple[Plan, Forms], ReadProgram] = Recent()
         self.digests: Recent[tuple[str, ...], Ints] = Recent()
 
     @cached_property
@@ -78,7 +80,8 @@ class Resources:
     def close(self) -> None:
         self.snapshot_lane.stop(STOP_S)
         self.copier.stop(STOP_S)
+        self.assembler.stop(STOP_S)
         self.rings.close()
         self.mappings.clear()
-        for cache in (self.demands, self.plans, self.tensor_reads, self.digests):
+        for cache in (self.demands, self.plans, self.read_programs, self.digests):
             cache.clear()

@@ -1,6 +1,7 @@
-"""The pipeline of one rank: copy in, carry over the network, offer to the worker."""
+"""The pipeline of one rank: copy in, carry over the network, assemble, offer to the worker."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -13,22 +14,25 @@ from checkpoint_engine.delivery.messages import Ack, Bucket
 from checkpoint_engine.delivery.rank.channel import Channel
 from checkpoint_engine.delivery.rank.copy_in import CopyIn
 from checkpoint_engine.delivery.trace import Span
-from checkpoint_engine.devices.digests import view
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.lane import Lane, Pending
+from checkpoint_engine.layout.copies import RING, views
 from checkpoint_engine.layout.plan import Plan, Step
-from checkpoint_engine.layout.transfers import Transfer
+from checkpoint_engine.layout.transfers import Traffic, Transfer
 
 
 class Network(NamedTuple):
+    """The groups that carry each kind of traffic. A rank that has none of a kind may lack its group."""
+
     lane: Lane
-    everyone: Group | None = None
+    between_hosts: Group | None = None
+    within_host: Group | None = None
     targets: Group | None = None
 
 
 @dataclass
 class Sender:
-    """Copying and carrying each have a lane. This thread starts their jobs and talks to the worker."""
+    """Copying in, carrying and assembling each have a lane. This thread starts their jobs and talks to the worker."""
 
     call: Call
     plan: Plan
@@ -37,6 +41,8 @@ class Sender:
     ring: Tensor
     copier: Lane
     network: Network
+    assembler: Lane
+    in_lockstep: bool  # No transfer may run while the worker loads.
     spans: list[Span]  # Added to.
     offered_any: bool = False
     _filling: deque[dict[str, Pending]] = field(default_factory=deque)
@@ -50,25 +56,35 @@ class Sender:
         self._wait_for_steps(len(self.plan.steps))
 
     def _fill(self, number: int, step: Step) -> dict[str, Pending]:
-        """The jobs of a step, by stage. The last one ends last."""
-        jobs = {}
+        """The jobs of a step, by stage. Each starts after the one before it."""
+        jobs: dict[str, Pending] = {}
+
+        def submit(stage: str, lane: Lane, work: Callable[[Stream], None]) -> None:
+            jobs[stage] = lane.submit(work, after=next(reversed(jobs.values()), None))
+
         if step.reads:
-            jobs["copy_in"] = self.copier.submit(partial(self.copy_in, number))
-        if step.traffic or step.assemblies:
-            jobs["network"] = self.network.lane.submit(partial(self._carry, step), after=jobs.get("copy_in"))
+            submit("copy_in", self.copier, partial(self.copy_in, number))
+        if self.in_lockstep:
+            self._wait_for_steps(number)
+        if step.traffic:
+            submit("network", self.network.lane, partial(self._carry, step.traffic))
+        if step.assemblies:
+            submit("assembly", self.assembler, partial(self._assemble, step))
         for last in list(jobs.values())[-1:]:
             last.add_done_callback(self.call.wake)
         return jobs
 
-    def _carry(self, step: Step, stream: Stream) -> None:
+    def _carry(self, traffic: Traffic, stream: Stream) -> None:
+        _, between_hosts, within_host, targets = self.network
         with on_network(self.call):
-            if self.network.everyone:
-                for exchange in step.traffic.exchanges:
-                    self.network.everyone.exchange(self._parts(exchange.sends), self._parts(exchange.receives))
-            if self.network.targets:
-                self.network.targets.broadcast(self._parts(step.traffic.broadcasts))
-        for _, source, target in step.assemblies:
-            stream.copy(view(self.ring, target), view(self.ring, source))
+            for group, exchange in (between_hosts, traffic.between_hosts), (within_host, traffic.within_host):
+                if group and exchange:
+                    group.exchange(self._parts(exchange.sends), self._parts(exchange.receives))
+            if targets:
+                targets.broadcast(self._parts(traffic.broadcasts))
+
+    def _assemble(self, step: Step, stream: Stream) -> None:
+        stream.copy_all(views(step.assemblies, {RING: self.ring}, {RING: self.ring}))
 
     def _parts(self, transfers: list[Transfer]) -> list[tuple[Tensor, int]]:
         return [(self.ring[offset : offset + nbytes], peer) for peer, offset, nbytes in transfers]

@@ -21,7 +21,7 @@ def require_equal(call: Call, resources: Resources, gathered: Gathered, tied: It
         others = np.concatenate([second, first])
         boxes = pieces.take(np.concatenate([first, second])).clip(pieces.start[others], pieces.size[others])
         boxes = boxes.take(boxes.nbytes > 0)
-        own = resources.device.digests(gathered.own_regions(boxes, call.rank), call.progress)
+        own = gathered.own_digests(boxes, call.rank, resources.device, call.progress)
         digests = gather_digests(resources.cluster, call, boxes, own).reshape(2, -1)
         if (digests[0] != digests[1]).any():
             raise MismatchError(

@@ -292,7 +292,8 @@ class Update:
                 call.sleep(0.005)
             if channel.worker and not channel.worker_left():
                 holder = channel.worker.hello.process
-        self._resources.rings.abandon(stuck + self._resources.copier.stop(call.timeout_s), holder)
+        lanes = self._resources.copier, self._resources.assembler
+        self._resources.rings.abandon([*stuck, *(job for lane in lanes for job in lane.stop(call.timeout_s))], holder)
         return verdict
 
     def close(self) -> None:

@@ -1,25 +1,32 @@
 """Fill a module or a state dict in place, so that it ends as after `load_state_dict`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
+from checkpoint_engine.delivery.worker.load_program import LoadProgram, Move
 from checkpoint_engine.delivery.worker.receiver import Choice
 from checkpoint_engine.delivery.worker.target import ModuleTarget, Target, same_values, tensors_of
 from checkpoint_engine.delivery.worker.ties import Ties, identity
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.regions import Region
-from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.layout.copies import Strided
+from checkpoint_engine.layout.regions import Region, dense_strides
+from checkpoint_engine.layout.wants import Want, fragment_mask
 from checkpoint_engine.sources.shards import Shards
 from checkpoint_engine.sources.subclasses import is_wrapper
+
+COMPILED_BYTES = 1 << 14
+"""A smaller tensor is taken assembled, since assembling it costs less than another view of its place."""
 
 _Write = tuple[str, Tensor, Tensor]  # A name, its place in the target, and the new value.
 _STALE = (
@@ -43,7 +50,8 @@ class Filler:
         self._whole: dict[str, Tensor] = {}
         self._parts: dict[str, dict[Region, list[Tensor]]] = {}
         self._takes_dense: dict[object, bool] = {}  # For each form of wrapper.
-        self._regions_due = 0
+        self._program = LoadProgram([], [], [])
+        self._places: list[Tensor] = []  # The program's targets.
         self._unloadable: set[str] = set()
         self._checks_due = 0  # Regions of those. Until all have come unchanged, every write is held back.
         self._held_back: list[_Write] = []
@@ -71,13 +79,38 @@ class Filler:
         shards = [(name, place) for name in self._parts for place in tensors_of(target.entries[name])]
         self._ties = Ties([*self._whole.items(), *shards])
         self._unloadable = target.unloadable(taken)
-        self._regions_due, self._checks_due = self._count_regions(taken), self._count_regions(self._unloadable)
+        self._checks_due = sum(len(self._regions_of(name)) for name in self._unloadable)
         needs = Needs(missing=tuple(self.missing), tied=self._tied_pairs(catalogue))
+        in_fragments = fragment_mask(catalogue, self._compile(catalogue, taken).assembled)
         if not (self._parts or self.unexpected):
-            return Choice(None, needs)
-        regions = [(name, Region.whole(tensor.shape)) for name, tensor in self._whole.items()]
-        regions += [(name, region) for name, held in self._parts.items() for region in held]
-        return Choice(Want.of_regions(catalogue, ((catalogue.index[name], region) for name, region in regions)), needs)
+            return Choice(None, needs, in_fragments)
+        regions = ((catalogue.index[name], region) for name in taken for region in self._regions_of(name))
+        return Choice(Want.of_regions(catalogue, regions), needs, in_fragments)
+
+    def _regions_of(self, name: str) -> Mapping[Region, list[Tensor]]:
+        """The regions that the target holds of a tensor, each with the places where it does."""
+        return (
+            self._parts[name] if name in self._parts else {Region.whole(self._whole[name].shape): [self._whole[name]]}
+        )
+
+    def _compile(self, catalogue: Catalogue, taken: list[str]) -> LoadProgram:
+        """Large plain tensors are written by a copy program. The others, and all that need checks, go one by one."""
+        numbers, moves = catalogue.find(taken), []
+        large = numbers[catalogue.nbytes[numbers] >= COMPILED_BYTES].tolist() if not self._unloadable else []
+        for number in large:
+            name, dtype = catalogue.names[number], dtypes.TORCH[int(catalogue.dtype[number])]
+            held = [(region, place) for region, places in self._regions_of(name).items() for place in places]
+            if name not in self._ties.names and all(type(place) in PLAIN_TENSORS for _, place in held):
+                for region, place in ((region, place) for region, place in held if region.numel):
+                    view, into = (
+                        Strided(region.size, dense_strides(region.size), 0),
+                        Strided(region.size, place.stride(), 0),
+                    )
+                    moves.append(Move(number, region, view, len(self._places), into, dtype))
+                    self._places.append(place.detach())
+        handed = np.setdiff1d(numbers, [move.tensor for move in moves])
+        self._program = _load_program(catalogue.key, tuple(moves), handed.tobytes())
+        return self._program
 
     def _tied_pairs(self, catalogue: Catalogue) -> tuple[tuple[str, str], ...]:
         """Those that ranks can compare beforehand: one entry under two names, which come in one dtype."""
@@ -90,9 +123,6 @@ class Filler:
             if (other := first.setdefault(key, name)) != name:
                 pairs.append((other, name))
         return tuple(pairs)
-
-    def _count_regions(self, names: Iterable[str]) -> int:
-        return sum(len(self._parts[name]) if name in self._parts else 1 for name in names)
 
     def _refuse(self, unfit: list[str], values: list[str]) -> None:
         troubles = [f"cannot take {name_some(unfit)}"] if unfit else []
@@ -143,8 +173,9 @@ class Filler:
             return f"(a {type(held).__name__} here, which takes no plain tensor: fill a plain model, then quantise it)"
         return None
 
-    def run(self, weights: Weights, starts: Ints) -> None:
-        writes: list[_Write] = []
+    def run(self, bucket: Bucket) -> None:
+        step = self._program.step(bucket)
+        weights, starts, writes = bucket.weights(step.handed), bucket.starts(step.handed), list[_Write]()
         for row, (name, tensor) in enumerate(weights):
             if (place := self._whole.get(name)) is not None:
                 writes.append((name, place, tensor))
@@ -156,13 +187,18 @@ class Filler:
             writes = self._after_checks(writes)
         # Inference mode may write to any tensor, also one that was made in it or that requires grad.
         with torch.inference_mode():
+            pairs = [
+                pair for copies in step.copies.values() for pair in self._program.pairs(bucket, copies, self._places)
+            ]
             for name, place, tensor in writes:
                 if name in self._ties.names:
                     self._ties.write(name, place, tensor)
-                else:
+                elif tensor.is_cpu or type(place) not in PLAIN_TENSORS:  # A list of copies gains only on a GPU.
                     place.copy_(tensor)
-        self._regions_due -= len(weights)
-        if weights and not self._regions_due:
+                else:
+                    pairs.append((place, tensor))
+            bucket.copy(pairs)
+        if bucket.is_last:
             self._target.load({*self._whole, *self._parts})
 
     def _after_checks(self, writes: list[_Write]) -> list[_Write]:
@@ -177,6 +213,12 @@ class Filler:
             return []
         earlier, self._held_back = self._held_back, []
         return earlier + writes
+
+
+@lru_cache(4)
+def _load_program(layout: str, moves: tuple[Move, ...], handed: bytes) -> LoadProgram:
+    """The moves are read from the target at each update, so a target that has changed gets another program."""
+    return LoadProgram(moves, [0] * len(moves), np.frombuffer(handed, np.int64).tolist())
 
 
 def _some(names: list[str]) -> str:

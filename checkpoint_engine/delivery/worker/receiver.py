@@ -16,10 +16,10 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.delivery.checks import Checks
-from checkpoint_engine.delivery.messages import Abort, Ack, Bucket, Contents, Failed, Needs, Open, Wanted
+from checkpoint_engine.delivery.messages import Abort, Ack, Contents, Failed, Needs, Open, Wanted
 from checkpoint_engine.delivery.worker.cache import ServerCache, cache_of
 from checkpoint_engine.delivery.worker.connection import Ended, RankConnection
-from checkpoint_engine.delivery.worker.views import Views, Weights
+from checkpoint_engine.delivery.worker.views import Bucket, Views
 from checkpoint_engine.delivery.worker.written import Written
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
@@ -33,13 +33,14 @@ WORKERS_FAILED = "Some workers failed to update weights"
 class Choice(NamedTuple):
     want: Want | None = None  # None for everything.
     needs: Needs = Needs()
+    in_fragments: bytes = b""  # A `fragment_mask`. Without one, every region is assembled.
 
 
 class Loader(NamedTuple):
     """What a worker does with an update."""
 
     choose: Callable[[Catalogue, Ints | None], Choice]  # Given all tensors and, with only=, those selected.
-    run: Callable[[Weights, Ints], object]  # Given a bucket, and where each of its regions starts in its tensor.
+    run: Callable[[Bucket], object]
     post_hook: Callable[[], object] | None
     survey: Callable[[Catalogue, Ints | None], Needs] = lambda catalogue, selected: Needs()  # In place of `choose`.
 
@@ -126,14 +127,14 @@ def _receive(
     connection.step = "open"
     device = devices.for_worker(connection.rank.device_id, device_index)
     offer = consider(*connection.expect(Contents), address, cache.catalogues, loader)
-    contents, catalogue, _, (want, needs), written = offer
-    connection.send(Wanted(needs=needs), b"" if want is None else want.encoded)
+    contents, catalogue, _, (want, needs, in_fragments), written = offer
+    connection.send(Wanted(needs=needs), b"" if want is None else want.encoded, in_fragments)
     if contents.dry_run:
         connection.expect_signal(messages.DONE)
         return ""
 
     opening, (blob, digests) = connection.expect(Open)
-    views = cache.views.get(opening.table, lambda: Views(catalogue, Table.decode(blob, catalogue)))
+    views = cache.views.get(opening.table, lambda: Views(opening.table, catalogue, Table.decode(blob, catalogue)))
     checks = Checks(digests, catalogue, views.table) if opening.verify else None
     with ExitStack() as opened:
         mapped = cache.mappings.open(
@@ -143,27 +144,26 @@ def _receive(
         for number, handle in opening.memories.items():
             if handle.on_gpu:
                 memories[number] = opened.enter_context(closing(device.open(handle))).memory
-        weights_of = views.over(memories, device.torch_device)
+        bucket_at = views.over(memories, device)
         connection.send(Ack(hooked=loader.post_hook is not None))
 
         buckets = len(views.table.bounds) - 1
         for index in range(buckets):
-            if connection.expect(Bucket)[0].index != index:
+            if connection.expect(messages.Bucket)[0].index != index:
                 raise ProtocolError("the rank sent a bucket out of order")
             connection.step, start = f"bucket {index + 1} of {buckets}", time.perf_counter()
             if checks is not None:
                 checks.verify(index, memories.__getitem__, device)
             connection.state = "partly written"
-            rows = views.table.rows_of(index)
-            written.add(catalogue, views.table.tensor[rows])
+            written.add(catalogue, bucket_at(index).tensors)
             with record_function("checkpoint_engine.load"):
-                loader.run(weights_of(index), views.table.start[rows])
+                loader.run(bucket_at(index))
             device.callers_stream().finish()  # The slot is overwritten as soon as it is acknowledged.
             connection.send(Ack(start=start, end=time.perf_counter()))
 
         connection.step = "release"
         connection.expect_signal(messages.RELEASE)
-        del weights_of, memories
+        del bucket_at, memories
     connection.send(Ack())
     return finish(connection, offer, device, loader)
 

@@ -1,6 +1,7 @@
-"""Make a bucket's tensors from a table. They are new objects each time, since a loader may alter them."""
+"""A bucket as a worker's loader sees it: tensors that are views of the ring or of the owners' segments."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.devices.tensors import Typed
 from checkpoint_engine.errors import MismatchError, ProtocolError
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.layout.boxes import row_major
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.table import Table
 
@@ -19,83 +22,112 @@ Weights = list[tuple[str, Tensor]]
 _NOWHERE = -2  # The memory of an empty tensor.
 _STACK = 32
 
-_Geometry = tuple[int, tuple[int, ...], tuple[int, ...]]  # Its base, shape and strides.
+_Geometry = tuple[int, int, tuple[int, ...], tuple[int, ...]]  # Its memory, dtype, shape and strides.
 
 
 class _Run(NamedTuple):
-    base: int
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
+    geometry: _Geometry
     offset: int
     stacked: bool
 
 
-class Views:
-    def __init__(self, catalogue: Catalogue, table: Table) -> None:
-        self.table = table
-        itemsize, ndim = catalogue.itemsize[table.tensor], catalogue.ndim[table.tensor]
-        nbytes = table.size.prod(1) * itemsize
-        memory = np.where(nbytes > 0, table.memory, _NOWHERE)
-        offset = np.where(nbytes > 0, table.offset, 0)
-        self._extents = {number: int((offset + nbytes)[memory == number].max()) for number in table.memories}
+class Selection(NamedTuple):
+    """Some rows of one bucket, and how to make their tensors."""
 
-        keys = np.column_stack([memory, catalogue.dtype[table.tensor], ndim, table.size])
-        numbers: dict[tuple[int, ...], int] = {}
-        form = [numbers.setdefault(tuple(key), len(numbers)) for key in keys.tolist()]
-        sizes = np.array([key[3:] for key in numbers], np.int64).reshape(-1, table.size.shape[1])
-        strides = row_major(np.maximum(sizes, 1), np.ones(len(sizes), np.int64)).tolist()
-        self._bases = list(dict.fromkeys((key[0], key[1]) for key in numbers))
-        base = {pair: number for number, pair in enumerate(self._bases)}
-        forms = [
-            (base[key[0], key[1]], key[3 : 3 + key[2]], tuple(stride[: key[2]]))
-            for key, stride in zip(numbers, strides, strict=True)
-        ]
-        names, at = [catalogue.names[tensor] for tensor in table.tensor.tolist()], (offset // itemsize).tolist()
-        self._buckets = [
-            (names[low:high], *_runs([forms[number] for number in form[low:high]], at[low:high]))
-            for low, high in pairwise(table.bounds)
-        ]
-        if unknown := {code for _, code in self._bases} - set(dtypes.TORCH):
+    rows: Ints
+    names: list[str]
+    runs: list[_Run]
+    order: list[int]  # Where each row's tensor comes among those that the runs make.
+
+
+class Views:
+    """A table, checked against the catalogue, and what is kept with it from one update to the next."""
+
+    def __init__(self, key: str, catalogue: Catalogue, table: Table) -> None:
+        self.key, self.catalogue, self.table = key, catalogue, table
+        filled = table.size.all(1)
+        self._memory, self._offset = np.where(filled, table.memory, _NOWHERE), np.where(filled, table.offset, 0)
+        end = table.offset + ((table.size - 1) * table.stride).sum(1) + catalogue.itemsize[table.tensor]
+        self._extents = {number: int(end[self._memory == number].max()) for number in table.memories}
+        if unknown := set(np.unique(catalogue.dtype[table.tensor]).tolist()) - set(dtypes.TORCH):
             raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[min(unknown)]}")
 
-    def over(self, memories: Mapping[int, Tensor], device: torch.device) -> Callable[[int], Weights]:
-        """A function from a bucket's index to its tensors."""
+    def select(self, rows: Ints) -> Selection:
+        """Many tensors of one form at even distances, as experts are, come from one stack: that takes half the time."""
+        catalogue, tensor, size = self.catalogue, self.table.tensor[rows], self.table.size[rows]
+        itemsize = catalogue.itemsize[tensor]
+        stride = np.maximum(self.table.stride[rows] // itemsize[:, None], 1)
+        keys = np.column_stack([self._memory[rows], catalogue.dtype[tensor], catalogue.ndim[tensor], size, stride])
+        alike: dict[tuple[int, ...], list[int]] = {}
+        for position, key in enumerate(keys.tolist()):
+            alike.setdefault(tuple(key), []).append(position)
+        offsets, runs = (self._offset[rows] // itemsize).tolist(), []
+        for (memory, dtype, ndim, *rest), positions in alike.items():
+            shape, strides = tuple(rest[:ndim]), tuple(rest[size.shape[1] :][:ndim])
+            at = [offsets[position] for position in positions]
+            gaps = {later - earlier for earlier, later in pairwise(at)}
+            if len(at) >= _STACK and len(gaps) == 1 and min(gaps) > 0:
+                runs.append(_Run((memory, dtype, (len(at), *shape), (*gaps, *strides)), at[0], True))
+            else:
+                runs += [_Run((memory, dtype, shape, strides), offset, False) for offset in at]
+        order = np.argsort([position for positions in alike.values() for position in positions]).tolist()
+        return Selection(rows, list(map(catalogue.names.__getitem__, tensor.tolist())), runs, order)
+
+    @cached_property
+    def whole_buckets(self) -> list[Selection]:
+        return [self.select(np.arange(low, high)) for low, high in pairwise(self.table.bounds)]
+
+    def over(self, memories: Mapping[int, Tensor], device: Device) -> Callable[[int], "Bucket"]:
+        """A function from a bucket's index to the bucket."""
         if any(number not in memories or extent > len(memories[number]) for number, extent in self._extents.items()):
             raise ProtocolError("the table of buckets reaches outside the memory that it describes")
-        cuts = []
-        for number, code in self._bases:
-            dtype = dtypes.TORCH[code]
-            if number == _NOWHERE:
-                cuts.append(torch.empty(0, dtype=dtype, device=device).as_strided)
+        nothing = torch.empty(0, dtype=torch.uint8, device=device.torch_device)
+        typed = {number: Typed(memory) for number, memory in {**memories, _NOWHERE: nothing}.items()}
+        return lambda index: Bucket(self, index, typed, device)
+
+
+class Bucket(NamedTuple):
+    """What a worker is lent in one step. Its memory is overwritten once the loader has returned."""
+
+    views: Views
+    number: int
+    memories: Mapping[int, Typed]
+    device: Device
+
+    @property
+    def tensors(self) -> Ints:
+        """For each row, the number of its tensor in the catalogue."""
+        return self.views.table.tensor[self.views.table.rows_of(self.number)]
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == len(self.views.table.bounds) - 2
+
+    @property
+    def nbytes(self) -> int:
+        sizes = self.views.table.size[self.views.table.rows_of(self.number)]
+        return int((sizes.prod(1) * self.views.catalogue.itemsize[self.tensors]).sum())
+
+    def weights(self, selection: Selection | None = None) -> Weights:
+        """The tensors of some rows, or of all. They are new objects each time, since a loader may alter them."""
+        _, names, runs, order = selection or self.views.whole_buckets[self.number]
+        made: list[Tensor] = []
+        for (memory, dtype, shape, strides), offset, stacked in runs:
+            tensor = self.memories[memory][dtype].as_strided(shape, strides, offset)
+            made += tensor.unbind() if stacked else (tensor,)
+        return list(zip(names, map(made.__getitem__, order), strict=True))
+
+    def starts(self, selection: Selection | None = None) -> Ints:
+        """For each of those rows, where its region starts in the whole tensor."""
+        table = self.views.table
+        return table.start[table.rows_of(self.number) if selection is None else selection.rows]
+
+    def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Copy each source to its target. A target on another device than the bucket is written before this returns."""
+        local = []
+        for target, source in pairs:
+            if target.device == source.device:
+                local.append((target, source))
             else:
-                memory = memories[number]
-                cuts.append(memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype).as_strided)
-
-        def bucket(index: int) -> Weights:
-            names, runs, order = self._buckets[index]
-            made: list[Tensor] = []
-            for base, shape, stride, at, stacked in runs:
-                tensor = cuts[base](shape, stride, at)
-                made += tensor.unbind() if stacked else (tensor,)
-            return list(zip(names, map(made.__getitem__, order), strict=True))
-
-        return bucket
-
-
-def _runs(forms: list[_Geometry], offsets: list[int]) -> tuple[list[_Run], list[int]]:
-    """How to make a bucket's tensors, and where each comes among those made.
-
-    Many of one form at even distances, as experts are, come from one stack: that takes half the time.
-    """
-    rows_of: dict[_Geometry, list[int]] = {}
-    for row, form in enumerate(forms):
-        rows_of.setdefault(form, []).append(row)
-    runs = []
-    for (base, shape, stride), rows in rows_of.items():
-        at = [offsets[row] for row in rows]
-        gaps = {later - earlier for earlier, later in pairwise(at)}
-        if len(rows) >= _STACK and len(gaps) == 1 and min(gaps) > 0:
-            runs.append(_Run(base, (len(rows), *shape), (*gaps, *stride), at[0], True))
-        else:
-            runs += [_Run(base, shape, stride, offset, False) for offset in at]
-    return runs, np.argsort([row for rows in rows_of.values() for row in rows]).tolist()
+                target.copy_(source)
+        self.device.callers_stream().copy_all(local)

@@ -72,7 +72,7 @@ def _loader_can_do_without(loadable: LoadableModel, whole: Recording, offered: S
 
     It may, say, zero a layer's padding on seeing a tensor of which it reads nothing.
     """
-    rest, effects = [tensor for tensor in offered if tensor.name in trace.for_loader], loadable.effects
+    rest, effects = [tensor for tensor in offered if tensor.number in trace.for_loader], loadable.effects
     if len(rest) == len(offered):
         return True
     try:

@@ -17,12 +17,12 @@ from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice, Loader
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.views import Bucket, Weights
 from checkpoint_engine.engines.sglang.study import study
 from checkpoint_engine.engines.tracing.coverage import require_quantised
 from checkpoint_engine.engines.tracing.dry_run import offered_of
-from checkpoint_engine.engines.tracing.replay import Replay, Replayer, regions_of
-from checkpoint_engine.engines.tracing.trace import Study, Trace
+from checkpoint_engine.engines.tracing.replay import Replay, Replayer, parameter_forms
+from checkpoint_engine.engines.tracing.trace import Study, demands_of
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Want
@@ -39,7 +39,7 @@ def traced_loader(run: Callable[[Weights], object], post_hook: Callable[[], obje
     if not Settings.read().sglang_trace or runner.is_draft_worker:
         return None
     if not _is_plain(runner.model):
-        return Loader(partial(_choose_untraced, runner), lambda weights, starts: run(weights), post_hook)
+        return Loader(partial(_choose_untraced, runner), lambda bucket: run(bucket.weights()), post_hook)
     update = _Update(runner, post_hook)
     return Loader(update.choose, update.load, update.finish)
 
@@ -73,7 +73,7 @@ class _State:
     """Kept for as long as its model lives."""
 
     def __init__(self, dummy: bool) -> None:
-        self.studies: Recent[str, tuple[Study, Want]] = Recent()
+        self.studies: Recent[str, tuple[Study, Want, bytes]] = Recent()
         self.dummy = dummy  # Whether it started with dummy weights, and has had no update here since.
 
 
@@ -83,8 +83,7 @@ _states: WeakKeyDictionary[Module, _State] = WeakKeyDictionary()
 class _Update:
     """One update of a worker's main model: slices by plain copies, and all other tensors by the model's own loader."""
 
-    _trace: Trace  # These two are set by `choose`.
-    _replay: Replay
+    _replay: Replay  # Set by `choose`.
 
     def __init__(self, runner: Any, post_hook: Callable[[], object]) -> None:
         self._model, self._post_hook = runner.model, post_hook
@@ -93,22 +92,22 @@ class _Update:
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
         """Raises, with nothing written, unless the checkpoint fits."""
-        # Processing after a load, or another route of SGLang, may give parameters another form.
-        form = repr([(name, p.dtype, p.shape, p.stride()) for name, p in self._model.named_parameters()])
-        key = wire.digest(catalogue.key, form, "all" if selected is None else selected.tobytes())
-        (self._trace, missing), want = self._state.studies.get(key, lambda: self._study(catalogue, selected))
+        key = wire.digest(
+            catalogue.key, parameter_forms(self._model), "all" if selected is None else selected.tobytes()
+        )
+        (trace, missing), want, in_fragments = self._state.studies.get(key, lambda: self._study(catalogue, selected))
         if self._state.dummy and len(want.tensor):
             self._require_real(missing)
         no_staging = Replayer(torch.device("meta"))  # SGLang loads in place, and processes in its post-hook.
-        self._replay = Replay(self._trace, no_staging, dict(self._model.named_modules()), None)
+        self._replay = Replay(trace, no_staging, dict(self._model.named_modules()), None)
         needs = Needs(
             is_engine=True, takes_any=len(want.tensor) > 0, missing=tuple(missing) if selected is None else ()
         )
-        return Choice(want, needs)
+        return Choice(want, needs, in_fragments)
 
-    def _study(self, catalogue: Catalogue, selected: Ints | None) -> tuple[Study, Want]:
+    def _study(self, catalogue: Catalogue, selected: Ints | None) -> tuple[Study, Want, bytes]:
         found = study(self._model, offered_of(catalogue, selected), may_slice=not self._experts_move)
-        return found, Want.of_regions(catalogue, found.trace.regions)
+        return found, *demands_of(catalogue, [found.trace])
 
     def _require_real(self, missing: list[str]) -> None:
         """Their values decide, since one of SGLang's other routes may have loaded them."""
@@ -119,14 +118,9 @@ class _Update:
                 "--load-format dummy. Send all tensors, or start it with PS_SGLANG_TRACE=0 if it never uses these"
             )
 
-    def load(self, weights: Weights, starts: Ints) -> None:
-        for_loader = []
-        for name, region, tensor in regions_of(weights, starts):
-            if name in self._trace.for_loader:
-                for_loader.append((name, tensor))
-            else:
-                self._replay.load(self._trace.moves[name, region], tensor)
-        if ready := self._replay.for_loader(for_loader):
+    def load(self, bucket: Bucket) -> None:
+        self._replay.load(bucket)
+        if ready := self._replay.for_loader(bucket):
             self._model.load_weights(ready)
 
     def finish(self) -> None:

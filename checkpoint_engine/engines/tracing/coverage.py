@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, pattern
-from checkpoint_engine.engines.tracing.geometry import Strided
 from checkpoint_engine.engines.tracing.recorder import Copy, Target
 from checkpoint_engine.errors import MismatchError, name_some
+from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.dtypes import is_wide
 
 _QUANTISED = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)

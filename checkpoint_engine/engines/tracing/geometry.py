@@ -2,37 +2,11 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from math import prod
-from typing import NamedTuple
 
-from torch import Tensor
-
-from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.layout.copies import Strided
+from checkpoint_engine.layout.regions import Region, dense_strides
 
 Shape = tuple[int, ...]
-
-
-class Strided(NamedTuple):
-    """Where a view's elements lie in a tensor, as the arguments of `as_strided`."""
-
-    shape: Shape
-    strides: Shape
-    offset: int
-
-    @classmethod
-    def of(cls, view: Tensor, base_offset: int = 0) -> "Strided":
-        return cls(tuple(view.shape), view.stride(), int(view.storage_offset()) - base_offset)
-
-    @property
-    def numel(self) -> int:
-        return prod(self.shape)
-
-    def cut(self, base: Tensor) -> Tensor:
-        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
-
-
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 @lru_cache(4096)

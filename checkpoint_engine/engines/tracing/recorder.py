@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from checkpoint_engine.engines.tracing.geometry import Strided
+from checkpoint_engine.layout.copies import Strided
 
 _aten = torch.ops.aten
 _ZEROING = (_aten.fill_.Scalar, _aten.zero_.default)

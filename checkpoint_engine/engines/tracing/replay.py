@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,10 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.engines.tracing.geometry import Strided
-from checkpoint_engine.engines.tracing.trace import Move, Replayed, Trace
+from checkpoint_engine.delivery.worker.views import Bucket, Weights
+from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.errors import ProtocolError, name_some
-from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.layout.copies import Strided
 
 Process = Callable[[Module, Mapping[str, Tensor]], None]
 """Given a layer and new tensors in the checkpoint's form: repack them as at start-up, into what the kernels use."""
@@ -52,40 +51,61 @@ class Replay:
 
     def __init__(self, trace: Trace, replayer: Replayer, layers: Mapping[str, Module], process: Process | None) -> None:
         """Without `process`, all layers are loaded in place."""
-        self.staged = {
-            name for name, layer in trace.replayed.items() if process and not _in_place(name, layer, replayer)
-        }
         self._trace, self._replayer, self._layers, self._process = trace, replayer, layers, process
-        self._left = {name: layer.moves for name, layer in trace.replayed.items()}
-        self._open: dict[str, dict[str, Tensor]] = {}
+        self._names = list(trace.replayed)
         self._live = {name: _own_tensors(layers[name]) for name in trace.replayed}  # Before any goes to meta.
+        self.staged = {name for name in trace.replayed if process and not self._in_place(name)}
+        self._left = set(trace.replayed)
+        self._open: dict[str, dict[str, Tensor]] = {}
+        self._targets: dict[int, Tensor] = {}  # Of the open layers, by the program's numbers.
         self._waiting: dict[str, Tensor] = {}
+
+    def _in_place(self, name: str) -> bool:
+        """Padding is zeroed in staging memory, so a layer that has some goes through it every time."""
+        layer, only_copied = self._trace.replayed[name], self._replayer.only_copied
+        if any(storage() is not None for storage in only_copied.get(name, ())):  # A kernel reads that memory.
+            del only_copied[name]
+        same_forms = all(_alike(self._live[name].get(attribute), like) for attribute, like in layer.tensors.items())
+        return name in only_copied and layer.written <= layer.filled and same_forms
 
     @property
     def unfinished(self) -> list[str]:
-        return [*self._left, *self._waiting]
+        return [*sorted(self._left), *self._waiting]
 
     def require_finished(self) -> None:
         if self.unfinished:
             raise ProtocolError(f"regions of {name_some(self.unfinished)} were asked for, and never came")
 
-    def load(self, moves: Sequence[Move], region: Tensor) -> None:
-        for move in moves:
-            name, attribute = move.target
-            move.run(region, (self._open.get(name) or self._begin(name))[attribute])
-            self._left[name] -= 1
-            if not self._left[name]:
-                del self._left[name]
-                self._end(name)
+    def takes_any(self, bucket: Bucket) -> bool:
+        step = self._trace.program.step(bucket)
+        return bool(step.copies or step.handed.names)
 
-    def for_loader(self, weights: Sequence[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-        """Of borrowed tensors, those that the loader can have now. One that it combines with others waits for them."""
-        present, earlier = self._waiting | dict(weights), self._waiting
+    def load(self, bucket: Bucket) -> None:
+        """Run the bucket's copies: those of all layers that are loaded in place together, then each staged layer's.
+
+        Staged layers go in the model's order, and one at a time, so that few hold staging memory at once.
+        """
+        program, step = self._trace.program, self._trace.program.step(bucket)
+        in_place = [group for group in step.copies if self._names[group] not in self.staged]
+        for groups in [in_place, *([group] for group in step.copies if self._names[group] in self.staged)]:
+            for name in (self._names[group] for group in groups if self._names[group] not in self._open):
+                self._begin(name)
+            bucket.copy(program.pairs(bucket, [copy for group in groups for copy in step.copies[group]], self._targets))
+            for group in (group for group in groups if group in step.finished):
+                self._end(self._names[group])
+
+    def for_loader(self, bucket: Bucket) -> Weights:
+        """The bucket's tensors that the loader can have now. One that it combines with others waits for them."""
+        handed, earlier = self._trace.program.step(bucket).handed, self._waiting
+        offered = map(self._trace.for_loader.__getitem__, bucket.views.table.tensor[handed.rows].tolist())
+        pairs = zip(offered, bucket.weights(handed), strict=True)
+        # A smaller region of such a tensor is one that another of the worker's models has asked for.
+        present = earlier | {whole.name: tensor for whole, (_, tensor) in pairs if tensor.shape == whole.shape}
         early = {name for name in present if not self._trace.partners.get(name, set()) <= present.keys()}
         self._waiting = {name: earlier[name] if name in earlier else present[name].clone() for name in early}
         return [(name, tensor) for name, tensor in present.items() if name not in early]
 
-    def _begin(self, name: str) -> dict[str, Tensor]:
+    def _begin(self, name: str) -> None:
         traced, live = self._trace.replayed[name], self._live[name]
         tensors = self._open[name] = {}
         for attribute, stand_in in traced.tensors.items():
@@ -99,10 +119,13 @@ class Replay:
                 staged.zero_()
         for attribute, view in traced.zeroed:
             view.cut(tensors[attribute]).zero_()
-        return tensors
+        self._targets |= {number: tensors[attribute] for attribute, number in traced.targets.items()}
 
     def _end(self, name: str) -> None:
         tensors, traced, live = self._open.pop(name), self._trace.replayed[name], self._live[name]
+        self._left.remove(name)
+        for number in traced.targets.values():
+            del self._targets[number]
         if self._process is None or name not in self.staged:
             return
         staged = {attribute: tensors[attribute] for attribute, like in traced.tensors.items() if like.is_meta}
@@ -141,20 +164,9 @@ class _OnlyCopies(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def regions_of(weights: Sequence[tuple[str, Tensor]], starts: Ints) -> list[tuple[str, Region, Tensor]]:
-    """A bucket's tensors, each with the region of the checkpoint's tensor that it holds."""
-    return [
-        (name, Region(tuple(start[: tensor.ndim]), tuple(tensor.shape)), tensor)
-        for (name, tensor), start in zip(weights, starts.tolist(), strict=True)
-    ]
-
-
-def _in_place(name: str, layer: Replayed, replayer: Replayer) -> bool:
-    """Padding is zeroed in staging memory, so a layer that has some goes through it every time."""
-    staging = replayer.only_copied.get(name)
-    if staging is not None and any(storage() is not None for storage in staging):  # A kernel reads that memory.
-        del replayer.only_copied[name]
-    return name in replayer.only_copied and layer.written <= layer.filled
+def parameter_forms(model: Module) -> str:
+    """A key for all that a trace assumes of a model's parameters, which an engine may replace or repack."""
+    return repr([(name, held.dtype, held.shape, held.stride()) for name, held in model.named_parameters()])
 
 
 def _own_tensors(layer: Module) -> dict[str, Tensor]:

@@ -1,37 +1,25 @@
 """What a dry run comes to: the regions to ask for, and how to load each."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from checkpoint_engine.delivery.worker.load_program import LoadProgram, Move
 from checkpoint_engine.engines.tracing.coverage import filled_count
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable
-from checkpoint_engine.engines.tracing.geometry import Strided, dense_strides, merged, spanned, within
+from checkpoint_engine.engines.tracing.geometry import merged, spanned, within
 from checkpoint_engine.engines.tracing.recorder import Copy, Target
 from checkpoint_engine.layout import names as naming
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.regions import Region
+from checkpoint_engine.layout.wants import Want, fragment_mask
 
 logger = logging.getLogger(__name__)
-
-
-class Move(NamedTuple):
-    """One plain copy, from a delivered region into a layer's tensor."""
-
-    target: Target
-    into: Strided
-    view: Strided | None  # None for all of the region.
-    bits: torch.dtype
-    cast: torch.dtype | None
-
-    def run(self, region: Tensor, target: Tensor) -> None:
-        source = region if self.view is None else self.view.cut(region)
-        source = source if source.dtype is self.bits else source.view(self.bits)
-        self.into.cut(target).copy_(source if self.cast is None else source.to(self.cast))
 
 
 @dataclass
@@ -42,25 +30,25 @@ class Replayed:
     filled: set[str] = field(default_factory=set)  # Those that have no gaps.
     written: set[str] = field(default_factory=set)
     zeroed: list[tuple[str, Strided]] = field(default_factory=list)
-    moves: int = 0
+    targets: dict[str, int] = field(default_factory=dict)  # The program's number for each tensor that it writes.
 
 
 @dataclass(frozen=True)
 class Trace:
-    """How one worker loads one layout. Tensors go by the loader's names for them."""
+    """How one worker loads one layout. Names are those that the loader knows the tensors by."""
 
     regions: list[tuple[int, Region]]
-    moves: dict[tuple[str, Region], list[Move]]
-    replayed: dict[str, Replayed]
-    for_loader: dict[str, Region]  # Tensors that go whole, to the loader itself.
+    program: LoadProgram  # Its groups are the replayed layers, by their positions.
+    replayed: dict[str, Replayed]  # In the model's order.
+    for_loader: dict[int, Offered]  # Tensors that go whole, to the loader itself.
     loader_layers: set[str] | None  # Those that it fills. None if that is not known.
     partners: dict[str, set[str]] = field(default_factory=dict)  # Tensors that it must have in one call.
 
     @classmethod
     def all_whole(cls, offered: Sequence[Offered]) -> "Trace":
-        regions = {tensor: Region.whole(tensor.shape) for tensor in offered}
-        listed = [(tensor.number, region) for tensor, region in regions.items()]
-        return cls(listed, {}, {}, {tensor.name: region for tensor, region in regions.items()}, None)
+        for_loader = {tensor.number: tensor for tensor in offered}
+        regions = [(tensor.number, Region.whole(tensor.shape)) for tensor in offered]
+        return cls(regions, LoadProgram([], [], list(for_loader)), {}, for_loader, None)
 
     @classmethod
     def of(
@@ -72,21 +60,27 @@ class Trace:
             if copy.target.layer not in ignored:
                 copies[copy.source.tensor].append(copy)
         opaque, layers = _opaque(recording, offered, copies, replayable)
-        for_loader = cls.all_whole([tensor for tensor in offered if tensor.number in opaque])
-        regions, moves, counts = for_loader.regions, defaultdict(list), Counter[str]()
-        for number, name, shape, _ in offered:
+        whole = cls.all_whole([tensor for tensor in offered if tensor.number in opaque])
+        regions, moves, targets = whole.regions, [], dict[Target, int]()
+        for number, _, shape, _ in offered:
             if number in opaque or number not in copies:
                 continue
             homes = merged(spanned(copy.view, shape) for copy in copies[number])
             regions += [(number, region) for region in set(homes.values())]
             for source, view, target, into in copies[number]:
-                region = homes[spanned(view, shape)]
-                part = within(view, shape, region)
-                all_of_it = part == (region.size, dense_strides(region.size), 0)
-                moves[name, region].append(Move(target, into, None if all_of_it else part, source.bits, source.cast))
-                counts[target.layer] += 1
-        replayed, partners = _replayed(recording, counts), _partners(recording, offered)
-        return cls(regions, dict(moves), replayed, for_loader.for_loader, layers - ignored, partners)
+                region, place = homes[spanned(view, shape)], targets.setdefault(target, len(targets))
+                cast = None if source.cast is recording.targets[target].dtype else source.cast
+                moves.append(Move(number, region, within(view, shape, region), place, into, source.bits, cast))
+        replayed = _replayed(recording, targets)
+        positions = {name: position for position, name in enumerate(replayed)}
+        program = LoadProgram(moves, [positions[target.layer] for target in targets], list(whole.for_loader))
+        return cls(regions, program, replayed, whole.for_loader, layers - ignored, _partners(recording, offered))
+
+
+def demands_of(catalogue: Catalogue, traces: Sequence[Trace]) -> tuple[Want, bytes]:
+    """What a worker with these traces wants, and the mask of the tensors that it can take in fragments."""
+    want = Want.of_regions(catalogue, (region for trace in traces for region in trace.regions))
+    return want, fragment_mask(catalogue, (tensor for trace in traces for tensor in trace.program.assembled))
 
 
 class Study(NamedTuple):
@@ -136,8 +130,10 @@ def _partners(recording: Recording, offered: Sequence[Offered]) -> dict[str, set
     return partners
 
 
-def _replayed(recording: Recording, moves: Mapping[str, int]) -> dict[str, Replayed]:
-    layers = {name: Replayed({}, moves=count) for name, count in moves.items()}
+def _replayed(recording: Recording, targets: Mapping[Target, int]) -> dict[str, Replayed]:
+    layers = {target.layer: Replayed({}) for target in recording.targets if target in targets}
+    for target, number in targets.items():
+        layers[target.layer].targets[target.attribute] = number
     for target, tensor in recording.targets.items():
         if layer := layers.get(target.layer):
             layer.tensors[target.attribute] = tensor.data

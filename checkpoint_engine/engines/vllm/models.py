@@ -10,10 +10,10 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.messages import Needs
 from checkpoint_engine.delivery.worker.receiver import Choice
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.engines.tracing.dry_run import Offered, offered_of
-from checkpoint_engine.engines.tracing.replay import regions_of
-from checkpoint_engine.engines.tracing.trace import Study
+from checkpoint_engine.engines.tracing.replay import parameter_forms
+from checkpoint_engine.engines.tracing.trace import Study, demands_of
 from checkpoint_engine.engines.vllm.adapters import AdapterUpdate
 from checkpoint_engine.engines.vllm.fp8 import survey
 from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, device_of
@@ -39,8 +39,9 @@ class _Model(NamedTuple):
 class _Studied(NamedTuple):
     """All that depends only on a layout."""
 
-    studies: list[tuple[str, Study]]  # For each model: the prefix of its tensors' names, and its dry run.
+    studies: list[Study]  # For each model.
     want: Want
+    in_fragments: bytes
 
 
 class Models:
@@ -62,7 +63,7 @@ class Models:
             draft_config = config.speculative_config.draft_model_config
             self._models.append(entry(draft, draft_config, set(model.modules()).intersection(draft.modules())))
             self._draft_shares_checkpoint = draft_config.model == config.model_config.model
-        self._reloads: list[tuple[str, Reload]] = []
+        self._reloads: list[Reload] = []
         self._adapter: AdapterUpdate | None = None  # If the checkpoint is one.
 
     def _require_awake(self) -> None:
@@ -73,7 +74,7 @@ class Models:
         """Which of these tensors the models need in FP8."""
         self._require_awake()
         method = str(self._config.model_config.quantization)
-        found = (survey(m.module, m.reloader, method, offered) for m, _, offered in self._dealt(catalogue, selected))
+        found = (survey(m.module, m.reloader, method, offered) for m, offered in self._dealt(catalogue, selected))
         return Needs(fp8=tuple(chain.from_iterable(found)))
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
@@ -86,13 +87,14 @@ class Models:
             return self._adapter.choose(catalogue, selected)
         for model in self._models:
             model.reloader.require_reloadable()
-        key = wire.digest(catalogue.key, str(len(self._models)), "all" if selected is None else selected.tobytes())
+        forms = (parameter_forms(model.module) for model in self._models)
+        key = wire.digest(catalogue.key, *forms, "all" if selected is None else selected.tobytes())
         studied: _Studied = self._models[0].state.studies.get(key, lambda: self._study(catalogue, selected))
         self._reloads = [
-            (prefix, Reload(model.module, model.reloader, found.trace, model.state.replayer, model.shared))
-            for model, (prefix, found) in zip(self._models, studied.studies, strict=True)
+            Reload(model.module, model.reloader, found.trace, model.state.replayer, model.shared)
+            for model, found in zip(self._models, studied.studies, strict=True)
         ]
-        missing = studied.studies[0][1].missing if self._target else []
+        missing = studied.studies[0].missing if self._target else []
         takes_any = len(studied.want.tensor) > 0
         if self._target and len(catalogue):
             self._target.state.require_real(self._target.module, missing, self._sleep.discarded)
@@ -102,42 +104,39 @@ class Models:
             takes_any=takes_any,
             missing=tuple(missing) if selected is None else (),
         )
-        return Choice(studied.want, needs)
+        return Choice(studied.want, needs, studied.in_fragments)
 
-    def _dealt(self, catalogue: Catalogue, selected: Ints | None) -> Iterator[tuple[_Model, str, list[Offered]]]:
-        """Each model, the prefix of its tensors' names, and those tensors."""
+    def _dealt(self, catalogue: Catalogue, selected: Ints | None) -> Iterator[tuple[_Model, list[Offered]]]:
+        """Each model, and its tensors under the names that its loader knows."""
         offered = offered_of(catalogue, selected)
         main = [tensor for tensor in offered if not tensor.name.startswith(DRAFT)]
         drafts = [t._replace(name=t.name.removeprefix(DRAFT)) for t in offered if t.name.startswith(DRAFT)]
         for model in self._models:
             from_main = model is self._target or (self._draft_shares_checkpoint and not drafts)
-            yield (model, "", main) if from_main else (model, DRAFT, drafts)
+            yield model, main if from_main else drafts
 
     def _study(self, catalogue: Catalogue, selected: Ints | None) -> _Studied:
         studies = []
-        for model, prefix, offered in self._dealt(catalogue, selected):
+        for model, offered in self._dealt(catalogue, selected):
             shared = None if model is self._target else model.shared
-            studies.append((prefix, study(model.module, model.reloader, self._config, offered, shared)))
-        return _Studied(studies, Want.of_regions(catalogue, (r for _, found in studies for r in found.trace.regions)))
+            studies.append(study(model.module, model.reloader, self._config, offered, shared))
+        return _Studied(studies, *demands_of(catalogue, [found.trace for found in studies]))
 
-    def load(self, weights: Weights, starts: Ints) -> None:
+    def load(self, bucket: Bucket) -> None:
         if self._adapter:
-            self._adapter.load(weights)
-            return
-        regions = regions_of(weights, starts)
-        for prefix, reload in self._reloads:
-            own = (row for row in regions if row[0].startswith(DRAFT) == bool(prefix))
-            reload.load([(name.removeprefix(prefix), region, tensor) for name, region, tensor in own])
+            self._adapter.load(bucket.weights())
+        for reload in self._reloads:
+            reload.load(bucket)
 
     def finish(self) -> None:
         if self._adapter:
             self._adapter.finish()
             return
-        for _, reload in self._reloads:
+        for reload in self._reloads:
             reload.finish()
         if self._target:
             self._target.state.dummy = self._sleep.discarded = False  # Or `choose` would have refused.
 
     def abandon(self) -> None:
-        for _, reload in self._reloads:
+        for reload in self._reloads:
             reload.abandon()

@@ -1,17 +1,16 @@
 """Load buckets into a vLLM model that has already been loaded once."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.engines.vllm.borrowed import Keepers
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
-from checkpoint_engine.layout.regions import Region
 
 
 class Reload:
@@ -30,16 +29,14 @@ class Reload:
         self._keepers: Keepers | None = None
         self._begun = False
 
-    def load(self, regions: Sequence[tuple[str, Region, Tensor]]) -> None:
-        """The tensors are borrowed. Regions that the trace does not ask for are another model's."""
-        moves, for_loader = self._trace.moves, self._trace.for_loader
-        plain = [(listed, tensor) for name, region, tensor in regions if (listed := moves.get((name, region)))]
-        whole = [(name, tensor) for name, region, tensor in regions if for_loader.get(name) == region]
-        weights = self._replay.for_loader(whole)
-        if (plain or weights) and not self._begun:
+    def load(self, bucket: Bucket) -> None:
+        """Regions that the trace does not ask for are another model's."""
+        if not self._replay.takes_any(bucket):
+            return
+        if not self._begun:
             self._begin()
-        for listed, tensor in plain:
-            self._replay.load(listed, tensor)
+        self._replay.load(bucket)
+        weights = self._replay.for_loader(bucket)
         if weights and self._keepers:
             with _ignoring_weights(self._shared):
                 self._reloader.load_weights(weights)

@@ -11,9 +11,8 @@ from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
 from checkpoint_engine.base import wire
-from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.delivery.worker.receiver import Loader
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.engines.engine import INITIAL, REMOTE
 from checkpoint_engine.engines.vllm.adapters import Adapters
@@ -103,9 +102,9 @@ def take_update(
         # Not before the first bucket: by then the ring has its size, and cannot take the memory that is lent.
         borrow = cache(lambda: make_room and loan.enter_context(lifecycle.kv_cache_lent(worker)))
 
-        def load(weights: Weights, starts: Ints) -> None:
+        def load(bucket: Bucket) -> None:
             borrow()
-            models.load(weights, starts)
+            models.load(bucket)
 
         try:
             return receive(None, address, device.index, Loader(models.choose, load, models.finish, models.survey))
