@@ -41,9 +41,11 @@ _CASES = {
 }
 
 
-def build(experts: int) -> torch.nn.Module:
-    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 48, "max_position_embeddings": 4096}
-    model = tiny.build("qwen3_moe", **sizes, num_experts=experts, moe_intermediate_size=64 * _MANY // experts)
+def build(case: Case, experts: int) -> torch.nn.Module:
+    width = 128 if case.fp8 else 64  # vLLM's FP8 kernels for the CPU take only whole blocks.
+    sizes = {"hidden_size": width, "num_attention_heads": width // 32, "num_key_value_heads": width // 32}
+    sizes |= {"num_hidden_layers": 48, "max_position_embeddings": 4096}
+    model = tiny.build("qwen3_moe", **sizes, num_experts=experts, moe_intermediate_size=width * _MANY // experts)
     model.config.architectures = [type(model).__name__]
     return model
 
@@ -51,7 +53,7 @@ def build(experts: int) -> torch.nn.Module:
 def measure(case: Case, urls: dict[int, str], repeats: int) -> dict[tuple[int, str], float]:
     """The first `publish` of each model, and the best steady one for each `keep`. The models take turns."""
     torch.set_num_threads(1)
-    models, best = {experts: build(experts) for experts in urls}, {}
+    models, best = {experts: build(case, experts) for experts in urls}, {}
     with ExitStack() as stack:
         # Each model has a server of its own, so that neither evicts the other's snapshots.
         servers = {experts: stack.enter_context(ParameterServer(device="cpu")) for experts in urls}
@@ -76,7 +78,7 @@ def rows(case: Case, repeats: int) -> Iterator[Row]:
     with ExitStack() as stack:
         engines = {}
         for experts in (_MANY, _FEW):
-            folder, config = Path(stack.enter_context(tempfile.TemporaryDirectory())), build(experts).config
+            folder, config = Path(stack.enter_context(tempfile.TemporaryDirectory())), build(case, experts).config
             if case.fp8:
                 config.quantization_config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
                 config.quantization_config["weight_block_size"] = [128, 128]

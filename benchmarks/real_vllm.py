@@ -12,16 +12,12 @@ from itertools import chain, product
 from pathlib import Path
 
 from checkpoint_engine import ParameterServer, VllmEngine
-from checkpoint_engine.cli.bench import planning, table
+from checkpoint_engine.cli.bench import table
 from checkpoint_engine.cli.bench.measuring import Row
 from checkpoint_engine.cli.bench.workloads import filled, qwen
 from checkpoint_engine.engines.engine import Status
-from checkpoint_engine.layout.wants import Want
-from tests.vllm import large, tiny
-from tests.vllm.in_process import Worker
+from tests.vllm import large
 from tests.vllm.servers import DUMMY, WITH_EXTENSION, Server
-
-_GPUS, _ENGINE, _LINK_GB_S = 256, 16, 50
 
 
 class _Timed(VllmEngine):
@@ -86,35 +82,8 @@ def shares(folder: Path) -> Iterator[Row]:
         yield Row(f"{name}: a worker's bytes", 100 * large.share(model, regions), "all", 100, target, "%")
 
 
-def _seconds_for_a_region(folder: Path) -> float:
-    """A worker's whole time in a steady update of many tiny experts, over their number."""
-    sizes = {"num_experts": 384, "hidden_size": 32, "moe_intermediate_size": 32}
-    tensors, worker = tiny.write(folder, "qwen3_moe", **sizes), Worker(folder)
-    with ParameterServer() as ps:
-        reports = [ps.publish(f"step {step}", tensors, worker.req_func) for step in range(8)]
-    return min(report.workers[0].load_seconds for report in reports) / len(tensors)
-
-
-def kimi(folder: Path) -> Iterator[Row]:
-    """Each worker is traced on the dense layer and one layer of experts, which all others repeat."""
-    region_s = _seconds_for_a_region(folder)
-    yield Row("A worker's time for one region", region_s * 1e6, "a microsecond", 1, unit="µs")
-    traces = [
-        large.traced(folder, large.KIMI, 2, rank=r, tp=_ENGINE, enable_expert_parallel=True) for r in range(_ENGINE)
-    ]
-    for source, shard in (("a sharded trainer", True), ("a folder", False)):
-        blobs = planning.divided(large.KIMI.tensors(), _GPUS, shard)
-        layout, wants = planning.joined(blobs), {}
-        for rank, regions in enumerate(traces):
-            listed = ((layout.catalogue.index[name], region) for name in regions for region in regions[name])
-            wants[tuple(range(rank, _GPUS, _ENGINE))] = Want.of_regions(layout.catalogue, listed).encoded
-        modelled = planning.modelled_s(layout, wants, _LINK_GB_S, region_s)
-        yield Row(f"Kimi-K2 from {source}: first plan", planning.planned(blobs, wants)[0], "a second", 1)
-        yield Row(f"Kimi-K2 from {source}: MODEL of an update", modelled, "a second", 1, 2)
-
-
 if __name__ == "__main__":
-    parts, rows = {part.__name__: part for part in (rolling, shares, kimi)}, []
+    parts, rows = {part.__name__: part for part in (rolling, shares)}, []
     for chosen in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             rows += parts[chosen](Path(scratch))

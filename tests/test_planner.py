@@ -17,7 +17,7 @@ from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import direct_plan, streamed_plan
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES, place
-from checkpoint_engine.layout.steps import mergeable, streamed_steps
+from checkpoint_engine.layout.steps import merging, streamed_steps
 from checkpoint_engine.layout.transfers import Topology, links
 from checkpoint_engine.layout.wants import Want, fragment_mask
 from tests.test_round_trip import SHAPES, cut, region
@@ -189,7 +189,7 @@ def test_steps_are_merged_as_far_as_each_ranks_slices_fit_a_bucket():
     eighths = [dict.fromkeys(layout.catalogue.names, slice(128 * rank, 128 * rank + 128)) for rank in range(8)]
     wanted = demand(layout, {(rank,): Want.of(layout.catalogue, eighths[rank]).encoded for rank in range(8)}, 3)
     step_of = streamed_steps(wanted.totals, 4096, holds_layers=True)
-    count = mergeable(wanted, step_of, 4096)
+    count = merging(wanted, 4096, holds_layers=True, in_lockstep=False).steps
     steps = streamed_plan(wanted, Topology("a" * 8, False), step_of // count, 1 << 30).steps
     assert count >= 4
     assert 3000 < max(step.slot.nbytes for step in steps) <= 4096

@@ -68,7 +68,9 @@ _SIGNATURES = {
 }
 
 
-class _Call(NamedTuple):
+class Posted(NamedTuple):
+    """One transfer, as the NCCL function that posts it and that function's arguments."""
+
     function: str
     data: Tensor
     peer: int
@@ -96,12 +98,12 @@ def channels_for(ranks_on_a_host: int, is_subset: bool) -> int:
     return 1 << channels.bit_length() - 1  # NCCL rounds the channels for sends and receives up to a power of two.
 
 
-def in_turns(transfers: Sequence[_Call]) -> list[list[_Call]]:
+def in_turns(transfers: Sequence[Posted]) -> list[list[Posted]]:
     """Divide sends and receives into groups that have at most one of each for any peer, and keep their order.
 
     Releases of NCCL before 2.30 can hang on a group that has several.
     """
-    turns: list[list[_Call]] = []
+    turns: list[list[Posted]] = []
     counts = Counter[tuple[str, int]]()
     for transfer in transfers:
         turn = counts[transfer.function, transfer.peer]
@@ -143,13 +145,13 @@ class Nccl(Backend):
         start_loop("nccl-watchdog", self._watch)
 
     def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
-        self._transfer([[_Call("ncclBcast", *part) for part in parts]] if parts else [])
+        self._transfer([[Posted("ncclBcast", *part) for part in parts]] if parts else [])
 
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None:
-        calls = [*(_Call("ncclSend", *send) for send in sends), *(_Call("ncclRecv", *part) for part in receives)]
+        calls = [*(Posted("ncclSend", *send) for send in sends), *(Posted("ncclRecv", *part) for part in receives)]
         self._transfer(in_turns(calls))
 
-    def _transfer(self, groups: Sequence[Sequence[_Call]]) -> None:
+    def _transfer(self, groups: Sequence[Sequence[Posted]]) -> None:
         """The groups are launched one after another, and the GPU is waited for once."""
         if not groups:
             return
@@ -164,7 +166,7 @@ class Nccl(Backend):
             self._transferring = False
         self._poll()  # An aborted kernel ends as a complete one does.
 
-    def _post(self, group: Sequence[_Call], stream: int) -> None:
+    def _post(self, group: Sequence[Posted], stream: int) -> None:
         """As one NCCL group: that is one launch, and no send waits for a receive that is posted after it."""
         with self._calling():
             self._check(self._nccl.ncclGroupStart())

@@ -1,13 +1,15 @@
 """Divide what workers want into the steps of an update. All ranks come to the same answer."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import aligned, append
 from checkpoint_engine.layout.demand import Demand, Totals
-from checkpoint_engine.layout.ring import SPACING_SHARE
+from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES
 
 _MAX_BUCKET_TENSORS = 2048
 _FEWEST_MERGED_STEPS = 16  # Fewer would leave the stages of the pipeline little to overlap.
@@ -51,13 +53,46 @@ def streamed_steps(totals: Totals, bucket_bytes: int, holds_layers: bool) -> Int
     return divide(totals, bucket_bytes, holds_layers or _layers_are_shared(totals), paced=True)
 
 
-def mergeable(demand: Demand, tensor_step: Ints, bucket_bytes: int) -> int:
-    """How many steps in a row to merge into one, for this rank. Several fit its slot where workers take slices."""
-    most = (int(tensor_step.max(initial=-1)) + 1) // _FEWEST_MERGED_STEPS
-    return max(1, steps_that_fit(demand, tensor_step, int(bucket_bytes / (1 + SPACING_SHARE)), most))
+class Merging(NamedTuple):
+    """How many steps in a row fit a rank's slot together. All ranks use the least of their counts."""
+
+    steps: int  # Of those of `streamed_steps`. Several fit where workers take slices.
+    layers: int  # Of whole layers. 0 if the steps are not to be made of those.
+
+    @classmethod
+    def agreed(cls, of_ranks: "Sequence[Merging]") -> "Merging":
+        return cls(*map(min, zip(*of_ranks, strict=True)))
 
 
-def layer_steps(totals: Totals) -> Ints:
+def merging(demand: Demand, bucket_bytes: int, holds_layers: bool, in_lockstep: bool) -> Merging:
+    """This rank's counts. Where workers take slices, whole layers give all of them an equal share of every step.
+
+    `in_lockstep`: some rank runs no transfer while its worker loads. An engine may run a collective as it finishes a
+    layer, and a worker that finished it a step before the others would then wait for them for ever. So for workers
+    that hold layers back, a step is at least a whole layer if the ring can take one.
+    """
+    totals, slot_bytes = demand.totals, int(bucket_bytes / (1 + SPACING_SHARE))
+    step, layer = streamed_steps(totals, bucket_bytes, holds_layers), _layer_steps(totals)
+    steps, layers = int(step.max(initial=-1)) + 1, int(layer.max(initial=-1)) + 1
+    merged = max(1, _steps_that_fit(demand, step, slot_bytes, steps // _FEWEST_MERGED_STEPS))
+    whole = 0
+    if holds_layers and steps:
+        whole = _steps_that_fit(demand, layer, slot_bytes, layers // min(steps, _FEWEST_MERGED_STEPS))
+        if in_lockstep:
+            whole = whole or _steps_that_fit(demand, layer, STAGES * bucket_bytes, 1)
+        elif layers * merged > 2 * steps * whole:  # One large layer would make more than twice as many steps.
+            whole = 0
+    return Merging(merged, whole)
+
+
+def merged_steps(totals: Totals, bucket_bytes: int, holds_layers: bool, agreed: Merging) -> Ints:
+    """The step of each of the wanted tensors on the streamed route."""
+    if agreed.layers:
+        return _layer_steps(totals) // agreed.layers
+    return streamed_steps(totals, bucket_bytes, holds_layers) // agreed.steps
+
+
+def _layer_steps(totals: Totals) -> Ints:
     """A step for each layer, however large it is. Tensors outside all layers have a step for each bundle."""
     catalogue = totals.layout.catalogue
     layer, bundle = catalogue.layer[totals.tensors], catalogue.bundle[totals.tensors]
@@ -65,7 +100,7 @@ def layer_steps(totals: Totals) -> Ints:
     return step
 
 
-def steps_that_fit(demand: Demand, tensor_step: Ints, slot_bytes: int, most: int) -> int:
+def _steps_that_fit(demand: Demand, tensor_step: Ints, slot_bytes: int, most: int) -> int:
     """How many steps in a row, up to `most`, always fit a slot of this rank together. 0 if one alone does not."""
     steps = int(tensor_step.max(initial=-1)) + 1
     item_step = tensor_step[np.searchsorted(demand.totals.tensors, demand.items.tensor)]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.nn import Embedding, Module
 
@@ -63,7 +64,7 @@ def _evaluated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor |
                     yield entry, tensor if whole else Piece(tensor, piece.offset[1:], piece.full_shape[1:])
         elif is_sharded(value):
             for piece in shards_of(name, value).pieces:
-                yield name, Piece(evaluated(piece.tensor), piece.offset, piece.full_shape)
+                yield name, Piece(evaluated(piece.tensor).detach(), piece.offset, piece.full_shape)
         elif isinstance(value, Tensor):
             yield name, evaluated(value)
 
@@ -87,7 +88,7 @@ class MergedModel:
         unwrapped = unwrapper.unwrap(model)
         self._model = conversions.with_own_rules(without(merger.merge(unwrapped), exclude))
         self._adapted = merger.changed
-        self._state = self._model.state_dict()
+        self._state = _state_of(self._model)
         self._tied = _tied(self._model, keep_unknown_ties)
         skipped = {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())}
         tensors = {n: v for n, v in self._state.items() if n not in skipped and isinstance(v, Tensor)}
@@ -135,6 +136,15 @@ class MergedModel:
                 "engine would use the first for both. Set tie_word_embeddings to false, in model.config and for the "
                 "engine. (PEFT's ensure_weight_tying keeps them equal only until the adapter is cast or sharded.)"
             )
+
+
+def _state_of(model: Module) -> dict[str, Any]:
+    """Its state dict, without the detaching of each DTensor, which takes longer than all else that is done with it."""
+    if type(model).state_dict is not Module.state_dict or "state_dict" in vars(model):
+        return model.state_dict()
+    with torch.no_grad():
+        state = model.state_dict(keep_vars=True)
+    return {name: v.detach() if isinstance(v, Tensor) and not is_sharded(v) else v for name, v in state.items()}
 
 
 def _tied(model: Module, keep_unknown: bool) -> dict[str, str]:

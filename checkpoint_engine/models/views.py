@@ -1,6 +1,8 @@
 """Learn, from a run on the meta device, which regions of its inputs a function's results are made of."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -47,10 +49,13 @@ class Block(NamedTuple):
 
     def cut_from(self, piece: Piece, shape: Sequence[int]) -> Piece | None:
         """What a piece of the input has of this block, as a view and a piece of the result."""
-        if (own := self.within_source(piece.region)) is None:
+        if (found := _located(self[1:], piece.offset, piece.tensor.shape)) is None:
             return None
-        local = own._replace(region=own.region.relative_to(piece.region), start=(0,) * len(own.start))
-        tensor, (start, size) = piece.tensor, own.place
+        (local, size, start), tensor = found, piece.tensor
+        if type(tensor) is Tensor:  # One operator, since this runs for every layer at every step.
+            strides = tensor.stride()
+            offset = tensor.storage_offset() + sum(map(mul, local.region.start, strides))
+            return Piece(tensor.as_strided(size, _along(self.axes, strides, 1), offset), start, shape)
         kept = [axis for axis in self.axes if axis is not None]
         order = kept + [axis for axis in range(tensor.ndim) if axis not in kept]
 
@@ -58,6 +63,17 @@ class Block(NamedTuple):
             return read(tensor, local.source_of(region)).permute(order).reshape(region.size)
 
         return Piece(Computed(tensor, view, size) if isinstance(tensor, Computed) else view(local.place), start, shape)
+
+
+@lru_cache(1 << 14)  # All layers are cut alike.
+def _located(
+    geometry: tuple[Region, Axes, tuple[int, ...]], offset: tuple[int, ...], size: tuple[int, ...]
+) -> tuple[Block, tuple[int, ...], tuple[int, ...]] | None:
+    """A block's part in a piece of its input: counted from that piece's start; its size and its start in the result."""
+    held = Region(offset, tuple(size))
+    if (own := Block("", *geometry).within_source(held)) is None:
+        return None
+    return own._replace(region=own.region.relative_to(held), start=(0,) * len(own.start)), own.place.size, own.start
 
 
 def _along(axes: Axes, values: Sequence[int], otherwise: int) -> tuple[int, ...]:

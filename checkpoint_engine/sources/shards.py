@@ -68,7 +68,17 @@ class Shards(NamedTuple):
     replicas: Replicas | None = None
 
 
-_offsets: dict[object, Sequence[int]] = {}  # Torch takes long to find one, and a model has few kinds of shard.
+class _Placement(NamedTuple):
+    """Where a DTensor's local tensor lies, if that is one plain region, and which of its replicas this rank is."""
+
+    offset: tuple[int, ...] | None
+    position: int
+    holders: int
+    replicated_dims: tuple[int, ...]
+
+
+# Torch takes long to work one out, and a model has few. A key holds no mesh, which must be free to go.
+_placements: dict[object, _Placement] = {}
 
 
 def is_sharded(value: object) -> bool:
@@ -93,23 +103,21 @@ def shards_of(name: str, value: Any) -> Shards:
         return Shards(pieces or [Piece.nothing(dtype, shape)])
     replicas = None
     if (module := sys.modules.get("torch.distributed.tensor")) and isinstance(value, module.DTensor):
-        if any(placement.is_partial() for placement in value.placements):
-            raise SourceError(
-                f"tensor {name!r} has placements {value.placements}: every region of it is an unreduced "
-                "partial sum. Redistribute it to Shard or Replicate first"
-            )
-        if (coordinate := value.device_mesh.get_coordinate()) is None:
-            return Shards([])
-        replicas = _replicas(value, coordinate)
+        mesh, shape = value.device_mesh, value.shape
+        coordinate = mesh.get_coordinate()
         with torch.no_grad():
-            if regions := interleaved(name, value):
-                local = value.to_local()
-                return Shards([Piece(local[held.slices], start, value.shape) for held, start in regions], replicas)
-            if type(local := value.to_local()) is Tensor:
-                key = (value.device_mesh.shape, tuple(coordinate), value.placements, value.shape)
-                if (offset := _offsets.get(key)) is None:
-                    offset = _offsets[key] = value.__create_chunk_list__()[0].offsets
-                return Shards([Piece.of_chunk(local, offset, value.shape)], replicas)
+            local = value.to_local()
+        key = (mesh.shape, coordinate and tuple(coordinate), value.placements, shape, type(local))
+        if (placement := _placements.get(key)) is None:
+            _require_reduced(name, value)
+            if coordinate is None:
+                return Shards([])
+            placement = _placements[key] = _placement_of(name, value, coordinate)
+        replicas = Replicas(placement.position, placement.holders, (mesh, placement.replicated_dims))
+        if placement.offset is not None:
+            return Shards([Piece.of_chunk(local, placement.offset, shape)], replicas)
+        if regions := interleaved(name, value):
+            return Shards([Piece(local.detach()[held.slices], start, shape) for held, start in regions], replicas)
     with torch.no_grad():
         pieces = [
             Piece.of_chunk(
@@ -120,10 +128,21 @@ def shards_of(name: str, value: Any) -> Shards:
     return Shards(pieces, replicas)
 
 
-def _replicas(value: Any, coordinate: list[int]) -> Replicas:
+def _require_reduced(name: str, value: Any) -> None:
+    if any(placement.is_partial() for placement in value.placements):
+        raise SourceError(
+            f"tensor {name!r} has placements {value.placements}: every region of it is an unreduced "
+            "partial sum. Redistribute it to Shard or Replicate first"
+        )
+
+
+def _placement_of(name: str, value: Any, coordinate: Sequence[int]) -> _Placement:
     mesh = value.device_mesh
-    dims = [dim for dim, placement in enumerate(value.placements) if placement.is_replicate()]
+    dims = tuple(dim for dim, placement in enumerate(value.placements) if placement.is_replicate())
     position = 0
     for dim in dims:
         position = position * mesh.size(dim) + coordinate[dim]
-    return Replicas(position, prod(mesh.size(dim) for dim in dims), (mesh, tuple(dims)))
+    with torch.no_grad():
+        one_region = not interleaved(name, value) and type(value.to_local()) is Tensor
+        offset = tuple(value.__create_chunk_list__()[0].offsets) if one_region else None
+    return _Placement(offset, position, prod(mesh.size(dim) for dim in dims), dims)

@@ -62,7 +62,7 @@ def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress:
             if not compiled:
                 _copy_alone(form, source.readable([first])[0], low, arena, stream, progress)
                 continue
-            if form.device.type == "cpu":
+            if form.device == memory.device:
                 program.run(batch, source, Typed(memory[low:high]), stream)
             else:  # The tensors are packed on their GPU, so that one copy takes them all to the host.
                 with stream.current():
@@ -101,7 +101,7 @@ def _copy_alone(
             progress(tile.numel * target.itemsize)
         return
     blocks = [(target, tensor)]
-    if nbytes > BLOCK_BYTES and not tensor.is_cpu and form.strides is not None:
+    if nbytes > BLOCK_BYTES and tensor.device != target.device and form.strides is not None:
         rows = max(1, len(tensor) * BLOCK_BYTES // nbytes)
         blocks = list(zip(target.split(rows), tensor.split(rows), strict=True))
     for into, block in blocks:

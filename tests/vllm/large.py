@@ -54,20 +54,29 @@ def _layer(name):
     return int(match[1]) if (match := re.match(r"model\.layers\.(\d+)", name)) else -1
 
 
-def traced(folder, large, layers=None, **place):
-    """The regions of each tensor that one worker wants. Layers after the first `layers` are taken to be as the last."""
+def trace_of(folder, large, layers=None, **place):
+    """One worker's trace of the first `layers` layers, and the names of the tensors that it numbers."""
     tensors = large.tensors()
     layers = layers or max(map(_layer, tensors)) + 1
-    (folder / "config.json").write_text(json.dumps({**_COMMON, **large.config, "num_hidden_layers": layers}))
+    (folder / "config.json").write_text(json.dumps(config_of(large, layers)))
     worker, names = Worker(folder, load="meta", **place), [name for name in tensors if _layer(name) < layers]
     offered = [Offered(n, name, tensors[name].shape, dtypes.TORCH[tensors[name].dtype]) for n, name in enumerate(names)]
     with worker.posing():
         reloader = Reloader.of(worker.model, worker.vllm_config.model_config, CPU)
-        trace = study(worker.model, reloader, worker.vllm_config, offered, None).trace
+        return study(worker.model, reloader, worker.vllm_config, offered, None).trace, names
+
+
+def config_of(large, layers):
+    return {**_COMMON, **large.config, "num_hidden_layers": layers}
+
+
+def traced(folder, large, layers=None, **place):
+    """The regions of each tensor that one worker wants. Layers after the first `layers` are taken to be as the last."""
+    tensors, (trace, names) = large.tensors(), trace_of(folder, large, layers, **place)
     regions = {name: [] for name in names}
     for number, region in trace.regions:
         regions[names[number]].append(region)
-    last = f"model.layers.{layers - 1}."
+    last = f"model.layers.{max(map(_layer, names))}."
     return {name: regions[name if name in regions else last + name.split(".", 3)[3]] for name in tensors}
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cli.bench.architectures import Model, cluster_of, from_folder, held, kimi_k2
 from checkpoint_engine.cli.bench.measuring import Options, Row
 from checkpoint_engine.layout import ring
@@ -13,7 +14,7 @@ from checkpoint_engine.layout.demand import Demand, Wants, demand
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
 from checkpoint_engine.layout.plan import Plan, streamed_plan
-from checkpoint_engine.layout.steps import mergeable, streamed_steps
+from checkpoint_engine.layout.steps import Merging, merged_steps, merging
 from checkpoint_engine.layout.wants import Want
 
 _RANKS = (16, 256, 1024)
@@ -54,40 +55,22 @@ def joined(blobs: list[bytes]) -> Layout:
     return join("", [Holdings.decode(blob) for blob in blobs])
 
 
-def planned(blobs: list[bytes], wants: Wants) -> tuple[float, Demand, Plan]:
+def planned(blobs: list[bytes], wants: Wants, in_fragments: bytes = b"") -> tuple[float, Demand, Plan]:
     """All that rank 0 computes from the gathered holdings and wants, and how long it takes."""
     start = time.perf_counter()
-    wanted = demand(joined(blobs), wants, 0)
+    wanted = demand(joined(blobs), wants, 0, None, in_fragments)
     bucket = _bucket_bytes(wanted)
     budget = ring.ring_budget_bytes(wanted.totals.largest_bytes, bucket, _ROOM_BYTES)
-    step = streamed_steps(wanted.totals, bucket, holds_layers=True)
-    steps = streamed_plan(wanted, cluster_of(len(blobs)), step // mergeable(wanted, step, bucket), budget)
+    steps = streamed_plan(wanted, cluster_of(len(blobs)), agreed_steps([wanted]), budget)
     return time.perf_counter() - start, wanted, steps
 
 
-def modelled_s(layout: Layout, wants: Wants, link_gb_s: float, region_s: float) -> float:
-    """An update of replicas on different hosts, with every step as slow as its busiest link or its busiest worker.
-
-    A worker spends `region_s` on each region, while the next step travels. A broadcast leaves its owner once.
-    """
-    demands = {ranks: demand(layout, wants, ranks[0]) for ranks in wants}
-    first, owners = next(iter(demands.values())), int(layout.pieces.owner.max()) + 1
-    tensor_step = streamed_steps(first.totals, _bucket_bytes(first), holds_layers=True)
-    tensor_step //= min(mergeable(of_rank, tensor_step, _bucket_bytes(first)) for of_rank in demands.values())
-    steps = int(tensor_step.max()) + 1
-    sent, received, regions = np.zeros(steps * owners), [], []
-    for ranks, of_rank in demands.items():
-        step = tensor_step[np.searchsorted(first.totals.tensors, of_rank.items.tensor)]
-        taken = of_rank.wanted[of_rank.item]
-        fragments, item = of_rank.fragments.take(taken), of_rank.item[taken]
-        to_all = np.array([audience == of_rank.targets for audience in of_rank.audiences])[of_rank.audience[item]]
-        times = np.where(to_all, 1 / len(wants), len(ranks))
-        sent += np.bincount(step[item] * owners + fragments.owner, fragments.nbytes * times, len(sent))
-        received.append(np.bincount(step[item], fragments.nbytes, steps))
-        regions.append(np.bincount(step[of_rank.wanted], minlength=steps))
-    travel_s = np.maximum(sent.reshape(steps, owners).max(1), np.max(received, 0)) / (link_gb_s * 1e9)
-    load_s = np.max(regions, 0) * region_s
-    return float(np.maximum(np.append(travel_s, 0), np.append(0, load_s)).sum())
+def agreed_steps(demands: list[Demand]) -> Ints:
+    """The step of each tensor, as the ranks with these demands would agree on it for vLLM's workers."""
+    bucket, merged = _bucket_bytes(demands[0]), Merging(steps=1, layers=0)
+    if len(demands[0].audiences) > 1:
+        merged = Merging.agreed([merging(wanted, bucket, holds_layers=True, in_lockstep=False) for wanted in demands])
+    return merged_steps(demands[0].totals, bucket, True, merged)
 
 
 def _bucket_bytes(wanted: Demand) -> int:

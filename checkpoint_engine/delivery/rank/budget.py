@@ -1,18 +1,15 @@
 """Choose the size of buckets for the memory that is free, and the plan that follows from it."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.errors import ResourceError
 from checkpoint_engine.layout import ring as sizing
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan, direct_plan, streamed_plan
-from checkpoint_engine.layout.steps import layer_steps, mergeable, steps_that_fit, streamed_steps
+from checkpoint_engine.layout.steps import Merging, merged_steps, merging
 
 
 class Habits(wire.Message):
@@ -28,7 +25,7 @@ class _Budget(wire.Message):
 
 
 class _Merged(wire.Message):
-    steps: int
+    merging: Merging
 
 
 def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, direct: bool, habits: Habits) -> Plan:
@@ -53,38 +50,23 @@ def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, di
         needed = sizing.STAGES * max(small, totals.largest_bytes)
         room = int(fraction * resources.rings.free_bytes(int(needed / fraction)))
         bucket = bucket_within(room)
-    merged = 1
+    merged = Merging(steps=1, layers=0)
     if not direct:
         replies = call.exchange(_Budget(bucket_bytes=bucket, habits=habits))
         bucket, everyones = min(reply.bucket_bytes for reply in replies), [reply.habits for reply in replies]
         holds_layers = any(other.holds_layers for other in everyones)
         habits = Habits(holds_layers=holds_layers, in_lockstep=any(other.in_lockstep for other in everyones))
-
-    def agree_on_merging(by_layer: bool, own: Callable[[], int]) -> int:
-        count = resources.merges.get((key, bucket, habits, by_layer), own)
-        return min(reply.steps for reply in call.exchange(_Merged(steps=count)))
-
-    def divided() -> Ints:
-        return streamed_steps(totals, bucket, habits.holds_layers)
-
-    def layers_that_fit() -> int:
-        step = layer_steps(totals)
-        alone = steps_that_fit(wanted, step, sizing.STAGES * bucket, 1)
-        return alone and max(1, steps_that_fit(wanted, step, bucket, len(step)))
-
-    # An engine may run a collective as it finishes a layer. In lockstep, a worker that finished it a step before the
-    # others would wait for them, and they for its rank's next transfer. So steps are then made of whole layers.
-    whole_layers = habits.in_lockstep and habits.holds_layers and agree_on_merging(True, layers_that_fit)
-    if not (direct or whole_layers) and len(wanted.audiences) > 1:
-        merged = agree_on_merging(False, lambda: mergeable(wanted, divided(), bucket))
+        if len(wanted.audiences) > 1 or habits.in_lockstep:
+            own = resources.merges.get((key, bucket, habits), lambda: merging(wanted, bucket, **dict(habits)))
+            merged = Merging.agreed([reply.merging for reply in call.exchange(_Merged(merging=own))])
 
     def plan() -> Plan:
         if direct:
             return direct_plan(wanted, bucket, budget(bucket, room))
-        step = layer_steps(totals) // whole_layers if whole_layers else divided() // merged
+        step = merged_steps(totals, bucket, habits.holds_layers, merged)
         return streamed_plan(wanted, resources.topology, step, budget(bucket, room))
 
-    steps = resources.plans.get((key, direct, habits, bucket, budget(bucket, room), (whole_layers, merged)), plan)
+    steps = resources.plans.get((key, direct, habits, bucket, budget(bucket, room), merged), plan)
     if steps.ring_bytes > room:
         name = totals.layout.catalogue.names[np.argmax(totals.bundle_bytes)]
         raise ResourceError(

@@ -16,6 +16,7 @@ from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.plan import Plan
+from checkpoint_engine.layout.steps import Merging
 from checkpoint_engine.layout.transfers import Topology, Traffic
 from checkpoint_engine.registry.manifest import Manifest
 from checkpoint_engine.sources.forms import Forms
@@ -45,7 +46,7 @@ class Resources:
         self.mappings = Mappings()
         self.demands: Recent[str, tuple[str, Demand]] = Recent()
         self.links: Recent[str, Traffic] = Recent()
-        self.merges: Recent[tuple[object, ...], int] = Recent()
+        self.merges: Recent[tuple[object, ...], Merging] = Recent()
         self.plans: Recent[tuple[object, ...], Plan] = Recent()
         self.read_programs: Recent[tuple[Plan, Forms], ReadProgram] = Recent()
         self.digests: Recent[tuple[str, ...], Ints] = Recent()

@@ -92,14 +92,13 @@ class _Update:
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
         """Raises, with nothing written, unless the checkpoint fits."""
-        key = wire.digest(
-            catalogue.key, parameter_forms(self._model), "all" if selected is None else selected.tobytes()
-        )
+        layers = dict(self._model.named_modules())
+        key = wire.digest(catalogue.key, parameter_forms(layers), "all" if selected is None else selected.tobytes())
         (trace, missing), want, in_fragments = self._state.studies.get(key, lambda: self._study(catalogue, selected))
         if self._state.dummy and len(want.tensor):
             self._require_real(missing)
         no_staging = Replayer(torch.device("meta"))  # SGLang loads in place, and processes in its post-hook.
-        self._replay = Replay(trace, no_staging, dict(self._model.named_modules()), None)
+        self._replay = Replay(trace, no_staging, layers, None)
         needs = Needs(
             is_engine=True, takes_any=len(want.tensor) > 0, missing=tuple(missing) if selected is None else ()
         )

@@ -20,6 +20,9 @@ from checkpoint_engine.layout.copies import Strided
 Process = Callable[[Module, Mapping[str, Tensor]], None]
 """Given a layer and new tensors in the checkpoint's form: repack them as at start-up, into what the kernels use."""
 
+# vLLM's parameters have a `__torch_function__`, which makes it several times slower to read their attributes.
+_plain_attributes = torch._C.DisableTorchFunctionSubclass
+
 
 class Replayer:
     """Outlives updates: it keeps the staging memory, and learns which layers need none.
@@ -54,7 +57,8 @@ class Replay:
         self._trace, self._replayer, self._layers, self._process = trace, replayer, layers, process
         self._names = list(trace.replayed)
         self._live = {name: _own_tensors(layers[name]) for name in trace.replayed}  # Before any goes to meta.
-        self.staged = {name for name in trace.replayed if process and not self._in_place(name)}
+        with _plain_attributes():
+            self.staged = {name for name in trace.replayed if process and not self._in_place(name)}
         self._left = set(trace.replayed)
         self._open: dict[str, dict[str, Tensor]] = {}
         self._targets: dict[int, Tensor] = {}  # Of the open layers, by the program's numbers.
@@ -164,9 +168,11 @@ class _OnlyCopies(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def parameter_forms(model: Module) -> str:
+def parameter_forms(layers: Mapping[str, Module]) -> str:
     """A key for all that a trace assumes of a model's parameters, which an engine may replace or repack."""
-    return repr([(name, held.dtype, held.shape, held.stride()) for name, held in model.named_parameters()])
+    held = ((path, name, tensor) for path, layer in layers.items() for name, tensor in layer._parameters.items())
+    with _plain_attributes():
+        return repr([(path, name, t.dtype, *t.shape, t.stride()) for path, name, t in held if t is not None])
 
 
 def _own_tensors(layer: Module) -> dict[str, Tensor]:

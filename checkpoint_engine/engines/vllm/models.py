@@ -87,11 +87,11 @@ class Models:
             return self._adapter.choose(catalogue, selected)
         for model in self._models:
             model.reloader.require_reloadable()
-        forms = (parameter_forms(model.module) for model in self._models)
+        forms = (parameter_forms(model.reloader.layers) for model in self._models)
         key = wire.digest(catalogue.key, *forms, "all" if selected is None else selected.tobytes())
         studied: _Studied = self._models[0].state.studies.get(key, lambda: self._study(catalogue, selected))
         self._reloads = [
-            Reload(model.module, model.reloader, found.trace, model.state.replayer, model.shared)
+            Reload(model.reloader, found.trace, model.state.replayer, model.shared)
             for model, found in zip(self._models, studied.studies, strict=True)
         ]
         missing = studied.studies[0].missing if self._target else []

@@ -19,12 +19,10 @@ class Reload:
     Nothing changes before the first `load`; after it, `finish` or `abandon` must follow.
     """
 
-    def __init__(
-        self, model: Module, reloader: Reloader, trace: Trace, replayer: Replayer, shared: Set[Module]
-    ) -> None:
+    def __init__(self, reloader: Reloader, trace: Trace, replayer: Replayer, shared: Set[Module]) -> None:
         """`shared` layers, as a draft model's embeddings are, are left to the model that owns them."""
         self._reloader, self._trace, self._shared = reloader, trace, shared
-        self._layers = dict(model.named_modules())
+        self._layers = reloader.layers
         self._replay = Replay(trace, replayer, self._layers, reloader.process if reloader.layerwise else None)
         self._keepers: Keepers | None = None
         self._begun = False

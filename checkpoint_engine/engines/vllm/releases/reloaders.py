@@ -25,6 +25,7 @@ class Reloader:
 
     def __init__(self, model: Module, model_config: Any, device: torch.device) -> None:
         self._model, self._model_config, self._device = model, model_config, device
+        self.layers = dict(model.named_modules())  # A reloader serves one update, and walking a large model is slow.
 
     @staticmethod
     def of(model: Module, model_config: Any, device: torch.device) -> "Reloader":
@@ -39,7 +40,7 @@ class Reloader:
             layer.validate_weight_reload()
 
     def _layers_with(self, method: str) -> list[Any]:
-        return [layer for layer in self._model.modules() if hasattr(type(layer), method)]
+        return [layer for layer in self.layers.values() if hasattr(type(layer), method)]
 
     def stand_ins(self, layer: Module) -> Mapping[str, Tensor | None]:
         """New tensors on the meta device for a layer's own, in the checkpoint's form."""
@@ -129,7 +130,7 @@ class LayerwiseReloader(Reloader):
     def begin(self, layers: Iterable[Module]) -> None:
         """Attention layers are always among them, since they derive tensors from other layers' weights."""
         chosen = set(layers)
-        listed = [layer for layer in self._model.modules() if layer in chosen or self.is_attention(layer)]
+        listed = [layer for layer in self.layers.values() if layer in chosen or self.is_attention(layer)]
         self._begun = _SomeLayers(self._model, listed)
         self._layerwise.initialize_layerwise_reload(self._begun)
         # On the CPU, experts are packed only when their kernel is made, and vLLM would keep the one it has.
@@ -179,7 +180,7 @@ class LayerwiseReloader(Reloader):
         """A CPU kernel has a packed copy of the head, which is not remade when it is tied, or was loaded in place."""
         from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-        for layer in self._model.modules() if self._device.type == "cpu" else ():
+        for layer in self.layers.values() if self._device.type == "cpu" else ():
             method = getattr(layer, "quant_method", None)
             if isinstance(method, UnquantizedEmbeddingMethod) and layer not in self._processed:
                 method.process_weights_after_loading(layer)

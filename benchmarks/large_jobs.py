@@ -1,0 +1,278 @@
+"""Jobs too large to run here, from their real plans, copy programs and vLLM's real loaders.
+
+One rank and its worker run their programs on memory that is never touched, over a stream that copies nothing. That
+counts their launches and measures their host time. Run it as `scripts/with_vllm.sh python benchmarks/large_jobs.py`.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from checkpoint_engine import ParameterServer, Piece
+from checkpoint_engine.cli.bench import planning, table
+from checkpoint_engine.cli.bench.measuring import Row, best_of
+from checkpoint_engine.cli.launch import run_ranks
+from checkpoint_engine.delivery.rank.copy_in import from_tensors, read_program
+from checkpoint_engine.delivery.rank.options import UpdateOptions
+from checkpoint_engine.delivery.worker.views import Views
+from checkpoint_engine.devices.batching import launches
+from checkpoint_engine.devices.cpu import CpuDevice
+from checkpoint_engine.devices.cuda_stream import Borders, rectangles
+from checkpoint_engine.devices.interface import Stream
+from checkpoint_engine.devices.nccl import Posted, in_turns
+from checkpoint_engine.engines.options import FleetOptions
+from checkpoint_engine.engines.tracing.trace import Trace, demands_of
+from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.copies import RING, views
+from checkpoint_engine.layout.demand import Demand, Wants, demand
+from checkpoint_engine.layout.holdings import Holdings, Kind
+from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.layout.plan import Plan
+from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.models import conversions
+from checkpoint_engine.models.weight import Weight
+from checkpoint_engine.publishing.intake import PublishOptions, open_for, take
+from checkpoint_engine.sources.options import Options
+from checkpoint_engine.sources.shards import Replicas, Shards
+from checkpoint_engine.sources.tensors import TensorSource
+from checkpoint_engine.store.snapshot import copy_tensors
+from tests.vllm import large
+
+_LINK_GB_S = 50
+_LAUNCH_S = 5e-6  # An assumption: what a launch adds to the host time that is measured here.
+# One launch of `_foreach_copy_` in torch's CUDA 12 builds. Those for CUDA 13 take seven times as much.
+_LIST_TENSORS, _LIST_CHUNKS, _CHUNK_ELEMENTS = 64, 320, 1 << 16
+
+
+class Counting(Stream):
+    """Does all that a CUDA stream does on the host, but counts each launch in place of making it."""
+
+    launches = 0
+
+    def current(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """From the GPU to the host."""
+        self.launches += sum(1 for _ in rectangles(target, source, Borders()))
+
+    def copy_all(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        for targets, sources in launches(pairs):
+            if len(targets) == 1:  # Torch halves a strided copy until its offsets fit 32 bits.
+                self.launches += 1 << (max(map(_span_bytes, (*targets, *sources))) >> 31).bit_length()
+            else:
+                chunks = sum(-(-target.numel() // _CHUNK_ELEMENTS) for target in targets)
+                self.launches += 1 + len(targets) // _LIST_TENSORS + chunks // _LIST_CHUNKS
+
+    def stack(self, tensors: list[Tensor]) -> Tensor:
+        self.launches += 1 + len(tensors) // _LIST_TENSORS
+        return torch.empty(len(tensors), *tensors[0].shape, dtype=tensors[0].dtype)
+
+    def finish(self) -> None:
+        pass
+
+
+def _span_bytes(view: Tensor) -> int:
+    return sum((count - 1) * stride for count, stride in zip(view.shape, view.stride(), strict=True)) * view.itemsize
+
+
+class Cost(NamedTuple):
+    launches: int
+    seconds: Any  # Of host time, for each step.
+
+
+def _cost(steps: int, run: Callable[[int, Counting], None]) -> Cost:
+    """The first round compiles, and the best of the others counts."""
+    seconds = np.zeros((4, steps))
+    for times in seconds:
+        stream = Counting()
+        with patch.object(torch, "stack", stream.stack):
+            for step in range(steps):
+                before, start = stream.launches, time.perf_counter()
+                run(step, stream)
+                times[step] = time.perf_counter() - start + (stream.launches - before) * _LAUNCH_S
+    return Cost(stream.launches, seconds[1:].min(0))
+
+
+def rank_costs(plan: Plan, source: TensorSource) -> tuple[Cost, Cost]:
+    """Copying in, posting the transfers and assembling; and the snapshot."""
+    ring = torch.empty(plan.ring_bytes, dtype=torch.uint8)
+    copy_in = from_tensors(read_program(plan, source.forms), source, ring)
+
+    def deliver(number: int, stream: Counting) -> None:
+        step = plan.steps[number]
+        copy_in(number, stream)
+        for exchange in step.traffic.between_hosts, step.traffic.within_host:
+            sides = vars(exchange).items()
+            calls = [Posted(side, ring[at : at + nbytes], peer) for side, parts in sides for peer, at, nbytes in parts]
+            stream.launches += len(in_turns(calls))
+        stream.launches += bool([ring[at : at + nbytes] for _, at, nbytes in step.traffic.broadcasts])
+        stream.copy_all(views(step.assemblies, {RING: ring}, {RING: ring}))
+
+    arena = torch.empty(source.nbytes, dtype=torch.uint8, device="meta")
+    return _cost(len(plan.steps), deliver), _cost(1, lambda _, stream: copy_tensors(source, arena, stream, int))
+
+
+def worker_cost(layout: Layout, plan: Plan, trace: Trace) -> Cost:
+    """With every layer loaded in place. What an engine does to repack a layer is its own."""
+    ring = torch.empty(plan.ring_bytes, dtype=torch.uint8)
+    bucket_at = Views("", layout.catalogue, plan.table).over({RING: ring}, CpuDevice())
+    targets = {n: layer.tensors[name] for layer in trace.replayed.values() for name, n in layer.targets.items()}
+
+    def load(number: int, stream: Counting) -> None:
+        bucket = bucket_at(number)
+        step = trace.program.step(bucket)
+        stream.copy_all(trace.program.pairs(bucket, [c for copies in step.copies.values() for c in copies], targets))
+        stream.launches += len(bucket.weights(step.handed))
+
+    return _cost(len(plan.table.bounds) - 1, load)
+
+
+def placed(pairs: Iterable[tuple[str, Any]]) -> TensorSource:
+    source = TensorSource(Holdings(segments=1), Options(), Replicas(0, 1))
+    source.place(pairs)
+    return source
+
+
+def meta_model(config: dict[str, Any]) -> Any:
+    settings = {name: value for name, value in config.items() if name != "quantization_config"}
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+
+
+class Traced(NamedTuple):
+    wants: Wants
+    trace: Trace  # Of the first worker.
+    in_fragments: bytes
+
+
+def traced(folder: Path, model: large.Large, layout: Layout, ranks: int, layers: int, **place: Any) -> Traced:
+    """The first worker is traced whole, and the others on their first layers, which all later ones repeat."""
+    catalogue, wants = layout.catalogue, {}
+    kinds = dict(zip(catalogue.names, map(Kind.whole, catalogue.dtype.tolist(), catalogue.shapes), strict=True))
+    model = model._replace(tensors=lambda: kinds)
+    for rank in range(place["tp"]):
+        regions = large.traced(folder, model, layers, rank=rank, **place)
+        listed = ((catalogue.index[name], region) for name in regions for region in regions[name])
+        wants[tuple(range(rank, ranks, place["tp"]))] = Want.of_regions(catalogue, listed).encoded
+    trace, _ = large.trace_of(folder, model, **place)
+    return Traced(wants, trace, demands_of(catalogue, [trace])[1])
+
+
+def qwen(folder: Path) -> Iterator[Row]:
+    """Qwen3-235B, from transformers' fused experts in FSDP2's shards on 64 ranks, into engines at TP=8."""
+    ranks, model = 64, meta_model(large.config_of(large.QWEN, 94))
+    state = model.state_dict()
+    files = conversions.trace(model, state)
+
+    def source_of(rank: int) -> TensorSource:
+        def weight(name: str) -> Weight:
+            shape, rows = state[name].shape, len(state[name]) // ranks
+            shard = torch.empty(rows, *shape[1:], dtype=torch.bfloat16)
+            piece = Piece(shard, (rank * rows, *[0] * len(shape[1:])), shape)
+            return Weight(tuple(shape), shard.dtype, [piece], shard.device, replicas=Replicas(0, 1))
+
+        return placed(conversions.converted(model, files, lambda name: Shards(weight(name).pieces), weight))
+
+    blobs = [source_of(rank).holdings.encode() for rank in range(ranks)]
+    layout = planning.joined(blobs)
+    wants, trace, in_fragments = traced(folder, large.QWEN, layout, ranks, 1, tp=8)
+    _, wanted, plan = planning.planned(blobs, wants, in_fragments)
+    (delivery, snapshot), worker = rank_costs(plan, source_of(0)), worker_cost(layout, plan, trace)
+    label, regions = "Qwen3-235B, 64 ranks into TP=8", int(wanted.wanted.sum())
+    yield Row(f"{label}: launches on a rank", delivery.launches + snapshot.launches, "a launch", 1, 1500, "")
+    yield Row(f"{label}: those for its snapshot", snapshot.launches, "a launch", 1, unit="")
+    yield Row(f"{label}: launches on a worker", worker.launches, "a launch", 1, 1500, "")
+    yield Row(f"{label}: a worker's regions", regions, "its launches", worker.launches, unit="")
+
+
+def _opening_s(config: dict[str, Any], ranks: int) -> float:
+    """All that a steady `publish` does with a module before its tables are gathered, on one rank of an FSDP2 job."""
+    with ParameterServer(world_size=1, device="cpu") as ps:
+        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+        model, mesh, runtime = meta_model(config), init_device_mesh("cpu", (ranks,)), ps._runtime
+        for module in [*model.model.layers, model]:
+            fully_shard(module, mesh=mesh)
+        model.to_empty(device="cpu")
+        asked = PublishOptions(0, None, {}, FleetOptions())
+
+        def open_model() -> None:
+            with runtime.cluster.call("publish", None) as call:
+                opened, options = open_for(call, model, asked, [], UpdateOptions())
+                part = runtime.registry.new_part(Options())
+                take(call, runtime.registry, "step", part, opened, asked, options).part.holdings.encode()
+
+        (seconds,) = best_of(8, open_model)
+        dist.destroy_process_group()
+    return seconds
+
+
+def _travel_s(layout: Layout, wants: Wants, in_fragments: bytes) -> Any:
+    """For each step, the time of its busiest link. Replicas are on different hosts, and a broadcast is sent once."""
+    demands: dict[tuple[int, ...], Demand] = {
+        ranks: demand(layout, wants, ranks[0], None, in_fragments) for ranks in wants
+    }
+    first, owners = next(iter(demands.values())), int(layout.pieces.owner.max()) + 1
+    tensor_step = planning.agreed_steps(list(demands.values()))
+    steps = int(tensor_step.max()) + 1
+    sent, received = np.zeros(steps * owners), []
+    for ranks, of_rank in demands.items():
+        step = tensor_step[np.searchsorted(first.totals.tensors, of_rank.items.tensor)]
+        taken = of_rank.wanted[of_rank.item]
+        fragments, item = of_rank.fragments.take(taken), of_rank.item[taken]
+        to_all = np.array([audience == of_rank.targets for audience in of_rank.audiences])[of_rank.audience[item]]
+        times = np.where(to_all, 1 / len(wants), len(ranks))
+        sent += np.bincount(step[item] * owners + fragments.owner, fragments.nbytes * times, len(sent))
+        received.append(np.bincount(step[item], fragments.nbytes, steps))
+    return np.maximum(sent.reshape(steps, owners).max(1), np.max(received, 0)) / (_LINK_GB_S * 1e9)
+
+
+def kimi(folder: Path) -> Iterator[Row]:
+    """Kimi-K2 in FP8 on 256 GPUs, into engines of 16 with expert parallelism."""
+    ranks, opening_s = 256, run_ranks(1, _opening_s, large.config_of(large.KIMI, 61), 256)[0]
+    yield Row("Kimi-K2: opening the module on a rank", opening_s, "a second", 1)
+    for label, shard in (("a sharded trainer", True), ("a folder", False)):
+        blobs = planning.divided(large.KIMI.tensors(), ranks, shard)
+        layout, label = planning.joined(blobs), f"Kimi-K2 from {label}"
+        wants, trace, in_fragments = traced(folder, large.KIMI, layout, ranks, 2, tp=16, enable_expert_parallel=True)
+        planning_s, _, plan = planning.planned(blobs, wants, in_fragments)
+        own = Holdings.decode(blobs[0])
+        kinds = map(list(own.kinds).__getitem__, own.kind)
+        pieces = (Piece(torch.empty(k.size, dtype=dtypes.TORCH[k.dtype]), k.start, k.shape) for k in kinds)
+        rank_s = rank_costs(plan, placed(zip(own.names, pieces, strict=True)))[0].seconds
+        worker_s, travel_s = worker_cost(layout, plan, trace).seconds, _travel_s(layout, wants, in_fragments)
+        # A step's three stages follow each other, and each stage takes its steps in order.
+        done = np.zeros(3)
+        for stages in zip(rank_s, travel_s, worker_s, strict=True):
+            for stage, seconds in enumerate(stages):
+                done[stage] = max(done[stage], done[stage - 1] if stage else 0) + seconds
+        yield Row(f"{label}: first plan", planning_s, "a second", 1)
+        yield Row(f"{label}: host time of a rank's steps", rank_s.sum(), "a second", 1)
+        yield Row(f"{label}: host time of a worker", worker_s.sum(), "a second", 1)
+        yield Row(f"{label}: MODEL of the links alone", travel_s.sum(), "a second", 1)
+        yield Row(f"{label}: MODEL of an update", opening_s * shard + done[-1], "a second", 1, 1.5 if shard else None)
+
+
+if __name__ == "__main__":
+    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+    torch.set_num_threads(1)
+    parts, rows = {part.__name__: part for part in (qwen, kimi)}, []
+    for chosen in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            rows += parts[chosen](Path(scratch))
+    print(table(rows))
