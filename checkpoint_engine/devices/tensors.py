@@ -16,7 +16,7 @@ class Typed(dict[int, Tensor]):
 
     def __missing__(self, code: int) -> Tensor:
         dtype, memory = dtypes.TORCH[code], self._memory
-        view = self[code] = memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype)
+        view = self[code] = memory[: memory.numel() // dtype.itemsize * dtype.itemsize].view(dtype)
         return view
 
 

@@ -143,9 +143,7 @@ class _RingLayout:
 
         step, family = step[firsts], np.where(demand.wanted[demand.item[packed[firsts]]], audience[firsts] + 1, 0)
         _, family = np.unique(step * (len(demand.audiences) + 1) + family, return_inverse=True)
-        longest = np.zeros(len(firsts), np.int64)
-        np.maximum.at(longest, family, length)
-        spaced = np.where(longest[family] - length <= length * SPACING_SHARE, longest[family], length)
+        spaced = _evened(family, length)
         length = np.where((np.bincount(step, spaced, self.steps) <= room_bytes)[step], spaced, length)
 
         order, slot_bytes = np.argsort(family, kind="stable"), np.zeros(self.steps, np.int64)
@@ -215,3 +213,14 @@ class _RingLayout:
             delivered_bytes=int(demand.item_bytes[demand.wanted].sum()),
             network_bytes=0,
         )
+
+
+def _evened(family: Ints, length: Ints) -> Ints:
+    """Round lengths up to that of a slightly longer member of their family, so that few different ones are left."""
+    evened, left = length.copy(), np.arange(len(length))
+    while len(left):
+        longest = np.zeros(len(length), np.int64)
+        np.maximum.at(longest, family[left], length[left])
+        near = longest[family[left]] - length[left] <= length[left] * SPACING_SHARE
+        evened[left[near]], left = longest[family[left[near]]], left[~near]
+    return evened

@@ -19,11 +19,11 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import Boxes, aligned, group_starts, padded, row_major, spans
 from checkpoint_engine.layout.copies import Copies, Copy, Strided, compile_copies, views
 from checkpoint_engine.layout.regions import Region, dense_strides
-from checkpoint_engine.sources.computed import Computed, read, tiles
+from checkpoint_engine.sources.computed import Computed, read, tile_elements, tiles
 from checkpoint_engine.sources.forms import Form, Forms
 from checkpoint_engine.sources.tensors import TensorSource
 
-_TINY_BYTES = 1 << 14  # Below this, `torch.stack` copies a tensor in less time than it takes to make a view of it.
+_TINY_BYTES = 1 << 16  # Below this, `torch.stack` copies a tensor in less time than it takes to make a view of it.
 _FEWEST_STACKED = 8
 _HASHED_AT_ONCE_BYTES = 32 << 20
 
@@ -133,11 +133,14 @@ def _from_memory(forms: Forms, reads: Reads, stages: list[tuple[int, _Temporary 
     for alike in np.split(rows, group_starts(reads.batch[rows], form[rows]))[1:]:
         members, position = np.unique(reads.tensor[alike], return_inverse=True)
         if len(members) >= _FEWEST_STACKED:
-            shared = forms.distinct[form[alike[0]]]
+            shared, batch = forms.distinct[form[alike[0]]], int(reads.batch[alike[0]])
             apart, *strides = dense_strides((len(members), *shared.shape))
+            most = max(_FEWEST_STACKED, tile_elements(shared.device) // max(1, apart))  # A stack stays in the cache.
             stride[alike] = padded([_as_stack(shared, tuple(strides), 1)], width, 1)
-            stage[alike], source[alike], base_at[alike] = len(stages), 0, position * apart
-            stages.append((int(reads.batch[alike[0]]), _Temporary(members.tolist(), None)))
+            stage[alike], source[alike], base_at[alike] = len(stages) + position // most, 0, position % most * apart
+            stages += [
+                (batch, _Temporary(members[low : low + most].tolist(), None)) for low in range(0, len(members), most)
+            ]
     target = np.array([form.kind.dtype for form in forms.distinct])[form]
     read_at = base_at + (reads.start * stride).sum(1)
     return Copies(stage, reads.size, source, read_at, stride, target, reads.write_at, reads.write_stride)

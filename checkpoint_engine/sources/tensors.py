@@ -7,6 +7,7 @@ from math import prod
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
@@ -80,14 +81,17 @@ class TensorSource:
         first_alike: dict[object, int] = {}
         try:
             strides = repeat(None) if all(map(Tensor.is_contiguous, tensors)) else map(Tensor.stride, tensors)
-            examples = list(map(first_alike.setdefault, zip(map(_DESCRIBE, tensors), strides, strict=False), count()))
+            keys = zip(map(_DESCRIBE, tensors), strides, strict=False)
+            examples = np.fromiter(map(first_alike.setdefault, keys, count()), np.int64, len(tensors))
         except RuntimeError:  # A sparse or nested tensor, which `place` refuses by name.
             return False
-        known = {row: self._form_of(names[row], tensors[row]) for row in first_alike.values()}
-        numbers, kinds, rooms = (map(itemgetter(field), map(known.__getitem__, examples)) for field in range(3))
-        *offsets, self.nbytes = accumulate(rooms, initial=self.nbytes)
-        self.holdings.extend(names, kinds, offsets)
-        self._form_numbers.extend(numbers)
+        known = np.zeros((len(tensors), 3), np.int64)
+        for row in first_alike.values():
+            known[row] = self._form_of(names[row], tensors[row])
+        numbers, kinds, rooms = known[examples].T
+        self.holdings.extend(names, kinds.tolist(), (self.nbytes + np.cumsum(rooms) - rooms).tolist())
+        self.nbytes += int(rooms.sum())
+        self._form_numbers.frombytes(numbers.tobytes())
         self.tensors += tensors
         self.names += names
         return True
@@ -260,7 +264,7 @@ class TensorSource:
         all_plain = set(map(type, tensors)) <= set(PLAIN_TENSORS)
         if not all_plain or min(map(Tensor.data_ptr, tensors), default=0) < _HIGH_ADDRESS:
             for number, tensor in zip(numbers, tensors, strict=True):
-                _require_data(self.names[number], tensor)
+                require_data(self.names[number], tensor)
         return tensors
 
     def bytes_outside(self, device: torch.device) -> int:
@@ -290,9 +294,10 @@ class TensorSource:
         return None if self._everyone is None else wire.digest(ascii(self._replicated))
 
 
-def _require_data(name: str, tensor: Tensor) -> None:
-    for given in (given for given in inputs_of(tensor) if type(given) in PLAIN_TENSORS):
-        address = given.data_ptr()
+def require_data(name: str, tensor: Tensor) -> None:
+    """Raises if the storage of a tensor, or of one that it is computed from, has been freed."""
+    for given in inputs_of(tensor):
+        address = given.data_ptr() if type(given) in PLAIN_TENSORS else _HIGH_ADDRESS
         if address < _HIGH_ADDRESS and given.numel() and address == given.storage_offset() * given.itemsize:
             raise SourceError(f"tensor {name!r} has no data: its storage has been freed")
 

@@ -1,5 +1,6 @@
 """Copy a caller's tensors into an arena."""
 
+import ctypes
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,16 +11,17 @@ from torch import Tensor
 
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.tensors import Typed
-from checkpoint_engine.layout.boxes import group_starts
+from checkpoint_engine.layout.boxes import aligned, group_starts
 from checkpoint_engine.sources.computed import Computed, read, tiles
 from checkpoint_engine.sources.forms import Form, Forms
 from checkpoint_engine.sources.read_program import ReadProgram, Reads
 from checkpoint_engine.sources.stored import Progress
-from checkpoint_engine.sources.tensors import TensorSource
+from checkpoint_engine.sources.tensors import TensorSource, require_data
 
 BLOCK_BYTES = 64 << 20
 """Larger tensors on a GPU are copied in blocks of rows, to bound what a cast allocates and how long a copy lasts."""
 _SMALL_BYTES = 4 << 20  # Below this, a copy from a GPU to the host takes hardly longer than starting it does.
+_TINY_BYTES = 1 << 20  # Below this, making a view to copy into adds noticeably to the copy.
 
 
 class _Window(NamedTuple):
@@ -76,15 +78,26 @@ def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress:
 
 
 def copy_latest(source: TensorSource, low_bytes: int, memory: Tensor, stream: Stream, progress: Progress) -> None:
-    """Copy the few tensors that an iterator has just given, which lie in `memory` from `low_bytes` on."""
-    arena = Typed(memory)
+    """Copy the few tensors that an iterator has just given, which lie in `memory` from `low_bytes` on.
+
+    No program is compiled for so few, so this runs once for each of a model's tensors.
+    """
     try:
-        source.readable(range(len(source.tensors)))
-        for form, tensor in source.held():
-            _copy_alone(form, tensor, low_bytes, arena, stream, progress)
-            low_bytes += form.room_bytes
+        for name, (form, tensor) in zip(source.names, source.held(), strict=True):
+            require_data(name, tensor)
+            if (nbytes := tensor.nbytes) < _TINY_BYTES and _is_delivered_as_it_lies(form, tensor):
+                ctypes.memmove(memory.data_ptr() + low_bytes, tensor.data_ptr(), nbytes)
+                low_bytes += aligned(nbytes)
+            else:
+                _copy_alone(form, tensor, low_bytes, Typed(memory), stream, progress)
+                low_bytes += form.room_bytes
     finally:
         stream.finish()
+
+
+def _is_delivered_as_it_lies(form: Form, tensor: Tensor) -> bool:
+    plain = form.strides is not None and form.entries is None and form.dtype is form.delivered_dtype
+    return plain and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 @torch.no_grad()

@@ -126,5 +126,7 @@ def _many_tensors(options: Options) -> list[Row]:
 
         stepping, copying = best_of(options.repeats, step, copy, before=ps.store_based_barrier)
         worker.call("check", 1)
+        loading = worker.call("least_loader_s")
     name = f"{len(shapes):,} tiny tensors, 2 ranks: register, gather, update"
-    return [Row(name, stepping, "a Python loop of copy_", copying, 6)]
+    loop = "a Python loop of copy_"
+    return [Row(name, stepping, loop, copying, 2), Row("  within the worker's own loader", loading, loop, copying)]

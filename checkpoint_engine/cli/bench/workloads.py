@@ -1,5 +1,6 @@
 """The models that are measured, and a worker that loads them."""
 
+import time
 from collections.abc import Callable, Mapping
 from math import prod
 
@@ -80,13 +81,23 @@ class Worker:
         if network_of is not None:
             network.enter(network_of)
         self._weights = filled(shapes, 0, device)
+        self._loader_s: list[float] = []
 
     def load(self, address: str) -> None:
+        spent_s = []
+
         def run(weights: Weights) -> None:
+            start = time.perf_counter()
             for name, tensor in weights:
                 self._weights[name].copy_(tensor)
+            spent_s.append(time.perf_counter() - start)
 
         update_weights_from_ipc(None, address, run=run)
+        self._loader_s.append(sum(spent_s))
+
+    def least_loader_s(self) -> float:
+        """The time within its own loader, in the update where that was shortest."""
+        return min(self._loader_s)
 
     def digest(self) -> int:
         return digest(self._weights)

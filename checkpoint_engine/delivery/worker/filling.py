@@ -25,7 +25,7 @@ from checkpoint_engine.layout.wants import Want, fragment_mask
 from checkpoint_engine.sources.shards import Shards
 from checkpoint_engine.sources.subclasses import is_wrapper
 
-COMPILED_BYTES = 1 << 14
+COMPILED_BYTES = 1 << 20
 """A smaller tensor is taken assembled, since assembling it costs less than another view of its place."""
 
 _Write = tuple[str, Tensor, Tensor]  # A name, its place in the target, and the new value.
