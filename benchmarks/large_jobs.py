@@ -24,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from checkpoint_engine import ParameterServer, Piece
-from checkpoint_engine.cli.bench import planning, table
+from checkpoint_engine.cli.bench import planning, print_rows
 from checkpoint_engine.cli.bench.measuring import Row, best_of
 from checkpoint_engine.cli.launch import run_ranks
 from checkpoint_engine.delivery.rank.copy_in import from_tensors, read_program
@@ -275,4 +275,4 @@ if __name__ == "__main__":
     for chosen in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             rows += parts[chosen](Path(scratch))
-    print(table(rows))
+    print_rows(rows)

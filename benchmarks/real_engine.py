@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from checkpoint_engine import ParameterServer, VllmEngine
-from checkpoint_engine.cli.bench import table, trainers
+from checkpoint_engine.cli.bench import print_rows, trainers
 from checkpoint_engine.cli.bench.measuring import Row
 from checkpoint_engine.cli.launch import run_ranks
 from tests.vllm.objects import OPTIONS, answer
@@ -116,4 +116,4 @@ if __name__ == "__main__":
     os.environ.update(ENV, VLLM_LOGGING_LEVEL="ERROR", KERNELS_REPACK=str(int(args.repack)))
     # Freed memory is kept, as by torch on a GPU. Otherwise the other two ways would pay for new pages at each tensor.
     os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 40))
-    print(table(list(rows(args.repeats))))
+    print_rows(list(rows(args.repeats)))

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from checkpoint_engine import ParameterServer, VllmEngine
-from checkpoint_engine.cli.bench import table
+from checkpoint_engine.cli.bench import print_rows
 from checkpoint_engine.cli.bench.measuring import Row
 from checkpoint_engine.cli.launch import run_ranks
 from tests.vllm import tiny
@@ -98,4 +98,4 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=6)
     args = parser.parse_args()
     os.environ["KERNELS_REPACK"] = "0"  # The kernels use unquantised weights as they lie, as on a GPU.
-    print(table([row for name in args.case or _CASES for row in rows(_CASES[name], args.repeats)]))
+    print_rows(row for name in args.case or _CASES for row in rows(_CASES[name], args.repeats))

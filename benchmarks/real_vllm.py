@@ -12,7 +12,7 @@ from itertools import chain, product
 from pathlib import Path
 
 from checkpoint_engine import ParameterServer, VllmEngine
-from checkpoint_engine.cli.bench import table
+from checkpoint_engine.cli.bench import print_rows
 from checkpoint_engine.cli.bench.measuring import Row
 from checkpoint_engine.cli.bench.workloads import filled, qwen
 from checkpoint_engine.engines.engine import Status
@@ -87,4 +87,4 @@ if __name__ == "__main__":
     for chosen in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             rows += parts[chosen](Path(scratch))
-    print(table(rows))
+    print_rows(rows)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the GPU tests and the GPU benchmark on one GPU, in under 8 minutes, and carries on past a failure.
+# Runs the GPU tests and the GPU benchmark on one GPU, in under 10 minutes, and carries on past a failure.
 # It uses the python on PATH if that has all it needs, and then downloads nothing. Logs go to $OUT, if that is set.
 # With --offline, or with PIP_NO_INDEX set, it never downloads: it stops and says what is lacking.
 set -uo pipefail
@@ -45,22 +45,27 @@ if ! ready; then
     # shellcheck disable=SC1091
     source scripts/venv.sh dev
     set +e
-    SECONDS=0 # Installing does not count.
     ready || exit 2
 fi
 
+SECONDS=0 # Installing, and the first import from a cold disk, take nothing from the first part.
 summary=() status=0 running=
 trap '[ -z "$running" ] || kill "$running"; exit 130' INT TERM
 
 # part NAME END COMMAND...: it is stopped END seconds after the start, so time that one part leaves goes to the next.
 part() {
-    local name=$1 end=$2 start=$SECONDS verdict
+    local name=$1 end=$2 start=$SECONDS ended verdict
     shift 2
     echo "== $name"
-    timeout --kill-after=5 $((end > start ? end - start : 1)) "$@" >"$logs/$name.log" 2>&1 &
+    # On an interrupt, unlike on SIGTERM, pytest still prints its tracebacks and what the tests have measured.
+    : >"$logs/$name.log"
+    timeout --signal=INT --kill-after=10 $((end > start ? end - start : 1)) "$@" >>"$logs/$name.log" 2>&1 &
     running=$!
+    tail --follow --lines=+1 --sleep-interval=0.1 --pid="$running" "$logs/$name.log" &
     wait "$running"
-    case $? in
+    ended=$?
+    wait
+    case $ended in
     0) verdict=passed ;;
     124 | 137) verdict="TIMED OUT" ;;
     *) verdict=FAILED ;;
@@ -68,16 +73,15 @@ part() {
     running=
     if [ "$verdict" = passed ] && grep -q 'MISSED$' "$logs/$name.log"; then verdict="MISSED A TARGET"; fi
     [ "$verdict" = passed ] || status=1
-    cat "$logs/$name.log"
     summary+=("$(printf '%-12s %3d s  %s' "$name" $((SECONDS - start)) "$verdict")")
 }
 
 tests=(python -m pytest -m "gpu and not slow" -v -rPs --tb=short --timeout 60 -p no:cacheprovider)
-part assumptions 80 "${tests[@]}" tests/gpu/test_assumptions.py
-part updates 170 "${tests[@]}" tests/gpu/test_updates.py
-part publish 290 "${tests[@]}" tests/gpu/test_{publish,computed,objects}.py
-part faults 380 "${tests[@]}" tests/gpu/test_faults.py
-part benchmark 465 python -c 'import sys; from checkpoint_engine.cli import main; sys.exit(main())' bench --suite gpu
+part assumptions 70 "${tests[@]}" tests/gpu/test_assumptions.py
+part benchmark 240 python -c 'import sys; from checkpoint_engine.cli import main; sys.exit(main())' bench --suite gpu
+part publish 390 "${tests[@]}" tests/gpu/test_{experts,publish,computed,objects}.py
+part updates 470 "${tests[@]}" tests/gpu/test_updates.py
+part faults 550 "${tests[@]}" tests/gpu/test_faults.py
 
 echo "== summary"
 printf '%s\n' "${summary[@]}" "Logs are in $logs"

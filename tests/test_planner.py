@@ -17,7 +17,7 @@ from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import direct_plan, streamed_plan
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES, place
-from checkpoint_engine.layout.steps import merging, streamed_steps
+from checkpoint_engine.layout.steps import merged_steps, merging, streamed_steps
 from checkpoint_engine.layout.transfers import Topology, links
 from checkpoint_engine.layout.wants import Want, fragment_mask
 from tests.test_round_trip import SHAPES, cut, region
@@ -178,6 +178,42 @@ def test_three_stages_overlap_and_all_owners_copy_in_each_step():
     assert {(len(step.reads), tuple(part.peer for part in step.traffic.broadcasts)) for step in steps} == {
         (1, (0, 1, 2, 3))
     }
+
+
+def experts_on(ranks, layers):
+    """Each rank has two experts of every layer, and its rows of a tensor that only one of four workers wants."""
+    holdings, used = [Holdings(segments=1) for _ in range(ranks)], [0] * ranks
+    for layer, (rank, held) in product(range(layers), enumerate(holdings)):
+        kinds = {f"layers.{layer}.q": Kind(1, (ranks, 64), (rank, 0), (1, 64))}
+        kinds |= {f"layers.{layer}.experts.{2 * rank + own}.down": Kind.whole(1, (16, 256)) for own in range(2)}
+        for name, kind in kinds.items():
+            held.add(name, held.number(kind), 0, used[rank])
+            used[rank] += aligned(kind.nbytes)
+    layout, wants = join("key", holdings), {}
+    for worker in range(4):
+        rows, columns = slice(worker * ranks // 4, (worker + 1) * ranks // 4), slice(64 * worker, 64 * worker + 64)
+        regions = {name: rows if name.endswith("q") else (slice(None), columns) for name in layout.catalogue.names}
+        wants[tuple(range(worker, ranks, 4))] = Want.of(layout.catalogue, regions).encoded
+    return demand(layout, wants, 1, None, fragment_mask(layout.catalogue, []))
+
+
+def test_steps_are_whole_layers_and_every_owners_experts_lie_at_even_distances():
+    wanted = experts_on(16, 40)
+    merged = merging(wanted, 100_000, holds_layers=True, in_lockstep=False)
+    plan = streamed_plan(wanted, Topology("a" * 16, True), merged_steps(wanted.totals, 100_000, True, merged), 1 << 30)
+    names = np.array(wanted.totals.layout.catalogue.names)[plan.table.tensor]
+    assert (merged.layers, len(plan.steps)) == (2, 20)
+    assert not any(step.assemblies for step in plan.steps)
+    for layer in range(40):
+        rows = np.char.startswith(names, f"layers.{layer}.experts")
+        assert set(plan.table.bucket[rows]) == {layer // 2}
+        assert len(set(np.diff(plan.table.offset[rows][::2]))) == 1
+
+
+def test_in_lockstep_a_layer_stays_whole_even_if_it_takes_the_whole_ring():
+    wanted = experts_on(16, 4)
+    counts = [merging(wanted, size, True, lockstep).layers for size in (15_000, 5000) for lockstep in (False, True)]
+    assert counts == [0, 1, 0, 0]
 
 
 def test_steps_are_merged_as_far_as_each_ranks_slices_fit_a_bucket():

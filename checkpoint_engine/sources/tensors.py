@@ -150,13 +150,14 @@ class TensorSource:
         for given, piece in stack.pieces():
             names: Sequence[Any] = given if options.rename is None else list(map(options.final_name, given))
             dtype, shape = piece.tensor.dtype, piece.full_shape[1:]
+            weight = prod(shape) * (dtype.itemsize if everyone else 1)  # In the unit that this dealer is given.
             casts: Iterable[torch.dtype | None] = repeat(dtype, len(names))
             if options.rename is not None or callable(options.dtype):
                 casts = [None if name is None else options.final_dtype(name, dtype) for name in names]
             for rows in (rows for cast, rows in runs(casts) if cast is not None):
                 if everyone is not None:
                     self._replicated.append((wire.digest("\0".join(names[rows])), prod(shape)))
-                for mine, share in self._shares(replicas, names, rows, prod(shape)):
+                for mine, share in self._shares(replicas, names, rows, weight):
                     if mine or not (shape or everyone):
                         self._add_stack(names[share], entries(piece.tensor, share), piece.offset[1:], shape)
                     elif everyone is not None:

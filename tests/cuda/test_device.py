@@ -120,3 +120,22 @@ def test_a_failure_to_unpin_does_not_stop_the_closing(rig):
 def test_a_malformed_handle_never_reaches_the_driver(rig, key):
     with pytest.raises(ProtocolError, match="malformed"):
         rig.process().run(lambda state: CudaDevice(0).open(Handle(key=key, nbytes=1, on_gpu=True)))
+
+
+def test_lanes_get_streams_that_torch_deals_to_nobody_and_reuse_them(rig):
+    def run(state):
+        device = CudaDevice(1)
+        shared = {torch.cuda.Stream(1).cuda_stream for _ in range(64)}
+        streams = [device.new_stream() for _ in range(40)]
+        private = {stream._stream.cuda_stream for stream in streams}
+        del streams
+        return len(private), private & shared, device.new_stream()._stream.cuda_stream in private
+
+    assert rig.process().run(run) == (40, set(), True)
+
+
+def test_rocm_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(ResourceError, match="ROCm is not supported"):
+        ParameterServer(world_size=1)

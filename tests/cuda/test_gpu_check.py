@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,10 +18,10 @@ SCRIPT = Path(__file__).parents[2] / "scripts/gpu_check.sh"
         ("", ["passed"] * 5, 0),
         (
             "*test_assumptions*) exit 1;; *test_faults*) exit 124;;",
-            ["FAILED", "passed", "passed", "TIMED OUT", "passed"],
+            ["FAILED", "passed", "passed", "passed", "TIMED OUT"],
             1,
         ),
-        ("*bench*) echo 0.5 MISSED;;", ["passed"] * 4 + ["MISSED A TARGET"], 1),
+        ("*bench*) echo 0.5 MISSED;;", ["passed", "MISSED A TARGET", "passed", "passed", "passed"], 1),
     ],
 )
 def test_every_part_runs_and_is_summed_up(tmp_path, behaviour, verdicts, status):
@@ -33,6 +34,25 @@ def test_every_part_runs_and_is_summed_up(tmp_path, behaviour, verdicts, status)
     assert [line.split(" s  ")[1] for line in lines] == verdicts
     assert result.returncode == status
     assert (tmp_path / "logs/benchmark.log").exists()
+
+
+def test_a_part_that_runs_out_of_time_is_interrupted_and_keeps_its_output(tmp_path):
+    stuck = (
+        "import signal\ntry: print('a row', flush=True); signal.pause()\nexcept KeyboardInterrupt: print('last words')"
+    )
+    (tmp_path / "stuck.py").write_text(stuck)
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\ncase "$*" in *bench*) exec {sys.executable} {tmp_path}/stuck.py;; esac\n')
+    python.chmod(0o755)
+    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}", "OUT": str(tmp_path / "logs")}
+    with subprocess.Popen([SCRIPT], env=env, stdout=subprocess.PIPE, text=True) as check:
+        assert "a row\n" in check.stdout  # It comes while the part still runs.
+        children = Path(f"/proc/{check.pid}/task/{check.pid}/children").read_text().split()
+        (limit,) = (pid for pid in children if Path(f"/proc/{pid}/comm").read_text() == "timeout\n")
+        os.kill(int(limit), signal.SIGALRM)  # As when its time is up.
+        rest = check.stdout.read()
+    assert rest.startswith("last words\n")
+    assert "TIMED OUT" in rest.split("== summary")[1]
 
 
 @pytest.mark.parametrize(("arguments", "setting"), [(["--offline"], {}), ([], {"PIP_NO_INDEX": "1"})])

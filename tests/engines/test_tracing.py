@@ -8,7 +8,7 @@ import torch
 from checkpoint_engine import ParameterServer, Piece
 from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.engines.tracing.dry_run import Offered, dry_run
-from checkpoint_engine.engines.tracing.replay import Replay, Replayer
+from checkpoint_engine.engines.tracing.replay import Replay, Replayer, parameter_forms
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
 from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.receiving import receive
@@ -127,6 +127,24 @@ def test_staging_is_skipped_only_if_the_engine_keeps_none_of_it(keeps):
         delivered(trace, {"w": SOURCE + step}, Replay(trace, replayer, {"": model}, process).load)
         assert all(torch.equal(in_use, SOURCE[:4] + step) for in_use in (model.weight, *kept))
     assert len(calls) == (3 if keeps else 1)
+
+
+@pytest.mark.parametrize("change", [lambda t: t.double(), lambda t: t.T.contiguous().T], ids=["recast", "restrided"])
+def test_a_parameter_that_the_engine_has_changed_is_not_written_in_place(change):
+    model, replayer = Model(lambda into, tensor: into.copy_(tensor[:4])), Replayer(CPU)
+    trace, forms = traced(model), {parameter_forms({"": model})}
+
+    def process(layer, tensors):
+        layer.weight.copy_(tensors["weight"])
+
+    for step, staged in enumerate([{""}, set(), {""}]):
+        if step == 2:
+            model.weight.data = change(model.weight.data)
+        replay = Replay(trace, replayer, {"": model}, process)
+        delivered(trace, {"w": SOURCE + step}, replay.load)
+        assert replay.staged == staged
+        assert torch.equal(model.weight.float(), SOURCE[:4] + step)
+    assert parameter_forms({"": model}) not in forms
 
 
 def test_tensors_that_the_loader_combines_reach_it_together(monkeypatch):

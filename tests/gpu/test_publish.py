@@ -241,6 +241,31 @@ def test_a_steady_publish_sends_the_model_to_the_host_once_or_never_and_nothing_
         assert 0 < counts["d2h_bytes"] + counts["h2d_bytes"] < nbytes / 50  # Digests, and where their blocks lie.
 
 
+@pytest.mark.parametrize("keep", [0, 1])
+@pytest.mark.parametrize("on_gpu", [1, 11], ids=["offloaded", "one stray tensor"])
+def test_tensors_on_the_host_are_cast_before_the_pause(rig, keep, on_gpu):
+    device, job = rig.device, rig.job(1, DELAYED)
+    tensors = {f"w{index}": numbers(64, 512, seed=index) for index in range(12)}
+
+    def steady(state):
+        source = {name: t.to(device) if index < on_gpu else t for index, (name, t) in enumerate(tensors.items())}
+        got, counts = {}, {}
+
+        def req_func(paths):
+            before = cuda_stub.take_counts() if cuda_stub.ACTIVE else {}
+            got.update(state.worker.run(lambda _, address: load(address), paths[0][1]))
+            counts.update(cuda_stub.take_counts() if cuda_stub.ACTIVE else {}, pinned_before=before.get("pinned_bytes"))
+
+        for _ in range(2):
+            state.ps.publish("a", source, req_func, keep=keep, dtype=torch.bfloat16)
+        return got, counts
+
+    ((got, counts),) = job.each(steady)
+    assert got == fingerprints({name: tensor.bfloat16() for name, tensor in tensors.items()})
+    assert not counts.get("pageable_bytes") and not counts["pinned_before"]
+    assert not keep or job.update("a") == [got]
+
+
 @pytest.mark.slow
 def test_smollm2_goes_from_a_trainer_to_a_worker_bit_for_bit(rig):
     device, file, job = rig.device, smollm() / "model.safetensors", rig.job(1, {"PS_MAX_BUCKET_SIZE_GB": "0.03"})

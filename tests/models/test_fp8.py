@@ -5,6 +5,7 @@ from itertools import pairwise, product
 from threading import Barrier
 from unittest.mock import patch
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +16,8 @@ from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models.tensors import _evaluated
 from checkpoint_engine.sources import computed, fp8
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.sources.shards import Replicas, Shards
+from checkpoint_engine.sources.stacks import Stack
 from checkpoint_engine.sources.tensors import TensorSource
 from tests.support.tensors import fingerprints
 
@@ -52,6 +54,36 @@ def on_threads(pieces, format, ranks=3):
 
     with ThreadPoolExecutor(ranks) as pool:
         return [pair for pairs in pool.map(run, range(ranks)) for pair in pairs]
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("rows", [8, 6], ids=["whole blocks", "a divided block"])
+def test_experts_quantise_together_as_each_does_alone(stacked, rows):
+    whole, format = torch.randn(6, 10, 7) * torch.logspace(-3, 3, 6)[:, None, None], Fp8Format(4, 3, "_scale")
+    names, formats = [f"e{n}" for n in range(6)], {f"e{n}": format for n in (0, 1, 3, 4, 5)}
+    blobs, barrier = [b"", b""], Barrier(2, timeout=60)
+
+    def run(rank):
+        def all_gather(blob):
+            blobs[rank] = blob
+            barrier.wait()
+            return blobs
+
+        own, top = whole[:, rows:] if rank else whole[:, :rows], rows * rank
+        if stacked and rank:  # Ranks need not stack alike.
+            pairs = [("e0", Stack(names, Shards([Piece(own, (0, top, 0), whole.shape)])))]
+        else:
+            pairs = [(name, Piece(entry, (top, 0), (10, 7))) for name, entry in zip(names, own, strict=True)]
+        return quantised(pairs, formats, all_gather)
+
+    with ThreadPoolExecutor(2) as pool:
+        pieces = [pair for pairs in pool.map(run, range(2)) for pair in pairs]
+    alone = ((name, block_by_block(whole[int(name[1])].bfloat16(), 4, 3)) for name in formats)
+    expected = {name + key[1:]: tensor for name, tensors in alone for key, tensor in tensors.items()}
+    got = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    for name, piece in pieces:
+        got[name][piece.region.slices] = piece.tensor
+    assert fingerprints(got) == fingerprints(expected)
 
 
 @settings(max_examples=60)

@@ -17,7 +17,8 @@ WAIT_S = 120
 
 _children_lock = threading.Lock()  # Starting a process polls all the others.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["checkpoint_engine.ps", "checkpoint_engine.worker", "cloudpickle", "pytest"])
+# CuPy is left out where it is not installed. Importing it starts no CUDA context, so the server can still fork.
+_context.set_forkserver_preload(["checkpoint_engine.ps", "checkpoint_engine.worker", "cloudpickle", "pytest", "cupy"])
 
 
 class ActorDied(Exception):

@@ -4,12 +4,12 @@ import argparse
 import json
 import os
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
-from tqdm import tqdm
 
 from checkpoint_engine.cli import positive
 from checkpoint_engine.cli.bench.measuring import Options, Row
@@ -20,6 +20,7 @@ _SUITES = (
     "alternatives",
     "sharded",
     "trainers",
+    "experts",
     "fleet",
     "replication",
     "persistence",
@@ -28,6 +29,7 @@ _SUITES = (
     "order",
     "gpu",
 )
+_WIDTHS = (62, 10, 10, 40, 6, 6, 0)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +52,6 @@ def run(args: argparse.Namespace) -> int:
         suites = [suite for suite in _SUITES if possible.get(suite, True)]
     options = Options(args.scale, args.repeats)
     measured = (row for suite in suites for row in import_module(f"{__name__}.{suite}").rows(options))
-    rows: list[Row] = list(tqdm(measured, "measuring", unit=" rows", disable=None, leave=False))
     machine = {
         "cores": len(os.sched_getaffinity(0)),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
@@ -58,20 +59,23 @@ def run(args: argparse.Namespace) -> int:
         "python": platform.python_version(),
     }
     if args.json:
-        described = [{**asdict(row), "ratio": row.ratio, "met": row.met} for row in rows]
+        described = [{**asdict(row), "ratio": row.ratio, "met": row.met} for row in measured]
         print(json.dumps({"machine": machine, **asdict(options), "rows": described}, indent=1))
     else:
         print(", ".join(f"{key}: {value}" for key, value in {**machine, **asdict(options)}.items() if value))
-        print(table(rows))
+        print_rows(measured)
     return 0
 
 
-def table(rows: list[Row]) -> str:
-    cells = [("", "measured", "baseline", "", "ratio", "target", "")]
+def print_rows(rows: Iterable[Row]) -> None:
+    """Each row is printed as it comes, so that an error or a timeout loses none of those before it."""
+
+    def print_line(*cells: str) -> None:
+        print("  ".join(map(str.ljust, cells, _WIDTHS)).rstrip(), flush=True)
+
+    print_line("", "measured", "baseline", "", "ratio", "target", "")
     for row in rows:
         target = "" if row.target is None else f"{'≥' if row.higher_is_better else '≤'} {row.target:g}"
         verdict = {None: "", True: "met", False: "MISSED"}[row.met]
         value, baseline = (f"{amount:.4g} {row.unit}" for amount in (row.value, row.baseline_value))
-        cells.append((row.name, value, baseline, row.baseline, f"{row.ratio:.3g}", target, verdict))
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+        print_line(row.name, value, baseline, row.baseline, f"{row.ratio:.4g}", target, verdict)

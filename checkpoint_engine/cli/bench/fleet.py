@@ -1,24 +1,20 @@
 """Engines with no rank beside them, and publishing in the background. Every step changes every weight."""
 
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import count
 
 import torch
 
 from checkpoint_engine.cli.bench import network
 from checkpoint_engine.cli.bench.core import plain_copy
 from checkpoint_engine.cli.bench.measuring import Options, Row, best_of
+from checkpoint_engine.cli.bench.piped_engine import PipedEngine
 from checkpoint_engine.cli.bench.workloads import Worker, digest, qwen, random_weights, total_bytes
 from checkpoint_engine.cli.launch import Child, run_ranks
 from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.engines.engine import INITIAL, Engine, Status
 from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.ps import ParameterServer
-
-_ports = count(1)
 
 
 def rows(options: Options) -> Iterator[Row]:
@@ -26,46 +22,11 @@ def rows(options: Options) -> Iterator[Row]:
         yield from run_ranks(ranks, measure, options)[0]
 
 
-class _Engine(Engine):
-    """Worker processes that are called through pipes. Its URL only names it."""
-
-    def __init__(self, workers: list[Child]) -> None:
-        super().__init__(f"http://localhost:{next(_ports)}")
-        self.workers, self._version = workers, INITIAL
-        self.pausing, self.may_pause = threading.Event(), threading.Event()
-        self.may_pause.set()
-
-    def status(self, timeout_s: float) -> Status:
-        able = {"can_dry_run": True, "can_be_remote": True}
-        return Status(workers=len(self.workers), device_ids=[], version=self._version, paused=False, **able)
-
-    def pause(self, status: Status, timeout_s: float) -> None:
-        self.pausing.set()
-        self.may_pause.wait(timeout_s)
-
-    def load(self, handles: dict[str, str]) -> None:
-        for worker, address in zip(self.workers, handles.values(), strict=True):
-            worker.start("load", address)
-        for worker in self.workers:
-            worker.result()
-
-    dry_run = load
-
-    def flush(self, timeout_s: float) -> None:
-        """It has no cache."""
-
-    def set_version(self, version: str, timeout_s: float) -> None:
-        self._version = version
-
-    def resume(self, timeout_s: float) -> None:
-        self.pausing.clear()
-
-
 @contextmanager
-def _engine(options: Options, workers: int = 1, network_of: int | None = None) -> Iterator[_Engine]:
+def _engine(options: Options, workers: int = 1, network_of: int | None = None) -> Iterator[PipedEngine]:
     with ExitStack() as stack:
         arguments = Worker, qwen(options.scale), "cpu", network_of
-        yield _Engine([stack.enter_context(Child(*arguments, env={"PS_ROUTE": "auto"})) for _ in range(workers)])
+        yield PipedEngine([stack.enter_context(Child(*arguments, env={"PS_ROUTE": "auto"})) for _ in range(workers)])
 
 
 class _Steps:
@@ -88,7 +49,7 @@ def _two_sets(options: Options) -> list[dict[str, torch.Tensor]]:
     return [random_weights(options.scale, seed) for seed in range(2)]
 
 
-def _held(*engines: _Engine) -> list[int]:
+def _held(*engines: PipedEngine) -> list[int]:
     return [worker.call("digest") for engine in engines for worker in engine.workers]
 
 
@@ -134,7 +95,7 @@ def _slow_link(options: Options) -> list[Row]:
             os.environ["PS_ROUTE"] = "auto"
             return beside.publish(*near_steps.next(), near, keep=1)
 
-        def publish_far(engines: list[_Engine]) -> Report:
+        def publish_far(engines: list[PipedEngine]) -> Report:
             os.environ["PS_ROUTE"] = "streamed"
             return ps.publish_async(*far_steps.next(), engines).result()
 

@@ -2,10 +2,12 @@
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.ps import ParameterServer
 
 
@@ -46,6 +48,20 @@ def best_of(repeats: int, *runs: Callable[[], object], before: Callable[[], obje
             run()
             taken.append(time.perf_counter() - start)
     return [min(taken[1:]) for taken in times]
+
+
+def in_own_process(measure: Callable[..., Iterator[Row]], *args: object) -> Iterator[Row]:
+    """The rows of `measure(*args)`, each as soon as a process of their own has measured it."""
+    with Child(_Measuring, measure, args) as child:
+        yield from iter(partial(child.call, "next_row"), None)
+
+
+class _Measuring:
+    def __init__(self, measure: Callable[..., Iterator[Row]], args: tuple[object, ...]) -> None:
+        self._rows = measure(*args)
+
+    def next_row(self) -> Row | None:
+        return next(self._rows, None)
 
 
 def empty_folder(folder: Path, ps: ParameterServer) -> None:

@@ -41,7 +41,8 @@ def offered_of(catalogue: Catalogue, selected: Ints | None) -> list[Offered]:
 class Loadable(Protocol):
     """What a dry run needs of an engine's model."""
 
-    model: Module
+    @property
+    def model(self) -> Module: ...
 
     def stand_ins(self, layer: Module) -> Mapping[str, Tensor | None]:
         """New tensors on the meta device for a layer's own, as its loaders expect them. None hides one."""
