@@ -17,7 +17,7 @@ from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import direct_plan, streamed_plan
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES, place
-from checkpoint_engine.layout.steps import merged_steps, merging, streamed_steps
+from checkpoint_engine.layout.steps import Merging, merged_steps, merging, streamed_steps
 from checkpoint_engine.layout.transfers import Topology, links
 from checkpoint_engine.layout.wants import Want, fragment_mask
 from tests.test_round_trip import SHAPES, cut, region
@@ -199,7 +199,7 @@ def experts_on(ranks, layers):
 
 def test_steps_are_whole_layers_and_every_owners_experts_lie_at_even_distances():
     wanted = experts_on(16, 40)
-    merged = merging(wanted, 100_000, holds_layers=True, in_lockstep=False)
+    merged = merging(wanted, 100_000, holds_layers=True)
     plan = streamed_plan(wanted, Topology("a" * 16, True), merged_steps(wanted.totals, 100_000, True, merged), 1 << 30)
     names = np.array(wanted.totals.layout.catalogue.names)[plan.table.tensor]
     assert (merged.layers, len(plan.steps)) == (2, 20)
@@ -210,10 +210,20 @@ def test_steps_are_whole_layers_and_every_owners_experts_lie_at_even_distances()
         assert len(set(np.diff(plan.table.offset[rows][::2]))) == 1
 
 
-def test_in_lockstep_a_layer_stays_whole_even_if_it_takes_the_whole_ring():
+def test_a_layer_that_is_larger_than_a_bucket_stays_whole_if_a_lone_slot_can_take_it():
     wanted = experts_on(16, 4)
-    counts = [merging(wanted, size, True, lockstep).layers for size in (15_000, 5000) for lockstep in (False, True)]
-    assert counts == [0, 1, 0, 0]
+    assert [merging(wanted, 5000, True, lone_bytes).layers for lone_bytes in (0, 20_000, 50_000)] == [0, 0, 1]
+
+
+def test_workers_with_experts_of_their_own_finish_a_layer_together_only_if_it_is_one_step():
+    sliced = experts_on(16, 4)
+    layout, names = sliced.totals.layout, sliced.totals.layout.catalogue.names
+    halves = {(rank,): Want.of(layout.catalogue, dict.fromkeys(names[rank::2])).encoded for rank in range(2)}
+    own_experts = [demand(layout, halves, rank) for rank in range(3)]
+    for lone_bytes, together in ((5000, False), (1 << 20, True)):
+        agreed = Merging.agreed([merging(of_rank, 5000, True, lone_bytes) for of_rank in own_experts])
+        assert agreed.finishes_layers_together == together
+        assert merging(sliced, 5000, True, lone_bytes).finishes_layers_together
 
 
 def test_steps_are_merged_as_far_as_each_ranks_slices_fit_a_bucket():
@@ -225,7 +235,7 @@ def test_steps_are_merged_as_far_as_each_ranks_slices_fit_a_bucket():
     eighths = [dict.fromkeys(layout.catalogue.names, slice(128 * rank, 128 * rank + 128)) for rank in range(8)]
     wanted = demand(layout, {(rank,): Want.of(layout.catalogue, eighths[rank]).encoded for rank in range(8)}, 3)
     step_of = streamed_steps(wanted.totals, 4096, holds_layers=True)
-    count = merging(wanted, 4096, holds_layers=True, in_lockstep=False).steps
+    count = merging(wanted, 4096, holds_layers=True).steps
     steps = streamed_plan(wanted, Topology("a" * 8, False), step_of // count, 1 << 30).steps
     assert count >= 4
     assert 3000 < max(step.slot.nbytes for step in steps) <= 4096

@@ -1,5 +1,6 @@
 """The server's own process groups: built on demand, kept, and abandoned after a failure."""
 
+import os
 import secrets
 import socket
 import threading
@@ -90,7 +91,12 @@ class Group:
 
 
 class _Held(wire.Message):
-    groups: list[tuple[int, str | None] | None]  # For each that it belongs to: its first rank, and its id here.
+    """For each set of ranks that was asked for: the set's first rank, and the id of the group that the sender holds.
+
+    The entry is None if the sender is outside the set or alone in it, and the id is None if it holds no such group.
+    """
+
+    groups: list[tuple[int, str | None] | None]
 
 
 class _StoreAddress(wire.Message):
@@ -124,7 +130,9 @@ class Groups:
         self._device = device
         self._members = members
         self._rank = rank
-        self._may_use_nccl = may_use_nccl
+        # NCCL refuses two ranks on one GPU, unless NCCL_HOSTID makes them pose as different hosts.
+        apart = len({member.device_id for member in members}) == len(members) or "NCCL_HOSTID" in os.environ
+        self._tables_may_use_nccl = may_use_nccl and apart
         self._most_on_a_host = max(Counter(member.host for member in members).values())
         self._host = device if device.torch_device.type == "cpu" else CpuDevice()
         # By backend and ranks. Those of all ranks and of this host stay; of the subsets, only the last few.
@@ -219,7 +227,7 @@ class Groups:
         """
         if len(self._members) == 1:
             return [blob]
-        in_foreground = self._may_use_nccl and threading.current_thread() is threading.main_thread()
+        in_foreground = self._tables_may_use_nccl and threading.current_thread() is threading.main_thread()
         replies = call.exchange(_Sizes(nbytes=len(blob), in_foreground=in_foreground))
         ends = list(accumulate((reply.nbytes for reply in replies), initial=0))
         spans = [slice(low, high) for low, high in pairwise(ends)]

@@ -155,11 +155,11 @@ def _stack_evenly_spaced(copies: Copies) -> Copies:
     keys = (copies.batch, copies.source, copies.target, *copies.size.T, *copies.read_stride.T, *copies.write_stride.T)
     order = np.lexsort((copies.write_at, *keys))
     copies = copies.take(order)
-    # A link joins each row to the one before it, if the two can be neighbours in a stack. No stride may be negative.
+    # A row can be stacked on the one before it if the two are alike, and no stride would be negative.
     read_gap, write_gap = np.diff(copies.read_at, prepend=0), np.diff(copies.write_at, prepend=0)
-    linked = (read_gap >= 0) & (write_gap > 0)
-    linked[group_starts(*(key[order] for key in keys))] = False
-    firsts = np.flatnonzero(~_links_to_keep(linked, read_gap, write_gap))
+    can_follow = (read_gap >= 0) & (write_gap > 0)
+    can_follow[group_starts(*(key[order] for key in keys))] = False
+    firsts = np.flatnonzero(~_choose_stacks(can_follow, read_gap, write_gap))
     counts, seconds = np.diff(firsts, append=len(copies)), np.minimum(firsts + 1, len(copies) - 1)
     first = copies.take(firsts)
     read, write = _in_front(read_gap[seconds], first.read_stride), _in_front(write_gap[seconds], first.write_stride)
@@ -167,8 +167,12 @@ def _stack_evenly_spaced(copies: Copies) -> Copies:
     return Copies(first.batch, size, first.source, first.read_at, read, first.target, first.write_at, write)
 
 
-def _links_to_keep(linked: Any, read_gap: Ints, write_gap: Ints) -> Any:
-    """Choose links so that all those in a chain are equal. Long chains have the first choice, and the rest pair up."""
+def _choose_stacks(can_follow: Any, read_gap: Ints, write_gap: Ints) -> Any:
+    """For each row, whether it goes in one stack with the row before it. All gaps within a stack are equal.
+
+    Series of three or more evenly spaced rows are chosen first, and the rows that are left pair up. With rows at 0, 50,
+    60, 70, 71 and 99, the stacks are (0), (50, 60, 70) and (71, 99).
+    """
 
     def previous(flags: Any) -> Any:
         return np.append(False, flags[:-1])
@@ -176,11 +180,13 @@ def _links_to_keep(linked: Any, read_gap: Ints, write_gap: Ints) -> Any:
     def following(flags: Any) -> Any:
         return np.append(flags[1:], False)
 
-    repeats = linked & previous(linked) & (np.diff(read_gap, prepend=0) == 0) & (np.diff(write_gap, prepend=0) == 0)
-    in_chain = repeats | following(repeats)
-    kept = in_chain & (repeats | ~previous(in_chain))  # Of two chains that meet at a row, the earlier one keeps it.
-    free, position = linked & ~(kept | previous(kept) | following(kept)), np.arange(len(linked))
-    return kept | (free & ((position - np.maximum.accumulate(np.where(free, 0, position))) % 2 == 1))
+    same_gap = (np.diff(read_gap, prepend=0) == 0) & (np.diff(write_gap, prepend=0) == 0)
+    repeats = can_follow & previous(can_follow) & same_gap
+    in_series = repeats | following(repeats)
+    chosen = in_series & (repeats | ~previous(in_series))  # Of two series that meet at a row, the earlier one keeps it.
+    free, row = can_follow & ~(chosen | previous(chosen) | following(chosen)), np.arange(len(can_follow))
+    position_among_free = row - np.maximum.accumulate(np.where(free, 0, row))
+    return chosen | (position_among_free % 2 == 1)
 
 
 def _instructions(copies: Copies) -> dict[int, list[Copy]]:

@@ -77,8 +77,8 @@ def streamed_plan(demand: Demand, topology: Topology, tensor_step: Ints, budget_
     """Every byte passes through the ring. All ranks must have the same `tensor_step`."""
     fragments, item, rank = demand.fragments, demand.item, demand.rank
     ring = _RingLayout(demand, tensor_step, demand.in_fragments[item] | (demand.fragment_counts[item] == 1))
-    # A piece that is cut up gives a like fragment to each audience. Those fragments come first in their parts, so
-    # that they lie at the same places in all of them.
+    # A piece that is cut up gives each audience a fragment of the same size. Such fragments come first in their parts,
+    # so that they lie at the same offsets in all parts, and one strided copy can serve them all.
     order = (fragments.offset, fragments.segment, demand.is_piece, fragments.owner, demand.audience[item], ring.step)
     packed = np.lexsort(order)
     ring.lay_out(packed, budget_bytes)

@@ -32,6 +32,11 @@ def ring_budget_bytes(largest_bytes: int, bucket: int, room_bytes: int) -> int:
     return min(max(_RING_BYTES, STAGES * bucket, STAGES * largest_bytes), _steady(room_bytes))
 
 
+def lone_slot_bytes(room_bytes: int) -> int:
+    """The most that a slot may take if it is the only one in use. It leaves a quarter of the room to the loader."""
+    return _steady(room_bytes) // (STAGES + 1) * STAGES
+
+
 def _steady(nbytes: int) -> int:
     """Round down by at most an eighth, so that a flicker in free memory does not change the plan."""
     shift = max(0, nbytes.bit_length() - 4)

@@ -9,7 +9,7 @@ import numpy as np
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import aligned, append
 from checkpoint_engine.layout.demand import Demand, Totals
-from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES
+from checkpoint_engine.layout.ring import SPACING_SHARE
 
 _MAX_BUCKET_TENSORS = 2048
 _FEWEST_MERGED_STEPS = 16  # Fewer would leave the stages of the pipeline little to overlap.
@@ -58,18 +58,25 @@ class Merging(NamedTuple):
 
     steps: int  # Of those of `streamed_steps`. Several fit where workers take slices.
     layers: int  # Of whole layers. 0 if the steps are not to be made of those.
+    takes_every_tensor: bool = True  # The rank has no worker, or its worker wants part of each tensor that any wants.
 
     @classmethod
     def agreed(cls, of_ranks: "Sequence[Merging]") -> "Merging":
-        return cls(*map(min, zip(*of_ranks, strict=True)))
+        steps, layers, takes_every_tensor = zip(*of_ranks, strict=True)
+        return cls(min(steps), min(layers), all(takes_every_tensor))
+
+    @property
+    def finishes_layers_together(self) -> bool:
+        """Once agreed: whether all workers get the last tensor of a layer in the same step."""
+        return self.layers > 0 or self.takes_every_tensor
 
 
-def merging(demand: Demand, bucket_bytes: int, holds_layers: bool, in_lockstep: bool) -> Merging:
+def merging(demand: Demand, bucket_bytes: int, holds_layers: bool, lone_slot_bytes: int = 0) -> Merging:
     """This rank's counts. Where workers take slices, whole layers give all of them an equal share of every step.
 
-    `in_lockstep`: some rank runs no transfer while its worker loads. An engine may run a collective as it finishes a
-    layer, and a worker that finished it a step before the others would then wait for them for ever. So for workers
-    that hold layers back, a step is at least a whole layer if the ring can take one.
+    Args:
+        holds_layers: Some worker keeps a layer's tensors until it has them all.
+        lone_slot_bytes: A layer of up to this size is kept in one step, even if it is larger than a bucket.
     """
     totals, slot_bytes = demand.totals, int(bucket_bytes / (1 + SPACING_SHARE))
     step, layer = streamed_steps(totals, bucket_bytes, holds_layers), _layer_steps(totals)
@@ -78,11 +85,12 @@ def merging(demand: Demand, bucket_bytes: int, holds_layers: bool, in_lockstep: 
     whole = 0
     if holds_layers and steps:
         whole = _steps_that_fit(demand, layer, slot_bytes, layers // min(steps, _FEWEST_MERGED_STEPS))
-        if in_lockstep:
-            whole = whole or _steps_that_fit(demand, layer, STAGES * bucket_bytes, 1)
-        elif layers * merged > 2 * steps * whole:  # One large layer would make more than twice as many steps.
+        if lone_slot_bytes:
+            whole = whole or _steps_that_fit(demand, layer, lone_slot_bytes, 1)
+        elif whole and layers / whole > 2 * steps / merged:  # Whole layers would make over twice as many steps.
             whole = 0
-    return Merging(merged, whole)
+    taken = len(np.unique(demand.items.tensor[demand.wanted]))
+    return Merging(merged, whole, demand.rank not in demand.targets or taken == len(totals.tensors))
 
 
 def merged_steps(totals: Totals, bucket_bytes: int, holds_layers: bool, agreed: Merging) -> Ints:

@@ -55,7 +55,7 @@ class Held(NamedTuple):
         return self.form.dtype != self.form.delivered_dtype
 
     def named(self, piece: Piece, suffix: str = "") -> tuple[str, Piece | Stack]:
-        """A source's pair for `piece`, or for another that is stacked as it is."""
+        """`piece` under these names, as a source takes it. If this tensor is a stack, `piece` must be one too."""
         names = [name + suffix for name in self.names] if suffix else self.names
         return names[0], piece if self.form.entries is None else Stack(names, Shards([piece]))
 
@@ -94,8 +94,10 @@ def _in_stacks(tensors: Iterable[Held], formats: Mapping[str, Fp8Format]) -> Ite
         else:
             yield held, format
     for (form, format), alike in small.items():
-        stacked = stack_lazily([held.tensor.detach() for held in alike])
-        yield Held([held.names[0] for held in alike], form._replace(entries=len(alike)), stacked), format
+        most = tile_elements(form.device) // alike[0].tensor.numel()  # Each stack is one tile.
+        for some in (alike[low : low + most] for low in range(0, len(alike), most)):
+            stacked = stack_lazily([held.tensor.detach() for held in some])
+            yield Held([held.names[0] for held in some], form._replace(entries=len(some)), stacked), format
 
 
 class _Blocked:

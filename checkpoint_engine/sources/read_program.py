@@ -2,6 +2,10 @@
 
 It casts them and makes them dense on the way. It is compiled from the tensors' forms alone, so it serves every later
 source that has the same forms.
+
+A *batch* is the copies that one call runs, such as those of one step. A tensor is *indirect* if it has no memory to
+take views of: it is computed, or of a tensor subclass. Its values are first put in a temporary tensor. A *stage* is the
+part of a batch that reads one temporary, or else the source's own tensors.
 """
 
 from collections.abc import Callable, Iterator
@@ -83,9 +87,9 @@ class ReadProgram:
         # A stage is numbered by its batch at first. Each temporary gets a later number, and its reads move there.
         batches = int(reads.batch.max()) + 1
         stages: list[tuple[int, _Temporary | None]] = [(batch, None) for batch in range(batches)]
-        opaque = forms.column([form.strides is None for form in forms.distinct])[reads.tensor]
-        tables = [_from_memory(forms, reads.take(np.flatnonzero(~opaque)), stages)]
-        for number in np.unique(forms.numbers[reads.tensor[opaque]]).tolist():
+        indirect = forms.column([form.strides is None for form in forms.distinct])[reads.tensor]
+        tables = [_from_memory(forms, reads.take(np.flatnonzero(~indirect)), stages)]
+        for number in np.unique(forms.numbers[reads.tensor[indirect]]).tolist():
             alike = reads.take(np.flatnonzero(forms.numbers[reads.tensor] == number))
             tables.append(_from_tiles(forms.distinct[number], alike, stages))
         for stage, copies in compile_copies(Copies.joined(tables)).items():
@@ -105,7 +109,8 @@ class ReadProgram:
 def _made(temporary: _Temporary, source: TensorSource) -> Tensor:
     tensors = source.readable(temporary.tensors)
     if temporary.tile is None:
-        return torch.stack(tensors).contiguous()
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            return torch.stack(tensors).contiguous()
     (tensor,) = tensors
     if isinstance(tensor, Computed):
         return read(tensor, temporary.tile).contiguous()
@@ -177,14 +182,15 @@ def delivered_regions(source: TensorSource, boxes: Boxes, stream: Stream) -> Ite
     """Each of these non-empty boxes of the rank's pieces, with the values and the dtype in which it is delivered."""
     if not len(boxes):
         return
-    forms, room = source.forms, aligned(boxes.nbytes)
-    end = np.cumsum(room)
-    reads = Reads.of_boxes(forms, boxes, (end - room) // _HASHED_AT_ONCE_BYTES, end - room)
-    firsts = group_starts(reads.batch)
+    forms, nothing = source.forms, np.zeros(len(boxes), np.int64)
+    reads = Reads.of_boxes(forms, boxes, nothing, nothing)
     # Boxes of tensors without memory are copied to a buffer, a batch at a time. The others are views.
-    opaque = forms.column([form.strides is None for form in forms.distinct])[reads.tensor]
+    indirect = forms.column([form.strides is None for form in forms.distinct])[reads.tensor]
+    end = np.cumsum(room := aligned(boxes.nbytes) * indirect)
+    reads = reads._replace(batch=(end - room) // _HASHED_AT_ONCE_BYTES)
+    firsts = group_starts(reads.batch)
     offset = end - room - np.repeat((end - room)[firsts], np.diff(firsts, append=len(boxes)))
-    program = ReadProgram(forms, reads._replace(write_at=offset // boxes.stride[:, -1]).take(np.flatnonzero(opaque)))
+    program = ReadProgram(forms, reads._replace(write_at=offset // boxes.stride[:, -1]).take(np.flatnonzero(indirect)))
 
     @lru_cache(1)
     def buffer(batch: int, device: torch.device) -> Tensor:

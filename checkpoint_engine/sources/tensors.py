@@ -46,7 +46,7 @@ class TensorSource:
     """A caller's tensors, as the first rows of a rank's holdings. Placing them reads none of their bytes.
 
     Each piece gets an offset in the arena, whether or not it is ever copied there. A `Stack` is one tensor here, and
-    many rows of the holdings. The forms of the tensors are read anew from every source, so no kept program is stale.
+    many rows of the holdings. Copy programs are kept by the tensors' `forms`, which every source reads anew.
     """
 
     def __init__(self, holdings: Holdings, options: Options, everyone: Replicas) -> None:
@@ -198,11 +198,11 @@ class TensorSource:
         """Raises for a tensor that cannot be read. Without `start` and `full_shape`, the tensor is whole."""
         if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
             _refuse(name, tensor)
-        if opaque := type(tensor) not in PLAIN_TENSORS and (is_wrapper(tensor) or has_torch_function([tensor])):
+        if indirect := type(tensor) not in PLAIN_TENSORS and (is_wrapper(tensor) or has_torch_function([tensor])):
             require_readable(name, tensor)
         dtype, shape, device = described = _DESCRIBE(tensor)
         delivered = dtype if self._options.dtype is None else self._options.final_dtype(name, dtype)
-        reading = None if opaque else tensor.stride(), opaque and type(tensor) is Computed
+        reading = None if indirect else tensor.stride(), indirect and type(tensor) is Computed
         key = (described, reading, delivered, start, full_shape, stacked)
         if (known := self._known.get(key)) is None:
             size = shape[1:] if stacked else shape

@@ -1,11 +1,13 @@
 """How NCCL is called: what is posted, and that an abort or an error ends every kind of wait."""
 
+import os
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from checkpoint_engine import ParameterServer
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.groups import Group, serve_store
 from checkpoint_engine.devices.cuda import CudaDevice
@@ -14,7 +16,7 @@ from checkpoint_engine.layout.transfers import Exchange, Transfer
 from tests import cuda_stub
 from tests.gpu.rig import await_aborts
 from tests.support.actors import WAIT_S, wait_until
-from tests.support.jobs import bucket_setting, load
+from tests.support.jobs import bucket_setting, free_port, load
 from tests.support.tensors import fingerprints, model
 
 TIMEOUT = timedelta(seconds=60)
@@ -142,6 +144,20 @@ def test_tables_go_over_nccl_unless_a_rank_gathers_on_another_thread(rig, in_bac
 
     assert job.each(gather) == [(0, 0) if in_background else (1, 2)] * 2
     assert job.update("a") == [fingerprints(everything(2))] * 2
+
+
+def test_ranks_that_share_a_gpu_can_still_gather(rig):
+    job = rig.job(2)
+
+    def gather(state, port):
+        state.ps.close()
+        del os.environ["NCCL_HOSTID"]
+        state.ps = ParameterServer(rank=state.rank, world_size=2, master_port=port, device="cuda:1")
+        state.ps.register_checkpoint("a", named_tensors=model(state.rank, prefix=f"r{state.rank}."))
+        state.ps.gather_metas("a")
+        return len(state.ps._runtime.registry.find("a").manifest.layout.catalogue), cuda_stub.communicators()
+
+    assert job.each(gather, free_port()) == [(24, 0)] * 2
 
 
 def test_a_publish_uses_no_gloo_and_a_publish_async_no_nccl(rig):

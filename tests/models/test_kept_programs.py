@@ -206,6 +206,12 @@ def test_many_tiny_tensors_of_mixed_forms_arrive_in_slices(ps, monkeypatch, keep
     assert not keep or delivered(ps, "a") == fingerprints(cast)
 
 
+def test_autocast_changes_nothing_of_a_snapshot(ps):
+    tensors = model(shape=(3, 4), dtype=torch.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert published(ps, tensors, keep=1) == fingerprints(tensors)
+
+
 def test_receive_into_follows_a_target_that_has_changed(ps, route, monkeypatch):
     monkeypatch.setattr(filling, "COMPILED_BYTES", 0)
     whole = {**model(count=3, shape=(12, 10), dtype=torch.int32), "cast": torch.randn(12, 10)}

@@ -75,10 +75,13 @@ def fp8_experts(output, hidden, up, down, weights, chosen, method, up_scales, do
 
 def _install_fp8():
     """Block FP8, which otherwise needs AMX."""
-    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
-    CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *args, **options: (True, None))
+    if release() >= 36:
+        linear = import_module("vllm.model_executor.kernels.linear.fp8.cpu").CPUFp8BlockLinearKernel
+    else:
+        linear = import_module("vllm.model_executor.kernels.linear.scaled_mm.cpu").CPUFp8BlockScaledMMKernel
+    linear.is_supported = classmethod(lambda *args, **options: (True, None))
     cpu_moe.CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
     cpu_moe.fused_experts_cpu = fp8_experts
     torch.ops._C.convert_weight_packed = _flipped

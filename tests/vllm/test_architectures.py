@@ -1,7 +1,11 @@
 """From its slices alone, a worker of each architecture ends with the weights of a normal load, bit for bit."""
 
+from unittest.mock import patch
+
 import pytest
 
+from checkpoint_engine import model_tensors
+from checkpoint_engine.devices import cpu
 from tests.support.jobs import bucket_setting
 from tests.vllm import large, tiny
 from tests.vllm.in_process import Worker
@@ -41,6 +45,17 @@ def test_both_forms_of_experts(ps, tmp_path, fused, expert_parallel):
     tensors = tiny.write(tmp_path, "qwen3_moe", fused)
     assert fused == any(name.endswith("gate_up_proj") for name in tensors)
     assert share_of_a_normal_load(ps, tmp_path, tensors, tp=2, enable_expert_parallel=expert_parallel) <= 0.52
+
+
+@pytest.mark.parametrize("count", [4, 32])
+def test_a_trainers_fused_experts_are_loaded_in_a_few_copies(ps, tmp_path, monkeypatch, count):
+    monkeypatch.delenv("PS_MAX_BUCKET_SIZE_GB")
+    tiny.write(tmp_path, "qwen3_moe", num_experts=count)
+    expected, worker = Worker(tmp_path, rank=1, tp=2).weights(), Worker(tmp_path, load="dummy", rank=1, tp=2)
+    with patch.object(cpu._Immediate, "copy", autospec=True, side_effect=cpu._Immediate.copy) as copy:
+        ps.publish("a", model_tensors(tiny.build("qwen3_moe", num_experts=count)), worker.req_func, keep=0)
+    assert worker.weights() == expected
+    assert copy.call_count <= 2 * (3 + 2 * 12)  # On each side, one for each of the trainer's tensors and its halves.
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])

@@ -9,6 +9,7 @@ import transformers
 from checkpoint_engine import errors, model_tensors
 from tests.models import trainers
 from tests.models.trainers import WRAPPERS, saved
+from tests.support.jobs import free_port
 from tests.vllm import tiny
 from tests.vllm.servers import DUMMY, WITH_EXTENSION, WITH_INSPECTOR
 from tests.vllm.trained import SMALL, build, distance, publish, publish_from_two
@@ -90,6 +91,19 @@ def test_mixtral_with_adapted_experts_and_what_is_saved_of_it(ps, two, serve, tm
     server.close()
     assert serve(folder, SMALL)[0].answer() == expected
     assert distance(expected, transformers.AutoModelForCausalLM.from_pretrained(folder)) < CLOSE
+
+
+def test_many_experts_reach_an_engine_before_and_after_its_restart(ps, serve, tmp_path):
+    """The trainer keeps its plans and programs, while the engine comes back with another number of workers."""
+    tiny.write(tmp_path, "qwen3_moe", num_experts=32)
+    model, port = build("qwen3_moe", num_experts=32), free_port(2)
+    for workers in ("1", "2"):
+        (server,) = serve(tmp_path, (*SMALL, *DUMMY, *WITH_EXTENSION, "--tensor-parallel-size", workers), port=port)
+        for keep in (0, 1):
+            publish(ps, trainers.trained(model), server, strict=True, keep=keep)
+            answer = server.answer()
+            assert answer == expected_answer(ps, server, model)
+        server.close()
 
 
 @pytest.mark.parametrize(

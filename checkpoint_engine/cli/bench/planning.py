@@ -69,7 +69,7 @@ def agreed_steps(demands: list[Demand]) -> Ints:
     """The step of each tensor, as the ranks with these demands would agree on it for vLLM's workers."""
     bucket, merged = _bucket_bytes(demands[0]), Merging(steps=1, layers=0)
     if len(demands[0].audiences) > 1:
-        merged = Merging.agreed([merging(wanted, bucket, holds_layers=True, in_lockstep=False) for wanted in demands])
+        merged = Merging.agreed([merging(wanted, bucket, holds_layers=True) for wanted in demands])
     return merged_steps(demands[0].totals, bucket, True, merged)
 
 

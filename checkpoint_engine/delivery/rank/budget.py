@@ -1,5 +1,7 @@
 """Choose the size of buckets for the memory that is free, and the plan that follows from it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from checkpoint_engine.base import wire
@@ -16,7 +18,12 @@ class Habits(wire.Message):
     """What the steps must allow for in a worker."""
 
     holds_layers: bool  # Its loader keeps a layer's tensors until it has them all.
-    in_lockstep: bool  # Its rank runs no transfer while it loads.
+    in_lockstep: bool  # Its rank should run no transfer while it loads.
+
+
+class Agreed(NamedTuple):
+    plan: Plan
+    in_lockstep: bool  # Whether this rank does keep its transfers and its worker's loads apart.
 
 
 class _Budget(wire.Message):
@@ -28,9 +35,9 @@ class _Merged(wire.Message):
     merging: Merging
 
 
-def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, direct: bool, habits: Habits) -> Plan:
+def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, direct: bool, habits: Habits) -> Agreed:
     """Collective. `key` is the demand's, and `habits` are those of this rank's worker."""
-    totals = wanted.totals
+    totals, in_lockstep = wanted.totals, habits.in_lockstep
     fraction = resources.mem_fraction or call.settings.mem_fraction
     on_gpu = resources.device.torch_device.type != "cpu"
 
@@ -57,8 +64,12 @@ def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, di
         holds_layers = any(other.holds_layers for other in everyones)
         habits = Habits(holds_layers=holds_layers, in_lockstep=any(other.in_lockstep for other in everyones))
         if len(wanted.audiences) > 1 or habits.in_lockstep:
-            own = resources.merges.get((key, bucket, habits), lambda: merging(wanted, bucket, **dict(habits)))
+            terms = bucket, holds_layers, sizing.lone_slot_bytes(room) if habits.in_lockstep else 0
+            own = resources.merges.get((key, *terms), lambda: merging(wanted, *terms))
             merged = Merging.agreed([reply.merging for reply in call.exchange(_Merged(merging=own))])
+        # An engine may run a collective as it finishes a layer. In lockstep, a worker that finished the layer a step
+        # before the others would wait for them, while they waited for its rank's next transfer.
+        in_lockstep &= merged.finishes_layers_together or not holds_layers
 
     def plan() -> Plan:
         if direct:
@@ -73,4 +84,4 @@ def agree_on_plan(call: Call, resources: Resources, key: str, wanted: Demand, di
             f"tensor {name!r} needs a ring of {steps.ring_bytes:,} bytes, but only {room:,} may be used on "
             f"{resources.device.torch_device} (PS_MEM_FRACTION={fraction:g} of what is free)"
         )
-    return steps
+    return Agreed(steps, in_lockstep)

@@ -158,11 +158,13 @@ class Pass:
         call, channel, resources, terms = self._call, self._channel, self._resources, self._terms
         key, wanted = self._agree_on_demand()
         network = self._network(key, wanted)  # First: NCCL takes memory, which the ring then cannot have.
-        # Two NCCL communicators of one process can deadlock unless all ranks use them in one order.
+        # A worker in this process may use its engine's NCCL communicator while it loads. That and our own can deadlock
+        # unless all ranks use the two in the same order.
         shares_process = bool(channel and channel.worker and channel.worker.hello.process == Process.current())
-        in_lockstep = shares_process and network.between_hosts is not None and resources.device.backend_name == "nccl"
-        habits = Habits(holds_layers=bool(self._needs and self._needs.holds_layers), in_lockstep=in_lockstep)
-        steps = agree_on_plan(call, resources, key, wanted, terms.direct, habits)
+        uses_nccl = resources.device.backend_name == "nccl" and len(call.members) > 1
+        holds_layers = bool(self._needs and self._needs.holds_layers)
+        habits = Habits(holds_layers=holds_layers, in_lockstep=shares_process and uses_nccl)
+        steps, in_lockstep = agree_on_plan(call, resources, key, wanted, terms.direct, habits)
         checks = encode_checks(wanted, steps, self._digests(key, wanted)) if terms.options.verify else b""
         ring = resources.rings.acquire(steps.ring_bytes)
         memory = ring.memory if ring else host.NO_BYTES

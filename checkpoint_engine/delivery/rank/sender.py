@@ -25,7 +25,7 @@ class Network(NamedTuple):
     """The groups that carry each kind of traffic. A rank that has none of a kind may lack its group."""
 
     lane: Lane
-    between_hosts: Group | None = None
+    between_hosts: Group | None = None  # That of all ranks.
     within_host: Group | None = None
     targets: Group | None = None
 

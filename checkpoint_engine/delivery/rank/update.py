@@ -292,8 +292,9 @@ class Update:
                 call.sleep(0.005)
             if channel.worker and not channel.worker_left():
                 holder = channel.worker.hello.process
-        lanes = self._resources.copier, self._resources.assembler
-        self._resources.rings.abandon([*stuck, *(job for lane in lanes for job in lane.stop(call.timeout_s))], holder)
+        # An assembly may be waiting for a transfer that is stuck, so it is given only a moment.
+        stuck = [*stuck, *self._resources.copier.stop(call.timeout_s), *self._resources.assembler.stop(STOP_S)]
+        self._resources.rings.abandon(stuck, holder)
         return verdict
 
     def close(self) -> None:

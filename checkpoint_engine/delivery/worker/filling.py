@@ -26,7 +26,7 @@ from checkpoint_engine.sources.shards import Shards
 from checkpoint_engine.sources.subclasses import is_wrapper
 
 COMPILED_BYTES = 1 << 20
-"""A smaller tensor is taken assembled, since assembling it costs less than another view of its place."""
+"""Tensors from this size on are written by a copy program. For smaller ones, describing the copy costs too much."""
 
 _Write = tuple[str, Tensor, Tensor]  # A name, its place in the target, and the new value.
 _STALE = (
