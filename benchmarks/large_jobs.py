@@ -27,16 +27,13 @@ from checkpoint_engine import ParameterServer, Piece
 from checkpoint_engine.cli.bench import planning, print_rows
 from checkpoint_engine.cli.bench.measuring import Row, best_of
 from checkpoint_engine.cli.launch import run_ranks
-from checkpoint_engine.delivery.rank.copy_in import from_tensors, read_program
-from checkpoint_engine.delivery.rank.options import UpdateOptions
-from checkpoint_engine.delivery.worker.views import Views
 from checkpoint_engine.devices.batching import launches
 from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.devices.cuda_stream import Borders, rectangles
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.nccl import Posted, in_turns
-from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
+from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.copies import RING, views
 from checkpoint_engine.layout.demand import Demand, Wants, demand
@@ -47,10 +44,13 @@ from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.models import conversions
 from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.publishing.intake import PublishOptions, open_for, take
+from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas, Shards
-from checkpoint_engine.sources.tensors import TensorSource
 from checkpoint_engine.store.snapshot import copy_tensors
+from checkpoint_engine.transports.buckets import Views
+from checkpoint_engine.transports.ring.copy_in import from_tensors, read_program
+from checkpoint_engine.update.options import UpdateOptions
 from tests.vllm import large
 
 _LINK_GB_S = 50

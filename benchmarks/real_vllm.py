@@ -15,7 +15,7 @@ from checkpoint_engine import ParameterServer, VllmEngine
 from checkpoint_engine.cli.bench import print_rows
 from checkpoint_engine.cli.bench.measuring import Row
 from checkpoint_engine.cli.bench.workloads import filled, qwen
-from checkpoint_engine.engines.engine import Status
+from checkpoint_engine.fleet.engine import Status
 from tests.vllm import large
 from tests.vllm.servers import DUMMY, WITH_EXTENSION, Server
 

@@ -8,11 +8,11 @@ __version__ = "1.0.0"
 # Names load on first use, so that a worker imports none of the server's machinery.
 _HOMES = {
     "ParameterServer": "ps",
-    "VllmEngine": "engines",
-    "SglangEngine": "engines",
+    "VllmEngine": "fleet.vllm.server",
+    "SglangEngine": "fleet.sglang",
     "Piece": "sources.shards",
     "model_tensors": "models.tensors",
-    "read_checkpoint": "sources.read_checkpoint",
+    "read_checkpoint": "sources.files.read_checkpoint",
     "receive_into": "worker",
     "update_weights_from_ipc": "worker",
     "request_inference_to_update": "api",

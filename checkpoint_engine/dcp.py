@@ -20,10 +20,8 @@ from torch.futures import Future
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Timeout
-from checkpoint_engine.delivery.rank.options import UpdateOptions
-from checkpoint_engine.delivery.rank.req_func import Paths
-from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.errors import SourceError, UsageError
+from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.registry.outlines import gather_outline
@@ -31,6 +29,8 @@ from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.options import Cast, Options, Rename
 from checkpoint_engine.sources.shards import Piece, Shards
 from checkpoint_engine.sources.strided import interleaved
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.req_func import Paths
 from checkpoint_engine.worker import receive_into
 
 __all__ = ["ServerReader", "ServerWriter"]

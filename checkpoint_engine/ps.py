@@ -15,21 +15,21 @@ from checkpoint_engine import devices
 from checkpoint_engine.api import request_inference_to_update
 from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.cluster.identity import identify
-from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.update import HEADLINE
-from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
-from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.models.source import Source
 from checkpoint_engine.publishing.intake import PublishOptions, Target
 from checkpoint_engine.replication.fetch import Origin
 from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.runtime import Runtime
 from checkpoint_engine.saving.saver import Name
+from checkpoint_engine.sources.memory.tensors import NamedTensors
 from checkpoint_engine.sources.options import Cast, Rename
-from checkpoint_engine.sources.tensors import NamedTensors
 from checkpoint_engine.store.checkpoint import Files
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.report import Report
 
 __all__ = ["ParameterServer", "_get_physical_gpu_id", "request_inference_to_update"]
 

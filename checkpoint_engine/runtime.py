@@ -11,7 +11,6 @@ from checkpoint_engine.base.threads import in_background
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.default_group import DefaultGroup
 from checkpoint_engine.cluster.identity import Identity
-from checkpoint_engine.delivery.rank.listener import Listener
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
@@ -20,6 +19,7 @@ from checkpoint_engine.publishing.publisher import Publisher
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.saving.saver import Saver
+from checkpoint_engine.update.rank.listener import Listener
 
 
 class Runtime:

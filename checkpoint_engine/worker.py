@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
-from checkpoint_engine.delivery.worker.filling import Filler
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
-from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.engines.sglang.worker import traced_loader
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Regions, Want, several
+from checkpoint_engine.loaders.filling import Filler
 from checkpoint_engine.receiving import receive
 from checkpoint_engine.sources.shards import Piece
+from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 
 __all__ = ["VllmColocateWorkerExtension", "receive_into", "update_weights_from_ipc"]
 

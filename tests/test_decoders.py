@@ -17,9 +17,6 @@ from safetensors.torch import save
 from checkpoint_engine import errors
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster import messages as control
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.checks import Checks, encode_checks, labelled
-from checkpoint_engine.delivery.worker.views import Views
 from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.devices.host import new_memfd
 from checkpoint_engine.layout import dtypes
@@ -30,8 +27,11 @@ from checkpoint_engine.layout.layout import join
 from checkpoint_engine.layout.plan import direct_plan
 from checkpoint_engine.layout.table import Table
 from checkpoint_engine.layout.wants import Want
-from checkpoint_engine.sources.safetensors_file import read_index
-from checkpoint_engine.sources.stored import OpenFile
+from checkpoint_engine.sources.files.safetensors_file import read_index
+from checkpoint_engine.sources.files.stored import OpenFile
+from checkpoint_engine.transports.buckets import Views
+from checkpoint_engine.transports.checks import Checks, encode_checks, labelled
+from checkpoint_engine.update import messages
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 1 << 65) | st.floats() | st.text(max_size=3),

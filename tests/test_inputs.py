@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint_engine import ParameterServer, Piece, errors
-from checkpoint_engine.sources import tensors as tensor_source
+from checkpoint_engine.sources.memory import tensors as tensor_source
 from tests.support.files import write_folder, write_raw, write_unaligned
 from tests.support.jobs import delivered
 from tests.support.tensors import ALL_DTYPES, FILE_DTYPES, fingerprints, model, noise

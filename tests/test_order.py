@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 from checkpoint_engine.cli.bench import architectures
 from checkpoint_engine.cli.bench.architectures import from_folder
 from checkpoint_engine.cli.bench.order import order_of
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.layout import names, ring
 from checkpoint_engine.layout.shares import Dealer
 from checkpoint_engine.receiving import receive
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 from tests.support.jobs import bucket_setting
 
 GIB = 1 << 30

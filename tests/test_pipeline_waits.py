@@ -13,13 +13,13 @@ import torch
 
 from checkpoint_engine import Piece, devices, update_weights_from_ipc
 from checkpoint_engine.base.threads import in_background
-from checkpoint_engine.delivery.messages import Ack
-from checkpoint_engine.delivery.rank import sender
-from checkpoint_engine.delivery.worker import receiver
-from checkpoint_engine.delivery.worker.connection import RankConnection
 from checkpoint_engine.devices import cpu, lane
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
+from checkpoint_engine.transports.ring import pipeline as sender
+from checkpoint_engine.update.messages import Ack
+from checkpoint_engine.update.worker import receiver
+from checkpoint_engine.update.worker.connection import RankConnection
 from tests.support.jobs import bucket_setting
 from tests.support.tensors import fingerprints, model
 

@@ -17,9 +17,9 @@ import zmq
 from checkpoint_engine import errors, update_weights_from_ipc
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.process import Process
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.layout.table import Table
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.address import Address
 from tests.support.jobs import bucket_setting, delivered, load
 from tests.support.tensors import fingerprints, model
 

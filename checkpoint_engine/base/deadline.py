@@ -1,10 +1,14 @@
 """Bounds on waiting."""
 
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 TICK_S = 0.1
 """How often a waiting process looks for dead peers and tells the living that it is still there."""
+
+Progress = Callable[[int], None]
+"""Called often during long work, with the number of bytes done since the last call. It may raise to stop it."""
 
 
 class Deadline:

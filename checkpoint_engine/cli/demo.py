@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from checkpoint_engine.base.sockets import free_port
 from checkpoint_engine.cli.launch import Child
-from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.worker.filling import Filler
-from checkpoint_engine.delivery.worker.receiver import Loader
-from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.errors import ResourceError, SourceError
+from checkpoint_engine.loaders.filling import Filler
 from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.receiving import receive
+from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.update.report import Report
+from checkpoint_engine.update.worker.receiver import Loader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

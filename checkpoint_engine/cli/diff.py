@@ -14,8 +14,8 @@ from checkpoint_engine.devices.digests import dense_bytes
 from checkpoint_engine.formats.delta import HEADER_BYTES, Change, TensorSpec, encode
 from checkpoint_engine.layout.regions import Region, RegionView
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.deltas import spec_of
-from checkpoint_engine.sources.reader import Reader
+from checkpoint_engine.sources.files.deltas import spec_of
+from checkpoint_engine.sources.files.reader import Reader
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,10 @@
 import argparse
 import os
 
-from checkpoint_engine.engines import SglangEngine, VllmEngine
-from checkpoint_engine.engines.engine import Engine
-from checkpoint_engine.engines.sglang.client import KEY_VARIABLE
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.fleet.engine import Engine
+from checkpoint_engine.fleet.sglang import KEY_VARIABLE, SglangEngine
+from checkpoint_engine.fleet.vllm.server import VllmEngine
 
 ENDPOINT = "http://localhost:19730"
 

@@ -12,11 +12,11 @@ import xxhash
 
 from checkpoint_engine.errors import SourceError, VerificationError
 from checkpoint_engine.layout import dtypes
-from checkpoint_engine.sources.deltas import Delta
-from checkpoint_engine.sources.folder import find_saved, read_outline
-from checkpoint_engine.sources.reader import Reader
-from checkpoint_engine.sources.reading import read_all
-from checkpoint_engine.sources.stored import Read
+from checkpoint_engine.sources.files.deltas import Delta
+from checkpoint_engine.sources.files.folder import find_saved, read_outline
+from checkpoint_engine.sources.files.reader import Reader
+from checkpoint_engine.sources.files.reading import read_all
+from checkpoint_engine.sources.files.stored import Read
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,1 @@
-"""Inference engines: clients for `publish` and `update`, and what runs in their workers."""
-
-from checkpoint_engine.engines.sglang.client import SglangEngine
-from checkpoint_engine.engines.vllm.client import VllmEngine
-
-__all__ = ["SglangEngine", "VllmEngine"]
+"""What runs inside the processes of inference engines. The trainer's side of them is in `fleet/`."""

@@ -6,8 +6,8 @@ from contextlib import closing
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.delivery.rank.remote_workers import Greeting, RemoteWorkers
-from checkpoint_engine.delivery.rank.req_func import Callers
 from checkpoint_engine.delivery.rank.resources import Resources
+from checkpoint_engine.update.req_func import Callers
 
 
 class Whereabouts(wire.Message):

@@ -10,7 +10,7 @@ from accelerate.utils import broadcast_object_list
 from torch.distributed.tensor import DTensor
 
 from checkpoint_engine.base.sockets import free_port
-from checkpoint_engine.engines import VllmEngine
+from checkpoint_engine.fleet.vllm.server import VllmEngine
 from checkpoint_engine.integrations import require_release
 from checkpoint_engine.ps import ParameterServer
 

@@ -15,10 +15,10 @@ from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegist
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.sockets import free_port
-from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.delivery.worker.handover import Handover
 from checkpoint_engine.integrations import require_release
+from checkpoint_engine.loaders.handover import Handover
 from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.update.report import Report
 from checkpoint_engine.worker import update_weights_from_ipc
 
 _NAME = "verl"

@@ -16,8 +16,8 @@ from checkpoint_engine.errors import SourceError, name_some
 from checkpoint_engine.models.unwrapping import is_pretrained
 from checkpoint_engine.models.views import Block, ViewTracer
 from checkpoint_engine.models.weight import Weight, gather
+from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Shards
-from checkpoint_engine.sources.stacks import Stack
 
 
 class Stored(NamedTuple):

@@ -15,7 +15,7 @@ from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.models.shadows import shadow
 from checkpoint_engine.models.unwrapping import loaded_class
 from checkpoint_engine.models.weight import Weight
-from checkpoint_engine.sources.computed import Computed, read, tiles
+from checkpoint_engine.sources.memory.computed import Computed, read, tiles
 from checkpoint_engine.sources.shards import Piece
 
 LAYERS = "peft.tuners.lora.layer"

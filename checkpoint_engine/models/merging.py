@@ -16,7 +16,7 @@ from checkpoint_engine.models import lora
 from checkpoint_engine.models.shadows import Prefetcher, StandIns, changed_children, child_path, shadow
 from checkpoint_engine.models.unwrapping import loaded_class
 from checkpoint_engine.models.weight import Weight, gather
-from checkpoint_engine.sources.subclasses import is_quantised
+from checkpoint_engine.sources.memory.subclasses import is_quantised
 
 
 def is_peft_layer(module: Module) -> bool:

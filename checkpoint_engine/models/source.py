@@ -12,7 +12,7 @@ from torch.nn import Module
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.models.tensors import MergedModel, ModelTensors, adapter_of
 from checkpoint_engine.models.unwrapping import is_zero_placeholder
-from checkpoint_engine.sources.tensors import NamedTensors
+from checkpoint_engine.sources.memory.tensors import NamedTensors
 from checkpoint_engine.store.checkpoint import Files, as_paths
 
 Source = Module | NamedTensors | Files

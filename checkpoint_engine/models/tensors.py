@@ -16,9 +16,9 @@ from checkpoint_engine.models.merging import Merger
 from checkpoint_engine.models.shadows import StandIns, child_path
 from checkpoint_engine.models.unwrapping import Unwrapper, is_pretrained, without
 from checkpoint_engine.models.weight import Weight
-from checkpoint_engine.sources.computed import evaluated
+from checkpoint_engine.sources.memory.computed import evaluated
+from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
-from checkpoint_engine.sources.stacks import Stack
 
 _KEYS = "_tied_weights_keys"  # Patterns of the names that transformers leaves out of files, if they are tied.
 _traces: WeakKeyDictionary[Module, tuple[object, list[conversions.Stored]]] = WeakKeyDictionary()

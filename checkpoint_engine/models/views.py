@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from checkpoint_engine.layout.regions import Region
-from checkpoint_engine.sources.computed import Computed, read
+from checkpoint_engine.sources.memory.computed import Computed, read
 from checkpoint_engine.sources.shards import Piece
 
 _aten = torch.ops.aten

@@ -12,7 +12,7 @@ from torch import Tensor
 from checkpoint_engine.devices.tensors import flat_range
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout.boxes import aligned
-from checkpoint_engine.sources.computed import evaluated
+from checkpoint_engine.sources.memory.computed import evaluated
 from checkpoint_engine.sources.shards import Piece, Replicas, Shards, is_sharded, shards_of
 
 

@@ -14,9 +14,7 @@ from checkpoint_engine.base.deadline import TICK_S
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.side import SideCluster
-from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.resources import Resources
-from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.layout import Layout
@@ -27,6 +25,8 @@ from checkpoint_engine.publishing.stopwatch import Stopwatch
 from checkpoint_engine.registry.gather import Entry, Gathering
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.sources.options import Options
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.report import Report
 
 logger = logging.getLogger(__name__)
 

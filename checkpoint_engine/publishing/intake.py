@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery.rank.options import UpdateOptions
-from checkpoint_engine.delivery.rank.req_func import ReqFunc, require_callable
-from checkpoint_engine.engines.engine import Engine
-from checkpoint_engine.engines.options import FleetOptions
 from checkpoint_engine.errors import UsageError, require_same_terms
+from checkpoint_engine.fleet.engine import Engine
+from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.models.source import Opened, Source, open_source
 from checkpoint_engine.registry.registry import Registry
-from checkpoint_engine.sources.writes import WriteGuard, await_writes
+from checkpoint_engine.sources.memory.writes import WriteGuard, await_writes
 from checkpoint_engine.store.checkpoint import Checkpoint
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.req_func import ReqFunc, require_callable
 
 Target = ReqFunc | Engine | Sequence[Engine]
 

@@ -6,15 +6,12 @@ from functools import partial
 from typing import cast
 
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery.rank.options import UpdateOptions
-from checkpoint_engine.delivery.rank.req_func import ReqFunc
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.update import deliver
-from checkpoint_engine.delivery.report import Report
-from checkpoint_engine.engines.engine import Engine
-from checkpoint_engine.engines.fleet import Fleet
-from checkpoint_engine.engines.options import FleetOptions
-from checkpoint_engine.engines.rollout import Rollouts
+from checkpoint_engine.fleet.engine import Engine
+from checkpoint_engine.fleet.fleet import Fleet
+from checkpoint_engine.fleet.options import FleetOptions
+from checkpoint_engine.fleet.rollout import Rollouts
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.models.source import Source
 from checkpoint_engine.publishing.intake import PublishOptions, Taken, Target, check_thread, open_for, take
@@ -27,6 +24,9 @@ from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.store.checkpoint import Checkpoint
 from checkpoint_engine.store.segments import in_memory
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.report import Report
+from checkpoint_engine.update.req_func import ReqFunc
 
 _STRAY_BYTES = 64 << 20  # So much host memory among a GPU's tensors is uploaded before the pause, and read there.
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from checkpoint_engine.delivery.report import Report
+from checkpoint_engine.update.report import Report
 
 
 class Stopwatch:

@@ -2,8 +2,8 @@
 
 import zmq
 
-from checkpoint_engine.delivery.address import Address
-from checkpoint_engine.delivery.worker import receiver
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.worker import receiver
 
 
 def receive(

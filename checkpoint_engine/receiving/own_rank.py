@@ -7,19 +7,19 @@ from typing import Any
 
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.cluster import Cluster
-from checkpoint_engine.delivery.address import Address
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.rank.options import UpdateOptions
-from checkpoint_engine.delivery.rank.req_func import Paths
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.delivery.rank.update import deliver
-from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.delivery.worker import cache
-from checkpoint_engine.delivery.worker.receiver import Loader, Offer, receive
-from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.devices.interface import NEVER, Device
 from checkpoint_engine.errors import CheckpointEngineError
 from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.report import Report
+from checkpoint_engine.update.req_func import Paths
+from checkpoint_engine.update.worker.receiver import Loader, Offer, receive
 
 
 class OwnRank:

@@ -9,15 +9,15 @@ import numpy as np
 from checkpoint_engine import devices
 from checkpoint_engine.base.process import host_id
 from checkpoint_engine.base.threads import start_loop
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.address import Address
-from checkpoint_engine.delivery.messages import Contents, Fetch, Fetched, Loaded, Wanted
-from checkpoint_engine.delivery.worker.connection import RankConnection
-from checkpoint_engine.delivery.worker.receiver import Loader, Offer, consider, finish, reporting
-from checkpoint_engine.delivery.worker.views import Bucket
-from checkpoint_engine.receiving import links
-from checkpoint_engine.receiving.links import Link
 from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.messages import Contents, Fetch, Fetched, Loaded, Wanted
+from checkpoint_engine.update.worker import links
+from checkpoint_engine.update.worker.connection import RankConnection
+from checkpoint_engine.update.worker.links import Link
+from checkpoint_engine.update.worker.receiver import Loader, Offer, consider, finish, reporting
 
 
 def receive(address: Address, device_index: int | None, loader: Loader) -> str:

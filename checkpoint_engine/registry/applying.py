@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.formats.delta import TensorSpec, applies_after
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.regions import Region, RegionView
 from checkpoint_engine.registry.manifest import Gathered
-from checkpoint_engine.sources.chain import order_deltas
-from checkpoint_engine.sources.deltas import Delta, PatchTarget, apply_deltas, kind_of
-from checkpoint_engine.sources.folder import read_outline
-from checkpoint_engine.sources.reading import run_in_parallel
+from checkpoint_engine.sources.files.chain import order_deltas
+from checkpoint_engine.sources.files.deltas import Delta, PatchTarget, apply_deltas, kind_of
+from checkpoint_engine.sources.files.folder import read_outline
+from checkpoint_engine.sources.files.reading import run_in_parallel
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.sources.stored import Progress
 from checkpoint_engine.store.checkpoint import Checkpoint
 
 

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.digests import regions
 from checkpoint_engine.devices.interface import Device, SegmentRef
 from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.layout import Layout
-from checkpoint_engine.sources.read_program import delivered_regions
-from checkpoint_engine.sources.stored import Progress
-from checkpoint_engine.sources.tensors import TensorSource
+from checkpoint_engine.sources.memory.read_program import delivered_regions
+from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.store.checkpoint import Checkpoint
 
 

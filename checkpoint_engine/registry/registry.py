@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
@@ -24,10 +25,9 @@ from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.registry.applying import apply_to_base
 from checkpoint_engine.registry.gather import Entry, Gathering
 from checkpoint_engine.registry.manifest import Gathered, Manifest
+from checkpoint_engine.sources.memory.tensors import NamedTensors
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.sources.stored import Progress
-from checkpoint_engine.sources.tensors import NamedTensors
 from checkpoint_engine.store.checkpoint import Checkpoint, Files, as_paths
 from checkpoint_engine.store.pool import Pool
 

@@ -20,7 +20,7 @@ from checkpoint_engine.replication.block_layout import BATCH_BYTES, BLOCK_BYTES
 from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
 from checkpoint_engine.replication.messages import BlockRequest, Encoding, Fabric, Reply, RequestHead
 from checkpoint_engine.replication.mooncake import Mooncake, go_on_without
-from checkpoint_engine.sources.stored import OpenFile
+from checkpoint_engine.sources.files.stored import OpenFile
 
 logger = logging.getLogger(__name__)
 

@@ -17,13 +17,13 @@ from checkpoint_engine import __version__, errors
 from checkpoint_engine.api import request_inference_to_update
 from checkpoint_engine.base.http import redact
 from checkpoint_engine.base.settings import Settings
-from checkpoint_engine.delivery.rank.req_func import Paths
-from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.service.access import HEALTH_ROUTE, Access, ForbiddenError, Guard
 from checkpoint_engine.service.call_queue import CallQueue
 from checkpoint_engine.service.metrics import Metrics
+from checkpoint_engine.update.report import Report
+from checkpoint_engine.update.req_func import Paths
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Where a checkpoint's tensors come from: memory, shards, files and folders."""
+"""Where a checkpoint's tensors come from. The modules here are what `memory/` and `files/` have in common."""

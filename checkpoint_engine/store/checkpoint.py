@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.devices.tensors import Typed
 from checkpoint_engine.errors import UsageError
@@ -20,14 +21,14 @@ from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.forms import Form
-from checkpoint_engine.sources.fp8 import AllGather, Held, quantise
+from checkpoint_engine.sources.files.stored import OpenFile
+from checkpoint_engine.sources.memory.forms import Form
+from checkpoint_engine.sources.memory.fp8 import AllGather, Held, quantise
+from checkpoint_engine.sources.memory.stacks import runs
+from checkpoint_engine.sources.memory.tensors import NamedTensors, TensorSource
 from checkpoint_engine.sources.nesting import Outline
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.sources.stacks import runs
-from checkpoint_engine.sources.stored import OpenFile, Progress
-from checkpoint_engine.sources.tensors import NamedTensors, TensorSource
 from checkpoint_engine.store.files import FileSource
 from checkpoint_engine.store.pool import Pool
 from checkpoint_engine.store.segments import Arena, Segment

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.descriptors import reserve_descriptors
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
@@ -17,12 +18,13 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.regions import Region
-from checkpoint_engine.sources import folder, nesting
-from checkpoint_engine.sources.indexing import index_paths
+from checkpoint_engine.sources import nesting
+from checkpoint_engine.sources.files import folder
+from checkpoint_engine.sources.files.indexing import index_paths
+from checkpoint_engine.sources.files.reading import read_all
+from checkpoint_engine.sources.files.stored import Index, OpenFile, Read, Stored
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.sources.reading import read_all
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.sources.stored import Index, OpenFile, Progress, Read, Stored
 from checkpoint_engine.store.segments import MappedFile, in_memory
 
 logger = logging.getLogger(__name__)

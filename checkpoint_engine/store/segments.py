@@ -9,7 +9,7 @@ from torch import Tensor
 
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Device, Handle
-from checkpoint_engine.sources.stored import OpenFile
+from checkpoint_engine.sources.files.stored import OpenFile
 
 
 class _Pinnable:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.tensors import Typed
 from checkpoint_engine.layout.boxes import aligned, group_starts
-from checkpoint_engine.sources.computed import Computed, read, tiles
-from checkpoint_engine.sources.forms import Form, Forms
-from checkpoint_engine.sources.read_program import ReadProgram, Reads
-from checkpoint_engine.sources.stored import Progress
-from checkpoint_engine.sources.tensors import TensorSource, require_data
+from checkpoint_engine.sources.memory.computed import Computed, read, tiles
+from checkpoint_engine.sources.memory.forms import Form, Forms
+from checkpoint_engine.sources.memory.read_program import ReadProgram, Reads
+from checkpoint_engine.sources.memory.tensors import TensorSource, require_data
 
 BLOCK_BYTES = 64 << 20
 """Larger tensors on a GPU are copied in blocks of rows, to bound what a cast allocates and how long a copy lasts."""

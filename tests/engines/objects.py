@@ -6,7 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from checkpoint_engine.base.threads import Background
-from checkpoint_engine.engines.vllm.client import DISPATCHER
+from checkpoint_engine.fleet.vllm.server import DISPATCHER
 from tests.support.jobs import load
 
 

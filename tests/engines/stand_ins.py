@@ -12,11 +12,11 @@ from urllib.parse import parse_qsl, urlsplit
 
 import zmq
 
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
-from checkpoint_engine.engines.vllm.client import DISPATCHER, EXTENSION
+from checkpoint_engine.fleet.vllm.server import DISPATCHER, EXTENSION
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.receiving import receive
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 from checkpoint_engine.worker import update_weights_from_ipc
 from tests.support.tensors import fingerprints
 

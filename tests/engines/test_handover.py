@@ -6,7 +6,7 @@ import pytest
 
 from checkpoint_engine import errors, update_weights_from_ipc
 from checkpoint_engine.base.threads import Background
-from checkpoint_engine.delivery.worker.handover import Handover
+from checkpoint_engine.loaders.handover import Handover
 from tests.support.tensors import fingerprints, model
 
 

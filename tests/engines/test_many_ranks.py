@@ -8,9 +8,9 @@ import pytest
 
 from checkpoint_engine import SglangEngine, VllmEngine
 from checkpoint_engine.cluster import cluster
-from checkpoint_engine.engines.engine import Status
-from checkpoint_engine.engines.pairing import pair
 from checkpoint_engine.errors import PeerDiedError, UsageError
+from checkpoint_engine.fleet.engine import Status
+from checkpoint_engine.fleet.pairing import pair
 from tests.support.jobs import Job
 from tests.support.tensors import fingerprints, model
 

@@ -13,8 +13,8 @@ from checkpoint_engine import (
     request_inference_to_update,
 )
 from checkpoint_engine.base.sockets import Router
-from checkpoint_engine.delivery import messages
 from checkpoint_engine.errors import MismatchError, PeerTimeoutError, RemoteError, UsageError, WorkerError
+from checkpoint_engine.update import messages
 from tests.support.actors import causes, wait_until
 from tests.support.jobs import free_port
 from tests.support.tensors import fingerprints, model, noise
@@ -90,7 +90,7 @@ def test_an_engine_that_is_not_up_is_waited_for_visibly(ps, vllm):
                 answers = [(503, None)]
                 servers[0].before["health"] = lambda body: answers.pop() if answers else None
 
-    logger, handler = logging.getLogger("checkpoint_engine.engines"), StartWhenTold(logging.WARNING)
+    logger, handler = logging.getLogger("checkpoint_engine.fleet"), StartWhenTold(logging.WARNING)
     logger.addHandler(handler)
     try:
         ps.publish("a", A, VllmEngine(f"http://127.0.0.1:{port}"))

@@ -15,11 +15,13 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
-from checkpoint_engine.engines import rollout
-from checkpoint_engine.receiving import download, links, receive
+from checkpoint_engine.fleet import rollout
+from checkpoint_engine.receiving import receive
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES
+from checkpoint_engine.transports.zmq import download
+from checkpoint_engine.update.worker import links
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 from tests.engines.stand_ins import Vllm, VllmProcess
 from tests.engines.test_many_ranks import publish, whole
 from tests.replication.hosts import two_hosts
@@ -131,7 +133,7 @@ def test_links_are_made_once_and_end_with_the_trainer(actors):
 def test_a_worker_that_exits_while_it_lets_go_of_its_trainer_does_not_abort():
     program = (
         "import threading, torch, checkpoint_engine as ce\n"
-        "from checkpoint_engine.receiving.assembly import Assembler\n"
+        "from checkpoint_engine.transports.zmq.memory import Assembler\n"
         "closing = threading.Event()\n"
         "Assembler.close = lambda _: (closing.set(), [torch.ones(9).sum() for _ in range(50_000)], print('whole'))\n"
         "weights = {'w': torch.ones(9)}\n"

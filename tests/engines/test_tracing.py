@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from checkpoint_engine import ParameterServer, Piece
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.engines.tracing.dry_run import Offered, dry_run
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer, parameter_forms
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
 from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.receiving import receive
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 
 CPU = torch.device("cpu")
 SOURCE = torch.randn(8, 6, generator=torch.Generator().manual_seed(0))

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from checkpoint_engine import update_weights_from_ipc
-from checkpoint_engine.delivery import messages
 from checkpoint_engine.delivery.rank.channel import Channel
-from checkpoint_engine.delivery.worker.connection import RankConnection
-from checkpoint_engine.delivery.worker.views import Views
+from checkpoint_engine.transports.buckets import Views
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.worker.connection import RankConnection
 from tests.support.actors import causes
 from tests.support.tensors import fingerprints
 

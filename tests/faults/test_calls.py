@@ -12,10 +12,10 @@ import torch
 
 from checkpoint_engine import ParameterServer, errors, read_checkpoint, update_weights_from_ipc
 from checkpoint_engine.base import wire
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.devices import host
 from checkpoint_engine.ps import runtime_of
 from checkpoint_engine.receiving import receive
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 from tests.support.actors import wait_until
 from tests.support.jobs import bucket_setting, load, update
 from tests.support.tensors import fingerprints, model

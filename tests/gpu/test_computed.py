@@ -11,10 +11,10 @@ from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models import lora
 from checkpoint_engine.models.weight import Weight
-from checkpoint_engine.sources import computed, fp8
+from checkpoint_engine.sources.memory import computed, fp8
+from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.sources.tensors import TensorSource
 from tests.gpu.test_publish import DELAYED, publish
 from tests.support.tensors import fingerprints
 

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import load_file
 
 from checkpoint_engine import model_tensors
+from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Piece, Shards
-from checkpoint_engine.sources.stacks import Stack
 from tests import cuda_stub
 from tests.gpu.test_publish import DELAYED, on
 from tests.support.fused import FusedWorker, share_of

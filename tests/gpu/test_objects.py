@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import torch
 
 from checkpoint_engine import VllmEngine, update_weights_from_ipc
-from checkpoint_engine.delivery.worker.handover import Handover
 from checkpoint_engine.devices.cuda import gpu_id
-from checkpoint_engine.engines.vllm.callers import caller_for
+from checkpoint_engine.fleet.vllm.callers import caller_for
+from checkpoint_engine.loaders.handover import Handover
 from tests.engines.objects import Llm
 from tests.gpu.test_publish import DELAYED, on
 from tests.support.tensors import fingerprints, model

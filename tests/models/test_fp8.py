@@ -14,11 +14,11 @@ from checkpoint_engine import Piece
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models.tensors import _evaluated
-from checkpoint_engine.sources import computed, fp8
+from checkpoint_engine.sources.memory import computed, fp8
+from checkpoint_engine.sources.memory.stacks import Stack
+from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas, Shards
-from checkpoint_engine.sources.stacks import Stack
-from checkpoint_engine.sources.tensors import TensorSource
 from tests.support.tensors import fingerprints
 
 

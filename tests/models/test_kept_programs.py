@@ -9,10 +9,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import Parameter
 
 from checkpoint_engine import Piece, model_tensors, receive_into
-from checkpoint_engine.delivery.worker import filling, load_program
 from checkpoint_engine.devices import cpu
 from checkpoint_engine.layout import plan
-from checkpoint_engine.sources import computed, read_program
+from checkpoint_engine.loaders import filling, load_program
+from checkpoint_engine.sources.memory import computed, read_program
 from tests.models import trainers
 from tests.models.test_two_ranks import saved
 from tests.support.fused import FusedWorker, share_of

@@ -73,7 +73,7 @@ def test_several_adapters_with_dora_among_them():
 
 
 def test_a_merge_in_many_tiles_is_the_same_on_every_route(ps, monkeypatch):
-    monkeypatch.setattr("checkpoint_engine.sources.computed._CPU_TILE", 100)
+    monkeypatch.setattr("checkpoint_engine.sources.memory.computed._CPU_TILE", 100)
     model = adapted(nn.Sequential(nn.Linear(150, 31)), {"target_modules": ["0"], "use_dora": True})
     tensors, want = dict(model_tensors(model)), {"0.weight": (slice(3, 20), slice(70, 140))}
     torch.testing.assert_close(tensors, trainers.merged(model).state_dict())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint
-from checkpoint_engine.sources import chain, deltas
+from checkpoint_engine.sources.files import chain, deltas
 from tests.saving.states import contents, exact, flat, hold, on_disk, saved, slow, stepped
 from tests.saving.test_damage import damaged
 from tests.saving.test_deltas import FIXTURES, fixture_state

@@ -5,12 +5,12 @@ import re
 import torch
 from torch.nn import Parameter
 
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.engines.tracing.dry_run import dry_run, offered_of
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
 from checkpoint_engine.receiving import receive
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 from tests.support.tensors import fingerprints
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")

@@ -4,8 +4,8 @@ import os
 from unittest.mock import patch
 
 from checkpoint_engine import VllmEngine
-from checkpoint_engine.delivery.messages import Bucket
 from checkpoint_engine.delivery.rank.channel import Channel
+from checkpoint_engine.update.messages import Bucket
 from tests.support.jobs import Job, bucket_setting
 from tests.vllm import models
 

@@ -13,8 +13,6 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, in_own_process
 from checkpoint_engine.cli.bench.piped_engine import PipedEngine
 from checkpoint_engine.cli.launch import Child
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.engines.tracing.dry_run import dry_run, offered_of
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
@@ -24,7 +22,9 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.ps import ParameterServer
 from checkpoint_engine.receiving import receive
-from checkpoint_engine.sources.stacks import Stack
+from checkpoint_engine.sources.memory.stacks import Stack
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 
 _MANY, _FEW, _BLOCK = 128, 2, 128
 _FP8 = Fp8Format(_BLOCK, _BLOCK, "_scale_inv")

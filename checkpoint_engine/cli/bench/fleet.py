@@ -12,9 +12,9 @@ from checkpoint_engine.cli.bench.measuring import Options, Row, best_of
 from checkpoint_engine.cli.bench.piped_engine import PipedEngine
 from checkpoint_engine.cli.bench.workloads import Worker, digest, qwen, random_weights, total_bytes
 from checkpoint_engine.cli.launch import Child, run_ranks
-from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.update.report import Report
 
 
 def rows(options: Options) -> Iterator[Row]:

@@ -15,10 +15,10 @@ from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, in_own_
 from checkpoint_engine.cli.bench.piped_engine import PipedEngine
 from checkpoint_engine.cli.bench.workloads import Worker, asking, filled, qwen, total_bytes
 from checkpoint_engine.cli.launch import Child
-from checkpoint_engine.delivery.report import Report
 from checkpoint_engine.devices.cuda import CudaDevice, gpu_id
 from checkpoint_engine.layout import ring
 from checkpoint_engine.ps import ParameterServer
+from checkpoint_engine.update.report import Report
 
 _DEVICE = "cuda:0"
 _CHUNK_BYTES = 1 << 30

@@ -21,7 +21,7 @@ from checkpoint_engine.cli.launch import run_ranks
 from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.ps import ParameterServer, runtime_of
 from checkpoint_engine.saving.writer_process import WriterProcess
-from checkpoint_engine.sources.read_checkpoint import read_checkpoint
+from checkpoint_engine.sources.files.read_checkpoint import read_checkpoint
 
 
 def rows(options: Options) -> Iterator[Row]:

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from checkpoint_engine.cli.launch import Child
-from checkpoint_engine.engines.engine import INITIAL, Engine, Status
+from checkpoint_engine.fleet.engine import INITIAL, Engine, Status
 
 _ports = count(1)
 

@@ -21,10 +21,10 @@ from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models.tensors import model_tensors
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.sources.fp8 import Held, quantise
+from checkpoint_engine.sources.memory.fp8 import Held, quantise
+from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.sources.options import Options as SourceOptions
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.sources.tensors import TensorSource
 
 _RANK = 16
 

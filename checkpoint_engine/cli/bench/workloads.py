@@ -11,8 +11,8 @@ from torch import Tensor
 
 from checkpoint_engine.cli.bench import network
 from checkpoint_engine.cli.launch import Child
-from checkpoint_engine.delivery.worker.views import Weights
 from checkpoint_engine.errors import VerificationError
+from checkpoint_engine.transports.buckets import Weights
 from checkpoint_engine.worker import update_weights_from_ipc
 
 Shapes = Mapping[str, tuple[int, ...]]

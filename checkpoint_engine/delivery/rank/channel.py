@@ -17,10 +17,10 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.sockets import Router
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.address import Address
-from checkpoint_engine.delivery.messages import Abort, Ack, Credentials, Failed, Hello, Need, Wanted, Welcome
 from checkpoint_engine.errors import Failure, FailureKind, Fault, ProtocolError, UsageError
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.messages import Abort, Ack, Credentials, Failed, Hello, Need, Wanted, Welcome
 
 Reply = TypeVar("Reply", Wanted, Ack)
 

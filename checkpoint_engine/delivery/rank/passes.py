@@ -12,21 +12,12 @@ from torch.profiler import record_function
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.process import Process
+from checkpoint_engine.base.spans import Span
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.checks import encode_checks, labelled
-from checkpoint_engine.delivery.messages import Ack, Contents, Hello, MirrorRef, Needs, Open, Wanted
-from checkpoint_engine.delivery.rank.budget import Habits, agree_on_plan
 from checkpoint_engine.delivery.rank.channel import Channel
-from checkpoint_engine.delivery.rank.copy_in import CopyIn, from_segments, from_tensors, read_program
-from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.remote_pass import Asked, RemotePass
 from checkpoint_engine.delivery.rank.resources import Resources
-from checkpoint_engine.delivery.rank.sender import Network, Sender
-from checkpoint_engine.delivery.rank.tied import require_equal
-from checkpoint_engine.delivery.report import WorkerReport, common
-from checkpoint_engine.delivery.trace import Span
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Buffer
 from checkpoint_engine.errors import MismatchError, ProtocolError, WorkerState, name_some
@@ -36,6 +27,15 @@ from checkpoint_engine.layout.fp8 import Fp8Tensors
 from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.layout.transfers import links
 from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.transports.checks import encode_checks, labelled
+from checkpoint_engine.transports.ring.copy_in import CopyIn, from_segments, from_tensors, read_program
+from checkpoint_engine.transports.ring.pipeline import Network, Sender
+from checkpoint_engine.transports.ring.planning import Habits, agree_on_plan
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.messages import Ack, Contents, Hello, MirrorRef, Needs, Open, Wanted
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.report import WorkerReport, common
+from checkpoint_engine.update.tied import require_equal
 
 logger = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ import numpy as np
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.messages import Ack, Fetch, Fetched, Loaded, MirrorRef, Needs, Place, Wanted
 from checkpoint_engine.delivery.rank.remote_workers import RemoteWorkers, Worker
-from checkpoint_engine.delivery.report import WorkerReport
 from checkpoint_engine.errors import Failure
 from checkpoint_engine.registry.manifest import Manifest
 from checkpoint_engine.replication.metas import Metas
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.messages import Ack, Fetch, Fetched, Loaded, MirrorRef, Needs, Place, Wanted
+from checkpoint_engine.update.report import WorkerReport
 
 
 class Asked(wire.Message):

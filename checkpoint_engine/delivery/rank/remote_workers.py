@@ -14,13 +14,13 @@ from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.address import Address
-from checkpoint_engine.delivery.messages import Abort, Contents, Failed, FromRemote, Hello, Signal, Welcome
-from checkpoint_engine.delivery.rank.listener import refuse
-from checkpoint_engine.delivery.rank.req_func import Callers, Paths
 from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.errors import Failure, FailureKind, Fault, NoAnswerError, ProtocolError
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.messages import Abort, Contents, Failed, FromRemote, Hello, Signal, Welcome
+from checkpoint_engine.update.rank.listener import refuse
+from checkpoint_engine.update.req_func import Callers, Paths
 
 Reply = TypeVar("Reply", bound=wire.Message)
 

@@ -9,9 +9,6 @@ from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.cluster import Cluster
-from checkpoint_engine.delivery.mappings import Mappings
-from checkpoint_engine.delivery.rank.listener import Listener
-from checkpoint_engine.delivery.rank.rings import Rings
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.layout.demand import Demand
@@ -19,8 +16,11 @@ from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.layout.steps import Merging
 from checkpoint_engine.layout.transfers import Topology, Traffic
 from checkpoint_engine.registry.manifest import Manifest
-from checkpoint_engine.sources.forms import Forms
-from checkpoint_engine.sources.read_program import ReadProgram
+from checkpoint_engine.sources.memory.forms import Forms
+from checkpoint_engine.sources.memory.read_program import ReadProgram
+from checkpoint_engine.transports.mappings import Mappings
+from checkpoint_engine.transports.rings import Rings
+from checkpoint_engine.update.rank.listener import Listener
 
 STOP_S = 0.5
 

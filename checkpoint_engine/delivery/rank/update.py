@@ -12,14 +12,20 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.messages import Verdict
-from checkpoint_engine.delivery import messages
-from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.delivery.rank.channel import Channel
-from checkpoint_engine.delivery.rank.options import UpdateOptions
 from checkpoint_engine.delivery.rank.passes import Outcome, Pass, Terms
 from checkpoint_engine.delivery.rank.remote_pass import RemotePass, Tally
 from checkpoint_engine.delivery.rank.remote_workers import Greeting, RemoteWorkers
-from checkpoint_engine.delivery.rank.req_func import (
+from checkpoint_engine.delivery.rank.resources import STOP_S, Resources
+from checkpoint_engine.errors import Fault, RemoteError, UsageError, WorkerState, require_same_terms
+from checkpoint_engine.layout.fp8 import Fp8Tensors
+from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.replication.metas import Metas
+from checkpoint_engine.update import messages
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.report import Report, common
+from checkpoint_engine.update.req_func import (
     Callers,
     Paths,
     ReqFunc,
@@ -27,12 +33,6 @@ from checkpoint_engine.delivery.rank.req_func import (
     require_callable,
     run_to_end,
 )
-from checkpoint_engine.delivery.rank.resources import STOP_S, Resources
-from checkpoint_engine.delivery.report import Report, common
-from checkpoint_engine.errors import Fault, RemoteError, UsageError, WorkerState, require_same_terms
-from checkpoint_engine.layout.fp8 import Fp8Tensors
-from checkpoint_engine.registry.manifest import Gathered
-from checkpoint_engine.replication.metas import Metas
 
 HEADLINE = "Failed to update weights due to remote errors"
 

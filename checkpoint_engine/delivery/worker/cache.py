@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.threads import Background, start_loop
-from checkpoint_engine.delivery.mappings import Mappings
-from checkpoint_engine.delivery.worker.views import Views
 from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.transports.buckets import Views
+from checkpoint_engine.transports.mappings import Mappings
 
 _LOOK_S = 1.0
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.delivery.address import Address
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.update.address import Address
 
 
 class Written:

@@ -1,1 +1,1 @@
-"""SGLang: the client that a rank uses, and the loader that its own hook reaches in each worker."""
+"""What runs inside SGLang: the loader that its own hook reaches in each worker."""

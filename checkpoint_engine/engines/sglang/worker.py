@@ -15,9 +15,6 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.worker.receiver import Choice, Loader
-from checkpoint_engine.delivery.worker.views import Bucket, Weights
 from checkpoint_engine.engines.sglang.study import study
 from checkpoint_engine.engines.tracing.coverage import require_quantised
 from checkpoint_engine.engines.tracing.dry_run import offered_of
@@ -26,6 +23,9 @@ from checkpoint_engine.engines.tracing.trace import Study, demands_of
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.transports.buckets import Bucket, Weights
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.worker.receiver import Choice, Loader
 
 _DUMMY_BOUND = 1.01e-3  # SGLang draws dummy weights from within this.
 _RUNNER_ATTRIBUTES = ("model", "load_config", "is_draft_worker", "eplb_manager", "enable_elastic_ep")

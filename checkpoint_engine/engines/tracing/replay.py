@@ -12,10 +12,10 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from checkpoint_engine.delivery.worker.views import Bucket, Weights
 from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.errors import ProtocolError, name_some
 from checkpoint_engine.layout.copies import Strided
+from checkpoint_engine.transports.buckets import Bucket, Weights
 
 Process = Callable[[Module, Mapping[str, Tensor]], None]
 """Given a layer and new tensors in the checkpoint's form: repack them as at start-up, into what the kernels use."""

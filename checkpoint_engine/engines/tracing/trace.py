@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from checkpoint_engine.delivery.worker.load_program import LoadProgram, Move
 from checkpoint_engine.engines.tracing.coverage import filled_count
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable
 from checkpoint_engine.engines.tracing.geometry import merged, spanned, within
@@ -18,6 +17,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.wants import Want, fragment_mask
+from checkpoint_engine.loaders.load_program import LoadProgram, Move
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""vLLM: the client that a rank uses, and the receiver that runs in vLLM's workers."""
+"""What runs inside vLLM: its plug-in, the receiver in each worker, and middleware for its server."""

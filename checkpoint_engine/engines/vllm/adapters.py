@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.worker.receiver import Choice
-from checkpoint_engine.delivery.worker.views import Weights
-from checkpoint_engine.engines.vllm.client import IN_MEMORY
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
+from checkpoint_engine.fleet.vllm.server import IN_MEMORY
 from checkpoint_engine.layout.adapters import SCALING, AdapterTensor
 from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.transports.buckets import Weights
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.worker.receiver import Choice
 
 _PEFT = "base_model.model."
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from checkpoint_engine.delivery.worker.views import Weights
+from checkpoint_engine.transports.buckets import Weights
 
 
 class Keepers:

@@ -8,9 +8,6 @@ from torch.nn import Module
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.delivery.messages import Needs
-from checkpoint_engine.delivery.worker.receiver import Choice
-from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.engines.tracing.dry_run import Offered, offered_of
 from checkpoint_engine.engines.tracing.replay import parameter_forms
 from checkpoint_engine.engines.tracing.trace import Study, demands_of
@@ -24,6 +21,9 @@ from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.update.messages import Needs
+from checkpoint_engine.update.worker.receiver import Choice
 
 DRAFT = "draft."
 """Tensors whose names start with this are the draft model's."""

@@ -5,9 +5,9 @@ It registers the native backend, and lets any worker be called as if it had been
 
 from typing import Any
 
-from checkpoint_engine.engines.vllm.client import BACKEND, DISPATCHER
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
+from checkpoint_engine.fleet.vllm.server import BACKEND, DISPATCHER
 
 
 def install() -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.nn import Module
 
-from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
 from checkpoint_engine.engines.vllm.borrowed import Keepers
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
+from checkpoint_engine.transports.buckets import Bucket
 
 
 class Reload:

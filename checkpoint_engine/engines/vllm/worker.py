@@ -11,15 +11,15 @@ from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
 from checkpoint_engine.base import wire
-from checkpoint_engine.delivery.worker.receiver import Loader
-from checkpoint_engine.delivery.worker.views import Bucket
 from checkpoint_engine.devices.cuda import gpu_id
-from checkpoint_engine.engines.engine import INITIAL, REMOTE
 from checkpoint_engine.engines.vllm.adapters import Adapters
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.errors import UsageError, name_some
+from checkpoint_engine.fleet.engine import INITIAL, REMOTE
 from checkpoint_engine.receiving import receive
+from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.update.worker.receiver import Loader
 
 logger = logging.getLogger(__name__)
 

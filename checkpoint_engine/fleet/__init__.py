@@ -1,0 +1,1 @@
+"""The trainer's side of engines: their clients, pairing workers with ranks, rolling updates and recovery."""

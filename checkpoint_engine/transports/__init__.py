@@ -1,0 +1,1 @@
+"""How a checkpoint's bytes reach a worker."""
