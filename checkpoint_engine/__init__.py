@@ -8,7 +8,7 @@ __version__ = "1.0.0"
 # Names load on first use, so that a worker imports none of the server's machinery.
 _HOMES = {
     "ParameterServer": "ps",
-    "VllmEngine": "fleet.vllm.server",
+    "VllmEngine": "fleet.vllm.engine",
     "SglangEngine": "fleet.sglang",
     "Piece": "sources.shards",
     "model_tensors": "models.tensors",

@@ -29,8 +29,8 @@ from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.options import Cast, Options, Rename
 from checkpoint_engine.sources.shards import Piece, Shards
 from checkpoint_engine.sources.strided import interleaved
-from checkpoint_engine.update.options import UpdateOptions
-from checkpoint_engine.update.req_func import Paths
+from checkpoint_engine.update.rank.options import UpdateOptions
+from checkpoint_engine.update.rank.req_func import Paths
 from checkpoint_engine.worker import receive_into
 
 __all__ = ["ServerReader", "ServerWriter"]

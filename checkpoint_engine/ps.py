@@ -13,14 +13,14 @@ import torch
 
 from checkpoint_engine import devices
 from checkpoint_engine.api import request_inference_to_update
-from checkpoint_engine.base.settings import Settings, Timeout
+from checkpoint_engine.base.settings import Timeout
 from checkpoint_engine.cluster.identity import identify
-from checkpoint_engine.delivery.rank.update import HEADLINE
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.models.source import Source
-from checkpoint_engine.publishing.intake import PublishOptions, Target
+from checkpoint_engine.publishing.backlog import is_failure
+from checkpoint_engine.publishing.intake import Destination, PublishOptions
 from checkpoint_engine.replication.fetch import Origin
 from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.runtime import Runtime
@@ -28,7 +28,8 @@ from checkpoint_engine.saving.saver import Name
 from checkpoint_engine.sources.memory.tensors import NamedTensors
 from checkpoint_engine.sources.options import Cast, Rename
 from checkpoint_engine.store.checkpoint import Files
-from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.rank.coordinator import HEADLINE
+from checkpoint_engine.update.rank.options import UpdateOptions
 from checkpoint_engine.update.report import Report
 
 __all__ = ["ParameterServer", "_get_physical_gpu_id", "request_inference_to_update"]
@@ -41,14 +42,16 @@ class ParameterServer:
 
     All ranks create theirs together, and make collective calls in the same order. Calls on one server are
     serialised, from any thread. A `timeout`, in seconds or as a timedelta, bounds each wait without progress;
-    the default is `PS_TIMEOUT_SECONDS`, ten minutes.
+    its default is the one given here, and otherwise `PS_TIMEOUT_SECONDS`, ten minutes.
 
     Args:
         rank, world_size: By default from `RANK` and `WORLD_SIZE`; without those, a rank alone.
         auto_pg: Accepted, and changes nothing.
         gpu_count: GPUs on this host, to choose one by `rank` when `LOCAL_RANK` is not set.
         mem_fraction: The share of free device memory that the ring may take. By default `PS_MEM_FRACTION`.
-        master_addr, master_port: Where ranks meet. By default `MASTER_ADDR` and `MASTER_PORT` + 1.
+        master_addr, master_port: Where ranks meet. By default `MASTER_ADDR` and `MASTER_PORT` + 1. Neither variable is
+            needed if torch's default process group has `world_size` ranks: rank 0 then announces a free port in
+            that group's store.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
     """
 
@@ -65,7 +68,6 @@ class ParameterServer:
         device: str | torch.device | None = None,
         timeout: Timeout = None,
     ) -> None:
-        timeout_s = Settings.read().seconds(timeout)
         if mem_fraction is not None and not 0 < mem_fraction <= 1:
             raise UsageError(f"mem_fraction must be above 0 and at most 1, not {mem_fraction!r}")
         identity = identify(rank, world_size, master_addr, master_port)
@@ -74,7 +76,7 @@ class ParameterServer:
         self.device_manager = DeviceManager(chosen.torch_device.type)
         if device is None and self.device_manager.device_type == "cuda":
             torch.cuda.set_device(chosen.torch_device)
-        self._runtime = Runtime(identity, chosen, mem_fraction, timeout_s)
+        self._runtime = Runtime(identity, chosen, mem_fraction, timeout)
 
     def register_checkpoint(
         self,
@@ -116,14 +118,14 @@ class ParameterServer:
             "rename": rename,
             "base": base,
         }
-        with self._runtime.in_use():
+        with self._runtime.in_use(collective=False):
             self._runtime.registry.register(
                 checkpoint_name, files, {} if named_tensors is None else named_tensors, options
             )
 
     def unregister_checkpoint(self, checkpoint_name: str, force: bool = False) -> None:
         """Drop this rank's part. Local. With `force`, also free the pool."""
-        with self._runtime.in_use():
+        with self._runtime.in_use(collective=False):
             if not self._runtime.registry.unregister(checkpoint_name):
                 logger.warning("cannot unregister checkpoint %r: there is none of that name", checkpoint_name)
             if force:
@@ -136,7 +138,7 @@ class ParameterServer:
     def update(
         self,
         checkpoint_name: str,
-        req_func: Target,
+        req_func: Destination,
         timeout: Timeout = None,
         ranks: Iterable[int] | None = None,
         *,
@@ -174,7 +176,7 @@ class ParameterServer:
         self,
         checkpoint_name: str,
         source: Source,
-        target: Target,
+        target: Destination,
         *,
         keep: int = 2,
         timeout: Timeout = None,
@@ -211,7 +213,7 @@ class ParameterServer:
         self,
         checkpoint_name: str,
         source: Source,
-        target: Target,
+        target: Destination,
         *,
         keep: int = 2,
         timeout: Timeout = None,
@@ -264,7 +266,7 @@ class ParameterServer:
 
         Local, and one rank's suffice. All ranks serve that checkpoint, unprompted, until it is unregistered.
         """
-        with self._runtime.in_use():
+        with self._runtime.in_use(collective=False):
             return self._runtime.replicator.get_metas()
 
     def load_metas(self, metas: Mapping[str, Any]) -> None:
@@ -272,7 +274,7 @@ class ParameterServer:
 
         Local, on all ranks. The first such `update` fetches the checkpoint, unless this job has it.
         """
-        with self._runtime.in_use():
+        with self._runtime.in_use(collective=False):
             self._runtime.replicator.load_metas(metas)
 
     def fetch(
@@ -308,8 +310,9 @@ class ParameterServer:
     def __enter__(self) -> "ParameterServer":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """After an exception, the versions that `publish_async` has queued are dropped."""
+        self._runtime.close(drop_backlog=is_failure(error))
 
 
 def runtime_of(server: ParameterServer) -> Runtime:

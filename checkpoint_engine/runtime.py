@@ -6,12 +6,11 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from checkpoint_engine.base.settings import Timeout
+from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.threads import in_background
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.default_group import DefaultGroup
 from checkpoint_engine.cluster.identity import Identity
-from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.publishing.backlog import Backlog
@@ -19,7 +18,7 @@ from checkpoint_engine.publishing.publisher import Publisher
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.saving.saver import Saver
-from checkpoint_engine.update.rank.listener import Listener
+from checkpoint_engine.update.rank.resources import Resources
 
 
 class Runtime:
@@ -29,29 +28,38 @@ class Runtime:
     `cluster.broken` are for any thread at any time.
     """
 
-    def __init__(self, identity: Identity, device: Device, mem_fraction: float | None, timeout_s: float) -> None:
-        self.device = device
+    def __init__(self, identity: Identity, device: Device, mem_fraction: float | None, timeout: Timeout) -> None:
+        """`timeout` is for the meeting of the ranks, and the default of all later calls."""
+        self.device, timeout_s = device, Settings.read().seconds(timeout)
         self._lock = threading.RLock()
         parts = ExitStack()  # They close in the reverse of this order.
         self._finalizer = weakref.finalize(self, _close, parts, os.getpid())
         self.default_group = parts.enter_context(closing(DefaultGroup()))
         cluster = Cluster(device, *identity, timeout_s)
+        cluster.default_timeout = timeout
         self.registry = parts.enter_context(closing(Registry(cluster, device)))
-        self.resources = parts.enter_context(closing(Resources(cluster, device, mem_fraction)))
+        self.replicator = Replicator(cluster, self.registry)
+        self.resources = Resources(cluster, device, mem_fraction, self.replicator)
+        self.publisher = parts.enter_context(closing(Publisher(self.resources, self.registry, self.replicator)))
+        parts.callback(self.resources.transports.close)
         self.cluster = parts.enter_context(closing(cluster))
-        self.replicator = parts.enter_context(closing(Replicator(cluster, self.registry)))
+        parts.callback(self.replicator.close)
+        parts.callback(self.resources.listener.close)
         if cluster.world_size > 1:
             self.replicator.open(timeout_s)
-        self.resources.listener = parts.enter_context(closing(Listener(cluster.context, self.replicator)))
-        self.publisher = Publisher(self.resources, self.registry, self.replicator)
         self.backlog = parts.enter_context(closing(Backlog(self.resources, self.registry, self.publisher)))
         self.saver = parts.enter_context(closing(Saver(cluster, device, self.registry, timeout_s)))
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self, collective: bool = True) -> Iterator[None]:
         """Around one public method. Such methods take turns, from any thread, and come after all of the backlog."""
         self.require_outside_req_func()
-        self.backlog.drain()
+        try:
+            self.backlog.drain()
+        except BaseException as interruption:
+            if collective:
+                self.backlog.forfeit(interruption, self.in_use)
+            raise
         with self._lock:
             if not self._finalizer.alive:
                 raise UsageError("this ParameterServer has been closed")
@@ -65,14 +73,15 @@ class Runtime:
     def gather(self, name: str, timeout: Timeout, must_exist: bool = False) -> None:
         """`gather_metas`. With `must_exist`, a name that no rank has registered is refused, and nothing changes."""
         with self.in_use(), self.cluster.call("gather_metas", timeout) as call:
-            gathering = self.registry.lay_out(call, name)
+            gathering = self.registry.begin_gather(call, name).join(call)
             if must_exist and not any(gathering.registrations):
                 raise UsageError(f"no rank has registered a checkpoint named {name!r}")
             self.replicator.forget_loaded()
-            self.registry.commit(call, gathering, gathering.finish(call, self.registry.entries))
+            self.registry.commit(gathering, gathering.finish(call, self.registry.entries))
+            call.barrier()
 
-    def close(self) -> None:
-        self.backlog.finish()
+    def close(self, drop_backlog: bool = False) -> None:
+        self.backlog.finish(drop_backlog)
         self.saver.close()  # Without the lock: a save may be waiting for a call on another thread.
         with self._lock:
             self._finalizer()

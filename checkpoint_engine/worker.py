@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
-from checkpoint_engine.engines.sglang.worker import traced_loader
+from checkpoint_engine.engines.sglang.worker import receiver_for, traced_loader
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Regions, Want, several
 from checkpoint_engine.loaders.filling import Filler
-from checkpoint_engine.receiving import receive
 from checkpoint_engine.sources.shards import Piece
 from checkpoint_engine.transports.buckets import Bucket
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import receive
 
 __all__ = ["VllmColocateWorkerExtension", "receive_into", "update_weights_from_ipc"]
 
@@ -31,7 +32,7 @@ def update_weights_from_ipc(
     """Take one update from the rank at `zmq_handle`, and return when every worker has.
 
     Args:
-        zmq_ctx: The context to open a socket in; None for the process's own.
+        zmq_ctx: Accepted, and not used: the connection outlasts the call, so it has a context of its own.
         zmq_handle: The address that `req_func` was given for this worker's device.
         device_id: This worker's CUDA index, which is checked against the rank's GPU. Ignored on the CPU.
         run: Called with `[(name, tensor), ...]` once per bucket. The tensors are borrowed until it returns. On
@@ -61,7 +62,8 @@ def update_weights_from_ipc(
         run(handed)
 
     of_sglang = traced_loader(run, post_hook) if want is None else None
-    receive(zmq_ctx, zmq_handle, device_id, of_sglang or Loader(choose, load, post_hook))
+    take = receiver.receive if (receiver := receiver_for(post_hook)) else receive
+    take(zmq_handle, device_id, of_sglang or Loader(choose, load, post_hook))
 
 
 class Received(NamedTuple):
@@ -84,5 +86,5 @@ def receive_into(
     `load_state_dict` would leave it.
     """
     filler = Filler(target, strict)
-    version = receive(None, zmq_handle, None, Loader(filler.choose, filler.run, post_hook))
+    version = receive(zmq_handle, None, Loader(filler.choose, filler.run, post_hook))
     return Received(version, filler.missing, filler.unexpected)

@@ -8,7 +8,7 @@ pytest+=(--disable-plugin-autoload -p pytest_timeout --timeout 900)
 
 "${pytest[@]}" "$@"
 if [ $# = 0 ]; then
-    for release in 0.10.2 0.15.1 0.17.1 0.25.1; do
+    for release in 0.23.0 0.25.1; do
         VLLM_RELEASE=$release "${pytest[@]}" tests/vllm/test_release{,_live}.py
     done
     VLLM_RELEASE=0.35.0 "${pytest[@]}" tests/vllm/test_{release,release_live,coverage,objects}.py

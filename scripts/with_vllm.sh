@@ -26,7 +26,6 @@ mkdir -p "$cache"
     # Another release goes in front of the venv's packages, with those that it needs otherwise.
     if [ -n "$release" ] && [ ! -e "$overlay/complete" ]; then
         case $release in
-            0.1[0-8].*) others=(transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 openai-harmony==0.0.8) ;;
             0.3[3-5].*) others=(compressed-tensors==0.20.1) ;;
             0.3[6-9].*) others=(compressed-tensors==0.20.1 "meteorjson>=3.13,<4") ;;
             *) others=() ;;

@@ -9,13 +9,10 @@ from socketserver import UnixStreamServer
 
 import pytest
 import torch
-from pydantic import TypeAdapter
 
 import checkpoint_engine
 from checkpoint_engine import api, distributed, errors, ps, worker
-from checkpoint_engine.data_types import MemoryBufferMetaList
 from checkpoint_engine.device_utils import DeviceManager
-from checkpoint_engine.replication.metas import read_metas
 
 
 def test_names_are_where_they_were():
@@ -34,14 +31,6 @@ def test_names_are_where_they_were():
     distributed.use_backend(None)
     with pytest.raises(errors.UsageError, match="vllm_hccl"):
         distributed.use_backend("vllm_hccl")
-
-
-@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-def test_a_script_that_saves_metas_through_their_old_type_writes_a_file_that_opens(ps, tmp_path):
-    ps.register_checkpoint("a", named_tensors={"w": torch.ones(3)})
-    ps.gather_metas("a")
-    (tmp_path / "metas").write_bytes(TypeAdapter(dict[int, MemoryBufferMetaList]).dump_json(ps.get_metas()))
-    assert read_metas(tmp_path / "metas") == ps.get_metas()
 
 
 def test_a_worker_imports_nothing_heavy():

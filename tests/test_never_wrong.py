@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from checkpoint_engine import Piece, errors, update_weights_from_ipc
 from checkpoint_engine.cli.bench.measuring import resident_bytes
-from checkpoint_engine.delivery.rank import passes
+from checkpoint_engine.transports.ring import sender
 from tests.faults.scripting import resources
 from tests.support.files import write_folder
 from tests.support.jobs import delivered, update
@@ -41,7 +41,7 @@ def test_a_flipped_bit_in_the_store_is_caught_and_named(job, route):
 
 def test_a_flipped_bit_in_the_ring_is_caught_and_never_loaded(ps, monkeypatch):
     monkeypatch.setenv("PS_ROUTE", "streamed")
-    from_segments, loaded = passes.from_segments, []
+    from_segments, loaded = sender.from_segments, []
 
     def flipping(plan, segment, ring):
         def copy_in(step, stream):
@@ -50,7 +50,7 @@ def test_a_flipped_bit_in_the_ring_is_caught_and_never_loaded(ps, monkeypatch):
 
         return copy_in
 
-    monkeypatch.setattr(passes, "from_segments", flipping)
+    monkeypatch.setattr(sender, "from_segments", flipping)
     gathered(ps, "a", named_tensors=model())
     with pytest.raises(errors.WorkerError, match="the bytes of 'w1' differ"):
         ps.update("a", lambda paths: update_weights_from_ipc(None, paths[0][1], run=loaded.extend), verify=True)

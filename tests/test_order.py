@@ -12,9 +12,9 @@ from checkpoint_engine.cli.bench.architectures import from_folder
 from checkpoint_engine.cli.bench.order import order_of
 from checkpoint_engine.layout import names, ring
 from checkpoint_engine.layout.shares import Dealer
-from checkpoint_engine.receiving import receive
-from checkpoint_engine.update.messages import Needs
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.transports.needs import Choice, Needs
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import receive
 from tests.support.jobs import bucket_setting
 
 GIB = 1 << 30

@@ -16,10 +16,10 @@ from checkpoint_engine.base.threads import in_background
 from checkpoint_engine.devices import cpu, lane
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
-from checkpoint_engine.transports.ring import pipeline as sender
-from checkpoint_engine.update.messages import Ack
-from checkpoint_engine.update.worker import receiver
+from checkpoint_engine.transports.ring import pipeline
+from checkpoint_engine.transports.ring.messages import Taken
 from checkpoint_engine.update.worker.connection import RankConnection
+from checkpoint_engine.update.worker.session import Session
 from tests.support.jobs import bucket_setting
 from tests.support.tensors import fingerprints, model
 
@@ -85,7 +85,7 @@ def take(state, address):
 
     def poisoning_send(line, message, *frames):
         with suppress(queue.Empty):
-            for _, tensor in lent.get_nowait() if isinstance(message, Ack) else ():
+            for _, tensor in lent.get_nowait() if isinstance(message, Taken) else ():
                 tensor.view(-1).view(torch.uint8).fill_(POISON)
         send(line, message, *frames)
 
@@ -113,15 +113,18 @@ def remove(owner, name, line, replacement="pass"):
 
 # Each wait, the stage that must be slow for its absence to show, and how to remove it.
 WAITS = {
-    "for the slot to be acknowledged": ("load", [(sender.Sender, "run", "self._wait_for_steps(step.slot.after)")]),
-    "for the last acknowledgement": ("load", [(sender.Sender, "run", "self._wait_for_steps(len(self.plan.steps))")]),
+    "for the slot to be acknowledged": ("load", [(pipeline.Pipeline, "run", "self._wait_for_steps(step.slot.after)")]),
+    "for the last acknowledgement": (
+        "load",
+        [(pipeline.Pipeline, "run", "self._wait_for_steps(len(self.plan.steps))")],
+    ),
     "for the copy, before the broadcast": ("copy", [(lane, "_run", "job.after.result()")]),
     "for the slot to be filled, before the offer": (
         "network",
-        [(sender.Sender, "_fill", "return jobs", "return {}")],
+        [(pipeline.Pipeline, "_fill", "return jobs", "return {}")],
     ),
     "for a lane's stream": ("copy", [(lane, "_run", "stream.finish()")]),
-    "for the loader's reads": ("load", [(receiver, "_receive", "device.callers_stream().finish()  #", "#")]),
+    "for the loader's reads": ("load", [(Session, "_load", "self._device.callers_stream().finish()  #", "#")]),
 }
 
 

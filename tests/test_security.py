@@ -57,7 +57,7 @@ def test_strays_and_wrong_secrets_do_not_disturb_an_update(ready, route, monkeyp
             stray.connect(address.endpoint)
             for junk in (b"", b"\xff", pickle.dumps(print), messages.Ack().encode()):
                 stray.send_multipart([junk, b"more"])
-            raw.connect(address.name.replace("@", "\0", 1))
+            raw.connect(address.endpoint.replace("ipc://@", "\0"))
             raw.sendall(b"GET / HTTP/1.0\r\n\r\n")
         with pytest.raises(errors.ProtocolError) as refusal:
             load(replace(address, secret="0" * 32).reveal())
@@ -79,14 +79,14 @@ def test_strays_and_wrong_secrets_do_not_disturb_an_update(ready, route, monkeyp
 
 
 def test_a_worker_refuses_a_server_without_the_secret():
-    address, loaded = Address.new("0" * 8, None, 30), []
+    address, loaded = Address(f"ipc://@checkpoint-engine-test-{os.getpid()}", "0" * 8, 30), []
     with zmq.Context.instance().socket(zmq.ROUTER) as impostor:
         impostor.bind(address.endpoint)
 
         def echo():
             identity, header = impostor.recv_multipart()
             hello = wire.decode(messages.Hello, header)
-            claim = {"protocol": hello.protocol, "nonce": hello.nonce, "proof": hello.proof}
+            claim = {"protocol": hello.protocol, "ticket": hello.ticket, "nonce": hello.nonce, "proof": hello.proof}
             welcome = messages.Welcome(**claim, rank=0, device_id="CPU-0", process=Process.current())
             impostor.send_multipart([identity, welcome.encode()])
 
@@ -138,6 +138,7 @@ def test_a_socket_folder_reaches_a_worker_in_other_namespaces(ready, route, shm,
 
     ready.update("a", req_func)
     assert seen == [0o700, "12\n"]
+    ready.close()
     assert os.listdir(folder) == []
 
 

@@ -1,13 +1,19 @@
 """The one HTTP client: for engines and for other jobs' services. No secret gets into its errors or into a log."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError
 
-_SECRET = re.compile(r"(?<=secret=)[0-9a-f]+|(?<=://)[^/\s]+(?=@)")
+if TYPE_CHECKING:
+    import httpx
+
+_KEEP_ALIVE_S = 4.0  # vLLM and SGLang close a connection that has been idle for 5 s, which could cut off a request.
+_SECRET = re.compile(r"(?<=secret=)[0-9a-f]+|(?<=contact=)[\w=-]+|(?<=://)[^/\s]+(?=@)")
 
 
 class HttpError(RemoteError):
@@ -27,8 +33,6 @@ def request(
     """Send `body` as JSON, through the Unix socket `uds` if there is one, and return the body of the answer."""
     import httpx  # Workers import this module, and need no HTTP client.
 
-    # Loading certificates takes longer than most of these requests, and an engine is paused meanwhile.
-    transport = httpx.HTTPTransport(uds=uds, verify=not url.startswith("http://"))
     try:
         whole = httpx.URL(url)
     except httpx.InvalidURL:  # Its text may quote a password.
@@ -36,8 +40,9 @@ def request(
     shown = f"{method} {shown_url(url)}"
     auth = (whole.username, whole.password) if whole.userinfo else None  # In the URL, httpx would log them.
     try:
-        with httpx.Client(transport=transport, timeout=timeout_s, headers=headers, auth=auth) as client:
-            response = client.request(method, whole.copy_with(userinfo=b""), json=body)
+        limits = {"timeout": httpx.Timeout(timeout_s).as_dict()}
+        asking = httpx.Request(method, whole.copy_with(userinfo=b""), json=body, headers=headers, extensions=limits)
+        response = _client(uds, whole.scheme == "https", os.getpid()).send(asking, auth=auth)
     except (httpx.LocalProtocolError, UnicodeError):  # Their texts quote the header.
         raise UsageError(f"{shown} cannot be sent: the host's name or a header is malformed") from None
     except httpx.HTTPError as error:
@@ -47,6 +52,16 @@ def request(
         refusal.status = response.status_code
         raise refusal
     return response.content
+
+
+@cache
+def _client(uds: str | None, secure: bool, pid: int) -> "httpx.Client":
+    """A pool of open connections. Each process has its own, since a forked child must not use its parent's."""
+    import httpx
+
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE_S)
+    # Loading certificates takes longer than most of these requests, so it is done only where they are needed.
+    return httpx.Client(transport=httpx.HTTPTransport(uds=uds, verify=secure, limits=limits))
 
 
 def send(

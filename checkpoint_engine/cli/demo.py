@@ -15,10 +15,10 @@ from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.errors import ResourceError, SourceError
 from checkpoint_engine.loaders.filling import Filler
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.receiving import receive
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.update.report import Report
-from checkpoint_engine.update.worker.receiver import Loader
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import receive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -148,7 +148,7 @@ class _Worker:
                 filler.run(bucket)
                 bar.update(bucket.nbytes)
 
-            receive(None, address, None, Loader(filler.choose, load, None))
+            receive(address, None, Loader(filler.choose, load, None))
 
     def matches_reference(self) -> bool:
         reference = _load(self._folder, self._model.device, self._model.dtype)

@@ -6,7 +6,7 @@ import os
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.fleet.engine import Engine
 from checkpoint_engine.fleet.sglang import KEY_VARIABLE, SglangEngine
-from checkpoint_engine.fleet.vllm.server import VllmEngine
+from checkpoint_engine.fleet.vllm.engine import VllmEngine
 
 ENDPOINT = "http://localhost:19730"
 

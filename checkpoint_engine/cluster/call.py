@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol, TypeVar
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar
 
 import zmq
 
@@ -38,8 +39,30 @@ class Aborted(Exception):
     """The call has failed elsewhere."""
 
 
-class _Vote(wire.Message):
-    again: bool
+class WorkerSide(Protocol):
+    """The part of a call that has workers to answer for."""
+
+    def worker_state(self) -> WorkerState | None:
+        """The state of this rank's workers, or None if it has none."""
+
+    def failed(self, verdict: Verdict, stuck: "list[Future[Any]]") -> Verdict:
+        """Tell this rank's workers that the call has failed. Returns the verdict with a state for every worker."""
+
+
+class Shared(Generic[M]):
+    """A message that travels with the call's next round, so that it needs no round of its own."""
+
+    def __init__(self, message: M, take_round: Callable[[], None]) -> None:
+        self.message = message
+        self.bodies: list[str] | None = None
+        self._take_round = take_round
+
+    @cached_property
+    def replies(self) -> list[M]:
+        """Every rank's message, in rank order. If no round has been taken since it was shared, this takes one."""
+        if self.bodies is None:
+            self._take_round()
+        return [wire.decode(type(self.message), body) for body in self.bodies or ()]
 
 
 class Call:
@@ -47,10 +70,11 @@ class Call:
 
     `Cluster.call` makes one. All ranks take the same rounds (`exchange`, `barrier`). In between, a rank waits with
     `wait` or `result`, and calls `progress` during long work: these attend to the referee and to the watchers. Set
-    `step` to what a failure should name. Only `wake` may be called from other threads.
+    `step` to what a failure should name, and `headline` to how its error should start. Only `wake` may be called from
+    other threads.
     """
 
-    def __init__(self, control: Control, number: int, verb: str) -> None:
+    def __init__(self, control: Control, number: int, verb: str, headline: str) -> None:
         self._control = control
         self.rank = control.rank
         self.members = control.members
@@ -59,7 +83,10 @@ class Call:
         self.settings = _DEFAULTS
         self.timeout_s = _DEFAULTS.timeout_seconds
         self.step = "begin"
+        self.headline = headline
+        self.workers: WorkerSide | None = None
         self._watchers: list[Watcher] = []
+        self._shared: list[Shared[Any]] = []
         self._rounds_offered = 0
         self._rounds_closed = 0
         self._number = number
@@ -69,25 +96,47 @@ class Call:
         self._hub_missed = 0
         control.forget_before(number)
 
+    def share(self, message: M) -> Shared[M]:
+        """Send a message with the next round. All ranks must share the same kinds of message, in the same order."""
+        self._shared.append(shared := Shared(message, self._exchange_shared))
+        return shared
+
     def exchange(self, message: M) -> list[M]:
-        """Every rank's message, in rank order."""
-        self._offer(message)
-        self.wait(self.round_closed)
-        return [reply for reply in self._take_round(type(message)) if reply is not None]
+        """Take a round. Returns every rank's message, in rank order."""
+        return self.share(message).replies
 
     def barrier(self) -> None:
         self.exchange(wire.Message())
 
-    def finish_or_repeat(self, finished: Callable[[], bool], repeat: Callable[[], bool], blame: Blame) -> bool:
-        """A round that ends when all ranks are `finished`, or as soon as any wants to `repeat`. True in that case."""
-        self.wait(lambda: finished() or repeat() or self.round_closed(), blame)
-        if not repeat():
-            self._offer(_Vote(again=False))
-            self.wait(lambda: self.round_closed() or repeat())
+    def _exchange_shared(self) -> None:
+        self._offer(self._shared)
+        self.wait(self.round_closed)
+        self._distribute(self._take_round())
+
+    def _distribute(self, of_ranks: list[str | None]) -> None:
+        shared, self._shared = self._shared, []
+        by_rank = [(body or "").split("\n") for body in of_ranks]
+        for position, one in enumerate(shared):
+            one.bodies = [bodies[position] for bodies in by_rank]
+
+    def exchange_unless(self, cut_short: Callable[[], bool], message: M) -> list[M] | None:
+        """Take a round that any rank can end at once, without waiting for the others' messages. None if one did.
+
+        A rank ends the round when `cut_short` holds, before or after it has offered its message. A rank that has yet
+        to enter the round can tell from `round_closed` that it has been ended.
+        """
+        own = self.share(message)
+        if not cut_short():
+            self._offer(self._shared)
+            self.wait(lambda: self.round_closed() or cut_short())
         if not self.round_closed():
-            self._offer(_Vote(again=True), decisive=True)
+            self._offer(self._shared, decisive=True)
             self.wait(self.round_closed)
-        return any(vote.again for vote in self._take_round(_Vote) if vote)
+        if not all(bodies := self._take_round()):
+            self._shared.remove(own)  # The other shared messages wait for the next round.
+            return None
+        self._distribute(bodies)
+        return own.replies
 
     def next_round(self) -> Callable[[], bool]:
         """A function that tells, after a failure, whether other ranks may have got past the round that comes next."""
@@ -97,6 +146,9 @@ class Call:
     def watch(self, watcher: Watcher) -> None:
         """For the rest of the call."""
         self._watchers.append(watcher)
+
+    def unwatch(self, watcher: Watcher) -> None:
+        self._watchers = [other for other in self._watchers if other is not watcher]
 
     @contextmanager
     def woken_by(self, source: Any) -> Iterator[None]:
@@ -112,21 +164,23 @@ class Call:
         """Grows while any rank gets anywhere."""
         return self._control.progress
 
-    def _offer(self, message: wire.Message, decisive: bool = False) -> None:
+    def _offer(self, shared: list[Shared[Any]], decisive: bool = False) -> None:
         self._rounds_offered = self._rounds_closed + 1
-        topic, body = f"{self._verb} ({type(message).__name__.lstrip('_')})", message.model_dump_json()
+        topic = f"{self._verb} ({', '.join(type(one.message).__name__.lstrip('_') for one in shared)})"
+        body = "" if decisive else "\n".join(one.message.model_dump_json() for one in shared)
         self._control.link.send(
             Offer(call=self._number, round=self._rounds_closed, topic=topic, body=body, decisive=decisive)
         )
 
     def round_closed(self) -> bool:
-        """Whether the next round is over, as it is at once when a rank wants to repeat."""
+        """Whether the next round is over, as it is at once when a rank cuts it short."""
         return (self._number, self._rounds_closed) in self._control.results
 
-    def _take_round(self, expected: type[M]) -> list[M | None]:
-        result = self._control.results.pop((self._number, self._rounds_closed))
+    def _take_round(self) -> list[str | None]:
+        bodies = self._control.results[self._number, self._rounds_closed].bodies
         self._rounds_closed += 1
-        return [None if body is None else wire.decode(expected, body) for body in result.bodies]
+        del self._control.results[self._number, self._rounds_closed - 1]
+        return bodies
 
     def result(self, future: "Future[T]") -> T:
         """Wait for work that depends on other ranks."""
@@ -134,8 +188,11 @@ class Call:
         self.wait(future.done)
         return future.result()
 
-    def wait(self, ready: Callable[[], Any], blame: Blame | None = None) -> None:
-        """Without `blame`, the wait is for other ranks, and lasts while any of them gets anywhere."""
+    def wait(self, ready: Callable[[], Any], blame: Blame | None = None, patient: bool = False) -> None:
+        """Wait until `ready`. The party in `blame` has the call's timeout for it.
+
+        A wait without `blame` is for other ranks. It lasts while any of them gets anywhere, as does a `patient` one.
+        """
         deadline, progress = Deadline(self.timeout_s), self._control.progress
         while True:
             self._control.listen()
@@ -144,7 +201,7 @@ class Call:
             if ready():
                 self._progressed |= blame is not None
                 return
-            if blame is None and progress != self._control.progress:
+            if (blame is None or patient) and progress != self._control.progress:
                 progress = self._control.progress
                 deadline.renew()
             # Ranks that wait for this one time out at about the moment that it does, and may be first.
@@ -156,6 +213,15 @@ class Call:
                 cause = timed_out("the other ranks made no progress", self.timeout_s)
                 raise Fault(Failure(self.rank, "rank", "stalled", self.step, cause))
             self._control.sleep(min(deadline.left_s, max(0.0, self._next_tick - time.monotonic())))
+
+    def wait_in_progress(self, ready: Callable[[], Any]) -> None:
+        """Wait until `ready`, and keep the other ranks waiting meanwhile. `ready` must have a deadline of its own."""
+
+        def over() -> bool:
+            self.progress()
+            return bool(ready())
+
+        self.wait(over)
 
     def progress(self, amount: int = 1) -> None:
         """Call often during long work: it keeps the other ranks waiting, and raises if they have failed."""
@@ -195,7 +261,7 @@ class Call:
             self._control.listen()
             if verdict := self._control.verdicts.get(self._number):
                 while self.round_closed():
-                    self._take_round(wire.Message)
+                    self._take_round()
                 self._rounds_offered = self._rounds_closed  # Any other was not closed, and now never will be.
                 return verdict
             # A referee that has answered will rule when it has heard the other ranks.

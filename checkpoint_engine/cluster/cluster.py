@@ -1,9 +1,8 @@
 """This rank's membership of its job."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import zmq
 
@@ -17,28 +16,40 @@ from checkpoint_engine.cluster.control import Control
 from checkpoint_engine.cluster.groups import Groups
 from checkpoint_engine.cluster.links import Hub, Link, LoneLink, SocketLink
 from checkpoint_engine.cluster.messages import Status, Verdict, Withdrawal
-from checkpoint_engine.cluster.rendezvous import Member, host_rendezvous, join_rendezvous
+from checkpoint_engine.cluster.rendezvous import Master, Member, host_rendezvous, join_rendezvous
 from checkpoint_engine.devices.interface import Device
-from checkpoint_engine.errors import Failure, Fault, WorkerState, explain
+from checkpoint_engine.errors import Failure, Fault, explain
 
 T = TypeVar("T")
 
 _BLOCK = 1 << 20  # Call numbers for each sequence.
 
 
-class WorkerSide(Protocol):
-    """The part of a call that has workers to answer for."""
-
-    def worker_state(self) -> WorkerState | None: ...
-
-    def failed(self, call: Call, verdict: Verdict, stuck: "list[Future[Any]]") -> Verdict:
-        """Tell this rank's worker. Returns the verdict with a state for every worker."""
-
-
 class _Content(wire.Message):
     digest: str
     salt: str
     cached: list[str]
+
+
+class Combination(Generic[T]):
+    """Something that is made from a blob of every rank, such as a layout, and that ranks may have cached.
+
+    Creating it shares the blob's digest. The blobs themselves move only if some rank has not made it before.
+    """
+
+    def __init__(self, call: Call, groups: Groups, blob: bytes, salt: str, cache: Recent[str, T]) -> None:
+        """The key in `cache` is a digest of this rank's `salt` and all ranks' blobs."""
+        self._call, self._groups, self._blob, self._salt, self._cache = call, groups, blob, salt, cache
+        self._shared = call.share(_Content(digest=wire.digest(blob), salt=salt, cached=list(cache.held)))
+
+    def result(self, make: Callable[[str, list[bytes]], T]) -> T:
+        """Collective. The cached value, or else `make(key, blobs)`."""
+        replies = self._shared.replies
+        of_blobs = wire.digest(*(reply.digest for reply in replies))
+        keys = {salt: wire.digest(salt, of_blobs) for salt in {reply.salt for reply in replies}}
+        all_have_it, key = all(keys[reply.salt] in reply.cached for reply in replies), keys[self._salt]
+        blobs = [] if all_have_it else self._groups.all_gather(self._call, self._blob)
+        return self._cache.get(key, lambda: make(key, blobs))
 
 
 class Cluster:
@@ -50,8 +61,9 @@ class Cluster:
     """
 
     may_use_nccl = True
+    default_timeout: Timeout = None  # For calls that are given none. If it is None too, the setting applies.
 
-    def __init__(self, device: Device, rank: int, world_size: int, master: tuple[str, int], timeout_s: float) -> None:
+    def __init__(self, device: Device, rank: int, world_size: int, master: Master, timeout_s: float) -> None:
         """Returns when all ranks have met."""
         self.rank = rank
         self.world_size = world_size
@@ -99,7 +111,7 @@ class Cluster:
         self._calls = last
         return True
 
-    def _meet(self, me: Member, master: tuple[str, int], timeout_s: float) -> tuple[list[Member], Link]:
+    def _meet(self, me: Member, master: Master, timeout_s: float) -> tuple[list[Member], Link]:
         if me.world_size == 1:
             return [me], LoneLink()
         endpoint = ""
@@ -112,9 +124,9 @@ class Cluster:
             return hub.port, hub.secret
 
         if me.rank == 0:
-            roster = host_rendezvous(me, *master, timeout_s, open_hub)
+            roster = host_rendezvous(me, master, timeout_s, open_hub)
         else:
-            roster = join_rendezvous(me, *master, timeout_s)
+            roster = join_rendezvous(me, master, timeout_s)
             endpoint = tcp_endpoint(roster.members[me.rank].master_address, roster.hub_port)
         return roster.members, SocketLink(self.context, endpoint, roster.secret, me.rank)
 
@@ -154,48 +166,31 @@ class Cluster:
         raise explain(headline, ruling.failures, {})
 
     @contextmanager
-    def call(
-        self, verb: str, timeout: Timeout, headline: str = "", workers: WorkerSide | None = None
-    ) -> Iterator[Call]:
+    def call(self, verb: str, timeout: Timeout, headline: str = "") -> Iterator[Call]:
         """If the block raises on any rank, it raises on all. It must end with a round."""
         headline = headline or f"{verb} failed"
         # Each sequence has its own block of numbers, so that ranks which leave one at different calls stay in step.
         self._calls = self._calls + 1 if self._sequence_began else self._block_end + 1
         self._sequence_began = self._in_sequence
         self._require_all_ranks(headline)
-        call = Call(self._control, self._calls, verb)
+        call = Call(self._control, self._calls, verb, headline)
         try:
             call.settings = Settings.read()  # Bad values, too, must fail the call on every rank.
-            call.timeout_s = call.settings.seconds(timeout)
+            call.timeout_s = call.settings.seconds(self.default_timeout if timeout is None else timeout)
             yield call
         except BaseException as error:
             try:
-                verdict = call.fail(error, workers.worker_state() if workers else None)
+                verdict = call.fail(error, call.workers.worker_state() if call.workers else None)
             finally:
                 stuck = self.groups.abandon()
             if verdict.fatal or verdict.absent:
                 self._lacking = verdict
-            if workers is not None:
-                verdict = workers.failed(call, verdict, stuck)
+            if call.workers is not None:
+                verdict = call.workers.failed(verdict, stuck)
             if not isinstance(error, Exception):
                 raise
             cause = error.__cause__ if isinstance(error, Fault) else error if error.args else None
-            raise explain(headline, verdict.failures, verdict.workers) from cause
-
-    def combine(
-        self, call: Call, blob: bytes, salt: str, cache: Recent[str, T], make: Callable[[str, list[bytes]], T]
-    ) -> T:
-        """Gather every rank's `blob` and return `make(key, blobs)`.
-
-        The result is cached under `key`, a digest of this rank's `salt` and the blobs, so that a repeat costs one small
-        message.
-        """
-        replies = call.exchange(_Content(digest=wire.digest(blob), salt=salt, cached=list(cache.held)))
-        of_blobs = wire.digest(*(reply.digest for reply in replies))
-        keys = {salt: wire.digest(salt, of_blobs) for salt in {reply.salt for reply in replies}}
-        all_have_it, key = all(keys[reply.salt] in reply.cached for reply in replies), keys[salt]
-        blobs = [] if all_have_it else self.groups.all_gather(call, blob)
-        return cache.get(key, lambda: make(key, blobs))
+            raise explain(call.headline, verdict.failures, verdict.workers) from cause
 
     def close(self) -> None:
         self._cleanup.close()

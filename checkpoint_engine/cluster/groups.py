@@ -61,12 +61,12 @@ class Group:
         self._position = {rank: position for position, rank in enumerate(ranks)}
         self._backend = backend
         self.ending: threading.Thread | None = None
-        self._aborted = False
+        self.aborted = False
 
     def connect(self, me: Member, host: str, port: int, timeout: timedelta) -> None:
         store = dist.TCPStore(host, port, timeout=timeout)
         self._backend.connect(store, self._position[me.rank], len(self._position), me.address, timeout)
-        if self._aborted:
+        if self.aborted:
             self._backend.abort()
 
     def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
@@ -85,7 +85,7 @@ class Group:
             self._backend.abort()
             self.store = None
 
-        self._aborted = True
+        self.aborted = True
         with suppress(RuntimeError):  # No thread starts while the interpreter exits, and none need.
             self.ending = start_loop("abort", end)
 

@@ -1,18 +1,21 @@
 """Which rank of which job this process is, from arguments or from what a launcher has set."""
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from checkpoint_engine.base.sockets import parse_host
+from checkpoint_engine.cluster.announcement import LOOPBACK, StoreMaster
+from checkpoint_engine.cluster.rendezvous import Master
 from checkpoint_engine.errors import UsageError
 
 
 class Identity(NamedTuple):
     rank: int
     world_size: int
-    master: tuple[str, int]  # The host and port of the rendezvous.
+    master: Master
 
 
 def identify(rank: int | None, world_size: int | None, master_addr: str | None, master_port: int | None) -> Identity:
@@ -23,14 +26,30 @@ def identify(rank: int | None, world_size: int | None, master_addr: str | None, 
         rank = 0 if world_size == 1 else _number("RANK", dist.get_rank() if grouped else None)
     if not 0 <= rank < world_size:
         raise UsageError(f"rank {rank} is not one of a job of world_size {world_size}")
-    if master_port is None:
-        master_port = 0 if world_size == 1 else _number("MASTER_PORT", None) + 1
-    if world_size > 1 and not 0 < master_port < 1 << 16:
-        raise UsageError(f"master_port {master_port} is not a port")
-    host = master_addr or os.environ.get("MASTER_ADDR", "").strip() or "127.0.0.1"
-    if world_size > 1:
+    host = master_addr or os.environ.get("MASTER_ADDR", "").strip() or None
+    if world_size == 1:
+        return Identity(rank, world_size, (host or LOOPBACK, master_port or 0))
+    if host:
         host = parse_host(str(host), "master_addr" if master_addr else "MASTER_ADDR")
-    return Identity(rank, world_size, (host, master_port))
+    if master_port is None and grouped and dist.get_world_size() == world_size:
+        store = dist.distributed_c10d._get_default_store()
+        return Identity(rank, world_size, StoreMaster(store, host, _fallback_port()))
+    if master_port is None:
+        master_port = _number("MASTER_PORT", None) + 1
+    if not _is_port(master_port):
+        raise UsageError(f"master_port {master_port} is not a port")
+    return Identity(rank, world_size, (host or LOOPBACK, master_port))
+
+
+def _fallback_port() -> int | None:
+    with suppress(UsageError):
+        if _is_port(port := _number("MASTER_PORT", None) + 1):
+            return port
+    return None
+
+
+def _is_port(number: int) -> bool:
+    return 0 < number < 1 << 16
 
 
 def _number(variable: str, default: int | None) -> int:

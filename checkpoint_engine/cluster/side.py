@@ -5,7 +5,7 @@ from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.sockets import tcp_endpoint
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.cluster.links import Hub, Link, LoneLink, SocketLink
-from checkpoint_engine.cluster.rendezvous import Member
+from checkpoint_engine.cluster.rendezvous import Master, Member
 from checkpoint_engine.devices.interface import Device
 
 
@@ -23,15 +23,16 @@ class SideCluster(Cluster):
         self._server, timeout_s = server, Settings.read().seconds(timeout)
         super().__init__(device, server.rank, server.world_size, (server.members[0].address, 0), timeout_s)
 
-    def _meet(self, me: Member, master: tuple[str, int], timeout_s: float) -> tuple[list[Member], Link]:
+    def _meet(self, me: Member, master: Master, timeout_s: float) -> tuple[list[Member], Link]:
         if me.world_size == 1:
             return [me], LoneLink()
+        host = self._server.members[0].address
         with self._server.call("ParameterServer", timeout_s) as call:
             address = _HubAddress()
             if me.rank == 0:
-                hub = Hub(self.context, master[0], me.world_size)
+                hub = Hub(self.context, host, me.world_size)
                 self._cleanup.callback(hub.close)
                 address = _HubAddress(port=hub.port, secret=hub.secret)
             address = call.exchange(address)[0]
-        endpoint = hub.local_endpoint if me.rank == 0 else tcp_endpoint(master[0], address.port)
+        endpoint = hub.local_endpoint if me.rank == 0 else tcp_endpoint(host, address.port)
         return self._server.members, SocketLink(self.context, endpoint, address.secret, me.rank)

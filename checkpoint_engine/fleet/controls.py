@@ -1,9 +1,9 @@
-"""One rank speaks to each engine, and tells the others the outcome."""
+"""A rank's requests to the engines that it speaks for. Each engine has one such rank, its speaker."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from checkpoint_engine.api import HttpError
 from checkpoint_engine.base import wire
@@ -11,72 +11,63 @@ from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError
-from checkpoint_engine.fleet.engine import Engine, Status
+from checkpoint_engine.fleet.engine import Engine
 
-Action = Callable[[str, Engine], Status | None]
-Troubles = dict[str, str]
-"""By engine, what went wrong."""
+T = TypeVar("T")
 
-
-class Answers(wire.Message):
-    statuses: dict[str, Status]
-    troubles: Troubles
-    absent: list[str]  # Those troubles that may only mean "not up yet".
-    overdue: bool = False  # Whether the time to wait for those is over, by any rank's clock.
+_OVERTAKE_S = 1.0
 
 
-class Speakers:
-    """Which rank speaks to each engine, and this rank's clients."""
+class Trouble(wire.Message):
+    """Why a request failed."""
 
-    def __init__(self) -> None:
-        self.rank_of: dict[str, int] = {}
-        self.own: dict[str, Engine] = {}
-        self._latest: dict[str, Future[Any]] = {}
+    text: str
+    is_absence: bool  # It may only mean that the engine is not up.
 
-    def ask(self, call: Call, labels: Iterable[str], action: Action, patience: Deadline | None = None) -> Answers:
-        """Collective. Act on these engines, all at once."""
-        own = [label for label in labels if self.rank_of[label] == call.rank]
-        futures = {label: self.start(label, partial(action, label, self.own[label])) for label in own}
-        for future in futures.values():
-            future.add_done_callback(call.wake)
-        wait(call, lambda: all(future.done() for future in futures.values()), call.timeout_s)
-        statuses, troubles, absent = {}, {}, []
-        for label, future in futures.items():
-            error = future.exception() if future.done() else NoAnswerError(timed_out("no answer", call.timeout_s))
-            if error is not None:
-                troubles[label] = str(error) if isinstance(error, RemoteError | UsageError) else repr(error)
-                if isinstance(error, NoAnswerError) or (isinstance(error, HttpError) and error.status >= 500):
-                    absent.append(label)
-            elif status := future.result():
-                statuses[label] = status
-        overdue = bool(patience and patience.expired)
-        replies = call.exchange(Answers(statuses=statuses, troubles=troubles, absent=absent, overdue=overdue))
-        return Answers(
-            statuses={label: status for reply in replies for label, status in reply.statuses.items()},
-            troubles={label: trouble for reply in replies for label, trouble in reply.troubles.items()},
-            absent=[label for reply in replies for label in reply.absent],
-            overdue=any(reply.overdue for reply in replies),
+    @classmethod
+    def of(cls, error: BaseException) -> "Trouble":
+        is_absence = isinstance(error, NoAnswerError) or (isinstance(error, HttpError) and error.status >= 500)
+        return cls(
+            text=str(error) if isinstance(error, RemoteError | UsageError) else repr(error), is_absence=is_absence
         )
 
-    def start(self, label: str, work: Callable[[], Any]) -> "Future[Any]":
-        """After the last work on this engine, even if that was given up on, so that its steps stay in order."""
-        earlier = self._latest.get(label)
 
-        def run() -> Any:
+class Controls:
+    """Requests run on threads, so that a rank asks all its engines at once and goes on watching for failures."""
+
+    def __init__(self) -> None:
+        self.speakers: dict[str, int] = {}  # By engine.
+        self.clients: dict[str, Engine] = {}  # Of the engines that this rank was given.
+        self._latest: dict[str, Future[Any]] = {}
+
+    def start(self, label: str, work: Callable[[Engine], T]) -> "Future[T]":
+        """Begin a request once the engine's last has ended, even if that was given up on, so that they keep order.
+
+        A server's request waits only for a moment, so that a resume can end a pause that waits for long generations.
+        """
+        earlier, engine = self._latest.get(label), self.clients[label]
+
+        def run() -> T:
             if earlier:
-                earlier.exception()
-            return work()
+                wait([earlier], _OVERTAKE_S if engine.contact else None)
+            return work(engine)
 
         self._latest[label] = Background("engine-request", run).future
         return self._latest[label]
 
-
-def wait(call: Call, ready: Callable[[], bool], seconds: float) -> None:
-    """Until `ready` or for so long. The other ranks keep waiting too."""
-    deadline = Deadline(seconds)
-
-    def over() -> bool:
-        call.progress()
-        return ready() or deadline.expired
-
-    call.wait(over)
+    def run(
+        self, call: Call, labels: Iterable[str], action: Callable[[str, Engine], T]
+    ) -> tuple[dict[str, T], dict[str, Trouble]]:
+        """Act on these engines of this rank's, and wait. Returns the results and the troubles, by engine."""
+        futures = {label: self.start(label, partial(action, label)) for label in labels}
+        deadline, results, troubles = Deadline(call.timeout_s), {}, {}
+        for future in futures.values():
+            future.add_done_callback(call.wake)
+        if futures:
+            call.wait_in_progress(lambda: deadline.expired or all(future.done() for future in futures.values()))
+        for label, future in futures.items():
+            if error := future.exception() if future.done() else NoAnswerError(timed_out("no answer", call.timeout_s)):
+                troubles[label] = Trouble.of(error)
+            else:
+                results[label] = future.result()
+        return results, troubles

@@ -1,34 +1,36 @@
-"""What an update needs of an inference server."""
+"""What an update needs of an inference engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
-from urllib.parse import urlsplit
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
-from checkpoint_engine import api
 from checkpoint_engine.base import wire
+from checkpoint_engine.engines.contract import INCOMPLETE
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.update.address import Contact
+from checkpoint_engine.update.messages import WayBack
 
-INITIAL = "default"
-"""An engine's weight version before its first update."""
-INCOMPLETE = "incomplete"
-"""An engine's weight version during an update, and after one that could not be undone."""
-REMOTE = "remote-"
-"""With a number, what stands in place of a device id beside a ticket for remote workers."""
+Handles = dict[str, str]
+"""From device ids to the addresses that an engine's workers call."""
 
 
 class Status(wire.Message):
+    """What is known of an engine. Only `version` and `paused` can change without a restart."""
+
     workers: PositiveInt
     device_ids: list[str]  # Of the first workers, as far as the engine tells them.
     version: str
     paused: bool
-    can_pause: bool = True
-    can_dry_run: bool = False
-    quantised: bool = False  # Then a dry run can tell which tensors it needs in FP8.
-    can_be_remote: bool = False  # Its workers find a ticket under `REMOTE`, not only under their devices' ids.
+    identity: str = ""  # It differs between engines, and after a restart.
+    worker_ids: list[str] = Field(
+        default_factory=list
+    )  # Of the first workers' records, as far as the engine tells them.
+    features: list[str] = Field(default_factory=list)  # Notes that the engine's client makes for itself.
+    calls_while_serving: bool = False  # Its workers can be called without a pause.
+    quantised: bool = False  # Then a survey can tell which tensors it needs in FP8.
+    can_be_remote: bool = False  # Its workers find an address under `REMOTE`, not only under their devices' ids.
     elsewhere: bool = False  # No rank is to serve any of its workers.
+    located: bool = False  # Its workers have been asked where they are.
 
     @property
     def serving(self) -> bool:
@@ -36,72 +38,65 @@ class Status(wire.Message):
 
 
 class Engine(ABC):
-    """The methods are called in the order given here. Each blocks, and raises if the server refuses."""
+    """A client. Its methods are called in the order given here. Each blocks, and raises if the engine refuses.
 
-    def __init__(self, url: str, *, headers: Mapping[str, str] | None = None, uds: str | None = None) -> None:
-        if not isinstance(url, str) or not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
-            raise UsageError(api.redact(f"an engine's URL is like 'http://localhost:8000', not {url!r}"))
-        self._url = url.rstrip("/")
-        self._headers = dict(headers or {})
-        self._uds = None if uds is None else str(uds)
+    A client keeps nothing from one update to the next. What it needs to know of its engine is in the `Status`.
+    """
 
-    def __repr__(self) -> str:
-        uds = f", uds={self._uds!r}" if self._uds else ""
-        return f"{type(self).__name__}({api.redact(self._url)!r}{uds})"
+    contact: Contact | None = None  # For an HTTP server.
 
     @property
+    @abstractmethod
     def is_local(self) -> bool:
-        """Whether the same URL means another server on another host."""
-        host = urlsplit(self._url).hostname or ""
-        return bool(self._uds) or host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+        """Whether the same `repr` means another engine on another host."""
 
     def check_thread(self, background: bool) -> None:  # noqa: B027
         """Raises if it cannot be updated while the calling thread waits or, with `background`, while that goes on."""
 
     @abstractmethod
     def status(self, timeout_s: float) -> Status:
-        """Raises a `NoAnswerError`, or an `HttpError` of 500 or more, if the server is not up yet."""
+        """Raises a `NoAnswerError`, or an `HttpError` of 500 or more, if the engine is not up yet."""
 
-    def check_adapter(self, name: str, timeout_s: float) -> None:
+    def require_single(self, status: Status, timeout_s: float) -> None:  # noqa: B027
+        """Raises if requests go to several engines, as they do through a load balancer."""
+
+    @abstractmethod
+    def refresh(self, status: Status, timeout_s: float) -> Status:
+        """Bring up to date the status of an engine that has not restarted, with as few requests as can be."""
+
+    def check_adapter(self, status: Status, name: str, timeout_s: float) -> None:
         """Raises unless it can serve a LoRA adapter under this name."""
         raise UsageError("it takes no adapters: leave out adapter=, and the adapter is merged into the weights")
 
-    def dry_run(self, handles: dict[str, str]) -> None:
-        """Have the workers answer a dry run, while the server serves. Called only if its status says that it can."""
-        raise NotImplementedError
+    @abstractmethod
+    def call_workers(self, status: Status, handles: Handles, timeout_s: float | None) -> None:
+        """Have each worker call its address, for an operation that changes no weight."""
 
     @abstractmethod
     def pause(self, status: Status, timeout_s: float) -> None:
         """Stop answering requests, and make the weights writable."""
 
     @abstractmethod
-    def load(self, handles: dict[str, str]) -> None:
-        """Have the workers take the update. No timeout: it lasts while ranks see progress, and they keep watch."""
+    def load(self, status: Status, handles: Handles) -> None:
+        """Have the workers load, and drop all that was computed from the old weights.
 
-    def serve_adapter(self, name: str, timeout_s: float) -> None:
+        It has no timeout: it lasts while the ranks see progress, and they keep watch.
+        """
+
+    def serve_adapter(self, status: Status, name: str, timeout_s: float) -> None:
         """Let requests name the adapter that the workers have been given."""
         raise NotImplementedError
 
-    def undo_adapter(self, name: str, timeout_s: float) -> None:
+    def undo_adapter(self, status: Status, name: str, timeout_s: float) -> None:
         """After a failure: go back to what it served under this name."""
         raise NotImplementedError
 
     @abstractmethod
-    def flush(self, timeout_s: float) -> None:
-        """Drop all that was computed from other weights."""
+    def set_version(self, status: Status, version: str, timeout_s: float) -> None: ...
 
     @abstractmethod
-    def set_version(self, version: str, timeout_s: float) -> None: ...
+    def resume(self, status: Status, timeout_s: float) -> None: ...
 
-    @abstractmethod
-    def resume(self, timeout_s: float) -> None: ...
-
-    def _send(self, route: str, timeout_s: float | None, body: object = None, optional: bool = False) -> dict[str, Any]:
-        """`route` is like "GET /health". An `optional` one may be absent, as from an older release."""
-        method, path = route.split()
-        try:
-            return api.send(method, self._url + path, body, timeout_s, self._uds, self._headers)
-        except api.HttpError as error:
-            if optional and error.status == 404:
-                return {}
-            raise
+    def way_back(self, status: Status, version: str, resume: bool) -> WayBack | None:
+        """The requests with which its own worker can set this version and resume it. None if it has no server."""
+        return None

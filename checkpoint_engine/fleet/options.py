@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields
 from datetime import timedelta
 from math import inf
 
+from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.fleet.engine import INCOMPLETE, INITIAL
 
 
 @dataclass(frozen=True)

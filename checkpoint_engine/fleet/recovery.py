@@ -1,122 +1,190 @@
-"""After a failed update: bring back the engines that can be, and say where each stands."""
+"""After a failed update: bring back the engines that can be, and say where each stands.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import NamedTuple
+The failed update's sessions are still open, so no other trainer comes in between, and an engine that has restarted
+since is simply lost. What to do with an engine follows from what its own workers say.
+"""
 
-from checkpoint_engine.delivery.rank.resources import Resources
-from checkpoint_engine.engines.locating import Whereabouts
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.engines.contract import INCOMPLETE
 from checkpoint_engine.errors import CheckpointEngineError, UsageError
-from checkpoint_engine.fleet.controls import Troubles
-from checkpoint_engine.fleet.engine import INCOMPLETE, Status
 from checkpoint_engine.fleet.fleet import Fleet
-from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.fleet.history import History, Served
 from checkpoint_engine.registry.registry import Registry
-from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.transports.base import Holders, Payload
+from checkpoint_engine.update.messages import CLAIM_STEP, Commit
+from checkpoint_engine.update.rank.coordinator import Coordinator, Offer
+from checkpoint_engine.update.rank.session import Ticket
 
 
-class Release(NamedTuple):
-    """What one update gave to engines."""
+@dataclass
+class Attempt:
+    """How far an update has come on one rank."""
 
-    name: str
-    version: str
-    reported: str  # What the engine then gives as its weight version.
-    only: Iterable[str] | None
-    whole_layout: str | None  # The key of its layout, if it filled every parameter.
-    whereabouts: Whereabouts | None
-    in_place: bool  # Its remote workers loaded straight from the ranks' memory.
+    name: str = ""
+    adapter: str | None = None
+    verify: bool = False
+    commit: Commit = Commit(change=None, label=None)  # noqa: RUF009
+    wave: list[str] = field(default_factory=list)  # The engines that may be paused.
+    loaded: list[str] = field(default_factory=list)  # Those whose workers have all loaded everything.
+
+
+class _Progress(wire.Message):
+    paused: list[str]  # The engines that the sender has asked to pause, and has not resumed.
+    loaded: list[str]
+
+
+class _Written(wire.Message):
+    engines: list[str]
 
 
 class Recovery:
-    """One recovery. Its methods are collective, and return a line for each engine."""
+    """All ranks make the same calls here, an interrupted one too."""
 
-    def __init__(self, resources: Resources, registry: Registry, fleet: Fleet, options: UpdateOptions) -> None:
-        self._resources, self._registry, self._fleet, self._options = resources, registry, fleet, options
-        self._cluster = resources.cluster
+    def __init__(
+        self, coordinator: Coordinator, registry: Registry, history: History, fleet: Fleet, attempt: Attempt
+    ) -> None:
+        self._coordinator, self._registry, self._history = coordinator, registry, history
+        self._fleet, self._sessions, self._attempt = fleet, fleet.sessions, attempt
+        self._timeout_s = fleet.call.timeout_s
+        self._lost_before = set(self._sessions.lost)
+        self._paused = list(attempt.wave)
+        self._outcomes: dict[str, str] = {}
 
-    def resume_unchanged(self, outcome: str = "is unchanged, and serves", skip: Troubles | None = None) -> str:
-        """For when no weight has changed. An engine that was not serving before is not resumed."""
-        statuses, troubles, outcomes = self._fleet.statuses, dict(skip or {}), {}
-        groups: dict[tuple[str, bool], list[str]] = {}
-        for label, status in statuses.items():
-            if label not in troubles:
-                groups.setdefault((status.version, status.serving), []).append(label)
-        for (version, serving), labels in groups.items():
-            troubles |= self._restore(labels, version, None, resume=serving)
-        for label, status in statuses.items():
-            if not status.serving:
-                outcomes[label] = "stays paused, as it was before"
-            else:
-                outcomes[label] = _stays_paused(status, troubles[label]) if label in troubles else outcome
-        return _lines(outcomes)
-
-    def undo_adapter(self, adapter: str) -> str:
-        """Workers keep an adapter's previous tensors, so it takes no checkpoint."""
-        fleet = self._fleet
+    def run(self, error: BaseException) -> list[str]:
+        """Returns a line for each engine."""
+        fleet, failures = self._fleet, getattr(error, "failures", ())
         try:
-            with self._cluster.call("restore", self._options.timeout) as call:
-                troubles = fleet.tell(call, fleet.statuses, lambda _, e: e.undo_adapter(adapter, call.timeout_s))
-        except CheckpointEngineError as error:
-            troubles = dict.fromkeys(fleet.statuses, str(error).partition("\n")[0])
-        return self.resume_unchanged(f"was restored to what it had as {adapter!r}, and serves", troubles)
+            torn = self._resume_whole(has_rival=any(failure.step == CLAIM_STEP for failure in failures))
+        except CheckpointEngineError as trouble:
+            untouched = all(state == "untouched" for state in getattr(error, "workers", {}).values())
+            for label in self._paused:
+                self._outcomes[label] = _stays_paused(_first_line(trouble))
+                if untouched and fleet.statuses[label].serving:
+                    self._outcomes[label] = "is unchanged. If it is a server, its worker resumes it"
+        else:
+            self._roll_back(torn)
+        return [f"{label} {self._outcome(label)}." for label in fleet.statuses]
 
-    def roll_back(self, held: Mapping[str, Release]) -> str:
-        """Give each engine what it `held` before."""
-        statuses, outcomes = self._fleet.statuses, {}
-        groups: dict[tuple[str, str], list[str]] = {}  # By the version to go back to.
-        for label, status in statuses.items():
-            if label in held:
-                groups.setdefault((held[label].version, held[label].reported), []).append(label)
+    def _outcome(self, label: str) -> str:
+        if label in self._outcomes:
+            return self._outcomes[label]
+        if failure := self._sessions.lost.get(label):
+            cause = "" if label in self._lost_before else f" ({failure.cause.removeprefix(f'{label}: ')})"
+            return f"was lost{cause}: if it lives, it has whole weights, or stays paused until an update succeeds"
+        if label in self._attempt.loaded:
+            return f"holds {self._attempt.name!r}, and serves"
+        return "is unchanged, and serves" if self._fleet.statuses[label].serving else "stays paused, as it was before"
+
+    @contextmanager
+    def _call(self) -> Iterator[Call]:
+        with self._coordinator.cluster.call("restore", self._timeout_s) as call:
+            self._coordinator.join(call)
+            self._sessions.expendable = set(self._fleet.given_by)
+            yield call
+
+    def _await_stop(self, labels: list[str]) -> list[Ticket]:
+        """Wait until this rank's workers of these engines have given up the failed operation."""
+
+        def stopped(ticket: Ticket) -> bool:
+            return not any(session.unanswered_aborts for session in ticket.sessions if session.is_open)
+
+        self._sessions.wait_for_each(self._sessions.tickets_of(labels), stopped, "it did not stop")
+        return self._sessions.tickets_of(labels)
+
+    def _resume_whole(self, has_rival: bool) -> list[str]:
+        """Resume the paused engines that hold their old weights, or all of the new. Returns the others."""
+        fleet, sessions, attempt = self._fleet, self._sessions, self._attempt
+        with self._call() as call:
+            progress = call.share(_Progress(paused=fleet.spoken_for(fleet.ways_back), loaded=attempt.loaded))
+            sessions.agree()
+            self._lost_before |= sessions.lost.keys()
+            self._paused = [label for rank in progress.replies for label in rank.paused]
+            attempt.loaded = max((rank.loaded for rank in progress.replies), key=len)
+            fleet.commit(attempt.loaded, attempt.commit)  # A rank may have failed just before it told its workers.
+            if not self._paused:
+                return []
+            tickets = self._await_stop(self._paused)
+            own = [ticket.engine or "" for ticket in tickets if any(session.has_written for session in ticket.sessions)]
+            shared = call.share(_Written(engines=own))
+            sessions.agree()
+            paused = [label for label in self._paused if label not in sessions.lost]
+            written = {label for rank in shared.replies for label in rank.engines}.difference(attempt.loaded)
+            torn = [label for label in paused if label in written]
+            if (adapter := attempt.adapter) is not None:  # Workers keep an adapter's previous tensors themselves.
+                fleet.step(torn, lambda e, status: e.undo_adapter(status, adapter, call.timeout_s), True)
+                self._outcomes |= dict.fromkeys(torn, f"was restored to what it had as {adapter!r}, and serves")
+                torn = []
+            for label in paused:
+                status = fleet.statuses[label]
+                if label in attempt.loaded:
+                    fleet.release([label], attempt.commit.label or "", resume=True, lose_on_any_trouble=True)
+                elif has_rival and not status.calls_while_serving and label not in fleet.holdings:
+                    self._outcomes[label] = "is left to the other trainer"
+                elif label not in torn:
+                    fleet.release([label], status.version, status.serving, lose_on_any_trouble=True)
+            sessions.agree()
+        for label in sessions.lost:
+            self._outcomes.pop(label, None)
+        return [label for label in torn if label not in sessions.lost]
+
+    def _roll_back(self, labels: list[str]) -> None:
+        """Give each engine the checkpoint that it held before."""
+        groups: dict[tuple[bytes, str], list[str]] = {}
+        for label in labels:
+            version = self._fleet.statuses[label].version
+            if version == INCOMPLETE:  # An earlier update had left it torn.
+                version = self._fleet.holdings[label][0].label or version
+            if served := self._history[label].served:
+                groups.setdefault((served.encode(), version), []).append(label)
             else:
-                outcomes[label] = _stays_paused(status, "this server has given it no earlier version to restore")
-        for (_, version), labels in groups.items():
-            previous = held[labels[0]]
-            troubles = self._restore(labels, version, previous)
-            success = f"was restored to {previous.name!r}, and serves"
-            for label in labels:
-                outcomes[label] = _stays_paused(statuses[label], troubles[label]) if label in troubles else success
-        return _lines(outcomes)
+                self._outcomes[label] = _stays_paused("it held no earlier version from this server to restore")
+        for (encoded, version), group in groups.items():
+            served = wire.decode(Served, encoded)
+            try:
+                self._restore(group, served, version)
+            except CheckpointEngineError as error:
+                reason = (
+                    f"restoring {served.name!r} failed: {error.failures[0]}" if error.failures else _first_line(error)
+                )
+                self._outcomes |= dict.fromkeys(group, _stays_paused(reason))
+            else:
+                restored = [label for label in group if label not in self._sessions.lost]
+                self._outcomes |= dict.fromkeys(restored, f"was restored to {served.name!r}, and serves")
 
-    def _restore(self, labels: list[str], version: str, previous: Release | None, resume: bool = True) -> Troubles:
-        fleet, options = self._fleet, self._options
-        troubles: Troubles = {}
-
-        def sound() -> list[str]:
-            return [label for label in labels if label not in troubles]
-
-        try:
-            if previous is not None:
-                with self._cluster.call("restore", options.timeout) as call:
-                    gathered = self._find(previous)
-                    troubles |= fleet.tell(call, labels, lambda _, engine: engine.status(call.timeout_s))
-                    troubles |= fleet.tell(call, sound(), lambda _, e: e.set_version(INCOMPLETE, call.timeout_s))
-                if sound():
-                    again = replace(options, only=previous.only, strict=False, rollback=True)
-                    fleet.deliver(self._resources, sound(), gathered, again)
-            with self._cluster.call("restore", options.timeout) as call:
-                troubles |= fleet.seal(call, sound(), version, flush=previous is not None)
-                troubles |= fleet.resume(call, sound()) if resume else {}
-        except CheckpointEngineError as error:
-            reason = str(error).partition("\n")[0]
-            if previous is not None and error.failures:
-                reason = f"restoring {previous.name!r} failed: {error.failures[0]}"
-            troubles |= dict.fromkeys(sound(), reason)
-        return troubles
-
-    def _find(self, previous: Release) -> Gathered:
-        found = self._registry.look_up(previous.name)
-        if found is None or found.manifest.version != previous.version:
-            raise UsageError(
-                f"{previous.name!r}, which it held before, is no longer registered "
-                "(a publish can be undone only if it and the one before kept their snapshots: pass keep=2)"
-            )
-        return found
+    def _restore(self, labels: list[str], served: Served, version: str) -> None:
+        fleet, sessions = self._fleet, self._sessions
+        with self._call():
+            gathered = self._registry.look_up(served.name)
+            if gathered is None or gathered.manifest.version != served.version:
+                raise UsageError(
+                    f"{served.name!r}, which it held before, is no longer registered "
+                    "(a publish can be undone only if it and the one before kept their snapshots: pass keep=2)"
+                )
+            self._await_stop(labels)
+            sessions.agree()
+            if not (labels := [label for label in labels if label not in sessions.lost]):
+                return
+            sessions.expendable = {label for label in fleet.given_by if label not in labels or not fleet.ranks[label]}
+            only = None if served.only is None else np.sort(gathered.manifest.layout.catalogue.find(served.only))
+            payload = Payload(gathered, only, self._attempt.verify)
+            offer = Offer(payload, Holders(gathered.manifest.holders, borrowed=False), version, strict=False)
+            fleet.call_workers(labels, "restore", lambda engine, status, handles: engine.load(status, handles))
+            self._coordinator.load(fleet.workers(labels), offer, "restore", lambda sessions: None)
+            fleet.commit(labels, Commit(change=None, label=version))
+            fleet.release(labels, version, resume=True)
+            sessions.agree()
 
 
-def _stays_paused(status: Status, reason: str) -> str:
-    state = "stays paused" if status.can_pause else "cannot pause, so it may give WRONG ANSWERS"
-    return f"{state} until an update succeeds: {reason}"
+def _stays_paused(reason: str) -> str:
+    return f"stays paused until an update succeeds: {reason}"
 
 
-def _lines(outcomes: Mapping[str, str]) -> str:
-    return "\n".join(f"{label} {outcome}." for label, outcome in outcomes.items())
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -1,14 +1,21 @@
 """The client of an SGLang server."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from checkpoint_engine.api import HttpError
+from checkpoint_engine.engines.contract import INITIAL
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.fleet.engine import INITIAL, Engine, Status
+from checkpoint_engine.fleet.engine import Engine, Handles, Status
+from checkpoint_engine.fleet.http_client import HttpClient
+from checkpoint_engine.update.messages import HttpStep, WayBack
 
 KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
 _SEND_KEY = f"pass headers={{'Authorization': 'Bearer <key>'}}, or set {KEY_VARIABLE} for a command"
+_IDENTIFYING = ("host", "port", "random_seed")  # Of `/server_info`. SGLang draws the seed, unless it is given one.
+_RESUME = HttpStep(route="POST /continue_generation", body={})
 
 
 class SglangEngine(Engine):
@@ -20,51 +27,91 @@ class SglangEngine(Engine):
         uds: A Unix socket to send requests through.
     """
 
+    def __init__(self, url: str, *, headers: Mapping[str, str] | None = None, uds: str | None = None) -> None:
+        self._http = HttpClient(url, headers, uds)
+        self.contact = self._http.contact
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._http})"
+
+    @property
+    def is_local(self) -> bool:
+        return self._http.is_local
+
     def status(self, timeout_s: float) -> Status:
-        # Its health routes answer 503 until it has weights, and it may be waiting for these.
-        version = self._info("model_info", timeout_s).get("weight_version")
-        server = self._info("server_info", timeout_s)
+        # SGLang's health routes answer 503 until it has weights, and it may be waiting for this update's.
+        version, server = self._version(timeout_s), _info(self._http, "server_info", timeout_s)
         if (stages := server.get("pp_size", 1)) > 1:
             raise UsageError(
                 f"it has {stages} pipeline stages, and SGLang passes an update to a stage only when the one before has "
                 "finished, while ranks update all workers together: start it without --pp-size"
             )
         self._require_access(timeout_s)
-        return Status(workers=server["tp_size"], device_ids=[], version=version or INITIAL, paused=False)
+        return Status(
+            workers=server["tp_size"], device_ids=[], version=version, paused=False, identity=_identity(server)
+        )
 
-    def _info(self, route: str, timeout_s: float) -> dict[str, Any]:
-        """Early releases have these routes only under names that start with `get_`."""
-        try:
-            return self._send(f"GET /{route}", timeout_s, optional=True) or self._send(f"GET /get_{route}", timeout_s)
-        except HttpError as error:
-            if error.status == 401:
-                raise UsageError(
-                    f"it answers 401 without its --api-key: {_SEND_KEY}. An --admin-api-key must be the same key"
-                ) from None
-            raise
+    def _version(self, timeout_s: float) -> str:
+        return _info(self._http, "model_info", timeout_s).get("weight_version") or INITIAL
 
     def _require_access(self, timeout_s: float) -> None:
         """SGLang checks the key before the method, so a GET tells whether a POST would be let in, and does nothing."""
         try:
-            self._send("GET /update_weights_from_ipc", timeout_s)
+            self._http.send("GET /update_weights_from_ipc", timeout_s)
         except HttpError as error:
             if error.status == 401:
                 raise UsageError(f"it answers 401 without its --admin-api-key: {_SEND_KEY}") from None
             if error.status == 403:
                 raise UsageError(f"it answers 403 to updates: start it with --admin-api-key, and {_SEND_KEY}") from None
 
+    def require_single(self, status: Status, timeout_s: float) -> None:
+        self._http.require_single(status.identity, lambda http: _identity(_info(http, "server_info", timeout_s)))
+
+    def refresh(self, status: Status, timeout_s: float) -> Status:
+        return status.model_copy(update={"version": self._version(timeout_s)})
+
+    def call_workers(self, status: Status, handles: Handles, timeout_s: float | None) -> None:
+        self._update(handles, timeout_s, flush_cache=False)
+
     def pause(self, status: Status, timeout_s: float) -> None:
-        self._send("POST /pause_generation", timeout_s, {"mode": "retract"})
+        self._http.send("POST /pause_generation", timeout_s, {"mode": "retract"})
 
-    def load(self, handles: dict[str, str]) -> None:
-        body = {"zmq_handles": handles, "flush_cache": True, "weight_version": None}
-        self._send("POST /update_weights_from_ipc", None, body)
+    def load(self, status: Status, handles: Handles) -> None:
+        self._update(handles, None, flush_cache=True)
 
-    def flush(self, timeout_s: float) -> None:
-        """It has, in `load`."""
+    def _update(self, handles: Handles, timeout_s: float | None, flush_cache: bool) -> None:
+        body = {"zmq_handles": handles, "flush_cache": flush_cache, "weight_version": None}
+        self._http.send("POST /update_weights_from_ipc", timeout_s, body)
 
-    def set_version(self, version: str, timeout_s: float) -> None:
-        self._send("POST /update_weight_version", timeout_s, {"new_version": version, "abort_all_requests": False})
+    def set_version(self, status: Status, version: str, timeout_s: float) -> None:
+        self._http.take([_labelling(version)], timeout_s)
 
-    def resume(self, timeout_s: float) -> None:
-        self._send("POST /continue_generation", timeout_s, {})
+    def resume(self, status: Status, timeout_s: float) -> None:
+        self._http.take([_RESUME], timeout_s)
+
+    def way_back(self, status: Status, version: str, resume: bool) -> WayBack:
+        probe, steps = HttpStep(route="GET /server_info"), [_labelling(version), *[_RESUME] * resume]
+        return WayBack(probe=probe, expected=json.loads(status.identity), covers_all_workers=False, steps=steps)
+
+
+def _labelling(version: str) -> HttpStep:
+    return HttpStep(route="POST /update_weight_version", body={"new_version": version, "abort_all_requests": False})
+
+
+def _identity(server_info: Mapping[str, Any]) -> str:
+    return json.dumps({key: server_info.get(key) for key in _IDENTIFYING})
+
+
+def _info(http: HttpClient, route: str, timeout_s: float) -> dict[str, Any]:
+    try:
+        return http.send(f"GET /{route}", timeout_s)
+    except HttpError as error:
+        if error.status == 401:
+            raise UsageError(
+                f"it answers 401 without its --api-key: {_SEND_KEY}. An --admin-api-key must be the same key"
+            ) from None
+        if error.status == 404:
+            raise UsageError(
+                f"it has no route /{route}, so it is no SGLang server, or one as old as 0.5.5: upgrade it"
+            ) from None
+        raise

@@ -6,11 +6,9 @@ from typing import Any
 from unittest.mock import patch
 
 import trl
-from accelerate.utils import broadcast_object_list
 from torch.distributed.tensor import DTensor
 
-from checkpoint_engine.base.sockets import free_port
-from checkpoint_engine.fleet.vllm.server import VllmEngine
+from checkpoint_engine.fleet.vllm.engine import VllmEngine
 from checkpoint_engine.integrations import require_release
 from checkpoint_engine.ps import ParameterServer
 
@@ -46,7 +44,6 @@ class _Generation(vllm_generation.VLLMGeneration):
         return ParameterServer(
             rank=accelerator.process_index,
             world_size=accelerator.num_processes,
-            master_port=broadcast_object_list([free_port()])[0],
             device=accelerator.device,
         )
 

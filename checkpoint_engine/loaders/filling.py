@@ -17,13 +17,12 @@ from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.regions import Region, dense_strides
 from checkpoint_engine.layout.wants import Want, fragment_mask
 from checkpoint_engine.loaders.load_program import LoadProgram, Move
-from checkpoint_engine.loaders.target import ModuleTarget, Target, same_values, tensors_of
+from checkpoint_engine.loaders.target import ModuleTarget, StateDictTarget, same_values, tensors_of
 from checkpoint_engine.loaders.ties import Ties, identity
 from checkpoint_engine.sources.memory.subclasses import is_wrapper
 from checkpoint_engine.sources.shards import Shards
 from checkpoint_engine.transports.buckets import Bucket
-from checkpoint_engine.update.messages import Needs
-from checkpoint_engine.update.worker.receiver import Choice
+from checkpoint_engine.transports.needs import Choice, Needs
 
 COMPILED_BYTES = 1 << 20
 """Tensors from this size on are written by a copy program. For smaller ones, describing the copy costs too much."""
@@ -45,29 +44,30 @@ class Filler:
         self.unexpected: list[str] = []
         self._given = target
         self._strict = strict
-        self._target = Target({})
+        self._target = StateDictTarget({})
         self._ties = Ties(())
         self._whole: dict[str, Tensor] = {}
         self._parts: dict[str, dict[Region, list[Tensor]]] = {}
-        self._takes_dense: dict[object, bool] = {}  # For each form of wrapper.
+        self._takes_dense: dict[object, bool] = {}  # Whether each form of wrapper subclass accepts a plain tensor.
         self._program = LoadProgram([], [], [])
         self._places: list[Tensor] = []  # The program's targets.
         self._unloadable: set[str] = set()
-        self._checks_due = 0  # Regions of those. Until all have come unchanged, every write is held back.
+        # Regions of unloadable entries yet to come. Writes are held back until all have come unchanged.
+        self._checks_due = 0
         self._held_back: list[_Write] = []
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
         """Raises, before anything is written, unless the checkpoint fits."""
         given = self._given
-        target = self._target = ModuleTarget(given) if isinstance(given, torch.nn.Module) else Target(given)
+        target = self._target = ModuleTarget(given) if isinstance(given, torch.nn.Module) else StateDictTarget(given)
         unfit = []
         names, shapes, codes = catalogue.names, catalogue.shapes, catalogue.dtype.tolist()
         for number in range(len(names)) if selected is None else selected.tolist():
             name, shape, dtype = names[number], shapes[number], dtypes.TORCH.get(codes[number])
             if (entry := target.entry_for(name, shape, dtype)) is None:
                 self.unexpected.append(name)
-            elif trouble := self._take(name, entry, shape, dtype):
-                unfit.append(f"{name!r} {trouble}")
+            elif mismatch := self._take(name, entry, shape, dtype):
+                unfit.append(f"{name!r} {mismatch}")
         taken = [*self._whole, *self._parts]
         if selected is None and (absent := [name for name in target.entries if name not in catalogue.index]):
             filled = {_identity(target.entries[name]) for name in taken}
@@ -113,7 +113,7 @@ class Filler:
         return self._program
 
     def _tied_pairs(self, catalogue: Catalogue) -> tuple[tuple[str, str], ...]:
-        """Those that ranks can compare beforehand: one entry under two names, which come in one dtype."""
+        """The tied names that ranks can compare beforehand: one entry under two names, delivered in one dtype."""
         first: dict[object, str] = {}
         pairs = []
         for name in sorted(self._ties.names):
@@ -125,35 +125,35 @@ class Filler:
         return tuple(pairs)
 
     def _refuse(self, unfit: list[str], values: list[str]) -> None:
-        troubles = [f"cannot take {name_some(unfit)}"] if unfit else []
+        problems = [f"cannot take {name_some(unfit)}"] if unfit else []
         if self._strict and self.missing:
-            troubles.append(f"missing from the checkpoint: {_some(self.missing)}")
+            problems.append(f"missing from the checkpoint: {_some(self.missing)}")
         if self._strict and values:
-            troubles.append(
+            problems.append(
                 f"an update carries only tensors, so it cannot set {_some(values)}: keep such state in tensors, "
                 "or pass strict=False to receive_into to leave it as it is"
             )
         if self._strict and self.unexpected:
-            # Beside other trouble they are more likely misnamed, or scales, and must not be left out.
+            # With other mismatches, unexpected tensors are probably misnamed or scales, and must not be dropped.
             advice = "" if unfit or self.missing else _STALE
-            troubles.append(f"unexpected in the checkpoint: {_some(self.unexpected)}{advice}")
-        if troubles:
-            raise MismatchError("; ".join(troubles))
+            problems.append(f"unexpected in the checkpoint: {_some(self.unexpected)}{advice}")
+        if problems:
+            raise MismatchError("; ".join(problems))
 
     def _take(self, name: str, entry: Tensor | Shards, shape: tuple[int, ...], dtype: torch.dtype | None) -> str | None:
         if not isinstance(entry, Shards):
             if type(entry) not in PLAIN_TENSORS and torch.nn.parameter.is_lazy(entry):
                 return "(not initialised here: run the module once)"
             self._whole[name] = entry
-            return self._trouble(entry, tuple(entry.shape), shape, dtype)
+            return self._mismatch(entry, tuple(entry.shape), shape, dtype)
         held = self._parts[name] = {}
         for piece in entry.pieces:
-            if trouble := self._trouble(piece.tensor, piece.full_shape, shape, dtype):
-                return trouble
+            if mismatch := self._mismatch(piece.tensor, piece.full_shape, shape, dtype):
+                return mismatch
             held.setdefault(Region(piece.offset, tuple(piece.tensor.shape)), []).append(piece.tensor)
         return None
 
-    def _trouble(
+    def _mismatch(
         self, held: Tensor, full_shape: tuple[int, ...], shape: tuple[int, ...], dtype: torch.dtype | None
     ) -> str | None:
         if full_shape != shape:
@@ -226,12 +226,12 @@ def _some(names: list[str]) -> str:
 
 
 def _identity(entry: Tensor | Shards) -> object:
-    """Equal for tied weights."""
+    """A key that is equal for tied weights."""
     return tuple(map(identity, tensors_of(entry)))
 
 
 def _takes_dense(wrapper: Tensor, dtype: torch.dtype | None) -> bool:
-    """Only its own code knows, so this tries it on a clone."""
+    """Whether a wrapper subclass can copy from a plain tensor. This is found by trying it on a clone."""
     try:
         with torch.inference_mode():
             wrapper.clone().copy_(torch.zeros(wrapper.shape, dtype=dtype, device=wrapper.device))

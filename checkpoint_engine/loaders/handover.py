@@ -1,4 +1,4 @@
-"""An update as a series of buckets to be asked for, for a framework whose loader is no callback."""
+"""Turn an update's callbacks into buckets that are pulled, for a framework whose loader takes an iterator."""
 
 import threading
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Handover:
     def _run(self, weights: Weights) -> None:
         copies = [(name, tensor.clone()) for name, tensor in weights]
         if copies and (device := copies[0][1].device).type == "cuda":
-            torch.cuda.current_stream(device).synchronize()  # They will be read on another thread's stream.
+            torch.cuda.current_stream(device).synchronize()  # The copies will be read on another thread's stream.
         self._buckets.put(copies)
         self._asked.acquire()
         if self._closed:
@@ -48,6 +48,6 @@ class Handover:
         return self._taken
 
     def close(self) -> None:
-        """Fails the update, unless it has ended."""
+        """Make the update fail, unless it has already ended."""
         self._closed = True
         self._asked.release()

@@ -29,10 +29,10 @@ class Move(NamedTuple):
     target: int
     into: Strided
     bits: torch.dtype  # What the region's bytes are read as.
-    cast: torch.dtype | None = None  # A dtype that they are rounded to on the way.
+    cast: torch.dtype | None = None  # A dtype that the values are rounded to on the way.
 
 
-class _Source(NamedTuple):
+class _SourceMemory(NamedTuple):
     memory: int
     dtype: int
     cast: torch.dtype | None
@@ -41,13 +41,13 @@ class _Source(NamedTuple):
 class _Step(NamedTuple):
     """What a program does with one bucket."""
 
-    copies: dict[int, list[Copy]]  # By group, in ascending order.
+    copies: dict[int, list[Copy]]  # The copies of each group, in ascending order of groups.
     finished: set[int]  # The groups that get nothing from later buckets.
     handed: Selection
 
 
 class _Compiled(NamedTuple):
-    sources: list[_Source]
+    sources: list[_SourceMemory]
     steps: list[_Step]
 
 
@@ -91,7 +91,7 @@ class LoadProgram:
         table, group_count = views.table, int(self._groups.max(initial=0)) + 1
         handed = np.flatnonzero(np.isin(table.tensor, self._handed))
         of_buckets = np.split(handed, np.searchsorted(handed, table.bounds[1:-1]))[: len(table.bounds) - 1]
-        steps, sources = [_Step({}, set(), views.select(rows)) for rows in of_buckets], list[_Source]()
+        steps, sources = [_Step({}, set(), views.select(rows)) for rows in of_buckets], list[_SourceMemory]()
         if self._moves:
             copies, sources = _copies(self._moves, views)
             batch = copies.batch * group_count + self._groups[copies.target]
@@ -120,7 +120,7 @@ def _axes(view: Strided, size: tuple[int, ...]) -> tuple[int, ...] | None:
     return tuple(axes)
 
 
-def _copies(moves: Sequence[Move], views: Views) -> tuple[Copies, list[_Source]]:
+def _copies(moves: Sequence[Move], views: Views) -> tuple[Copies, list[_SourceMemory]]:
     """A copy for each move and each row of the table that has some of what it reads. Its batch is the row's bucket."""
     table, width = views.table, views.table.size.shape[1]
     forms: dict[tuple[Region, Strided, tuple[int, ...]], int] = {}
@@ -172,7 +172,7 @@ def _copies(moves: Sequence[Move], views: Views) -> tuple[Copies, list[_Source]]
         raise ProtocolError(f"regions of {names} were asked for, and the table of buckets lacks them")
     listed = [(dtypes.CODE[bits], cast) for bits, cast in conversions]
     return copies, [
-        _Source(memory, *listed[number]) for memory, number in (divmod(n, len(listed)) for n in found.tolist())
+        _SourceMemory(memory, *listed[number]) for memory, number in (divmod(n, len(listed)) for n in found.tolist())
     ]
 
 
@@ -180,8 +180,8 @@ def _box(
     region: Region, view: Strided, into_strides: tuple[int, ...], axes: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     """The start and size of the box that a view reads of the whole tensor, and the target's strides along that box."""
-    sides = zip(region.start, dense_strides(region.size), region.size, strict=True)
-    start = tuple(low + view.offset // stride % length for low, stride, length in sides)
+    dims = zip(region.start, dense_strides(region.size), region.size, strict=True)
+    start = tuple(low + view.offset // stride % length for low, stride, length in dims)
     size, strides = [1] * len(start), [0] * len(start)
     for axis, count, stride in zip(axes, view.shape, into_strides, strict=True):
         if axis >= 0:

@@ -1,4 +1,4 @@
-"""The target of `receive_into` as named entries, and what it takes for a value written to one to count."""
+"""The target of `receive_into` as named entries, and the steps that make a module take the values written to them."""
 
 import sys
 from collections import OrderedDict
@@ -21,8 +21,8 @@ from checkpoint_engine.sources.shards import Piece, Shards, is_sharded, shards_o
 _EXTRA = "_extra_state"
 
 
-class Target:
-    """A state dict. Its entries are filled in place, and that is all there is to do.
+class StateDictTarget:
+    """A state dict, whose entries are filled in place and need no loading afterwards.
 
     `entries` has a tensor or `Shards` for each name. `values` names the state that no update can carry.
     """
@@ -36,21 +36,21 @@ class Target:
         return self.entries.get(name)
 
     def unloadable(self, names: Collection[str]) -> set[str]:
-        """Those of the entries whose new values would be lost."""
+        """The entries among `names` whose new values would be lost."""
         return set()
 
     def load(self, names: Collection[str]) -> None:
         """Called once these entries have been written."""
 
 
-class ModuleTarget(Target):
-    """A module. If its `state_dict` has copies, or its loading runs code, `load_state_dict` has the last word."""
+class ModuleTarget(StateDictTarget):
+    """A module. If its `state_dict` returns copies, or its loading runs code, `load_state_dict` is called last."""
 
     def __init__(self, module: Module) -> None:
         self._module, self._modules = module, list(module.modules())
         self._state = self._state_dict()
         self._extras = {key for key in self._state if key.rpartition(".")[2] == _EXTRA}
-        self._open: set[str] = set()  # Places in extra state, which take a tensor of any shape and dtype.
+        self._open: set[str] = set()  # Entries of extra state that take a tensor of any shape and dtype.
         super().__init__({key: value for key, value in self._state.items() if key not in self._extras})
         self.values = [key for key in self._state if key not in self.entries and key not in self._extras]
         self.values = [key for key in self.values if self._state[key] is not None]
@@ -134,7 +134,7 @@ class ModuleTarget(Target):
         return registered or any(map(_loads_its_own_way, path))
 
     def unloadable(self, names: Collection[str]) -> set[str]:
-        """Such an entry may yet be a tensor that the module keeps unregistered. Then it is the same one each time."""
+        """The copies that no loader reads. An unregistered live tensor is exempt: it keeps its memory between calls."""
         if not (suspects := [name for name in self._copies.intersection(names) if not self._has_loader(name)]):
             return set()
         again = ModuleTarget(self._module).entries
@@ -161,7 +161,7 @@ class ModuleTarget(Target):
         return self.entries.get(name, value) if name in self._open else value
 
     def _require_taken(self, names: list[str]) -> None:
-        """For what passes through a module's own loading code, of which only the outcome can be known."""
+        """Raises unless the module now has these entries' values. Its own loading code may have dropped them."""
         now = ModuleTarget(self._module).entries if names else {}
         lost = [
             repr(name)
@@ -201,7 +201,7 @@ def _entry(name: str, value: Any) -> Tensor | Shards | None:
 
 
 def _storages(value: Any) -> set[object]:
-    """What tells the memory of an entry or a parameter from all other."""
+    """Keys that identify the memory of an entry or a parameter."""
     if type(value) not in PLAIN_TENSORS:
         if isinstance(value, Shards):
             return set().union(*map(_storages, tensors_of(value)))

@@ -13,13 +13,13 @@ from checkpoint_engine.loaders.target import same_values
 from checkpoint_engine.sources.memory.subclasses import inner_tensors, is_wrapper
 
 
-class _Place(NamedTuple):
+class _NamedTensor(NamedTuple):
     name: str
     tensor: Tensor
 
 
 def identity(tensor: Tensor) -> object:
-    """Equal for two views of the same elements in the same order."""
+    """A key that is equal for two views of the same elements in the same order."""
     if is_wrapper(tensor):
         return tuple(map(identity, inner_tensors(tensor))) or id(tensor)
     if torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided or tensor.is_meta:
@@ -31,7 +31,7 @@ class Ties:
     """Writes to tensors of which some may overlap, and raises where a later value contradicts an earlier one."""
 
     def __init__(self, places: Iterable[tuple[str, Tensor]]) -> None:
-        self._others: dict[tuple[str, int], list[_Place]] = {}
+        self._others: dict[tuple[str, int], list[_NamedTensor]] = {}
         self._written: set[tuple[str, int]] = set()
         spans = [(*_span(tensor), name, tensor) for name, tensor in _near_others(list(places)) if tensor.numel()]
         spans.sort(key=lambda span: span[:2])
@@ -40,10 +40,10 @@ class Ties:
             device, low, _, name, tensor = span
             reaching = [other for other in reaching if other[0] == device and other[2] > low]
             for *_, other_name, other in reaching:
-                # Columns of one matrix lie among each other, and share nothing.
+                # Two strided views may interleave and share nothing, as the columns of one matrix do.
                 if other_name != name and (_dense(tensor) or _dense(other) or identity(tensor) == identity(other)):
-                    self._others.setdefault((name, id(tensor)), []).append(_Place(other_name, other))
-                    self._others.setdefault((other_name, id(other)), []).append(_Place(name, tensor))
+                    self._others.setdefault((name, id(tensor)), []).append(_NamedTensor(other_name, other))
+                    self._others.setdefault((other_name, id(other)), []).append(_NamedTensor(name, tensor))
             reaching.append(span)
         self.names = {name for name, _ in self._others}
 
@@ -69,7 +69,7 @@ def _contradiction(first: str, second: str) -> MismatchError:
 
 
 def _near_others(places: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
-    """Those whose addresses meet another's, on any device. This is the only loop over all of a model's tensors."""
+    """The tensors whose address ranges meet another's, on any device. Only this loops over all of a model's tensors."""
     spans = [
         (low := t.data_ptr(), low + t.nbytes) if type(t) in PLAIN_TENSORS and t.is_contiguous() else _span(t)[1:]
         for _, t in places
@@ -81,7 +81,7 @@ def _near_others(places: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
 
 
 def _span(tensor: Tensor) -> tuple[int, int, int]:
-    """Its device, and the addresses of its first byte and of the one after its last."""
+    """A tensor's device, and the addresses of its first byte and of the one after its last."""
     if is_wrapper(tensor):
         return -2, (address := hash(identity(tensor)) // 2), address + 1
     low = tensor.data_ptr()

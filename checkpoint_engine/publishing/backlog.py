@@ -3,29 +3,31 @@
 import logging
 import multiprocessing.util
 import os
+import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property
 
 from checkpoint_engine.base.deadline import TICK_S
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.side import SideCluster
-from checkpoint_engine.delivery.rank.resources import Resources
 from checkpoint_engine.devices.interface import Stream
-from checkpoint_engine.errors import UsageError
+from checkpoint_engine.errors import CheckpointEngineError, RemoteError, UsageError
+from checkpoint_engine.fleet.engine import Engine
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.models.source import Source
-from checkpoint_engine.publishing.intake import PublishOptions, Taken, Target, open_for, take
+from checkpoint_engine.publishing.intake import Destination, Placed, PublishOptions, open_for, place
 from checkpoint_engine.publishing.publisher import Publisher
 from checkpoint_engine.publishing.stopwatch import Stopwatch
 from checkpoint_engine.registry.gather import Entry, Gathering
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.update.rank.options import UpdateOptions
+from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.report import Report
 
 logger = logging.getLogger(__name__)
@@ -51,12 +53,19 @@ class Backlog:
         self._pending = 0
         self._behind = False  # Whether the backlog has been warned of since it was last empty.
         self._closed = False
+        self._dropped = threading.Event()
         self._pid = os.getpid()
         # A child of multiprocessing closes the saver before it waits for threads, and a save may be waiting for these.
-        self._at_exit = multiprocessing.util.Finalize(None, self.drain, exitpriority=1)
+        self._at_exit = multiprocessing.util.Finalize(None, self.finish_at_exit, exitpriority=1)
 
     def add(
-        self, name: str, source: Source, asked: PublishOptions, target: Target, options: UpdateOptions, in_use: InUse
+        self,
+        name: str,
+        source: Source,
+        asked: PublishOptions,
+        target: Destination,
+        options: UpdateOptions,
+        in_use: InUse,
     ) -> "Future[Report]":
         """Collective. `in_use` gives the server's lock."""
         if os.getpid() != self._pid or self._on_own_thread:
@@ -68,23 +77,28 @@ class Backlog:
             if self._cluster is None:
                 with in_use():
                     self._cluster = SideCluster(self._resources.cluster, device, options.timeout)
+                self._cluster.default_timeout = self._resources.cluster.default_timeout
+                _backlogs.add(self)
             with self._cluster.call("publish_async", options.timeout) as call:
-                opened, options = open_for(call, source, asked, target, replace(options, all_remote=True))
+                options = options.checked(self._cluster.world_size)
+                if call.rank in options.targets and not (callable(target) or isinstance(target, Engine | Sequence)):
+                    raise UsageError(f"req_func must be callable, not {target!r}")
+                opened = open_for(call, source, asked, target, background=True)
                 if not isinstance(name, str):
                     raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
                 self._wait_for_room(call)
                 part = self._registry.new_part(Options.of({"use_shared_memory_pool": True, **asked.registering}))
                 unless_queued.callback(part.release)
-                taken = take(call, self._registry, name, part, opened, asked, options)
+                placed = place(call, self._registry, name, part, opened, asked, options)
                 if part.unconsumed:
                     part.fill(call.progress)
-                layout = Gathering(self._cluster, device, call, name, Entry(part), self._layouts).layout
-                taken.options.selected(layout.catalogue)
+                layout = Gathering(self._cluster, device, call, name, Entry(part), self._layouts).join(call).layout
+                placed.options.selected(layout.catalogue)
                 call.step = "snapshot"
                 part.fill(call.progress)
                 call.barrier()
             nbytes = part.nbytes
-            outcome = self._queue(taken, target, watch.lap("snapshot"), in_use)
+            outcome = self._queue(placed, target, watch.lap("snapshot"), in_use)
             unless_queued.pop_all()
             if self._pending < call.settings.max_pending_publishes:
                 self._registry.pool.prepare(nbytes)
@@ -104,34 +118,56 @@ class Backlog:
                 self._changed.wait_for(lambda: self._pending < most, TICK_S)
             call.progress()
 
-    def _queue(self, taken: Taken, target: Target, watch: Stopwatch, in_use: InUse) -> "Future[Report]":
+    def _queue(self, placed: Placed, target: Destination, watch: Stopwatch, in_use: InUse) -> "Future[Report]":
         outcome = Future[Report]()
         outcome.set_running_or_notify_cancel()  # One rank alone cannot back out.
         if isinstance(target, list):
             target = list(target)  # The caller may change its fleet meanwhile.
         with self._changed:
-            self._executor.submit(self._publish, taken, target, watch, in_use, outcome)
-            self._registry.promise(taken.name, outcome)
+            self._executor.submit(self._publish, placed, target, watch, in_use, outcome)
+            self._registry.promise(placed.name, outcome)
             self._pending += 1
         return outcome
 
     def _publish(
-        self, taken: Taken, target: Target, watch: Stopwatch, in_use: InUse, outcome: "Future[Report]"
+        self, placed: Placed, target: Destination, watch: Stopwatch, in_use: InUse, outcome: "Future[Report]"
     ) -> None:
         self._thread = threading.current_thread()
         try:
             with in_use(), self._stream.current():
-                report = self._publisher.publish_snapshot(taken, target, watch)
+                report = self._publisher.publish_snapshot(placed, target, watch, self._dropped)
         except BaseException as error:  # Nobody may be looking at the future.
-            logger.error("publishing %r failed: %s", taken.name, error)
+            logger.error("publishing %r failed: %s", placed.name, error)
             outcome.set_exception(error)
         else:
             outcome.set_result(report)
         finally:
-            with self._changed:
-                self._pending -= 1
-                self._behind &= self._pending > 0
-                self._changed.notify_all()
+            self._count_done()
+
+    def _count_done(self) -> None:
+        with self._changed:
+            self._pending -= 1
+            self._behind &= self._pending > 0
+            self._changed.notify_all()
+
+    def forfeit(self, interruption: BaseException, in_use: InUse) -> None:
+        """Queue a failing call in the place of a collective one that was interrupted while it waited for the backlog.
+
+        Ranks pair their calls by order alone, so the others would otherwise pair that call with this rank's next.
+        """
+        reason = f"it was interrupted by {type(interruption).__name__} while it waited for earlier publishes"
+
+        def fail() -> None:
+            self._thread = threading.current_thread()
+            try:
+                with suppress(CheckpointEngineError), in_use(), self._resources.cluster.call("publish", None):
+                    raise RemoteError(reason)
+            finally:
+                self._count_done()
+
+        with self._changed:
+            self._executor.submit(fail)
+            self._pending += 1
 
     @cached_property
     def _stream(self) -> Stream:
@@ -148,18 +184,47 @@ class Backlog:
             with self._changed:
                 self._changed.wait_for(lambda: not self._pending)
 
-    def finish(self) -> None:
-        """Take no more, and drain."""
+    def finish(self, drop: bool) -> None:
+        """Take no more, and drain. With `drop`, or on Ctrl-C, the versions that have written no weight yet fail."""
         if os.getpid() != self._pid:
             return
         if self._on_own_thread:
             raise UsageError("a callback of a future of publish_async cannot close the server")
-        with self._taking:
-            self._closed = True
-        self.drain()
+        if drop:
+            self._dropped.set()
+        try:
+            with self._taking:
+                self._closed = True
+            self.drain()
+        except BaseException:
+            self._dropped.set()
+            raise
+
+    def finish_at_exit(self) -> None:
+        """A program that ends by an exception does not wait for its queue."""
+        error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        self.finish(drop=is_failure(error))
 
     def close(self) -> None:
         self._at_exit.cancel()
         self._executor.shutdown(wait=False)
         if self._cluster is not None:
             self._cluster.close()
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Whether a program that ends with this exception has failed."""
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
+_backlogs = weakref.WeakSet[Backlog]()
+
+
+def _finish_all() -> None:
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        for backlog in _backlogs:
+            stack.callback(backlog.finish_at_exit)
+
+
+# The interpreter waits for executors' threads before it runs `atexit`. This hook of theirs comes before that.
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]

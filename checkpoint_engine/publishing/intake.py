@@ -13,10 +13,11 @@ from checkpoint_engine.models.source import Opened, Source, open_source
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.sources.memory.writes import WriteGuard, await_writes
 from checkpoint_engine.store.checkpoint import Checkpoint
-from checkpoint_engine.update.options import UpdateOptions
-from checkpoint_engine.update.req_func import ReqFunc, require_callable
+from checkpoint_engine.update.rank.options import UpdateOptions
+from checkpoint_engine.update.rank.req_func import ReqFunc
 
-Target = ReqFunc | Engine | Sequence[Engine]
+Destination = ReqFunc | Engine | Sequence[Engine]
+"""What a caller passes as the target."""
 
 
 class PublishOptions(NamedTuple):
@@ -30,13 +31,13 @@ class PublishOptions(NamedTuple):
 
 class _Opened(wire.Message):
     terms: dict[str, str]
-    is_iterator: bool  # This rank's source.
-    in_memory: bool  # It is a module, or all its tensors at once.
+    is_iterator: bool  # Whether the sender's source is one.
+    in_memory: bool  # The sender's source is a module, or all its tensors at once.
     stored_names: dict[str, list[str]]
     gathers_among: int
 
 
-class Taken(NamedTuple):
+class Placed(NamedTuple):
     """A source that all ranks have placed."""
 
     name: str
@@ -44,34 +45,30 @@ class Taken(NamedTuple):
     asked: PublishOptions
     options: UpdateOptions  # With `only` in the checkpoint's names.
     streams: bool  # Some rank's source is an iterator.
-    in_memory: bool  # Some rank's is a module, or all its tensors at once.
+    in_memory: bool  # Some rank's source is a module, or all its tensors at once.
 
 
-def open_for(
-    call: Call, source: Source, asked: PublishOptions, target: Target, options: UpdateOptions
-) -> tuple[Opened, UpdateOptions]:
+def open_for(call: Call, source: Source, asked: PublishOptions, target: Destination, background: bool) -> Opened:
     """Check the arguments, and open the source as this target needs it. Local."""
-    call.step, world_size = "register", len(call.members)
-    options, for_engines = options.checked(world_size), isinstance(target, Engine | Sequence)
+    call.step, for_engines = "register", isinstance(target, Engine | Sequence)
     if not isinstance(asked.keep, Real) or not (asked.keep == 0 or asked.keep >= 1):
         raise UsageError(f"keep must be a number of checkpoints, 0 or more, not {asked.keep!r}")
-    if call.rank in options.targets and not for_engines:
-        require_callable(target)
+    if not for_engines:
         asked.fleet.require_none()
     asked.fleet.require_valid()
-    check_thread(target, options.all_remote)
+    check_thread(target, background)
     renamed = asked.registering.get("rename") is not None
-    return open_source(source, for_engines, renamed, asked.adapter, world_size), options
+    return open_source(source, for_engines, renamed, asked.adapter, len(call.members))
 
 
-def check_thread(target: Target, background: bool) -> None:
-    """Call it on the user's thread."""
+def check_thread(target: Destination, background: bool) -> None:
+    """Raises if an engine cannot be updated from here. It must be called on the user's thread."""
     for engine in target if isinstance(target, Sequence) else [target]:
         if isinstance(engine, Engine):
             engine.check_thread(background)
 
 
-def take(
+def place(
     call: Call,
     registry: Registry,
     name: str,
@@ -79,8 +76,8 @@ def take(
     opened: Opened,
     asked: PublishOptions,
     options: UpdateOptions,
-) -> Taken:
-    """Collective. No rank enters one of the trainer's collectives unless all will."""
+) -> Placed:
+    """Collective. Ranks agree on the terms first, so none enters one of the trainer's collectives unless all will."""
     own = _Opened(
         terms={"the checkpoint's name": name, "keep=0": str(asked.keep == 0), **options.terms()},
         is_iterator=opened.is_iterator,
@@ -101,4 +98,4 @@ def take(
     registry.place(part, list(opened.paths), opened.tensors(), call.progress)
     if part.uncopied:
         part.uncopied.watch(guard)
-    return Taken(name, part, asked, options, any(r.is_iterator for r in ranks), any(r.in_memory for r in ranks))
+    return Placed(name, part, asked, options, any(r.is_iterator for r in ranks), any(r.in_memory for r in ranks))

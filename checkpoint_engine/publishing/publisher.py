@@ -1,34 +1,66 @@
 """`publish`: register, gather and update in one call, keeping the last few versions. And `update`, for any target."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import cast
+from typing import NamedTuple
 
+from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.delivery.rank.resources import Resources
-from checkpoint_engine.delivery.rank.update import deliver
+from checkpoint_engine.devices.lane import Lane
+from checkpoint_engine.errors import RemoteError, require_same_terms
 from checkpoint_engine.fleet.engine import Engine
-from checkpoint_engine.fleet.fleet import Fleet
+from checkpoint_engine.fleet.history import History
 from checkpoint_engine.fleet.options import FleetOptions
-from checkpoint_engine.fleet.rollout import Rollouts
-from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.fleet.rollout import Rollout
+from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.models.source import Source
-from checkpoint_engine.publishing.intake import PublishOptions, Taken, Target, check_thread, open_for, take
+from checkpoint_engine.publishing.intake import Destination, Placed, PublishOptions, check_thread, open_for, place
 from checkpoint_engine.publishing.stopwatch import Stopwatch
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
 from checkpoint_engine.registry.gather import Gathering
-from checkpoint_engine.registry.manifest import Gathered
+from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.sources.options import Options
-from checkpoint_engine.store.checkpoint import Checkpoint
 from checkpoint_engine.store.segments import in_memory
-from checkpoint_engine.update.options import UpdateOptions
+from checkpoint_engine.transports.base import Holders, Payload
+from checkpoint_engine.update.rank.coordinator import Coordinator, Offer
+from checkpoint_engine.update.rank.options import UpdateOptions
+from checkpoint_engine.update.rank.req_func import ReqFuncTarget
+from checkpoint_engine.update.rank.resources import Resources
+from checkpoint_engine.update.rank.sessions import Sessions
+from checkpoint_engine.update.rank.target import Target
 from checkpoint_engine.update.report import Report
-from checkpoint_engine.update.req_func import ReqFunc
 
 _STRAY_BYTES = 64 << 20  # So much host memory among a GPU's tensors is uploaded before the pause, and read there.
+_STOP_S = 0.5
+
+
+class _Terms(wire.Message):
+    terms: dict[str, str]
+
+
+class _Update(NamedTuple):
+    call: Call
+    coordinator: Coordinator
+    target: Target
+    options: UpdateOptions  # The checked ones.
+
+
+class _Cancellation(NamedTuple):
+    """A watcher that fails a background publish once its queue is dropped, unless weights are being written."""
+
+    dropped: threading.Event
+    coordinator: Coordinator
+
+    def listen(self) -> None:
+        if self.dropped.is_set() and not self.coordinator.has_begun_writing:
+            raise RemoteError("it was dropped from the queue, since the trainer has failed or was interrupted")
+
+    def tick(self) -> None:
+        self.listen()
 
 
 class Publisher:
@@ -39,153 +71,162 @@ class Publisher:
         self._cluster = resources.cluster
         self._registry = registry
         self._replicator = replicator
-        self._rollouts = Rollouts(resources, registry)
+        self._history = History()
+        self._snapshot_lane = Lane(resources.device, "snapshot")
 
-    def update(self, name: str, target: Target, options: UpdateOptions, asked: FleetOptions) -> Report:
-        def find() -> Gathered:
-            asked.require_none()
-            return self._registry.find(name)
+    @contextmanager
+    def _updating(
+        self, verb: str, given: Destination, options: UpdateOptions, fleet: FleetOptions, in_background: bool = False
+    ) -> Iterator[_Update]:
+        """The one collective call of an update. If it fails, engines are brought back before their sessions end."""
+        resources = self._resources
+        target: Target | None = None
+        with ExitStack() as until_recovered:
+            try:
+                with self._cluster.call(verb, options.timeout) as call:
+                    options = options.checked(self._cluster.world_size)
+                    sessions = until_recovered.enter_context(closing(Sessions(call, resources.listener)))
+                    coordinator = Coordinator(resources, sessions)
+                    self._history.share(call, resources.listener)
+                    if isinstance(given, Engine | Sequence):
+                        engines = [given] if isinstance(given, Engine) else given
+                        target = Rollout(coordinator, self._registry, self._history, engines, fleet, in_background)
+                    else:
+                        fleet.require_none()
+                        target = ReqFuncTarget(resources, coordinator, given, options, paired=not in_background)
+                    yield _Update(call, coordinator, target, options)
+            except BaseException as error:
+                if target is not None:
+                    target.recover(error)
+                raise
 
-        if not isinstance(target, Engine | Sequence):
-            return deliver(self._resources, find, target, options).report
+    def update(self, name: str, given: Destination, options: UpdateOptions, fleet: FleetOptions) -> Report:
         watch = Stopwatch()
-        with self._cluster.call("update", options.timeout) as call:
-            gathered, options = self._registry.find(name), options.checked(self._cluster.world_size)
-            options.selected(gathered.manifest.layout.catalogue)  # A wrong name need pause no engine.
-            check_thread(target, background=False)
-            fleet = self._rollouts.meet(call, target, options, asked)
-            call.barrier()
-        watch.lap("ready")
-        self._dry_run(fleet, options, name, gathered.manifest.layout, watch)
-        return watch.added_to(self._rollouts.run(fleet, options, gathered))
+        with self._updating("update", given, options, fleet) as (call, coordinator, target, options):
+            coordinator.answer_for(target.workers)
+            gathered = self._registry.find(name)
+            manifest, offer = gathered.manifest, _offer(gathered, options, fleet)
+            check_thread(given, background=False)
+            own = {"the checkpoint's name": name, "the checkpoint's version": manifest.version, **options.terms()}
+            require_same_terms([reply.terms for reply in call.exchange(_Terms(terms=own))])
+            target.meet(options, is_adapter=adapter_in(manifest.layout.catalogue.names) is not None)
+            target.open()
+            watch.lap("ready" if target.engines else None)
+            target.check(offer)
+            watch.lap("dry_run" if target.engines else None)
+            return watch.added_to(target.deliver(offer)())
 
     def publish(
-        self, name: str, source: Source, asked: PublishOptions, target: Target, options: UpdateOptions
+        self, name: str, source: Source, asked: PublishOptions, given: Destination, options: UpdateOptions
     ) -> Report:
+        registry = self._registry
+        with ExitStack() as until_the_end, self._updating("publish", given, options, asked.fleet) as update:
+            call, watch = update.call, Stopwatch()
+            opened = open_for(call, source, asked, given, background=False)
+            pooled = asked.keep > 0 and not any(path.exists() and in_memory(path) for path in opened.paths)
+            part = registry.new_part(Options.of({"use_shared_memory_pool": pooled, **asked.registering}))
+            until_the_end.enter_context(registry.claim(name, part, self._beyond_keep(asked.keep)))
+            placed = place(call, registry, name, part, opened, asked, update.options)
+            update.target.meet(placed.options, is_adapter=asked.adapter is not None)
+            return self._give(update, placed, watch.lap("register"), until_the_end)
+
+    def publish_snapshot(
+        self, placed: Placed, given: Destination, watch: Stopwatch, dropped: threading.Event
+    ) -> Report:
+        """The rest of a `publish` whose part is full already. The part is released afterwards."""
+        with ExitStack() as until_the_end:
+            until_the_end.callback(placed.part.release)
+            with self._updating("publish", given, placed.options, placed.asked.fleet, in_background=True) as update:
+                update.call.watch(cancellation := _Cancellation(dropped, update.coordinator))
+                cancellation.listen()
+                update.target.meet(placed.options, is_adapter=placed.asked.adapter is not None)
+                replacing = self._beyond_keep(placed.asked.keep)
+                until_the_end.enter_context(self._registry.claim(placed.name, placed.part.retain(), replacing))
+                return self._give(update, placed, watch.lap("queued"), until_the_end)
+
+    def _give(self, update: _Update, placed: Placed, watch: Stopwatch, until_the_end: ExitStack) -> Report:
         """Old checkpoints are evicted before this one is copied, so that the pool needs only `keep` arenas. But first
         comes all that can be refused without reading a tensor.
         """
-        registry, watch, fleet = self._registry, Stopwatch(), None
-        with ExitStack() as until_the_end:
-            with self._cluster.call("publish", options.timeout) as call:
-                opened, options = open_for(call, source, asked, target, options)
-                pooled = asked.keep > 0 and not any(path.exists() and in_memory(path) for path in opened.paths)
-                part = registry.new_part(Options.of({"use_shared_memory_pool": pooled, **asked.registering}))
-                until_the_end.enter_context(registry.claim(name, part, self._surplus(asked.keep)))
-                taken = take(call, registry, name, part, opened, asked, options)
-                if taken.streams:  # No layout yet, and none before a copy.
-                    call.barrier()
-                    fleet = self._reach(call, target, taken.options, asked.fleet, watch.lap("register"))
-                    self._evict(call, asked.keep)
-                    if part.unconsumed:
-                        part.fill(call.progress)
-                gathering = self._lay_out(call, taken, watch.lap("register"))
-                if not taken.streams:
-                    fleet = self._reach(call, target, taken.options, asked.fleet, watch)
-                call.barrier()
-            return self._give(taken, gathering, fleet or cast(ReqFunc, target), watch, until_the_end)
-
-    def publish_snapshot(self, taken: Taken, target: Target, watch: Stopwatch) -> Report:
-        """The rest of a `publish` whose part is full already. The part is released afterwards."""
-        with ExitStack() as until_the_end:
-            until_the_end.callback(taken.part.release)
-            with self._cluster.call("publish", taken.options.timeout) as call:
-                surplus = self._surplus(taken.asked.keep)
-                until_the_end.enter_context(self._registry.claim(taken.name, taken.part.retain(), surplus))
-                gathering = self._lay_out(call, taken, watch.lap("queued"))
-                fleet = self._reach(call, target, taken.options, taken.asked.fleet, watch)
-                call.barrier()
-            return self._give(taken, gathering, fleet or cast(ReqFunc, target), watch, until_the_end)
-
-    def _lay_out(self, call: Call, taken: Taken, watch: Stopwatch) -> Gathering:
-        gathering = self._registry.lay_out(call, taken.name, taken.part)
-        taken.options.selected(gathering.layout.catalogue)
-        watch.lap("gather")
-        return gathering
-
-    def _give(
-        self, taken: Taken, gathering: Gathering, target: Fleet | ReqFunc, watch: Stopwatch, until_the_end: ExitStack
-    ) -> Report:
-        name, part, options, keep = taken.name, taken.part, taken.options, taken.asked.keep
-        remote = isinstance(target, Fleet) and any(map(target.remote_workers, target.ranks))
-        if isinstance(target, Fleet):
-            if taken.in_memory:
-                gathering, options = self._quantise(target, options, name, part, gathering, watch)
-            self._dry_run(target, options, name, gathering.layout, watch)
-        with self._cluster.call("publish", options.timeout) as call:
-            self._evict(call, keep)
-            snapshot = None if remote else self._borrow(call, part, taken.asked, until_the_end)
-            if not part.borrowed:
+        (call, _, target, _), registry, headline = update, self._registry, update.call.headline
+        name, part, options, keep = placed.name, placed.part, placed.options, placed.asked.keep
+        if placed.streams:  # An iterator's layout is unknown until it is consumed, so evict and copy first.
+            target.open()
+            watch.lap("ready" if target.engines else None)
+            self._evict(call, placed, target)
+            if part.unconsumed:
                 part.fill(call.progress)
             watch.lap("register")
-            gathered = gathering.finish(call, self._registry.entries)
-            if keep and not gathering.any_borrowed:
-                self._registry.commit(call, gathering, gathered, published=True)
-            else:
-                call.barrier()
+        gathering = registry.begin_gather(call, name, part)
+        if not placed.streams:
+            target.open()
+            watch.lap("ready" if target.engines else None)
+        unread = _unread_offer(gathering.join(call), placed, options)
         watch.lap("gather")
-        if isinstance(target, Fleet):
-            report = self._rollouts.run(target, options, gathered)
-        else:
-            report = deliver(self._resources, lambda: gathered, target, options).report
-        if keep and gathering.any_borrowed:
-            self._commit_snapshot(gathering, gathered, snapshot, options, watch)
-        return watch.added_to(report)
+        if placed.in_memory and (formats := target.survey(unread)):
+            call.step, call.headline = "quantise", headline
+            watch.lap("dry_run")
+            part.quantise(formats, partial(self._cluster.groups.all_gather, call), call.progress)
+            gathering = registry.begin_gather(call, name, part).join(call)
+            options = options.with_only(lambda n: [n, n + formats[n].suffix] if n in formats else [n])
+            unread = _unread_offer(gathering, placed, options)
+            watch.lap("scales")
+        target.check(unread)
+        watch.lap("dry_run" if target.engines else None)
 
-    def _surplus(self, keep: int) -> list[str]:
+        call.headline = headline
+        self._evict(call, placed, target)
+        holders = unread.holders._replace(borrowed=not keep)
+        from_snapshot = any(
+            t.reads_snapshot for t in self._resources.transports.choose(target.workers.placements, holders)
+        )
+        snapshot = None if from_snapshot else self._borrow(call, placed, until_the_end)
+        if not part.borrowed:
+            part.fill(call.progress)
+        watch.lap("register")
+        version = placed.asked.fleet.version
+        gathered = gathering.finish(call, registry.entries, label=None if version is None else str(version))
+        if keep and not gathering.any_borrowed:
+            registry.commit(gathering, gathered, published=True)
+        watch.lap("gather")
+
+        conclude = target.deliver(_offer(gathered, options, placed.asked.fleet, gathering.any_borrowed))
+        if not (keep and gathering.any_borrowed):
+            return watch.added_to(conclude())
+        watch.lap(None)
+        call.step, call.headline = "snapshot", f"The workers hold all of {name!r}, but its snapshot failed"
+        if snapshot is not None:
+            snapshot.wait(call)
+        registry.commit(gathering, gathered, published=True)
+        committed = call.share(wire.Message())
+        report, _ = conclude(), committed.replies
+        return watch.lap("snapshot").added_to(report)
+
+    def _beyond_keep(self, keep: int) -> list[str]:
         """The published checkpoints that one more leaves no room for."""
         return [name for newer, name in enumerate(reversed(self._registry.published), 1) if newer >= keep]
 
-    def _quantise(
-        self, fleet: Fleet, options: UpdateOptions, name: str, part: Checkpoint, old: Gathering, watch: Stopwatch
-    ) -> tuple[Gathering, UpdateOptions]:
-        """Lay the checkpoint out anew, if the engines need some of it in FP8."""
-        formats = self._rollouts.survey(fleet, options, name, old.layout)
-        watch.lap("dry_run")
-        if not formats:
-            return old, options
-        with self._cluster.call("publish", options.timeout) as call:
-            call.step = "quantise"
-            part.quantise(formats, partial(self._cluster.groups.all_gather, call), call.progress)
-            gathering = self._registry.lay_out(call, name, part)
-            call.barrier()
-        watch.lap("scales")
-        return gathering, options.with_only(lambda n: [n, n + formats[n].suffix] if n in formats else [n])
-
-    def _reach(
-        self, call: Call, target: Target, options: UpdateOptions, asked: FleetOptions, watch: Stopwatch
-    ) -> Fleet | None:
-        """If the target is engines, wait until they are up."""
-        if not isinstance(target, Engine | Sequence):
-            return None
-        fleet = self._rollouts.meet(call, target, options, asked)
-        watch.lap("ready")
-        return fleet
-
-    def _dry_run(self, fleet: Fleet, options: UpdateOptions, name: str, layout: Layout, watch: Stopwatch) -> None:
-        self._rollouts.dry_run(fleet, options, name, layout)
-        watch.lap("dry_run")
-
-    def _evict(self, call: Call, keep: int) -> None:
-        call.step = "register"
+    def _evict(self, call: Call, placed: Placed, target: Target) -> None:
+        """What a living engine serves stays, unless this update replaces it there and `keep` allows no rollback."""
+        call.step, asked = "register", placed.asked
+        self._history.agree(call)
         self._replicator.forget_loaded()
-        for name in self._surplus(keep):
-            self._registry.unregister(name)
+        replaced = target.engines if asked.keep < 2 and asked.adapter is None else ()
+        in_use = self._history.served_by_living_engines(excluded=replaced) - {placed.name}
+        for name in self._beyond_keep(asked.keep):
+            if name not in in_use:
+                self._registry.unregister(name)
 
-    def _borrow(
-        self, call: Call, part: Checkpoint, asked: PublishOptions, until: ExitStack
-    ) -> BackgroundSnapshot | None:
+    def _borrow(self, call: Call, placed: Placed, until: ExitStack) -> BackgroundSnapshot | None:
         """Deliver from the caller's own tensors, where that is faster than from a copy.
 
-        Workers that can map the arena load from it with no ring in between, so for them the copy comes first. So it
-        does for a model that is offloaded from the rank's GPU: the pause then only uploads pinned memory.
+        For a model that is offloaded from the rank's GPU, the copy comes first: the pause then only uploads it.
         """
-        device, source = self._resources.device.torch_device, part.uncopied
-        if source is None:
+        part, asked, device = placed.part, placed.asked, self._resources.device.torch_device
+        if (source := part.uncopied) is None:
             return None
         if device.type != "cpu":
-            host_bytes = source.bytes_outside(device)
-            if host_bytes > min(_STRAY_BYTES, source.nbytes // 2):
+            if source.bytes_outside(device) > min(_STRAY_BYTES, source.nbytes // 2):
                 # The pool serves even with keep=0, since pinning new memory at every step would take far longer.
                 if asked.registering.get("use_shared_memory_pool", True):
                     part.use_pool()
@@ -193,24 +234,24 @@ class Publisher:
             source.move_to(device)
         if not asked.keep:
             part.borrow(with_arena=False)
-        elif source.bytes_outside(device) < source.nbytes and not self._resources.may_be_mapped(call.settings):
+        elif source.bytes_outside(device) < source.nbytes:
             part.borrow(with_arena=True)
-            return until.enter_context(closing(BackgroundSnapshot(part, self._resources.snapshot_lane, call.timeout_s)))
+            return until.enter_context(closing(BackgroundSnapshot(part, self._snapshot_lane, call.timeout_s)))
         return None
 
-    def _commit_snapshot(
-        self,
-        gathering: Gathering,
-        gathered: Gathered,
-        snapshot: BackgroundSnapshot | None,
-        options: UpdateOptions,
-        watch: Stopwatch,
-    ) -> None:
-        headline = f"The workers hold all of {gathered.manifest.name!r}, but its snapshot failed"
-        watch.lap(None)
-        with self._cluster.call("publish", options.timeout, headline) as call:
-            call.step = "snapshot"
-            if snapshot is not None:
-                snapshot.wait(call)
-            self._registry.commit(call, gathering, gathered, published=True)
-        watch.lap("snapshot")
+    def close(self) -> None:
+        self._snapshot_lane.stop(_STOP_S)
+
+
+def _offer(gathered: Gathered, options: UpdateOptions, fleet: FleetOptions, borrowed: bool = False) -> Offer:
+    """Raises if the checkpoint lacks a name in `only=`."""
+    manifest = gathered.manifest
+    payload = Payload(gathered, options.selected(manifest.layout.catalogue), options.verify)
+    label = manifest.label if fleet.version is None else str(fleet.version)
+    return Offer(payload, Holders(manifest.holders, borrowed), label, options.strict)
+
+
+def _unread_offer(gathering: Gathering, placed: Placed, options: UpdateOptions) -> Offer:
+    """An offer of a layout whose bytes have yet to be read."""
+    manifest = Manifest(placed.name, "", "", gathering.layout, gathering.registrations, [])
+    return _offer(Gathered(manifest, None), options, placed.asked.fleet)

@@ -11,7 +11,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.cluster.cluster import Cluster, Combination
 from checkpoint_engine.cluster.rendezvous import Member
 from checkpoint_engine.devices.host import file_key
 from checkpoint_engine.devices.interface import Device, SegmentRef
@@ -65,20 +65,29 @@ class _Filled(wire.Message):
 
 
 class Gathering:
-    """One rank's steps in gathering a name. Both are collective.
+    """One rank's steps in gathering a name. All are collective.
 
-    Creating it joins the ranks' tables of pieces into `layout` and reads no tensor, so that a caller can still back
-    out. `finish` reads what is unread, and makes the manifest.
+    Creating it shares what this rank has registered. `join` makes the layout and reads no tensor, so that a caller can
+    still back out. `finish` reads what is unread, and makes the manifest.
     """
 
     def __init__(
         self, cluster: Cluster, device: Device, call: Call, name: str, entry: Entry, layouts: Recent[str, Layout]
     ) -> None:
-        self._cluster, self._device, self._name = cluster, device, name
-        part = self._part = entry.part
-        if part is not None:
-            part.check_files()
-        ranks = call.exchange(_registered(name, entry))
+        self._cluster, self._device, self._name, self._entry, self._layouts = cluster, device, name, entry, layouts
+        self._part = entry.part
+        if entry.part is not None:
+            entry.part.check_files()
+        self._registered = call.share(_registered(name, entry))
+        self._holdings = self._share_holdings(call)
+
+    def _share_holdings(self, call: Call) -> Combination[Layout]:
+        holdings = self._part.holdings if self._part else Holdings()
+        return Combination(call, self._cluster.groups, holdings.encode(), "", self._layouts)
+
+    def join(self, call: Call) -> "Gathering":
+        """Join the ranks' tables of pieces into `layout`."""
+        entry, part, ranks = self._entry, self._part, self._registered.replies
         _check_agreement(ranks)
         self.registrations = [reply.registration for reply in ranks]
         self.owners = tuple(rank for rank, reply in enumerate(ranks) if reply.has_pieces)
@@ -91,8 +100,10 @@ class Gathering:
         if part is not None and part.files.folders:
             part.place_folders(_turns(ranks, call.members, call.rank))
         call.step = "gather"
-        holdings = part.holdings if part else Holdings()
-        self.layout = cluster.combine(call, holdings.encode(), "", layouts, self._join)
+        if any(reply.unread_folders for reply in ranks):  # The ranks' shares of folders have only now been placed.
+            self._holdings = self._share_holdings(call)
+        self.layout = self._holdings.result(self._join)
+        return self
 
     def _join(self, key: str, blobs: list[bytes]) -> Layout:
         layout = join(key, list(map(Holdings.decode, blobs)))
@@ -105,9 +116,14 @@ class Gathering:
             )
         return layout
 
-    def finish(self, call: Call, entries: Mapping[str, Entry], version: str | None = None) -> Gathered:
-        """`entries` are this rank's. Without a `version`, a checkpoint that is exactly what a save wrote keeps the
-        saved one, so that later deltas name that folder as their base. Any other's follows from the registrations."""
+    def finish(
+        self, call: Call, entries: Mapping[str, Entry], version: str | None = None, label: str | None = None
+    ) -> Gathered:
+        """Read what is unread, and make the manifest. `entries` are this rank's.
+
+        Without a `version`, a checkpoint that is exactly what a save wrote keeps the saved one, so that later deltas
+        name that folder as their base. The version of any other checkpoint follows from the registrations.
+        """
         part = self._part
         call.step = "read"
         if part is not None and not part.borrowed:
@@ -124,8 +140,11 @@ class Gathering:
         if self._device.pins and (files := {ref.handle.key for ref in segments if ref.handle.users_file}):
             self._pin_files(call, {part, *(entry.part for entry in entries.values())}, files)
         call.step = "gather"
-        version = self._known.version if self._known else version or self._saved_version or self._contents
-        gathered = Gathered(Manifest(self._name, version, self.layout, self.registrations, segments), part)
+        if self._known:
+            version, label = self._known.version, self._known.label
+        version = version or self._saved_version or self._contents
+        manifest = Manifest(self._name, version, label or version, self.layout, self.registrations, segments)
+        gathered = Gathered(manifest, part)
         if len(self.layout.twins) and not self._known:
             self._compare_twins(call, gathered)
         return gathered

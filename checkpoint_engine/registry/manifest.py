@@ -27,9 +27,15 @@ class Manifest:
 
     name: str
     version: str
+    label: str  # What engines report as their weight version: the `version=` of `publish`, or else `version`.
     layout: Layout
     registrations: list[str | None]  # The id of each rank's part.
     segments: list[SegmentRef]
+
+    @property
+    def holders(self) -> list[int]:
+        """The ranks that have a part."""
+        return [rank for rank, registration in enumerate(self.registrations) if registration]
 
     @cached_property
     def _first_segment(self) -> list[int]:

@@ -143,20 +143,29 @@ class Registry:
         else:
             apply_to_base(self.find(options.base), paths, part, everyone, progress)
 
-    def lay_out(self, call: Call, name: str, claimed: Checkpoint | None = None) -> Gathering:
-        """The first half of a gather, which reads no tensor and changes no entry."""
+    def begin_gather(self, call: Call, name: str, claimed: Checkpoint | None = None) -> Gathering:
+        """Begin to gather a claimed part, or else what is registered under the name. It changes no entry."""
         entry = self.entries.get(name, Entry()) if claimed is None else Entry(claimed)
         return Gathering(self._cluster, self._device, call, name, entry, self._layouts)
 
-    def gather(self, call: Call, name: str, claimed: Checkpoint | None = None, version: str | None = None) -> Manifest:
+    def gather(
+        self,
+        call: Call,
+        name: str,
+        claimed: Checkpoint | None = None,
+        version: str | None = None,
+        label: str | None = None,
+    ) -> Manifest:
         """Gather and commit a claimed part, or else what is registered under the name."""
-        gathering = self.lay_out(call, name, claimed)
-        gathered = gathering.finish(call, self.entries, version)
-        self.commit(call, gathering, gathered)
+        gathering = self.begin_gather(call, name, claimed).join(call)
+        gathered = gathering.finish(call, self.entries, version, label)
+        self.commit(gathering, gathered)
+        call.barrier()
         return gathered.manifest
 
-    def commit(self, call: Call, gathering: Gathering, gathered: Gathered, published: bool = False) -> None:
-        """Enter a gathered checkpoint. No rank returns before all have, so its metas work as soon as one has them."""
+    def commit(self, gathering: Gathering, gathered: Gathered, published: bool = False) -> None:
+        """Enter a gathered checkpoint. The call must take a round afterwards, so that no rank hands out metas before
+        all ranks can serve them."""
         manifest, part = gathered
         before = self.entries.get(manifest.name, Entry())
         # A rank that registered nothing has no reason to unregister, so manifests go when their owners' parts do.
@@ -171,7 +180,6 @@ class Registry:
             serial = next(self._serials) if published else 0
             entries[manifest.name] = Entry(part.retain(), manifest, owners=gathering.owners, published=serial)
         self.entries = entries
-        call.barrier()
 
     def unregister(self, name: str) -> bool:
         """Drop all that is known of a name. False if nothing was."""

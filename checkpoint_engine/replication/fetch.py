@@ -70,7 +70,7 @@ class Fetcher:
                 leases.close()  # The source need not wait for this job's slower ranks.
                 received = call.exchange(own)
             with _stage(call, stages, "gather"):
-                manifest = self._registry.gather(call, name, part, metas.version)
+                manifest = self._registry.gather(call, name, part, metas.version, metas.label)
                 if blocks := self._lease(Gathered(manifest, part), leases):
                     blocks.learn(transfer.digests)
             return _report(manifest, received, stages, base_name, base is not None, plan.resharded)

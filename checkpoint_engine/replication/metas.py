@@ -33,6 +33,7 @@ class Metas(wire.Message):
     checkpoint_engine_metas: int = FORMAT
     name: str
     version: str
+    label: str | None = None  # The `version=` under which it was published.
     layout: str
     total_bytes: NonNegativeInt
     ranks: list[_Endpoint | None] = Field(fail_fast=True)  # None where a rank has registered nothing.

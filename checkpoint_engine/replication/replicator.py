@@ -98,6 +98,7 @@ class Replicator:
         return Metas(
             name=manifest.name,
             version=manifest.version,
+            label=None if manifest.label == manifest.version else manifest.label,
             layout=manifest.layout.key,
             total_bytes=manifest.layout.catalogue.total_bytes,
             ranks=[

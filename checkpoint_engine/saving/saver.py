@@ -60,7 +60,7 @@ class Saver:
     """
 
     def __init__(self, cluster: Cluster, device: Device, registry: Registry, timeout_s: float) -> None:
-        self._registry = registry
+        self._registry, self._default_timeout = registry, cluster.default_timeout
         self._connect: Callable[[], SideCluster] = lambda: SideCluster(cluster, device, timeout_s)
         self._cluster = self._connect() if cluster.world_size > 1 else None  # A rank alone can wait until it saves.
         self.coordinator = SaveCoordinator()
@@ -86,7 +86,7 @@ class Saver:
                 self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
             try:
                 settings = Settings.read()
-                pending.timeout_s = settings.seconds(timeout)
+                pending.timeout_s = settings.seconds(self._default_timeout if timeout is None else timeout)
                 if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
                     raise UsageError(f"folder must be a path, not {folder!r}")
                 for named in [name] if base is None else [name, base]:

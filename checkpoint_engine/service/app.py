@@ -22,8 +22,8 @@ from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.service.access import HEALTH_ROUTE, Access, ForbiddenError, Guard
 from checkpoint_engine.service.call_queue import CallQueue
 from checkpoint_engine.service.metrics import Metrics
+from checkpoint_engine.update.rank.req_func import Paths
 from checkpoint_engine.update.report import Report
-from checkpoint_engine.update.req_func import Paths
 
 logger = logging.getLogger(__name__)
 

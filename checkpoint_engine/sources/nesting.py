@@ -38,7 +38,7 @@ class Pickled(bytes):
 
 
 def outline(value: Any, path: str, tensor: Callable[[str, Any], str | None]) -> Any:
-    """`tensor` is given each tensor and its dotted name. It returns the name that it gets, or None to drop it."""
+    """The outline of a value. `tensor(dotted_name, tensor)` gives each tensor's final name, or None to drop it."""
 
     def inner(key: object, item: Any) -> Any:
         return outline(item, f"{path}.{key}" if path else str(key), tensor)

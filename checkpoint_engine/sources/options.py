@@ -43,7 +43,7 @@ class Options:
         return self.use_inplace_pin_memory and not self.use_shared_memory_pool
 
     def final_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
-        """What a tensor is delivered as. `name` is its final one."""
+        """The dtype in which a tensor is delivered. `name` is its name after `rename=`."""
         if not callable(self.dtype):
             return dtypes.cast(dtype, self.dtype)
         if not _is_cast(wanted := self.dtype(name)):
@@ -51,7 +51,7 @@ class Options:
         return dtypes.cast(dtype, wanted)
 
     def final_name(self, name: str) -> str | None:
-        """None if the tensor is dropped."""
+        """A tensor's name after `rename=`, or None if it is dropped."""
         if self.rename is None:
             return name
         final = self.rename.get(name, name) if isinstance(self.rename, Mapping) else self.rename(name)

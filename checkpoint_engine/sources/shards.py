@@ -39,7 +39,7 @@ class Piece:
 
     @classmethod
     def of_chunk(cls, tensor: Tensor, offset: Sequence[int], full_shape: Sequence[int]) -> "Piece":
-        """As DCP describes a shard. An empty one may have any shape and offset there."""
+        """A piece from DCP's description of a shard, in which an empty shard may have any shape and offset."""
         if tensor.numel():
             return cls(tensor, offset, full_shape)
         return cls.nothing(tensor.dtype, full_shape, tensor.device)
@@ -77,7 +77,7 @@ class _Placement(NamedTuple):
     replicated_dims: tuple[int, ...]
 
 
-# Torch takes long to work one out, and a model has few. A key holds no mesh, which must be free to go.
+# Cached, since torch is slow to compute a placement. Keys hold no mesh, so that meshes can be garbage collected.
 _placements: dict[object, _Placement] = {}
 
 
@@ -86,7 +86,7 @@ def is_sharded(value: object) -> bool:
 
 
 def _is_sharded_tensor(value: object) -> bool:
-    """What FSDP1's sharded state dict holds."""
+    """Whether a value is a `ShardedTensor`, as in FSDP1's sharded state dict."""
     module = sys.modules.get("torch.distributed._shard.sharded_tensor")
     return module is not None and isinstance(value, module.ShardedTensor)
 

@@ -1,4 +1,4 @@
-"""Where the local tensor of a DTensor lies when `_StridedShard` makes it several regions. DCP's protocol says one."""
+"""Locate a DTensor's local tensor when `_StridedShard` makes it several regions. DCP reports only one."""
 
 from itertools import accumulate, product
 from typing import Any
@@ -32,10 +32,10 @@ def interleaved(name: str, value: Any) -> list[tuple[Region, tuple[int, ...]]] |
             f"tensor {name!r} has a local shape of {list(value.to_local().shape)}, but its placements "
             f"{value.placements} give {shape}"
         )
-    sides = [list(zip(accumulate(map(len, runs), initial=0), runs, strict=False)) for runs in held]
+    runs_by_dim = [list(zip(accumulate(map(len, runs), initial=0), runs, strict=False)) for runs in held]
     return [
         (Region(tuple(at for at, _ in box), tuple(len(run) for _, run in box)), tuple(run.start for _, run in box))
-        for box in product(*sides)
+        for box in product(*runs_by_dim)
     ]
 
 

@@ -6,33 +6,26 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.devices.interface import Device, Stream
-from checkpoint_engine.devices.tensors import Typed
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.files.stored import OpenFile
-from checkpoint_engine.sources.memory.forms import Form
-from checkpoint_engine.sources.memory.fp8 import AllGather, Held, quantise
-from checkpoint_engine.sources.memory.stacks import runs
+from checkpoint_engine.sources.memory.fp8 import AllGather, LocalTensor
 from checkpoint_engine.sources.memory.tensors import NamedTensors, TensorSource
 from checkpoint_engine.sources.nesting import Outline
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.files import FileSource
+from checkpoint_engine.store.pending import PendingState, PendingTensors
 from checkpoint_engine.store.pool import Pool
+from checkpoint_engine.store.quantising import place_as_fp8, snapshot_views
 from checkpoint_engine.store.segments import Arena, Segment
-from checkpoint_engine.store.snapshot import copy_latest, copy_tensors
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
@@ -41,8 +34,14 @@ class Checkpoint:
     """The pieces that one rank holds of one checkpoint, and the memory and files that they lie in.
 
     `place` and `place_folders` decide where each piece goes, and read no tensor. Then `fill` copies them there, or
-    `borrow` leaves them in the caller's tensors. The memory is freed, or goes back to the pool, when its creator, the
-    registry and every lease have released it.
+    `borrow` leaves them in the caller's tensors. `PendingTensors` tracks those tensors meanwhile, and `FileSource` the
+    files. The memory is freed, or goes back to the pool, when its creator, the registry and every lease have released
+    the checkpoint.
+
+    Attributes:
+        saved_version: The version of a save, if the pieces are a share of what that save wrote, and nothing else.
+        replicated_digest: With `replicated=True`, a digest of the tensors' names and sizes, for ranks to compare.
+        from_memory: Whether any piece came from a caller's tensor.
     """
 
     def __init__(self, device: Device, pool: Pool, options: Options) -> None:
@@ -51,59 +50,55 @@ class Checkpoint:
         self.holdings = Holdings(segments=1)
         self.files = FileSource(device, options)
         self.outline: Outline = {}
-        self.saved_version: str | None = None  # If it is a share of what one save wrote, and nothing else.
+        self.saved_version: str | None = None
         self.replicated_digest: str | None = None
-        self.from_memory = False  # Whether any piece came from a caller's tensor.
-        self.borrowed: TensorSource | None = None  # While pieces are to be read from there, not from the arena.
+        self.from_memory = False
         self._device = device
         self._pool = pool
+        self._pending = PendingTensors()
         self._arena: Arena | None = None
-        self._spent: Arena | None = None  # A snapshot that is being quantised into `_arena`.
-        self._end_bytes = 0  # Of what has been placed in the arena.
-        self._source: TensorSource | None = None  # These two are what is left to do.
-        self._iterator: Iterator[Any] | None = None
-        self._settled = False
+        self._unquantised: Arena | None = None  # The earlier arena, while its snapshot is quantised into `_arena`.
+        self._end_bytes = 0
+        self._filled = False  # Whether every placed piece can be read from `segments`.
         self._lock = threading.Lock()
         self._holders = 1
 
     @property
     def segments(self) -> list[Segment]:
-        """The arena, then mapped files."""
+        """The arena, then the mapped files."""
         return [self._arena, *self.files.mapped] if self._arena else []
 
     @property
     def nbytes(self) -> int:
-        """Of its arena."""
+        """The room that the placed pieces take in the arena."""
         return self._end_bytes
-
-    @property
-    def uncopied(self) -> TensorSource | None:
-        """The caller's tensors, if they are all that is left to copy."""
-        alone = self._source and self._source.tensors and not (self._iterator or self.files)
-        return self._source if alone else None
 
     @property
     def unconsumed(self) -> bool:
         """Whether `fill` has yet to take an iterator's tensors. Until then, the holdings are not complete."""
-        return self._iterator is not None
+        return self._pending.state is PendingState.STREAMING
+
+    @property
+    def uncopied(self) -> TensorSource | None:
+        """The caller's tensors, if they are all that is left to copy."""
+        source = self._pending.source_if(PendingState.PLACED)
+        return source if source and source.tensors and not self.files else None
+
+    @property
+    def borrowed(self) -> TensorSource | None:
+        """The caller's tensors, while updates must read the pieces from those instead of the arena."""
+        return self._pending.source_if(PendingState.BORROWED)
 
     def place(self, paths: list[Path], tensors: NamedTensors, everyone: Replicas) -> None:
-        """Take in everything but the contents of folders. Of an iterator, only the first tensor."""
-        self.files.open(paths, everyone)  # First: files fail most often.
-        source = self._source = TensorSource(self.holdings, self.options, everyone)
-        if isinstance(tensors, Mapping):
-            source.place_all(tensors)
-        elif isinstance(tensors, list | tuple):
-            source.place(map(_pair, tensors))
-        else:
-            self._iterator = iter(tensors)
-            source.place(map(_pair, islice(self._iterator, 1)))
-        source.await_writes()
-        if self._iterator is None:
+        """Give an offset to every piece except those in folders, and those after an iterator's first tensor."""
+        self.files.open(paths, everyone)  # Files are the likeliest to fail, so they are opened before any other work.
+        source = TensorSource(self.holdings, self.options, everyone)
+        self._pending.place(source, tensors)
+        if not self.unconsumed:
             self._place_files(source)
 
     def _place_files(self, source: TensorSource) -> None:
-        """After all tensors, which override the same names in files."""
+        """Files are placed after all tensors, because a tensor overrides one of the same name in a file."""
         self.replicated_digest, self.outline = source.replicated_digest, source.outline
         self._end_bytes, self.from_memory = source.nbytes, bool(self.holdings.names)
         if not self.files:
@@ -115,44 +110,40 @@ class Checkpoint:
             self.outline[key] = nesting.unrestore(merged)
         self._end_bytes = self.files.place(self.holdings, self._end_bytes, overridden)
 
-    def quantise(self, formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress) -> None:
-        """Place the caller's tensors anew, those of `formats` as FP8 with scales. Collective, even with none."""
-        source, snapshot = self.uncopied, [] if self.uncopied else self._take_back_snapshot()
-        kept, quantised = quantise(Held.all_of(source) if source else snapshot, formats, all_gather, progress)
-        if source or snapshot:
-            casts = {name: held.form.delivered_dtype for held in kept if held.is_cast for name in held.names}
-            self.holdings = Holdings(segments=1)
-            self._source = TensorSource(self.holdings, Options(dtype=casts.get if casts else None), Replicas(0, 1))
-            self._source.place([*(held.named(held.piece) for held in kept), *quantised])
-            self._source.guard, self._end_bytes = (source or self._source).guard, self._source.nbytes
-
-    def _take_back_snapshot(self) -> list[Held]:
-        """If the arena holds a copy of the caller's tensors and nothing else: that copy, as the source of another.
-
-        Neighbouring pieces of one kind lie at even distances, so they are one stack.
-        """
-        if not (self._settled and self.from_memory and self._arena) or self.files or self.files.mapped:
-            return []
-        holdings, kinds, arena, found = self.holdings, list(self.holdings.kinds), Typed(self._arena.memory), []
-        for number, rows in runs(holdings.kind):
-            kind, names = kinds[number], holdings.names[rows]
-            form = Form(kind, len(names), dtypes.TORCH[kind.dtype], torch.device("cpu"), None)
-            found.append(Held(names, form, form.in_arena(holdings.offset[rows.start]).cut(arena[kind.dtype])))
-        self._spent, self._arena, self._settled = self._arena, None, False
-        return found
-
-    def _give_back_spent(self) -> None:
-        spent, self._spent = self._spent, None
-        if spent is not None:
-            self._pool.give_back(spent)
-
     def place_folders(self, turns: Mapping[str, Replicas]) -> None:
-        """Take this rank's share of each folder."""
+        """Place this rank's share of each folder."""
         self._end_bytes = self.files.place_folders(self.holdings, self._end_bytes, turns)
-        self._settled = False
+        self._filled = False
+
+    def quantise(self, formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress) -> None:
+        """Place the caller's tensors again, those named in `formats` as FP8 with scales. Collective.
+
+        A part that has files or no tensors only takes part in the exchange, and stays as it is.
+        """
+        if (source := self.uncopied) is not None:
+            quantised = place_as_fp8(LocalTensor.all_of(source), formats, all_gather, progress)
+            quantised.guard = source.guard
+        elif self._filled and self.from_memory and self._arena and not self.files:
+            snapshot = snapshot_views(self.holdings, self._arena)
+            self._unquantised, self._arena, self._filled = self._arena, None, False
+            quantised = place_as_fp8(snapshot, formats, all_gather, progress)
+        else:
+            place_as_fp8([], formats, all_gather, progress)
+            return
+        self.holdings, self._end_bytes = quantised.holdings, quantised.nbytes
+        self._pending.replace(quantised)
+
+    def _give_back_unquantised(self) -> None:
+        arena, self._unquantised = self._unquantised, None
+        if arena is not None:
+            self._pool.give_back(arena)
+
+    def use_pool(self) -> None:
+        """Take the arena from the pool, whatever the options were."""
+        self.options = replace(self.options, use_shared_memory_pool=True)
 
     def allocate(self, nbytes: int) -> Arena:
-        """The arena, with `nbytes` in use. For those who set the holdings and write the bytes themselves."""
+        """The arena, grown to `nbytes` in use. The caller sets the holdings and writes the bytes itself."""
         self._end_bytes = nbytes
         return self._reserve()
 
@@ -160,68 +151,43 @@ class Checkpoint:
         if self._arena is None:
             expected = self._end_bytes + sum(aligned(t.nbytes) for folder in self.files.folders for t in folder.tensors)
             pooled = self.options.use_shared_memory_pool
-            self._arena = self._pool.take(None if self._iterator else expected) if pooled else Arena(self._device)
+            self._arena = self._pool.take(None if self.unconsumed else expected) if pooled else Arena(self._device)
         self._arena.reserve(aligned(self._end_bytes))
         return self._arena
 
     def fill(self, progress: Progress) -> None:
-        """Copy and read all that has been placed and is not there yet. Reading may be tried again after a failure."""
-        if self._settled:
+        """Copy the placed tensors and read the placed files into the arena. A failed read may be tried again."""
+        if self._filled:
             return
-        if (source := self._source) is not None:
-            if self._iterator is not None:
-                self._consume(source, self._iterator, progress)
-            arena = self._reserve()
-            if source.tensors and source.tensors[0].is_cuda:
-                arena.pin()
-            copy_tensors(source, arena.memory, self._device.callers_stream(), progress)
-            source.guard.require_unchanged()
-            self._source = None
-            self._give_back_spent()
+        if self._pending.state is PendingState.STREAMING:
+            self._place_files(self._pending.consume(self.allocate, self._device.callers_stream(), progress))
         arena = self._reserve()
+        if self._pending.state is PendingState.PLACED:
+            self._pending.copy(arena, self._device.callers_stream(), progress)
+            self._give_back_unquantised()
         self.files.read(arena.memory, progress)
         if not self.files.folders:
             arena.pin()
         self.files.close_finished()
-        self._settled = True
-
-    def _consume(self, source: TensorSource, iterator: Iterator[Any], progress: Progress) -> None:
-        """Each tensor is copied and let go before the next is asked for: the caller may count on its memory."""
-        stream, placed = self._device.callers_stream(), True
-        while placed:
-            copied_bytes, self._end_bytes = self._end_bytes, source.nbytes
-            copy_latest(source, copied_bytes, self._reserve().memory, stream, progress)
-            source.let_go()
-            progress(1)
-            pairs = list(islice(iterator, 1))
-            source.place(map(_pair, pairs))
-            placed = bool(pairs)
-            del pairs
-        self._iterator = None
-        self._place_files(source)
+        self._filled = True
 
     def borrow(self, with_arena: bool) -> None:
         """Leave the `uncopied` tensors where they are. `with_arena` makes room for `copy_borrowed`."""
-        self.borrowed, self._source = self._source, None
-        assert self.borrowed is not None
         if with_arena:
             self._reserve().pin()
         else:
-            self._arena = Arena(self._device)  # Empty. The layout numbers it all the same.
-        self.borrowed.await_writes()
-
-    def use_pool(self) -> None:
-        """Take the arena from the pool, whatever the options were."""
-        self.options = replace(self.options, use_shared_memory_pool=True)
+            self._arena = Arena(self._device)  # It stays empty, but the layout still counts it as segment 0.
+        self._pending.borrow()
 
     def copy_borrowed(self, stream: Stream, progress: Progress) -> None:
-        assert self.borrowed is not None and self._arena is not None
-        copy_tensors(self.borrowed, self._arena.memory, stream, progress)
-        self.borrowed.guard.require_unchanged()
+        """Take the snapshot of the borrowed tensors. An update may read them on another thread meanwhile."""
+        assert self._arena is not None
+        self._pending.copy_borrowed(self._arena, stream, progress)
 
     def end_borrowing(self) -> None:
-        """After `copy_borrowed`."""
-        self.borrowed, self._settled = None, True
+        """Read from the arena from now on. `copy_borrowed` must have finished."""
+        self._pending.drop()
+        self._filled = True
 
     @property
     def open_files(self) -> list[OpenFile]:
@@ -231,7 +197,7 @@ class Checkpoint:
         self.files.check_unchanged()
 
     def origins(self, name: str) -> list[str]:
-        """Where this rank got a tensor from."""
+        """The files that this rank got a tensor from, with "named_tensors" for one that came from memory."""
         rows = [row for row, held in enumerate(self.holdings.names) if held == name]
         return [str(self.files.origin(row) or "named_tensors") for row in rows]
 
@@ -256,18 +222,12 @@ class Checkpoint:
             self._holders -= 1
             if self._holders:
                 return
-        arena = self._arena
-        self._arena = self._source = self._iterator = self.borrowed = None
+        arena, self._arena = self._arena, None
+        self._pending.drop()
         if arena is not None:
             self._pool.give_back(arena)
-        self._give_back_spent()
+        self._give_back_unquantised()
         self.files.close()
-
-
-def _pair(item: Any) -> tuple[str, Any]:
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise UsageError(f"named_tensors must yield (name, tensor) pairs, not {type(item).__name__}")
-    return item[0], item[1]
 
 
 def as_paths(files: Files) -> list[Path]:

@@ -22,21 +22,21 @@ from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.files import folder
 from checkpoint_engine.sources.files.indexing import index_paths
 from checkpoint_engine.sources.files.reading import read_all
-from checkpoint_engine.sources.files.stored import Index, OpenFile, Read, Stored
+from checkpoint_engine.sources.files.stored import Index, OpenFile, Read, StoredPiece
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.segments import MappedFile, in_memory
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTORS_TO_MAP = 4  # For each file: its mapping here, in a peer's update, in a worker's, and one on its way.
+_DESCRIPTORS_TO_MAP = 4  # For each file: one here, one in a peer, one in a worker, and one being sent.
 
 
 class Folder(NamedTuple):
-    """Indexed, and not yet divided among the ranks that named it."""
+    """A folder that has been indexed, but not yet divided among the ranks that named it."""
 
     fingerprint: str
-    tensors: list[Stored]
+    tensors: list[StoredPiece]
     files: list[OpenFile]
 
 
@@ -51,13 +51,13 @@ class FileSource:
         self.mapped: list[MappedFile] = []
         self.folders: list[Folder] = []
         self.shares: dict[str, Replicas] = {}  # Which share of each folder this rank has taken.
-        self.saved_version: str | None = None  # If the files are all of one save, and are taken as they are.
+        self.saved_version: str | None = None  # Set if the files are one whole save, with no rename or cast.
         self._device = device
         self._options = options
         self._files: list[OpenFile] = []
         self._indexed: list[tuple[Path, Index, list[OpenFile]]] = []
-        self._unread: list[tuple[Stored, torch.dtype, int]] = []  # Each with its dtype and offset in the arena.
-        self._unchecked: list[Stored] = []  # Mapped, and not yet compared with their digests.
+        self._unread: list[tuple[StoredPiece, torch.dtype, int]] = []  # Each with its dtype and offset in the arena.
+        self._unchecked: list[StoredPiece] = []  # Mapped pieces that have not been compared with their digests.
         self._origins: list[tuple[range, Path]] = []
 
     def __bool__(self) -> bool:
@@ -93,7 +93,7 @@ class FileSource:
             outline={key: nesting.unrestore(nesting.restore(node, renamed)) for key, node in index.outline.items()},
         )
 
-    def _cast(self, tensor: Stored) -> torch.dtype | None:
+    def _cast(self, tensor: StoredPiece) -> torch.dtype | None:
         """The dtype that `dtype=` gives a tensor, if that is another one."""
         if self._options.dtype is None:
             return None
@@ -102,7 +102,7 @@ class FileSource:
 
     @property
     def outlines(self) -> list[Mapping[str, Any]]:
-        """Of the files that are open and not yet placed."""
+        """The outlines of the files that are open and not yet placed."""
         return [index.outline for _, index, _ in self._indexed]
 
     def place(self, holdings: Holdings, end_bytes: int, overridden: Collection[str]) -> int:
@@ -125,13 +125,13 @@ class FileSource:
         self.shares, self.folders = {key: turns[key] for key in distinct}, []
         return end_bytes
 
-    def _place(self, tensors: list[Stored], holdings: Holdings, end_bytes: int) -> int:
-        """If it fails, nothing has changed."""
+    def _place(self, tensors: list[StoredPiece], holdings: Holdings, end_bytes: int) -> int:
+        """Map each piece or give it room in the arena, and return the arena's new end. A failure changes nothing."""
         by_file = [(file, list(group)) for file, group in groupby(tensors, lambda tensor: tensor.file)]
         mappable = self._mappable(by_file)
         mapped: list[MappedFile] = []
-        unread: list[tuple[Stored, torch.dtype, int]] = []
-        rows: list[list[tuple[Stored, torch.dtype | None, int, int]]] = []
+        unread: list[tuple[StoredPiece, torch.dtype, int]] = []
+        rows: list[list[tuple[StoredPiece, torch.dtype | None, int, int]]] = []
         for number, (file, listed) in enumerate(by_file):
             file.check_unchanged()
             if number in mappable:
@@ -156,7 +156,7 @@ class FileSource:
             self._origins.append((range(first, len(holdings.names)), file.path))
         return end_bytes
 
-    def _mappable(self, by_file: list[tuple[OpenFile, list[Stored]]]) -> set[int]:
+    def _mappable(self, by_file: list[tuple[OpenFile, list[StoredPiece]]]) -> set[int]:
         """The positions of the files that are to be mapped."""
         found = {
             number
@@ -189,7 +189,7 @@ class FileSource:
         self._unread, self._unchecked = [], []
 
     def close_finished(self) -> None:
-        """Be done with the files that have been read or mapped. A folder's wait until all ranks have opened them."""
+        """Close the files that have been read. Mapped files stay open, as do those of folders not yet divided."""
         mapped = {segment.file for segment in self.mapped}
         for file in set(self.open_files).difference(*(files for _, _, files in self.folders)):
             if self._options.unlink_files and in_memory(file.fd):

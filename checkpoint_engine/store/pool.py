@@ -25,11 +25,12 @@ class Pool:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._changed = threading.Condition()
-        self._idle: dict[Arena, tuple[int, float]] = {}  # Oldest first, with the takes so far and the time of return.
+        # Oldest first. Each has the count of takes and the time at which it came back.
+        self._idle: dict[Arena, tuple[int, float]] = {}
         self._lent: set[Arena] = set()
         self._takes = 0
         self._idle_takes = IDLE_TAKES
-        self._freed_at: int | None = None  # The takes so far, when an arena was last freed for being passed over.
+        self._freed_at: int | None = None  # The count of takes when an arena was last freed for having gone unused.
         self._sweeper: threading.Thread | None = None
         self._preparer: Background[None] | None = None
         self._spare_wanted = False
@@ -52,14 +53,14 @@ class Pool:
             if self._changed.wait_for(needless, SPARE_AFTER_S):
                 return
         arena = self._take(nbytes)
-        with suppress(ResourceError):  # Whoever needs the memory will be told.
+        with suppress(ResourceError):  # The checkpoint that takes this arena will get the same error.
             arena.reserve(nbytes)
             arena.touch()
             arena.pin()
         self.give_back(arena)
 
     def _settle_spare(self) -> None:
-        """Call it off, or wait for it if it has been begun."""
+        """Cancel the spare arena of `prepare`, or wait for it if its allocation has begun."""
         with self._changed:
             self._spare_wanted, preparer = False, self._preparer
             self._changed.notify_all()
@@ -85,7 +86,8 @@ class Pool:
             else:
                 arena = Arena(self._device)
                 if self._freed_at is not None and self._takes - self._freed_at <= 4 * self._idle_takes:
-                    self._idle_takes, self._freed_at = 2 * self._idle_takes, None  # It is needed every so many steps.
+                    # The freed arena was needed again soon, so idle ones are kept for longer.
+                    self._idle_takes, self._freed_at = 2 * self._idle_takes, None
             self._lent.add(arena)
             stale = [other for other, (takes, _) in self._idle.items() if self._takes - takes >= self._idle_takes]
             for other in stale:
@@ -108,7 +110,7 @@ class Pool:
         arena.close()
 
     def _sweep(self) -> None:
-        """Runs while there are several idle arenas. It frees under the lock, so none is half freed after `clear`."""
+        """Free arenas idle for `IDLE_S`, until one is left. The lock is held, so `clear` sees none half freed."""
         with self._changed:
             try:
                 while len(self._idle) > 1:
@@ -130,7 +132,7 @@ class Pool:
         for arena in idle:
             arena.close()
         if sweeper is not None:
-            sweeper.join(1)  # It has nothing left to wait for.
+            sweeper.join(1)  # With no idle arenas left, the thread ends at once.
 
 
 def _nbytes(arena: Arena) -> int:

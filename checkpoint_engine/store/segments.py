@@ -45,10 +45,10 @@ class Arena(_Pinnable):
         return self._shared.handle
 
     def reserve(self, nbytes: int) -> None:
-        """`memory` may move, and is then no longer pinned."""
+        """Grow to at least `nbytes`. Growing may move `memory`, and unpins it."""
         if nbytes > len(self.memory):
             self.unpin()
-            # Small steps would be slow, and large ones wasteful.
+            # Growing by at least 1/32 keeps an iterator's many small tensors from remapping each time.
             self._shared.grow(max(nbytes, len(self.memory) + len(self.memory) // 32))
             self.memory = self._shared.memory
 

@@ -25,7 +25,7 @@ _TINY_BYTES = 1 << 20  # Below this, making a view to copy into adds noticeably 
 
 
 class _Window(NamedTuple):
-    """Small tensors of one device that are neighbours in the arena, or else one other tensor."""
+    """A range of the arena: neighbouring small tensors of one device, or else a single tensor."""
 
     first: int
     low_bytes: int

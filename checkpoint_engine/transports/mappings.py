@@ -8,8 +8,8 @@ from checkpoint_engine.base.descriptors import require_descriptors
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.interface import Handle
 from checkpoint_engine.layout.copies import RING
-from checkpoint_engine.update.messages import MAX_DESCRIPTORS
 
+MAX_DESCRIPTORS = 200  # In one datagram; Linux takes 253.
 _KEPT_UPDATES = 4  # A pool takes turns between a few arenas.
 
 

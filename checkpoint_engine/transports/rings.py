@@ -1,4 +1,4 @@
-"""The life of a rank's ring."""
+"""The life of a ring: the memory in which buckets are put together for a worker."""
 
 import logging
 from concurrent.futures import Future
@@ -17,9 +17,12 @@ class _Parked(NamedTuple):
 
 
 class Rings:
-    def __init__(self, device: Device) -> None:
+    """The ring that is in use, and those of failed updates that cannot be freed yet."""
+
+    def __init__(self, device: Device, mem_fraction: float | None = None) -> None:
         self.current: Buffer | None = None
-        self._device = device
+        self.device = device
+        self.mem_fraction = mem_fraction  # In place of the setting of that name.
         self._parked: list[_Parked] = []
 
     @property
@@ -27,19 +30,19 @@ class Rings:
         return self.current.handle.nbytes if self.current else 0
 
     def free_bytes(self, wanted_bytes: int) -> int:
-        return self.held_bytes + self._device.free_bytes(wanted_bytes - self.held_bytes)
+        return self.held_bytes + self.device.free_bytes(wanted_bytes - self.held_bytes)
 
     def acquire(self, nbytes: int) -> Buffer | None:
         if not nbytes:
             return None
         if self.current is not None and self.current.handle.nbytes < nbytes:
             self._free()
-        self.current = self.current or self._device.allocate(nbytes)
+        self.current = self.current or self.device.allocate(nbytes)
         return self.current
 
     def release(self) -> None:
-        """The worker has closed the ring."""
-        if not self._device.keeps_ring:
+        """Call this when the worker has closed the ring."""
+        if not self.device.keeps_ring:
             self._free()
 
     def abandon(self, jobs: "list[Future[Any]]", worker: Process | None) -> None:

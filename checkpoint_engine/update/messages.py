@@ -1,193 +1,174 @@
-"""What a rank and its worker say. Each message is a JSON frame, and perhaps frames of arrays after it.
+"""What a rank and a worker say in a session.
 
-    worker                          rank
-    Hello                    ->                 both prove that they know the secret
-                             <-     Welcome
-                             <-     Contents    [catalogue, selected tensors]
-    Wanted [want, fragments] ->                 a dry run goes from here to Done
-                             <-     Open        [table, checks]
-    Need                     ->                 only for memory that it has not mapped yet
-    Ack                      ->
-                             <-     Bucket      several may be outstanding
-    Ack                      ->
-                             <-     Release
-    Ack                      ->
-                             <-     Finish      run the post-hook
-    Ack                      ->
-                             <-     Done
+A session begins when both have proved that they know the address's secret:
 
-A remote worker gets the bytes itself, so between Wanted and Finish it goes another way:
+    worker                  rank
+    Hello            ->
+                     <-     Welcome
 
-    Wanted [tensors taken]   ->                 a dry run ends here
-                             <-     Fetch       [pieces]
-    Fetched                  ->                 a dry run that stages ends here
-                             <-     Load        all workers have fetched
-    Loaded                   ->
+Each time that the engine calls its worker, the worker sends `Called`, which names the operation:
 
-At any time the rank may send Ping or Abort, the worker Failed, and a remote worker Ping. A frame that the worker has
-cached is empty.
+    open        nothing more. The session stays open, and a thread of the worker's answers between calls.
+    survey      <- Contents [catalogue, selected tensors]    Wanted ->
+    check       <- Contents [catalogue, selected tensors]    Wanted [the transport's frames] ->
+    load        as check; then the transport's own messages; then    <- Finish    Ack ->
+    restore     as load. It is the only operation that is allowed after a failure.
+    update      as load, in a session of its own, which ends with    <- Commit
+
+Between calls, the rank may send:
+
+    Prefetch    followed by the transport's own messages
+    Confirm     Ack -> if the session is still the worker's writer
+    Commit
+    Close
+
+At any time either may send Ping, and the worker Failed or Left. The rank may send Abort, which the worker answers with
+Stopped. Hello and Welcome are one JSON frame. Any other message is its class's name, its JSON and perhaps frames of
+arrays. A frame that the worker has cached is empty.
 """
 
-from typing import Annotated, Literal
+from typing import Any, NamedTuple
 
-from pydantic import Field, NonNegativeInt, TypeAdapter
+from pydantic import Field
 
+from checkpoint_engine.base import wire
 from checkpoint_engine.base.process import Process
-from checkpoint_engine.base.wire import Message
-from checkpoint_engine.devices.interface import Handle, SegmentRef
+from checkpoint_engine.base.wire import M, Message
 from checkpoint_engine.errors import Failure, WorkerState
-from checkpoint_engine.layout.fp8 import Fp8Tensors
-from checkpoint_engine.replication.metas import Metas
+from checkpoint_engine.transports.needs import Needs
+from checkpoint_engine.update.address import Operation
+from checkpoint_engine.update.record import Change, Holding
 
-MAX_DESCRIPTORS = 200  # In one datagram; Linux takes 253.
-FETCH_STEP = "fetch"  # A failure at this step says nothing against the checkpoint.
+CLAIM_STEP = "claim"
+"""The step at which a worker refuses a session because it has another."""
+
+
+class Letter(NamedTuple):
+    """A message that has arrived. Whoever expects it knows its class, which may be a transport's."""
+
+    kind: bytes
+    body: bytes
+    frames: list[bytes]
+
+    @staticmethod
+    def frames_of(message: Message, *frames: bytes) -> list[bytes]:
+        return [type(message).__name__.encode(), message.encode(), *frames]
+
+    def is_a(self, expected: type[Message]) -> bool:
+        return self.kind == expected.__name__.encode()
+
+    def read(self, expected: type[M]) -> M:
+        return wire.decode(expected, self.body)
+
+    def __str__(self) -> str:
+        return repr(self.kind[:40].decode(errors="replace"))
 
 
 class Credentials(Message):
-    """What every release can read of a Hello or a Welcome."""
+    """What every release can read of a Hello or a Welcome. A rank refuses a Hello with an empty proof."""
 
     protocol: int
+    ticket: str
     nonce: str
     proof: str
 
 
 class Hello(Credentials):
-    type: Literal["hello"] = "hello"
+    engine: int
     process: Process
-    cached: list[str]
-    ticket: str = ""  # Its name. These three are a remote worker's.
-    host: str = ""
-    device_id: str = ""
-
-
-class Needs(Message):
-    """What a worker says of itself, once it has seen the catalogue."""
-
-    holds_layers: bool = False  # Its loader keeps a layer's tensors until it has them all.
-    is_engine: bool = False  # It serves a model, so an update of which no worker takes anything is a mistake.
-    takes_any: bool = True
-    missing: tuple[str, ...] = ()  # Its parameters that get nothing, and keep the weights that they have.
-    tied: tuple[tuple[str, str], ...] = ()  # Pairs of tensors that go to the same memory, and so must be equal.
-    fp8: tuple[Fp8Tensors, ...] = ()  # The answer to a survey.
-
-
-class Place(Message):
-    """A process and its host: enough to tell whether another process can open its memory."""
-
     host: str
-    process: Process
-
-
-class MirrorRef(Message):
-    """A mirror, as other workers on its host can find it."""
-
-    holder: Place
-    fd: int
-    key: str
-    born: float
-
-
-class Wanted(Message):
-    type: Literal["wanted"] = "wanted"
-    needs: Needs
-    mirror: MirrorRef | None = None
-
-
-class Fetched(Message):
-    type: Literal["fetched"] = "fetched"
-    network_bytes: int
-    in_place: bool  # It loads straight from the ranks' memory, so that staging would gain nothing.
-
-
-class Loaded(Message):
-    type: Literal["loaded"] = "loaded"
-    buckets: int
-    delivered_bytes: int
-    seconds: float
-
-
-class Need(Message):
-    """Send the descriptors of these memories to the worker's inbox."""
-
-    type: Literal["need"] = "need"
-    memories: list[int] = Field(max_length=MAX_DESCRIPTORS)
-    inbox: str = Field(pattern="^[0-9a-f]{8}$")
-
-
-class Ack(Message):
-    type: Literal["ack"] = "ack"
-    start: float = 0  # When a bucket was loaded, by `time.perf_counter`, which the processes of a host share.
-    end: float = 0
-    hooked: bool = False  # After opening: whether the worker has a post-hook.
-    version: str | None = None  # After the post-hook: what the worker now holds.
-
-
-class Failed(Message):
-    """The worker has stopped, and has closed the ring."""
-
-    type: Literal["failed"] = "failed"
-    failure: Failure
+    device_id: str  # Of a remote worker. A paired one is on its rank's device.
 
 
 class Welcome(Credentials):
-    type: Literal["welcome"] = "welcome"
     rank: int
     device_id: str
     process: Process
-    has_contents: bool = True  # False if the rank only wants to know where a remote worker is.
+
+
+class Called(Message):
+    operation: Operation
+    holding: Holding
+    cached: list[str]  # Keys of the catalogues and tables that the worker has.
+    fitting: list[str]  # Keys of the layouts that it has loaded from this rank, with no parameter left out.
 
 
 class Contents(Message):
-    type: Literal["contents"] = "contents"
-    version: str
+    version: str  # What the worker's caller is told that it holds.
     catalogue: str
     partial: bool
-    dry_run: bool  # The worker is only asked what it wants.
-    survey: bool = False  # In a dry run: it is asked only which tensors it needs quantised.
-    stage: bool = False  # In a dry run: a remote worker goes on to fetch, while its engine serves.
-    rollback: bool  # The worker is to refuse unless this overwrites all that its failed updates wrote.
+    transport: str
 
 
-class Open(Message):
-    type: Literal["open"] = "open"
-    table: str
-    memories: dict[int, Handle]
-    verify: bool
+class Wanted(Message):
+    needs: Needs
+    note: str = ""
+    has_post_hook: bool = False
 
 
-class Fetch(Message):
-    """Where a remote worker finds the checkpoint."""
-
-    type: Literal["fetch"] = "fetch"
-    metas: Metas
-    ranks: list[Place]
-    segments: list[SegmentRef]
-    mirrors: list[MirrorRef]  # Of the workers on its host, oldest first.
-    serial: int  # Grows whenever the job delivers another checkpoint.
-    may_map: bool
-    verify: bool
+class Finish(Message):
+    """All workers have loaded all buckets, so the post-hook may run."""
 
 
-class Bucket(Message):
-    type: Literal["bucket"] = "bucket"
-    index: NonNegativeInt
+class Prefetch(Message):
+    """Fetch what the worker chose when it was last shown this layout."""
+
+    catalogue: str
+    transport: str
 
 
-class Signal(Message):
-    type: Literal["ping", "load", "release", "finish", "done", "refused"]
+class HttpStep(Message):
+    route: str  # Such as "POST /resume".
+    body: Any = None
+
+
+class WayBack(Message):
+    """How a worker lets its own engine serve again, if the trainer that paused it is gone and no weight has changed."""
+
+    probe: HttpStep
+    expected: dict[str, Any]  # The probe's answer has these items only if the URL leads to the worker's own engine.
+    covers_all_workers: bool  # Whether those items also show that all of the engine's workers hold whole weights.
+    steps: list[HttpStep]
+
+
+class Confirm(Message):
+    way_back: WayBack | None = None
+
+
+class Commit(Message):
+    change: Change | None
+    label: str | None
+
+
+class Close(Message):
+    """The session has ended as it should, and the trainer has dealt with the engine."""
+
+
+class Ack(Message):
+    pass
+
+
+class Ping(Message):
+    pass
+
+
+class Failed(Message):
+    """The worker has raised an error, and no longer uses the rank's memory. It waits for the Abort."""
+
+    failure: Failure
+
+
+class Left(Message):
+    """The worker has ended the session by itself."""
+
+    reason: str
 
 
 class Abort(Message):
-    type: Literal["abort"] = "abort"
     failures: tuple[Failure, ...] = Field(min_length=1)
-    workers: dict[int, WorkerState]
+    workers: dict[int, WorkerState] = Field(default_factory=dict)
+    final: bool = True  # Otherwise the session stays open, for a rollback.
 
 
-FromWorker = Wanted | Need | Ack | Failed
-FromRemote = Wanted | Fetched | Loaded | Ack | Failed | Signal
-FromRank = Contents | Open | Fetch | Bucket | Signal | Abort
-FROM_WORKER: TypeAdapter[FromWorker] = TypeAdapter(Annotated[FromWorker, Field(discriminator="type")])
-FROM_REMOTE: TypeAdapter[FromRemote] = TypeAdapter(Annotated[FromRemote, Field(discriminator="type")])
-FROM_RANK: TypeAdapter[FromRank] = TypeAdapter(Annotated[FromRank, Field(discriminator="type")])
-PING, RELEASE, FINISH = Signal(type="ping"), Signal(type="release"), Signal(type="finish")
-LOAD, DONE, REFUSED = Signal(type="load"), Signal(type="done"), Signal(type="refused")
+class Stopped(Message):
+    has_written: bool  # Whether the worker's loader or post-hook has run in this session.

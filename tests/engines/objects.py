@@ -6,29 +6,29 @@ from functools import partial
 from types import SimpleNamespace
 
 from checkpoint_engine.base.threads import Background
-from checkpoint_engine.fleet.vllm.server import DISPATCHER
-from tests.support.jobs import load
+from checkpoint_engine.engines.vllm.contract import DISPATCHER
+from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import Receiver
+from tests.engines.stand_ins import description
+from tests.support.tensors import fingerprints
 
 
 class Llm:
-    def __init__(self, plugin=True, **description):
+    def __init__(self, plugin=True, **fields):
         self.plugin, self.paused, self.weights, self.calls = plugin, False, {}, []
-        self.description = {"release": "0.32.0", "device_id": None, "version": "default", "steps_on_demand": True}
-        self.description |= {"asleep": False, "quantised": False, "multimodal": False, **description}
+        self.receiver, self._fields = Receiver(), fields
 
     def collective_rpc(self, method, args=()):
         return [[DISPATCHER] * self.plugin if method == "__dir__" else getattr(self, args[0])(*args[1:])]
 
     def checkpoint_engine_describe(self):
-        return self.description
-
-    def checkpoint_engine_version(self, version):
-        self.description["version"] = version
+        return description(self.receiver.record.holding, None, **self._fields)
 
     def update_weights_from_ipc(self, handles):
         (address,) = handles.values()
-        self.weights |= load(address)
-        return {}
+        loader = Loader(lambda *_: Choice(), lambda bucket: self.weights.update(fingerprints(bucket.weights())), None)
+        return {"version": self.receiver.receive(address, None, loader)}
 
     def reset_prefix_cache(self, **options):
         self.calls.append("reset")

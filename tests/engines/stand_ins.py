@@ -3,6 +3,9 @@
 import json
 import math
 import os
+import re
+import secrets
+import socket
 import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,28 +13,39 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
-import zmq
-
-from checkpoint_engine.fleet.vllm.server import DISPATCHER, EXTENSION
+from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, Description, state_of
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
-from checkpoint_engine.receiving import receive
-from checkpoint_engine.update.messages import Needs
-from checkpoint_engine.update.worker.receiver import Choice, Loader
-from checkpoint_engine.worker import update_weights_from_ipc
+from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.transports.needs import Choice, Needs
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import Receiver
 from tests.support.tensors import fingerprints
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    wbufsize = -1  # An answer in two writes would wait for the client's delayed acknowledgement.
+
+    def handle(self):
+        self.server.stand_in.connections.append(self.connection)
+        with suppress(OSError):  # The client has given up, or the server has closed.
+            super().handle()
+
+    def finish(self):
+        with suppress(OSError):
+            super().finish()
+
     def do_GET(self):
         url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         status, answer = self.server.stand_in.answer(url.path[1:], dict(parse_qsl(url.query)), body, self.headers)
         data = json.dumps(answer).encode()
-        with suppress(ConnectionError):  # The client has given up.
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(data)))
-            self.end_headers()
-            self.wfile.write(data)
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        if self.close_connection:
+            self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(data)
 
     do_POST = do_GET
 
@@ -48,10 +62,14 @@ class StandIn:
 
     `before[route](body)` runs first, and may return a `(status, answer)` in place of the route's own.
     `on_bucket(worker, weights)` runs after a worker has loaded each bucket, and may raise.
+    With `files`, it starts from those tensors, and its workers can tell whether a checkpoint has them all.
     """
 
-    def __init__(self, workers=1, port=0, uds=None, token=None, host="127.0.0.1"):
-        self.weights = [{} for _ in range(workers)]
+    def __init__(self, workers=1, port=0, uds=None, token=None, host="127.0.0.1", files=None):
+        self.weights = [fingerprints(files or {}) for _ in range(workers)]
+        self.receivers = [Receiver() for _ in range(workers)]
+        self.connections = []
+        self._parameters = files and set(files)
         self.served = []
         self.calls = []
         self.before = {}
@@ -68,8 +86,14 @@ class StandIn:
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
+        """As when its processes end, all its connections close."""
         self._server.shutdown()
         self._server.server_close()
+        for connection in self.connections:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        for receiver in self.receivers:
+            receiver.forget_weights(from_own_files=True)
 
     def answer(self, route, query, body, headers):
         if self._token and headers.get("Authorization") != f"Bearer {self._token}":
@@ -105,13 +129,20 @@ class StandIn:
         self.served.append([dict(weights) for weights in self.weights])
 
     def _take(self, worker, address, into):
-        def run(weights):
+        def choose(catalogue, only):
+            fills_all = self._parameters and only is None and self._parameters <= set(catalogue.names)
+            want = self.wants[worker] and Want.of(catalogue, self.wants[worker])
+            return Choice(want, Needs(fills_all=fills_all))
+
+        def run(bucket):
             self.written_while_serving |= not self.paused
-            into.update(fingerprints(weights))
+            into.update(fingerprints(weights := bucket.weights()))
             self.on_bucket(worker, weights)
 
-        context, want = zmq.Context.instance(), self.wants[worker]
-        update_weights_from_ipc(context, address, device_id=worker, run=run, post_hook=lambda: None, want=want)
+        return self.receivers[worker].receive(address, None, Loader(choose, run, lambda: None, self._survey))
+
+    def _survey(self, catalogue, only):
+        return Needs()
 
     def _on_all_workers(self, work):
         """Each one's error, or None."""
@@ -122,10 +153,21 @@ class StandIn:
         self.version = body["new_version"]
 
 
+def description(holding, device_id, **fields):
+    plain = {"release": "0.32.0", "steps_on_demand": True, "asleep": False, "quantised": False, "multimodal": False}
+    return Description(holding=holding, device_id=device_id, **plain | fields).model_dump()
+
+
+def operation_in(request):
+    """What a request's body, or the addresses in it, ask workers to do. None for any other request."""
+    found = re.search(r"operation=(\w+)", str(request))
+    return found and found[1]
+
+
 class Vllm(StandIn):
     extension = EXTENSION
     has_plugin = False
-    backend = None
+    quantised = False
     asleep = frozenset()
 
     def route_health(self, query, body):
@@ -133,14 +175,13 @@ class Vllm(StandIn):
 
     def route_server_info(self, query, body):
         parallel = {"worker_extension_cls": self.extension, "world_size": len(self.weights), "data_parallel_size": 1}
-        transfer = self.backend and {"backend": self.backend}
-        return {"vllm_config": {"parallel_config": parallel, "weight_transfer_config": transfer}}
+        return {"vllm_config": {"parallel_config": parallel}}
 
     def route_weight_info(self, query, body):
         return {"weight_version": self.version}
 
-    def route_is_paused(self, query, body):
-        return {"is_paused": self.paused}
+    def route_is_sleeping(self, query, body):
+        return {"is_sleeping": self.paused}
 
     def route_pause(self, query, body):
         self.paused = True
@@ -166,24 +207,20 @@ class Vllm(StandIn):
         if self.has_plugin and not self.extension:
             assert body["method"] == DISPATCHER
             body = {"method": body["args"][0], "args": body["args"][1:]}
-        if body["method"] == "checkpoint_engine_device_id":
-            return {"results": [None] * len(self.weights)}
+        holdings = [receiver.record.holding for receiver in self.receivers]
+        if body["method"] == "checkpoint_engine_describe":
+            return {"results": [description(*worker, quantised=self.quantised) for worker in self._workers(holdings)]}
+        if body["method"] == "checkpoint_engine_state":
+            return {"results": [state_of(holding.worker, holding.is_whole) for holding in holdings]}
         assert body["method"] == "update_weights_from_ipc"
         return {"results": [{"error": repr(error)} if error else {} for error in self._load(*body["args"])]}
 
-    def route_start_weight_update(self, query, body):
-        pass
-
-    route_finish_weight_update = route_start_weight_update
-
-    def route_init_weight_transfer_engine(self, query, body):
-        self._load(body["init_info"]["zmq_handles"])
-
-    def route_update_weights(self, query, body):
-        self._load(body["update_info"]["zmq_handles"])
+    def _workers(self, holdings):
+        """The record and the device id of each worker whose answers come back."""
+        return [(holding, None) for holding in holdings]
 
     def _load(self, handles):
-        assert "weights" not in self.asleep
+        assert "weights" not in self.asleep or operation_in(handles) == "open"
         addresses = list(dict(handles).values())
         return self._on_all_workers(lambda worker: self._take(worker, addresses[worker], self.weights[worker]))
 
@@ -193,16 +230,10 @@ class Fp8Vllm(Vllm):
 
     format = Fp8Format(4, 3, "_scale")
 
-    def route_server_info(self, query, body):
-        config = super().route_server_info(query, body)["vllm_config"]
-        return {"vllm_config": {**config, "model_config": {"quantization": "fp8"}}}
+    quantised = True
 
-    def _take(self, worker, address, into):
-        def survey(catalogue, only):
-            return Needs(fp8=(Fp8Tensors.of(self.format, [catalogue.index["w"]]),))
-
-        loader = Loader(lambda *_: Choice(), lambda bucket: into.update(fingerprints(bucket.weights())), None, survey)
-        receive(None, address, None, loader)
+    def _survey(self, catalogue, only):
+        return Needs(fp8=(Fp8Tensors.of(self.format, [catalogue.index["w"]]),))
 
 
 class VllmProcess:
@@ -250,6 +281,7 @@ class Sglang(StandIn):
         self.drafts = [{} for _ in range(workers)] if draft else None
         self.first_device = first_device
         self.flushes = 0
+        self._seed = secrets.randbits(30)
         super().__init__(workers, **options)
 
     def answer(self, route, query, body, headers):
@@ -269,7 +301,7 @@ class Sglang(StandIn):
         return {"weight_version": self.version}
 
     def route_server_info(self, query, body):
-        return {"tp_size": len(self.weights), "pp_size": self.stages}
+        return {"tp_size": len(self.weights), "pp_size": self.stages, "random_seed": self._seed}
 
     def route_pause_generation(self, query, body):
         assert body == {"mode": "retract"}

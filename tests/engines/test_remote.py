@@ -16,12 +16,13 @@ from safetensors.torch import save_file
 
 from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
 from checkpoint_engine.fleet import rollout
-from checkpoint_engine.receiving import receive
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES
+from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.transports.zmq import download
 from checkpoint_engine.update.worker import links
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import receive
 from tests.engines.stand_ins import Vllm, VllmProcess
 from tests.engines.test_many_ranks import publish, whole
 from tests.replication.hosts import two_hosts
@@ -66,7 +67,7 @@ def test_a_paired_worker_is_told_no_version_by_a_dry_run_that_has_one(ps, vllm, 
     """Staging is one, for an engine that also has remote workers. vLLM's worker would reset caches as it serves."""
     monkeypatch.setattr(rollout, "_unread", lambda name, layout: Gathered(Manifest(name, "7", layout, [], []), None))
     server, told, loader = vllm(), [], Loader(lambda *_: Choice(), lambda *_: None, None)
-    server._take = lambda worker, address, into: told.append(receive(None, address, None, loader))
+    server._take = lambda worker, address, into: told.append(receive(address, None, loader))
     report = ps.publish("step", model(), VllmEngine(server.url))
     assert told == ["", report.version]
 

@@ -10,8 +10,9 @@ from checkpoint_engine.engines.tracing.dry_run import Offered, dry_run
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer, parameter_forms
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
 from checkpoint_engine.errors import MismatchError
-from checkpoint_engine.receiving import receive
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import receive
 
 CPU = torch.device("cpu")
 SOURCE = torch.randn(8, 6, generator=torch.Generator().manual_seed(0))
@@ -42,7 +43,7 @@ def delivered(trace, tensors, take, **options):
 
     with ParameterServer(device="cpu") as ps:
         loader = Loader(choose, take, None)
-        return ps.publish("a", tensors, lambda paths: receive(None, paths[0][1], None, loader), **options)
+        return ps.publish("a", tensors, lambda paths: receive(paths[0][1], None, loader), **options)
 
 
 def in_quarters(whole):

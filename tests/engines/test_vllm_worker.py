@@ -26,17 +26,31 @@ class Model(torch.nn.Module):
         self.pending["layer"].update(weights)
 
 
-@pytest.fixture
-def worker(monkeypatch):
-    """Of a release that has only `load_weights` and `process_weights_after_loading`."""
+class Layerwise:
+    """As much of vLLM's layerwise reload as a model without parameters needs."""
 
-    def process(model, config, device):
+    def get_layerwise_info(self, layer):
+        return SimpleNamespace(restore_metadata=({}, {}), load_numel_total=None)
+
+    def is_deferred_attention_layer(self, layer):
+        return False
+
+    def initialize_layerwise_reload(self, model):
+        pass
+
+    def finalize_layerwise_reload(self, model, config):
         model.processed.append(fingerprints(model.pending["layer"]))
 
+
+@pytest.fixture
+def worker(monkeypatch):
     modules = {
         "vllm": SimpleNamespace(),
         "vllm.config": SimpleNamespace(set_current_vllm_config=nullcontext),
-        "vllm.model_executor.model_loader.utils": SimpleNamespace(process_weights_after_loading=process),
+        "vllm.model_executor.layers.vocab_parallel_embedding": SimpleNamespace(UnquantizedEmbeddingMethod=()),
+        "vllm.model_executor.model_loader.reload.layerwise": Layerwise(),
+        "vllm.model_executor.model_loader.reload.meta": SimpleNamespace(SKIP_TENSORS=set()),
+        "vllm.model_executor.model_loader.reload.sanitize": SimpleNamespace(),
     }
     for name, module in modules.items():
         monkeypatch.setitem(sys.modules, name, module)
@@ -53,7 +67,7 @@ def worker(monkeypatch):
 
 
 @pytest.mark.parametrize("draft", ["target", "another checkpoint"])
-def test_the_older_way_of_loading(ps, worker, route, draft):
+def test_tensors_that_a_loader_keeps_outlive_their_bucket(ps, worker, route, draft):
     worker.vllm_config.speculative_config.draft_model_config.model = draft
     results = []
     report = ps.publish("a", model(), lambda paths: results.append(worker.update_weights_from_ipc(paths)))

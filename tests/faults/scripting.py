@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from checkpoint_engine import update_weights_from_ipc
-from checkpoint_engine.delivery.rank.channel import Channel
 from checkpoint_engine.transports.buckets import Views
+from checkpoint_engine.transports.ring.messages import Filled, Open, Release
 from checkpoint_engine.update import messages
+from checkpoint_engine.update.rank.session import Session
 from checkpoint_engine.update.worker.connection import RankConnection
 from tests.support.actors import causes
 from tests.support.tensors import fingerprints
@@ -54,21 +55,17 @@ def _before(owner, method, hook):
 @contextmanager
 def in_rank(trigger):
     def sending(message, *frames):
-        if isinstance(message, messages.Open):
-            trigger("open")
-        elif isinstance(message, messages.Bucket):
-            trigger(_bucket_step(message.index))
-        elif isinstance(message, messages.Signal):
-            trigger({"release": "release", "finish": "post-hook"}[message.type])
+        steps = {messages.Contents: "connect", Open: "open", Release: "release", messages.Finish: "post-hook"}
+        trigger(_bucket_step(message.index) if isinstance(message, Filled) else steps.get(type(message)))
 
-    with _before(Channel, "answer", lambda: trigger("connect")), _before(Channel, "send", sending):
+    with _before(Session, "send", sending):
         yield
 
 
 def take_update(state, address, trigger):
     """In a worker. `state.errors` keeps how it ended, and `state.got` what it loaded."""
     state.got, state.hooked, state.errors = {}, False, []
-    loaded = []
+    loaded, steps = [], {messages.Contents: "connect", Release: "release"}
 
     def run(weights):
         trigger(_bucket_step(len(loaded)))
@@ -81,9 +78,8 @@ def take_update(state, address, trigger):
 
     try:
         with (
-            _before(RankConnection, "expect", lambda expected: expected is messages.Contents and trigger("connect")),
+            _before(RankConnection, "expect", lambda expected: trigger(steps.get(expected))),
             _before(Views, "over", lambda *args: trigger("open")),
-            _before(RankConnection, "expect_signal", lambda signal: signal == messages.RELEASE and trigger("release")),
         ):
             update_weights_from_ipc(None, address, None, run=run, post_hook=post_hook)
     except BaseException as error:

@@ -14,8 +14,9 @@ from checkpoint_engine import ParameterServer, errors, read_checkpoint, update_w
 from checkpoint_engine.base import wire
 from checkpoint_engine.devices import host
 from checkpoint_engine.ps import runtime_of
-from checkpoint_engine.receiving import receive
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import receive
 from tests.support.actors import wait_until
 from tests.support.jobs import bucket_setting, load, update
 from tests.support.tensors import fingerprints, model
@@ -274,7 +275,7 @@ def test_slow_steps_of_a_worker_do_not_add_up_to_a_timeout(pair):
             return Choice()
 
         dawdle()
-        receive(None, address, None, Loader(dawdle, lambda *_: None, None))
+        receive(address, None, Loader(dawdle, lambda *_: None, None))
 
     reports = pair.each(lambda s: s.ps.update("a", lambda paths: s.worker.run(take, paths[s.rank][1], s.rank), 2))
     assert reports[0].seconds > 2

@@ -19,11 +19,11 @@ def publish(state, name, target, interrupted_round=None):
     """The interrupt comes when the other rank has all that it needs from that round."""
     take_round, rounds = Call._take_round, []
 
-    def counting(call, expected):
+    def counting(call):
         rounds.append(None)
         if len(rounds) == interrupted_round and state.rank == 1:
             signal.raise_signal(signal.SIGINT)
-        return take_round(call, expected)
+        return take_round(call)
 
     def req_func(paths):
         assert state.worker.run(lambda _, address: load(address), paths[state.rank][1]) == WHOLE

@@ -32,7 +32,7 @@ def pairs(device):
     merged = Weight((50, 40), weight.dtype, pieces, weight.device).map(partial(lora._merged_piece, delta, None)).pieces
     wide, formats = TensorSource(Holdings(), Options(), Replicas(0, 1)), {"q": Fp8Format(16, 16, "_scale")}
     wide.place(("q", piece) for piece in merged)
-    _, quantised = fp8.quantise(fp8.Held.all_of(wide), formats, lambda blob: [blob], lambda done: None)
+    _, quantised = fp8.quantise(fp8.LocalTensor.all_of(wide), formats, lambda blob: [blob], lambda done: None)
     return [*(("w", piece) for piece in merged), *quantised]
 
 

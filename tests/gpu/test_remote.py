@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from checkpoint_engine import VllmEngine, errors, update_weights_from_ipc
-from checkpoint_engine.fleet.engine import REMOTE
-from checkpoint_engine.fleet.vllm.server import BACKEND
+from checkpoint_engine.engines.contract import REMOTE
+from checkpoint_engine.engines.vllm.contract import BACKEND
 from tests import cuda_stub
 from tests.engines.stand_ins import Fp8Vllm, Vllm, VllmProcess
 from tests.gpu.rig import BUCKET_BYTES

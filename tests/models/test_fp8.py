@@ -38,7 +38,7 @@ def quantised(pairs, formats, all_gather=lambda blob: [blob]):
     """The pieces of the FP8 weights and of their scales, made from bfloat16, each with its values worked out."""
     source = TensorSource(Holdings(), Options(dtype=torch.bfloat16), Replicas(0, 1))
     source.place(pairs)
-    return list(_evaluated(fp8.quantise(fp8.Held.all_of(source), formats, all_gather, lambda count: None)[1]))
+    return list(_evaluated(fp8.quantise(fp8.LocalTensor.all_of(source), formats, all_gather, lambda count: None)[1]))
 
 
 def on_threads(pieces, format, ranks=3):

@@ -129,9 +129,9 @@ def test_fsdp1_after_an_assignment_to_data_and_with_a_server_on_each_rank(two):
 def test_an_optimisers_step_during_the_call_fails_it(two, label, source, keep):
     def run(state):
         like, model = saved(build(label)), trainers.fsdp2(build(label))
-        optimiser, lay_out = torch.optim.SGD(model.parameters()), Registry.lay_out
+        optimiser, begin_gather = torch.optim.SGD(model.parameters()), Registry.begin_gather
         model(torch.tensor([[1, 2]])).logits.sum().backward()
-        with patch.object(Registry, "lay_out", lambda *args: (optimiser.step(), lay_out(*args))[1]):
+        with patch.object(Registry, "begin_gather", lambda *args: (optimiser.step(), begin_gather(*args))[1]):
             arrives(state, source(model), like, keep=keep)
 
     assert all("was written to while publish was reading it" in str(error) for error in two.errors(run))

@@ -8,9 +8,9 @@ from torch.nn import Parameter
 from checkpoint_engine.engines.tracing.dry_run import dry_run, offered_of
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
-from checkpoint_engine.receiving import receive
-from checkpoint_engine.update.messages import Needs
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.transports.needs import Choice, Needs
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import receive
 from tests.support.tensors import fingerprints
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
@@ -73,7 +73,7 @@ class FusedWorker:
             replays[0].load(bucket)
             after_bucket(bucket)
 
-        receive(None, address, None, Loader(choose, run, lambda: replays[0].require_finished()))
+        receive(address, None, Loader(choose, run, lambda: replays[0].require_finished()))
 
     def fingerprints(self):
         return fingerprints(self.model.state_dict())

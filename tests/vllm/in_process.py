@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
@@ -24,8 +24,7 @@ def _start():
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 
-    with suppress(ImportError):
-        import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
+    import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
     kernels.install()
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")

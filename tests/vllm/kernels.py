@@ -100,9 +100,7 @@ def release():
 
 
 def platform():
-    """The first hook that vLLM calls. Older releases were written for a torch that had these."""
-    torch._C._cpu._is_avx512_supported = torch._C._cpu._is_amx_tile_supported = lambda: False
-    torch._C._cpu._is_avx512_bf16_supported = lambda: False
+    """The first hook that vLLM calls."""
     return "vllm.platforms.cpu.CpuPlatform"
 
 
@@ -118,7 +116,7 @@ def install():
     # The same choice of kernels on every machine.
     torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda: False
     torch.compiler.set_stance("force_eager")
-    torch.ops._C.init_cpu_memory_env = torch.ops._C_utils.init_cpu_threads_env = lambda places: None
+    torch.ops._C.init_cpu_memory_env = lambda places: None
     torch.ops._C.silu_and_mul = None  # Looked up, but not called.
     torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1).flatten()
     torch.ops._C.fused_gumbel_argmax = sample
@@ -131,12 +129,6 @@ def install():
     ops.onednn_mm = lambda packed, x, bias: F.linear(x, packed, bias)
     ops.cpu_prepack_moe_weight = lambda weight, isa: _packed(weight, 1)
     ops.cpu_fused_moe = experts
-    if release() < 16:  # As on a GPU, a layer keeps its weight. Without layerwise reload it could get no other.
-        utils = import_module("vllm.model_executor.layers.utils")
-        dispatch = utils.dispatch_cpu_unquantized_gemm
-        utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: dispatch(layer, False)
-    if release() < 11:  # It would repack experts with Intel's extension.
-        import_module("vllm.model_executor.layers.fused_moe.cpu_fused_moe").IPEXFusedMOE = lambda layer: None
     if release() == 32:
         import_module("vllm.utils.cpu_triton_utils")._compute_slot_mapping_kernel_impl = map_slots
     if release() >= 32:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from checkpoint_engine.cli.bench import architectures
 from checkpoint_engine.engines.tracing.dry_run import Offered
+from checkpoint_engine.engines.vllm.loader_trace import trace_loader
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
-from checkpoint_engine.engines.vllm.study import study
 from checkpoint_engine.layout import dtypes
 from tests.vllm.in_process import CPU, Worker
 
@@ -62,8 +62,8 @@ def trace_of(folder, large, layers=None, **place):
     worker, names = Worker(folder, load="meta", **place), [name for name in tensors if _layer(name) < layers]
     offered = [Offered(n, name, tensors[name].shape, dtypes.TORCH[tensors[name].dtype]) for n, name in enumerate(names)]
     with worker.posing():
-        reloader = Reloader.of(worker.model, worker.vllm_config.model_config, CPU)
-        return study(worker.model, reloader, worker.vllm_config, offered, None).trace, names
+        reloader = Reloader(worker.model, worker.vllm_config.model_config, CPU)
+        return trace_loader(reloader, worker.vllm_config, offered, None).trace, names
 
 
 def config_of(large, layers):

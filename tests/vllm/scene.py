@@ -4,8 +4,8 @@ import os
 from unittest.mock import patch
 
 from checkpoint_engine import VllmEngine
-from checkpoint_engine.delivery.rank.channel import Channel
-from checkpoint_engine.update.messages import Bucket
+from checkpoint_engine.transports.ring.messages import Filled
+from checkpoint_engine.update.rank.session import Session
 from tests.support.jobs import Job, bucket_setting
 from tests.vllm import models
 
@@ -33,14 +33,14 @@ class Ranks:
             os.environ["PS_ROUTE"] = route
             tensors = list(change(models.weights(folder, seed)).items())
             half = len(tensors) // 2
-            send, faults = Channel.send, [] if state.rank else [fails_at]
+            send, faults = Session.send, [] if state.rank else [fails_at]
 
-            def faulty(channel, message, *frames):
-                if isinstance(message, Bucket) and message.index in faults:
+            def faulty(session, message, *frames):
+                if isinstance(message, Filled) and message.index in faults:
                     raise OSError(f"bucket {faults.pop()} is lost")
-                return send(channel, message, *frames)
+                return send(session, message, *frames)
 
-            with patch.object(Channel, "send", faulty):
+            with patch.object(Session, "send", faulty):
                 return state.ps.publish(name, tensors[half:] if state.rank else tensors[:half], target, **options)
 
         return self.job.outcomes(publish)

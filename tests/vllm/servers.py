@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from checkpoint_engine.fleet.vllm.server import BACKEND, EXTENSION
+from checkpoint_engine.engines.vllm.contract import BACKEND, EXTENSION
 from tests.support.jobs import free_port
 
 WITH_EXTENSION = ("--worker-extension-cls", EXTENSION)

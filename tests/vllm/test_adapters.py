@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from checkpoint_engine import VllmEngine, errors
-from checkpoint_engine.fleet.vllm.server import IN_MEMORY
+from checkpoint_engine.engines.vllm.contract import IN_MEMORY
 from tests.models import trainers
 from tests.vllm.servers import WITH_EXTENSION
 from tests.vllm.trained import SMALL, build, distance, publish_from_two

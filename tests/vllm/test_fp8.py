@@ -118,9 +118,9 @@ def test_it_is_quantised_on_the_way_as_vllm_would(ps, two, serve, tmp_path, labe
 def test_other_formats_are_refused(tmp_path, scheme, reason):
     tensors, worker = write(tmp_path, "llama", scheme), Worker(tmp_path, load="meta")
     offered = [Offered(n, name, tuple(t.shape), t.dtype) for n, (name, t) in enumerate(tensors.items())]
-    reloader = Reloader.of(worker.model, worker.vllm_config.model_config, CPU)
+    reloader = Reloader(worker.model, worker.vllm_config.model_config, CPU)
     with worker.posing(), pytest.raises(errors.MismatchError, match=reason):
-        survey(worker.model, reloader, "compressed-tensors", offered)
+        survey(reloader, "compressed-tensors", offered)
 
 
 def test_a_float32_router_bias_arrives_unrounded(ps, tmp_path):

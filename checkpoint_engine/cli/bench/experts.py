@@ -21,10 +21,10 @@ from checkpoint_engine.errors import VerificationError
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.receiving import receive
 from checkpoint_engine.sources.memory.stacks import Stack
-from checkpoint_engine.update.messages import Needs
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.transports.needs import Choice, Needs
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import Receiver
 
 _MANY, _FEW, _BLOCK = 128, 2, 128
 _FP8 = Fp8Format(_BLOCK, _BLOCK, "_scale_inv")
@@ -113,8 +113,9 @@ class _Worker:
         torch.set_num_threads(1)
         self._model = _Experts(*sizes_and_fp8, value=0)  # type: ignore[misc]
         self._traced: tuple[Trace, Choice] | None = None
+        self._receiver = Receiver()
 
-    def load(self, address: str) -> None:
+    def answer(self, address: str) -> None:
         replays = []
 
         def choose(catalogue: Catalogue, selected: Ints | None) -> Choice:
@@ -130,7 +131,7 @@ class _Worker:
         def survey(catalogue: Catalogue, selected: Ints | None) -> Needs:
             return Needs(fp8=(Fp8Tensors.of(_FP8, range(len(catalogue))),))
 
-        receive(None, address, None, Loader(choose, lambda bucket: replays[0].load(bucket), None, survey))
+        self._receiver.receive(address, None, Loader(choose, lambda bucket: replays[0].load(bucket), None, survey))
 
     def check(self) -> None:
         """Fails the benchmark unless every weight is 1. Clears the weights for the next updates."""

@@ -21,7 +21,7 @@ from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models.tensors import model_tensors
 from checkpoint_engine.ps import ParameterServer
-from checkpoint_engine.sources.memory.fp8 import Held, quantise
+from checkpoint_engine.sources.memory.fp8 import LocalTensor, quantise
 from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.sources.options import Options as SourceOptions
 from checkpoint_engine.sources.shards import Replicas
@@ -130,6 +130,6 @@ def _fp8_bytes(model: Any) -> Row:
     wide.place((name, torch.ones_like(tensor, device="cpu")) for name, tensor in layer if isinstance(tensor, Tensor))
     formats = dict.fromkeys(wide.names, Fp8Format(128, 128, "_scale_inv"))
     quantised = TensorSource(Holdings(), SourceOptions(), Replicas(0, 1))
-    quantised.place(quantise(Held.all_of(wide), formats, lambda blob: [blob], lambda done: None)[1])
+    quantised.place(quantise(LocalTensor.all_of(wide), formats, lambda blob: [blob], lambda done: None)[1])
     sent, whole = quantised.nbytes, wide.nbytes
     return Row("a layer in FP8, with its scales", sent / 1e6, "in bfloat16", whole / 1e6, 0.52, "MB")

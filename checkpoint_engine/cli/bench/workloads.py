@@ -12,7 +12,10 @@ from torch import Tensor
 from checkpoint_engine.cli.bench import network
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.errors import VerificationError
-from checkpoint_engine.transports.buckets import Weights
+from checkpoint_engine.transports.buckets import Bucket, Weights
+from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import Receiver
 from checkpoint_engine.worker import update_weights_from_ipc
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -82,6 +85,7 @@ class Worker:
             network.enter(network_of)
         self._weights = filled(shapes, 0, device)
         self._loader_s: list[float] = []
+        self._receiver = Receiver()
 
     def load(self, address: str) -> None:
         spent_s = []
@@ -94,6 +98,15 @@ class Worker:
 
         update_weights_from_ipc(None, address, run=run)
         self._loader_s.append(sum(spent_s))
+
+    def answer(self, address: str) -> None:
+        """As a worker of an engine."""
+
+        def run(bucket: Bucket) -> None:
+            for name, tensor in bucket.weights():
+                self._weights[name].copy_(tensor)
+
+        self._receiver.receive(address, None, Loader(lambda *_: Choice(), run, None))
 
     def least_loader_s(self) -> float:
         """The time within its own loader, in the update where that was shortest."""

@@ -30,7 +30,8 @@ class LoadableModel:
         self.model = model
         self.effects: set[Hashable] = set()
         self.unpaired: list[str] = []
-        self._made: dict[int, Tensor] = {}  # For the coming run, so that tied parameters stay one.
+        # The stand-ins for the coming run, by the live parameter's id, so that tied parameters stay tied.
+        self._made: dict[int, Tensor] = {}
 
     def stand_ins(self, layer: Module) -> dict[str, Tensor]:
         own = {name: live for name, live in layer._parameters.items() if live is not None}
@@ -43,7 +44,8 @@ class LoadableModel:
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._made = {}
-        self._discard_halves()  # The loader starts a new store of them, and leaves the live model's alone.
+        # The loader then starts a new store of pending halves, and leaves the live model's alone.
+        self._discard_halves()
         before = self._attributes()
         try:
             with _pools_inline(), _assignments() as assigned:
@@ -81,7 +83,7 @@ def _would_recur(error: Exception) -> bool:
 
 @contextmanager
 def _pools_inline() -> Iterator[None]:
-    """Some loaders copy on a pool of threads, where a dry run could neither see their writes nor stop them."""
+    """Run thread pools' work on this thread. A dry run could neither see nor stop a loader's writes on another."""
 
     def submit(pool: ThreadPoolExecutor, work: Callable[..., object], /, *args: Any, **kwargs: Any) -> "Future[object]":
         done: Future[object] = Future()
@@ -94,7 +96,10 @@ def _pools_inline() -> Iterator[None]:
 
 @contextmanager
 def _assignments() -> Iterator[set[Hashable]]:
-    """Each layer and attribute that is assigned to, even its old value: that may be a cache, empty only for now."""
+    """Collect each layer and attribute that is assigned to.
+
+    An unchanged value counts: it may be a cache being reset.
+    """
     assigned: set[Hashable] = set()
     assign = Module.__setattr__
 

@@ -1,10 +1,11 @@
 """The loader in an SGLang worker. SGLang's hook passes only two functions, and the model is found from those."""
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,20 +16,35 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.engines.sglang.study import study
+from checkpoint_engine.engines.sglang.loader_trace import trace_loader
 from checkpoint_engine.engines.tracing.coverage import require_quantised
 from checkpoint_engine.engines.tracing.dry_run import offered_of
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer, parameter_forms
-from checkpoint_engine.engines.tracing.trace import Study, demands_of
+from checkpoint_engine.engines.tracing.trace import CheckedTrace, demands_of
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.transports.buckets import Bucket, Weights
-from checkpoint_engine.update.messages import Needs
-from checkpoint_engine.update.worker.receiver import Choice, Loader
+from checkpoint_engine.transports.needs import Choice, Needs
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import Receiver
 
 _DUMMY_BOUND = 1.01e-3  # SGLang draws dummy weights from within this.
 _RUNNER_ATTRIBUTES = ("model", "load_config", "is_draft_worker", "eplb_manager", "enable_elastic_ep")
+
+
+@cache
+def _receiver(pid: int) -> Receiver:
+    return Receiver()
+
+
+def receiver_for(post_hook: Callable[[], object] | None) -> Receiver | None:
+    """None unless SGLang is the caller. Each of its workers is a process, with one record for its model and draft."""
+    return _receiver(os.getpid()) if _is_sglangs(post_hook) else None
+
+
+def _is_sglangs(post_hook: Callable[[], object] | None) -> TypeGuard[Callable[[], object]]:
+    return inspect.isfunction(post_hook) and str(post_hook.__module__).startswith("sglang.")
 
 
 def traced_loader(run: Callable[[Weights], object], post_hook: Callable[[], object] | None) -> Loader | None:
@@ -53,7 +69,7 @@ def _choose_untraced(runner: Any, catalogue: Catalogue, selected: Ints | None) -
 
 def _runner_behind(post_hook: Callable[[], object] | None) -> Any:
     """SGLang's post-hook is a closure over an object that has the model runner. None for any other function."""
-    if inspect.isfunction(post_hook) and str(post_hook.__module__).startswith("sglang."):
+    if _is_sglangs(post_hook):
         with suppress(KeyError, AttributeError):
             runner = inspect.getclosurevars(post_hook).nonlocals["self"].model_runner
             if all(hasattr(runner, name) for name in _RUNNER_ATTRIBUTES):
@@ -70,10 +86,10 @@ def _is_plain(model: Module) -> bool:
 
 
 class _State:
-    """Kept for as long as its model lives."""
+    """What a worker keeps of a model for as long as that lives."""
 
     def __init__(self, dummy: bool) -> None:
-        self.studies: Recent[str, tuple[Study, Want, bytes]] = Recent()
+        self.traces: Recent[str, tuple[CheckedTrace, Want, bytes]] = Recent()
         self.dummy = dummy  # Whether it started with dummy weights, and has had no update here since.
 
 
@@ -94,22 +110,25 @@ class _Update:
         """Raises, with nothing written, unless the checkpoint fits."""
         layers = dict(self._model.named_modules())
         key = wire.digest(catalogue.key, parameter_forms(layers), "all" if selected is None else selected.tobytes())
-        (trace, missing), want, in_fragments = self._state.studies.get(key, lambda: self._study(catalogue, selected))
+        checked, want, in_fragments = self._state.traces.get(key, lambda: self._trace(catalogue, selected))
         if self._state.dummy and len(want.tensor):
-            self._require_real(missing)
+            self._require_real(checked.missing)
         no_staging = Replayer(torch.device("meta"))  # SGLang loads in place, and processes in its post-hook.
-        self._replay = Replay(trace, no_staging, layers, None)
+        self._replay = Replay(checked.trace, no_staging, layers, None)
         needs = Needs(
-            is_engine=True, takes_any=len(want.tensor) > 0, missing=tuple(missing) if selected is None else ()
+            is_engine=True,
+            takes_any=len(want.tensor) > 0,
+            missing=tuple(checked.missing) if selected is None else (),
+            fills_all=checked.fills_all(selected is not None),
         )
         return Choice(want, needs, in_fragments)
 
-    def _study(self, catalogue: Catalogue, selected: Ints | None) -> tuple[Study, Want, bytes]:
-        found = study(self._model, offered_of(catalogue, selected), may_slice=not self._experts_move)
+    def _trace(self, catalogue: Catalogue, selected: Ints | None) -> tuple[CheckedTrace, Want, bytes]:
+        found = trace_loader(self._model, offered_of(catalogue, selected), may_slice=not self._experts_move)
         return found, *demands_of(catalogue, [found.trace])
 
     def _require_real(self, missing: list[str]) -> None:
-        """Their values decide, since one of SGLang's other routes may have loaded them."""
+        """The parameters' values decide, since one of SGLang's other routes may have loaded them."""
         live = dict(self._model.named_parameters(remove_duplicate=False))
         if unreal := [name for name in missing if name in live and _looks_dummy(live[name].data)]:
             raise MismatchError(

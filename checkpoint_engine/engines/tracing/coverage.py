@@ -1,4 +1,4 @@
-"""Judge a dry run: would the model be right after this checkpoint?"""
+"""Check a dry run for everything that would leave the model with wrong weights."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, pattern
-from checkpoint_engine.engines.tracing.recorder import Copy, Target
+from checkpoint_engine.engines.tracing.recorder import ParameterName, RecordedCopy
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.dtypes import is_wide
@@ -22,20 +22,20 @@ _BLOCK = re.compile(r"(?:[^.]+\.)?\d+\.[^.]+")  # Such as "layers.7.mlp".
 _UNQUANTISED = f"the engine keeps {{}} quantised, and cannot quantise it on loading ({ONLY_FP8})"
 
 
-def filled_count(recording: Recording, target: Target) -> int:
+def filled_count(recording: Recording, target: ParameterName) -> int:
     return sum(view.numel for view in recording.recorder.written.get(target, ()))
 
 
 def check_coverage(
     recording: Recording,
     offered: Sequence[Offered],
-    required: Iterable[Target],
-    ways: Callable[[str], int | None],
+    required: Iterable[ParameterName],
+    tp_size_of: Callable[[str], int | None],
     whole_layers: bool = True,
-) -> list[Target]:
+) -> list[ParameterName]:
     """Raise for all that would leave the model wrong. Returns the `required` parameters that get nothing.
 
-    `ways` gives the most workers that a layer's tensors are split among, on the worker with the largest share.
+    `tp_size_of` gives the most workers that a layer's tensors are split among, on the worker with the largest share.
     Without `whole_layers`, the engine loads in place, and a layer may get only some of its tensors.
     """
     empty = [t for t in required if not filled_count(recording, t) and str(t) not in recording.claimed]
@@ -43,7 +43,7 @@ def check_coverage(
     # What is not reloaded from the meta device, such as a bias, keeps its values and may be left out.
     begun = {target.layer for target in recording.recorder.written if recording.targets[target].is_meta}
     lacking = [str(target) for target in empty if target.layer in begun and recording.targets[target].is_meta]
-    troubles = {
+    problems = {
         "it fills only part of {}: a layer needs all its tensors or none (q, k and v are one; so are all experts)": [
             *(partly_filled(recording) if whole_layers else ())
         ],
@@ -51,18 +51,18 @@ def check_coverage(
         _UNQUANTISED: [
             f"{by_number[source.tensor].name!r} ({source.bits} here)" for source, *_ in unquantised_copies(recording)
         ],
-        "{} is larger than the engine's parameter": [*_too_large(recording, by_number, ways)],
+        "{} is larger than the engine's parameter": [*_too_large(recording, by_number, tp_size_of)],
         "the engine skips {}, so their names are probably not what it expects": _skipped_beside(
             recording, offered, empty
         ),
     }
-    if found := [text.format(name_some(list(dict.fromkeys(names)))) for text, names in troubles.items() if names]:
+    if found := [text.format(name_some(list(dict.fromkeys(names)))) for text, names in problems.items() if names]:
         raise MismatchError("the checkpoint does not fit the engine: " + "; ".join(found))
     return empty
 
 
 def partly_filled(recording: Recording) -> Iterator[str]:
-    short: defaultdict[str, list[Target]] = defaultdict(list)
+    short: defaultdict[str, list[ParameterName]] = defaultdict(list)
     for target in recording.recorder.written:
         tensor = recording.targets[target]
         if filled_count(recording, target) < getattr(tensor, "weight_loader_numel", tensor.numel()):
@@ -72,8 +72,8 @@ def partly_filled(recording: Recording) -> Iterator[str]:
             yield from map(str, targets)
 
 
-def _padded_experts(recording: Recording, layer: str, short: list[Target]) -> bool:
-    """Kernels pad experts' dimensions. Then every expert lacks the same, and so do the up and down projections."""
+def _padded_experts(recording: Recording, layer: str, short: list[ParameterName]) -> bool:
+    """Whether a layer's gaps are only padding: every expert lacks the same, as do the up and down projections."""
     stacks = [t for t in recording.recorder.written if t.layer == layer and recording.targets[t].ndim >= 3]
     if len(stacks) < 2:
         return False
@@ -97,8 +97,8 @@ def _evenly(stack: Tensor, views: Iterable[Strided]) -> bool:
     return len(counts) == len(stack) and len(set(counts.values())) == 1
 
 
-def unquantised_copies(recording: Recording) -> Iterator[Copy]:
-    """Those that would merely cast a wide float into a quantised parameter."""
+def unquantised_copies(recording: Recording) -> Iterator[RecordedCopy]:
+    """The copies that would merely cast a wide float into a quantised parameter."""
     for copy in recording.recorder.copies:
         if (
             copy.source.cast is None
@@ -109,21 +109,26 @@ def unquantised_copies(recording: Recording) -> Iterator[Copy]:
 
 
 def require_quantised(parameters: Mapping[str, Tensor | None], offered: Sequence[Offered]) -> None:
-    """Where a loader cannot be traced, the same is seen from the tensors that have their parameters' very names."""
+    """Raises if a wide float has the name of a quantised parameter. This stands in for a trace where there is none."""
     quantised = {name for name, held in parameters.items() if held is not None and held.dtype in _QUANTISED}
     if wide := [repr(tensor.name) for tensor in offered if tensor.name in quantised and is_wide(tensor.dtype)]:
         raise MismatchError(_UNQUANTISED.format(name_some(wide)))
 
 
-def _too_large(recording: Recording, offered: dict[int, Offered], ways: Callable[[str], int | None]) -> Iterator[str]:
-    """Loaders cut out their share, and never look at what is left over."""
+def _too_large(
+    recording: Recording, offered: dict[int, Offered], tp_size_of: Callable[[str], int | None]
+) -> Iterator[str]:
+    """The tensors that are larger than all workers' shards together. Loaders would silently ignore the excess."""
     for (tensor, argument, layer), read in recording.recorder.reads_of_arguments.items():
-        if tensor not in recording.opaque and (most := ways(layer)) and 0 < read * most < argument.numel:
+        if tensor not in recording.opaque and (most := tp_size_of(layer)) and 0 < read * most < argument.numel:
             yield f"{offered[tensor].name!r} of shape {list(offered[tensor].shape)}"
 
 
-def _skipped_beside(recording: Recording, offered: Sequence[Offered], empty: list[Target]) -> list[str]:
-    """Other workers' experts and pipeline stages are skipped too, but their like is taken here."""
+def _skipped_beside(recording: Recording, offered: Sequence[Offered], empty: list[ParameterName]) -> list[str]:
+    """The tensors that the loader skips in a block where a parameter gets nothing.
+
+    Those of other workers' experts and pipeline stages do not count: names of their pattern are loaded here.
+    """
     bare = {_block(str(target)): target for target in empty}
     if not bare:
         return []

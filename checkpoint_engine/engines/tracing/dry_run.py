@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.engines.tracing.recorder import NeedsValues, Recorder, Target
+from checkpoint_engine.engines.tracing.recorder import NeedsValues, ParameterName, Recorder
 from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
@@ -53,7 +53,7 @@ class Loadable(Protocol):
 
 class Recording(NamedTuple):
     recorder: Recorder
-    targets: dict[Target, Tensor]
+    targets: dict[ParameterName, Tensor]
     opaque: set[int]  # The tensors that only the loader itself can load.
     claimed: set[str]  # The parameters that the loader says it has loaded.
 
@@ -63,12 +63,12 @@ class Untraceable(Exception):
 
 
 def dry_run(loadable: Loadable, offered: Sequence[Offered]) -> Recording:
-    """Raises `MismatchError` for tensors that a real load would fail on.
+    """Record what the loader does with these tensors. Raises `MismatchError` for those that a real load would fail on.
 
     A tensor whose loader fails is tried again with made-up values, and so are all whose names differ from it only in
     numbers. If that works they are opaque. If it fails in the same way, the tensor is at fault.
     """
-    with_values: set[str] = set()  # Patterns, as are the keys of the next.
+    with_values: set[str] = set()  # This and the keys of `refusals` are name patterns.
     refusals: dict[str, str] = {}
     while len(refusals) < _MOST_REFUSALS:
         left = [tensor for tensor in offered if pattern(tensor.name) not in refusals] if refusals else offered
@@ -136,7 +136,7 @@ def _watched(loader: Callable[..., Any], recorder: Recorder, layer: str) -> Call
 
 
 @contextmanager
-def _on_meta(loadable: Loadable) -> Iterator[dict[Target, Tensor]]:
+def _on_meta(loadable: Loadable) -> Iterator[dict[ParameterName, Tensor]]:
     """Give every layer stand-ins for its tensors and copies of its containers. Afterwards all is put back."""
     saved = {layer: dict(vars(layer)) for layer in loadable.model.modules()}
     try:
@@ -158,7 +158,7 @@ def _on_meta(loadable: Loadable) -> Iterator[dict[Target, Tensor]]:
 
 
 def _with_own_containers(value: Any, depth: int = 4) -> Any:
-    """A loader may keep tensors in a dict within a dict."""
+    """A copy of nested containers, since a loader may keep tensors in a dict within a dict."""
     if not (depth and isinstance(value, dict | list | set)):
         return value
     own: Any = copy(value)
@@ -168,9 +168,9 @@ def _with_own_containers(value: Any, depth: int = 4) -> Any:
     return own
 
 
-def _tensors_of(model: Module) -> dict[Target, Tensor]:
+def _tensors_of(model: Module) -> dict[ParameterName, Tensor]:
     return {
-        Target(name, attribute): tensor
+        ParameterName(name, attribute): tensor
         for name, layer in model.named_modules()
         for attribute, tensor in (*layer._parameters.items(), *layer._buffers.items())
         if tensor is not None

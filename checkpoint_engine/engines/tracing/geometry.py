@@ -48,7 +48,7 @@ def merged(regions: Iterable[Region]) -> dict[Region, Region]:
 
 def _joined_along(members: dict[Region, list[Region]], dim: int) -> dict[Region, list[Region]]:
     def elsewhere(region: Region) -> tuple[Shape, ...]:
-        return tuple(side[:dim] + side[dim + 1 :] for side in region)
+        return tuple(values[:dim] + values[dim + 1 :] for values in region)
 
     runs: list[tuple[Region, list[Region]]] = []
     for region in sorted(members, key=lambda region: (elsewhere(region), region.start[dim])):

@@ -19,7 +19,7 @@ _ZEROING = (_aten.fill_.Scalar, _aten.zero_.default)
 _DUPLICATING = (_aten.clone.default, _aten._to_copy.default)
 
 
-class Target(NamedTuple):
+class ParameterName(NamedTuple):
     """One of a model's parameters or buffers."""
 
     layer: str
@@ -29,7 +29,7 @@ class Target(NamedTuple):
         return f"{self.layer}.{self.attribute}".removeprefix(".")
 
 
-class Source(NamedTuple):
+class TracedInput(NamedTuple):
     """What a storage stands for: a checkpoint's tensor, its bits read as `bits`, and then perhaps cast."""
 
     tensor: int
@@ -37,10 +37,10 @@ class Source(NamedTuple):
     cast: torch.dtype | None = None
 
 
-class Copy(NamedTuple):
-    source: Source
+class RecordedCopy(NamedTuple):
+    source: TracedInput
     view: Strided
-    target: Target
+    target: ParameterName
     into: Strided
 
 
@@ -55,26 +55,28 @@ class Recorder(TorchDispatchMode):
     a model's may be there or real.
     """
 
-    def __init__(self, targets: Mapping[Target, Tensor]) -> None:
+    def __init__(self, targets: Mapping[ParameterName, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.copies: list[Copy] = []
-        self.zeroed: list[tuple[Target, Strided]] = []
-        self.written: defaultdict[Target, set[Strided]] = defaultdict(set)  # In any way.
+        self.copies: list[RecordedCopy] = []
+        self.zeroed: list[tuple[ParameterName, Strided]] = []
+        # The views that were written, by any operator.
+        self.written: defaultdict[ParameterName, set[Strided]] = defaultdict(set)
         self.computed_from: set[int] = set()  # Tensors that were used in other ways than a plain copy.
-        self.computed_layers: set[str] = set()  # Likewise, layers.
+        self.computed_layers: set[str] = set()  # Layers whose tensors were used in other ways than a plain copy.
         self.combined: set[frozenset[int]] = set()  # Tensors that go into one result.
         self.reads_of_arguments: Counter[tuple[int, Strided, str]] = Counter()  # See `loader_call`.
-        self.has_values = False  # Whether the loader is at a tensor that has made-up values.
+        self.has_values = False  # Whether the loader's current tensor has made-up values.
         self._targets = targets
         self._target_of = {tensor.untyped_storage(): target for target, tensor in targets.items() if tensor.numel()}
-        self._sources: WeakKeyDictionary[UntypedStorage, Source] = WeakKeyDictionary()
-        self._inputs: WeakKeyDictionary[UntypedStorage, frozenset[int]] = WeakKeyDictionary()  # Of results.
+        self._sources: WeakKeyDictionary[UntypedStorage, TracedInput] = WeakKeyDictionary()
+        # For each operator's result, the checkpoint's tensors that went into it.
+        self._inputs: WeakKeyDictionary[UntypedStorage, frozenset[int]] = WeakKeyDictionary()
         self._temporaries: WeakSet[UntypedStorage] = WeakSet()
 
     def stand_in(self, tensor: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """What the loader is given for a checkpoint's tensor."""
         made = torch.empty(shape, dtype=dtype, device="meta")
-        self._sources[made.untyped_storage()] = Source(tensor, dtype)
+        self._sources[made.untyped_storage()] = TracedInput(tensor, dtype)
         return made
 
     def still_held(self) -> set[int]:
@@ -99,7 +101,8 @@ class Recorder(TorchDispatchMode):
         if func in _DUPLICATING and (duplicate := self._duplicate(args[0], kwargs.get("dtype"))) is not None:
             return duplicate
         if func in _ZEROING and not (self.has_values or any(args[1:])) and (place := self._place_of(args[0])):
-            if place[1] in self.written[place[0]]:  # A replay would zero it first.
+            # A replay zeroes before it copies, which would be the wrong order here.
+            if place[1] in self.written[place[0]]:
                 self.computed_layers.add(place[0].layer)
             self.zeroed.append(place)
             self.written[place[0]].add(place[1])
@@ -116,7 +119,7 @@ class Recorder(TorchDispatchMode):
         source, place = self._source_of(view), self._place_of(into)
         if source is None or place is None:
             return False
-        self.copies.append(Copy(source, Strided.of(view), *place))
+        self.copies.append(RecordedCopy(source, Strided.of(view), *place))
         self.written[place[0]].add(place[1])
         return True
 
@@ -129,8 +132,8 @@ class Recorder(TorchDispatchMode):
         self._sources[whole.untyped_storage()] = source if dtype == view.dtype else source._replace(cast=dtype)
         return Strided.of(view).cut(whole)
 
-    def _source_of(self, view: object) -> Source | None:
-        """None also for a view that takes a tensor's bits apart, or flips its sign or phase."""
+    def _source_of(self, view: object) -> TracedInput | None:
+        """The checkpoint's tensor that a view reads. None also if the view splits its bits, or flips sign or phase."""
         if not isinstance(view, Tensor) or (source := self._sources.get(view.untyped_storage())) is None:
             return None
         if view.is_conj() or view.is_neg():
@@ -140,14 +143,14 @@ class Recorder(TorchDispatchMode):
         same_size = source.cast is None and view.itemsize == source.bits.itemsize
         return source._replace(bits=view.dtype) if same_size else None
 
-    def _place_of(self, view: Tensor) -> tuple[Target, Strided] | None:
+    def _place_of(self, view: Tensor) -> tuple[ParameterName, Strided] | None:
         target = self._target_of.get(view.untyped_storage())
         if target is None or view.dtype != self._targets[target].dtype:
             return None
         return target, Strided.of(view, int(self._targets[target].storage_offset()))
 
     def _compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Any other operator. It runs unless it would write to something that was there before the trace."""
+        """Handle an operator that is no plain copy. It runs unless it would write to memory from before the trace."""
         given, inputs = _tensors(args, kwargs), frozenset[int]()
         for tensor in given:
             inputs |= self._inputs.get(tensor.untyped_storage(), frozenset())
@@ -183,7 +186,7 @@ def _tensors(*trees: object) -> list[Tensor]:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """A real buffer is a table that the loader may look things up in."""
+    """False for a buffer with real memory, which is a table that the loader may look things up in."""
     return tensor.is_meta or isinstance(tensor, torch.nn.Parameter)
 
 

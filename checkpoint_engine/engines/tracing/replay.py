@@ -18,27 +18,31 @@ from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.transports.buckets import Bucket, Weights
 
 Process = Callable[[Module, Mapping[str, Tensor]], None]
-"""Given a layer and new tensors in the checkpoint's form: repack them as at start-up, into what the kernels use."""
+"""Repacks a layer's new tensors, given in the checkpoint's form, into what the kernels use, as at start-up."""
 
 # vLLM's parameters have a `__torch_function__`, which makes it several times slower to read their attributes.
 _plain_attributes = torch._C.DisableTorchFunctionSubclass
 
 
 class Replayer:
-    """Outlives updates: it keeps the staging memory, and learns which layers need none.
+    """The state of replays that outlives an update: the staging memory, and which layers need none.
 
     A layer is first loaded into staging memory and processed by the engine. If that did nothing but copy each tensor
     into its parameter, and kept none of them, later updates copy straight into the parameters.
     """
 
     def __init__(self, device: torch.device, always_staged: Iterable[str] = ()) -> None:
-        self.examined = set(always_staged)  # Layers.
-        self.only_copied: dict[str, list[weakref.ref[UntypedStorage]]] = {}  # With the staging memory of that time.
+        self.examined = set(always_staged)  # The layers whose processing need not be watched again.
+        # The layers whose processing only copied, each with the staging memory that it was watched on.
+        self.only_copied: dict[str, list[weakref.ref[UntypedStorage]]] = {}
         self._device = device
-        self._idle: defaultdict[int, list[Any]] = defaultdict(list)  # Host memory, by size.
+        self._idle: defaultdict[int, list[Any]] = defaultdict(list)  # Idle staging memory on the host, by size.
 
     def staging(self, like: Tensor) -> Tensor:
-        """On the CPU new pages cost several times a copy, so memory comes back here once nothing refers to it."""
+        """Staging memory for a tensor.
+
+        On the CPU it is reused once unreferenced: page faults cost more than the copy.
+        """
         nbytes = like.untyped_storage().nbytes()
         if self._device.type != "cpu" or not nbytes:
             return torch.empty_like(like, device=self._device)
@@ -56,18 +60,20 @@ class Replay:
         """Without `process`, all layers are loaded in place."""
         self._trace, self._replayer, self._layers, self._process = trace, replayer, layers, process
         self._names = list(trace.replayed)
-        self._live = {name: _own_tensors(layers[name]) for name in trace.replayed}  # Before any goes to meta.
+        # Taken before the engine moves any layer to the meta device.
+        self._live = {name: _own_tensors(layers[name]) for name in trace.replayed}
         with _plain_attributes():
             self.staged = {name for name in trace.replayed if process and not self._in_place(name)}
         self._left = set(trace.replayed)
         self._open: dict[str, dict[str, Tensor]] = {}
-        self._targets: dict[int, Tensor] = {}  # Of the open layers, by the program's numbers.
+        self._targets: dict[int, Tensor] = {}  # The tensors of the layers being loaded, by the program's numbers.
         self._waiting: dict[str, Tensor] = {}
 
     def _in_place(self, name: str) -> bool:
-        """Padding is zeroed in staging memory, so a layer that has some goes through it every time."""
+        """Whether a layer can skip staging. One with padding never can, since padding is zeroed in staging memory."""
         layer, only_copied = self._trace.replayed[name], self._replayer.only_copied
-        if any(storage() is not None for storage in only_copied.get(name, ())):  # A kernel reads that memory.
+        # The engine kept the staging memory, so a kernel may read it.
+        if any(storage() is not None for storage in only_copied.get(name, ())):
             del only_copied[name]
         same_forms = all(_alike(self._live[name].get(attribute), like) for attribute, like in layer.tensors.items())
         return name in only_copied and layer.written <= layer.filled and same_forms

@@ -1,4 +1,4 @@
-"""What a dry run comes to: the regions to ask for, and how to load each."""
+"""The result of a dry run: the regions to ask for, and how to load each."""
 
 import logging
 from collections import defaultdict
@@ -11,7 +11,7 @@ from torch import Tensor
 from checkpoint_engine.engines.tracing.coverage import filled_count
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable
 from checkpoint_engine.engines.tracing.geometry import merged, spanned, within
-from checkpoint_engine.engines.tracing.recorder import Copy, Target
+from checkpoint_engine.engines.tracing.recorder import ParameterName, RecordedCopy
 from checkpoint_engine.layout import names as naming
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.copies import Strided
@@ -23,11 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Replayed:
+class ReplayedLayer:
     """A layer that plain copies alone fill."""
 
-    tensors: dict[str, Tensor]  # Its stand-ins, by attribute.
-    filled: set[str] = field(default_factory=set)  # Those that have no gaps.
+    tensors: dict[str, Tensor]  # The layer's stand-ins, by attribute.
+    filled: set[str] = field(default_factory=set)  # The attributes that are written with no gaps.
     written: set[str] = field(default_factory=set)
     zeroed: list[tuple[str, Strided]] = field(default_factory=list)
     targets: dict[str, int] = field(default_factory=dict)  # The program's number for each tensor that it writes.
@@ -38,11 +38,12 @@ class Trace:
     """How one worker loads one layout. Names are those that the loader knows the tensors by."""
 
     regions: list[tuple[int, Region]]
-    program: LoadProgram  # Its groups are the replayed layers, by their positions.
-    replayed: dict[str, Replayed]  # In the model's order.
+    program: LoadProgram  # The program's groups are the replayed layers, by their positions.
+    replayed: dict[str, ReplayedLayer]  # In the model's order.
     for_loader: dict[int, Offered]  # Tensors that go whole, to the loader itself.
-    loader_layers: set[str] | None  # Those that it fills. None if that is not known.
-    partners: dict[str, set[str]] = field(default_factory=dict)  # Tensors that it must have in one call.
+    loader_layers: set[str] | None  # The layers that the loader fills, or None if they are not known.
+    # For a tensor, all that the loader must get in the same call.
+    partners: dict[str, set[str]] = field(default_factory=dict)
 
     @classmethod
     def all_whole(cls, offered: Sequence[Offered]) -> "Trace":
@@ -52,16 +53,20 @@ class Trace:
 
     @classmethod
     def of(
-        cls, recording: Recording, offered: Sequence[Offered], replayable: Callable[[Target], bool], ignored: Set[str]
+        cls,
+        recording: Recording,
+        offered: Sequence[Offered],
+        replayable: Callable[[ParameterName], bool],
+        ignored: Set[str],
     ) -> "Trace":
-        """Writes to the `ignored` layers are left out."""
-        copies: defaultdict[int, list[Copy]] = defaultdict(list)
+        """The trace of a recording, without the writes to the `ignored` layers."""
+        copies: defaultdict[int, list[RecordedCopy]] = defaultdict(list)
         for copy in recording.recorder.copies:
             if copy.target.layer not in ignored:
                 copies[copy.source.tensor].append(copy)
         opaque, layers = _opaque(recording, offered, copies, replayable)
         whole = cls.all_whole([tensor for tensor in offered if tensor.number in opaque])
-        regions, moves, targets = whole.regions, [], dict[Target, int]()
+        regions, moves, targets = whole.regions, [], dict[ParameterName, int]()
         for number, _, shape, _ in offered:
             if number in opaque or number not in copies:
                 continue
@@ -83,25 +88,30 @@ def demands_of(catalogue: Catalogue, traces: Sequence[Trace]) -> tuple[Want, byt
     return want, fragment_mask(catalogue, (tensor for trace in traces for tensor in trace.program.assembled))
 
 
-class Study(NamedTuple):
-    """The outcome of a dry run."""
+class CheckedTrace(NamedTuple):
+    """The trace of a checkpoint that fits the model, and the parameters that it leaves out."""
 
     trace: Trace
     missing: list[str]  # Parameters that keep all or part of their old values.
+    is_checked: bool = True  # False if the loader could not be traced, and so nothing is known to be missing.
+
+    def fills_all(self, is_subset: bool) -> bool | None:
+        """Whether the checkpoint overwrites every parameter, or None if that is not known."""
+        return False if is_subset or self.missing else self.is_checked or None
 
     @classmethod
-    def untraced(cls, offered: Sequence[Offered], error: Untraceable) -> "Study":
+    def untraced(cls, offered: Sequence[Offered], error: Untraceable) -> "CheckedTrace":
         logger.warning("the model's loader cannot be traced (%s): all tensors are taken whole, and unchecked", error)
-        return cls(Trace.all_whole(offered), [])
+        return cls(Trace.all_whole(offered), [], is_checked=False)
 
 
 def _opaque(
     recording: Recording,
     offered: Sequence[Offered],
-    copies: Mapping[int, list[Copy]],
-    replayable: Callable[[Target], bool],
+    copies: Mapping[int, list[RecordedCopy]],
+    replayable: Callable[[ParameterName], bool],
 ) -> tuple[set[int], set[str]]:
-    """The tensors and layers that are left to the loader. A layer is so if any of its tensors is, and the reverse."""
+    """The tensors and layers that are left to the loader. A layer and the tensors that fill it are left together."""
     recorder = recording.recorder
     layers = set(recorder.computed_layers)
     for target in recorder.written:  # Writes that overlap would have to be replayed in order.
@@ -130,8 +140,8 @@ def _partners(recording: Recording, offered: Sequence[Offered]) -> dict[str, set
     return partners
 
 
-def _replayed(recording: Recording, targets: Mapping[Target, int]) -> dict[str, Replayed]:
-    layers = {target.layer: Replayed({}) for target in recording.targets if target in targets}
+def _replayed(recording: Recording, targets: Mapping[ParameterName, int]) -> dict[str, ReplayedLayer]:
+    layers = {target.layer: ReplayedLayer({}) for target in recording.targets if target in targets}
     for target, number in targets.items():
         layers[target.layer].targets[target.attribute] = number
     for target, tensor in recording.targets.items():

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.engines.vllm.contract import IN_MEMORY
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
-from checkpoint_engine.fleet.vllm.server import IN_MEMORY
 from checkpoint_engine.layout.adapters import SCALING, AdapterTensor
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.buckets import Weights
-from checkpoint_engine.update.messages import Needs
-from checkpoint_engine.update.worker.receiver import Choice
+from checkpoint_engine.transports.needs import Choice, Needs
 
 _PEFT = "base_model.model."
 
@@ -35,7 +34,8 @@ class Adapters:
             raise UsageError("the engine serves no adapters: start vLLM with --enable-lora")
         self.manager: Any = manager
         self._current: dict[str, _Adapter] = {}
-        self._loaded: dict[int, _Adapter | None] = {}  # By vLLM's id. None if it came from a file.
+        # By vLLM's adapter id. None for an adapter that came from a file.
+        self._loaded: dict[int, _Adapter | None] = {}
         self._undo: tuple[str, _Adapter | None] | None = None
         self._add, self._load, self._add_by_request = manager.add_adapter, manager._load_adapter, worker.add_lora
         manager.add_adapter, manager._load_adapter, worker.add_lora = self._add_current, self._load_current, self._asked
@@ -48,17 +48,17 @@ class Adapters:
         return adapters
 
     def _asked(self, request: Any) -> Any:
-        """A client has the server load an adapter. One from a file ends what was given for that name."""
+        """Wraps `add_lora`. An adapter from a file replaces the one that was given from memory under that name."""
         if request.lora_path != IN_MEMORY:
             self._current.pop(request.lora_name, None)
         return self._add_by_request(request)
 
     def _add_current(self, request: Any) -> Any:
-        """vLLM calls this before every step, for each adapter in the batch."""
+        """Evict the adapter if it is stale. vLLM calls this before every step, for each adapter in the batch."""
         current = self._current.get(request.lora_name)
         if self._loaded.get(request.lora_int_id) is not current:
             self.manager.remove_adapter(request.lora_int_id)
-            self.manager._adapter_manager._last_mapping = None  # It may get another slot.
+            self.manager._adapter_manager._last_mapping = None  # The reloaded adapter may get another slot.
             self._loaded[request.lora_int_id] = current
         return self._add(request)
 
@@ -85,7 +85,7 @@ class Adapters:
 
     def replace(self, name: str, adapter: _Adapter) -> None:
         if adapter.tensors:
-            self._build(adapter, 1)  # Better that it fail now than in a request.
+            self._build(adapter, 1)  # A trial build, so that a bad adapter fails the update and not a request.
         self._undo = name, self._current.get(name)
         self._current[name] = adapter
 
@@ -160,9 +160,10 @@ def _fits(wrapper: Any, inputs: int, outputs: int) -> bool:
     if hasattr(layer := wrapper.base_layer, "org_vocab_size"):  # An embedding, or what applies the head.
         return {inputs, outputs} == {layer.org_vocab_size, getattr(layer, "embedding_dim", 0) or wrapper.hidden_size}
     if not hasattr(layer, "input_size"):
-        return True  # Experts, whose format vLLM checks.
+        return True  # This is a layer of experts, whose format vLLM checks.
     parts = getattr(layer, "output_sizes", None) or [layer.output_size]
-    if hasattr(layer, "total_num_kv_heads"):  # Its own sizes count heads that several workers repeat.
+    # The layer's own sizes include KV heads that are replicated across workers.
+    if hasattr(layer, "total_num_kv_heads"):
         heads = layer.total_num_kv_heads
         parts = [parts[0], heads * layer.head_size, heads * getattr(layer, "v_head_size", layer.head_size)]
     runs = {sum(parts[low:high]) for high in range(len(parts) + 1) for low in range(high)}

@@ -10,14 +10,14 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from checkpoint_engine.api import Handles
-from checkpoint_engine.engines.vllm.releases.lifecycle import Sleep, calling_worker
-from checkpoint_engine.engines.vllm.worker import log_failure, take_update
+from checkpoint_engine.engines.vllm.releases.lifecycle import calling_worker
+from checkpoint_engine.engines.vllm.worker import address_for, log_failure, take_update, watch
 from checkpoint_engine.errors import UsageError
 
 
 @dataclass
 class InitInfo(WeightTransferInitInfo):
-    zmq_handles: Handles | None = None  # Of a dry run.
+    pass
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Backend(WeightTransferEngine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._worker = calling_worker()
-        Sleep.of(self._worker)
+        watch(self._worker)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         try:
@@ -44,11 +44,12 @@ class Backend(WeightTransferEngine):
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         draft = None if self.model is self._default_model else self.model
-        take_update(self._worker, update_info.zmq_handles, draft, draft_only=draft is not None)
+        take_update(
+            self._worker, address_for(self._worker, update_info.zmq_handles), draft, draft_only=draft is not None
+        )
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        if init_info.zmq_handles is not None:
-            self.update_weights({"zmq_handles": init_info.zmq_handles})
+        pass
 
     def start_weight_update(self) -> None:
         pass

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from checkpoint_engine.fleet.engine import INCOMPLETE, INITIAL
+from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
 
 Scope = MutableMapping[str, Any]
 App = Callable[[Scope, Any, Any], Awaitable[None]]

@@ -5,9 +5,9 @@ It registers the native backend, and lets any worker be called as if it had been
 
 from typing import Any
 
+from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER
 from checkpoint_engine.engines.vllm.releases import lifecycle
-from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
-from checkpoint_engine.fleet.vllm.server import BACKEND, DISPATCHER
+from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension, watch
 
 
 def install() -> None:
@@ -19,7 +19,7 @@ def install() -> None:
     init_device = wrapper.init_device
 
     def watch_and_init_device(self: Any) -> Any:
-        lifecycle.Sleep.of(self.worker)
+        watch(self.worker)
         return init_device(self)
 
     wrapper.init_device = watch_and_init_device

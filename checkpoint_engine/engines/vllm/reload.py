@@ -8,8 +8,8 @@ from torch.nn import Module
 
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer
 from checkpoint_engine.engines.tracing.trace import Trace
-from checkpoint_engine.engines.vllm.borrowed import Keepers
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
+from checkpoint_engine.engines.vllm.retained import RetainedTensors
 from checkpoint_engine.transports.buckets import Bucket
 
 
@@ -20,32 +20,32 @@ class Reload:
     """
 
     def __init__(self, reloader: Reloader, trace: Trace, replayer: Replayer, shared: Set[Module]) -> None:
-        """`shared` layers, as a draft model's embeddings are, are left to the model that owns them."""
+        """`shared` layers, such as a draft model's embeddings, are left to the model that owns them."""
         self._reloader, self._trace, self._shared = reloader, trace, shared
         self._layers = reloader.layers
-        self._replay = Replay(trace, replayer, self._layers, reloader.process if reloader.layerwise else None)
-        self._keepers: Keepers | None = None
+        self._replay = Replay(trace, replayer, self._layers, reloader.process)
+        self._retained: RetainedTensors | None = None
         self._begun = False
 
     def load(self, bucket: Bucket) -> None:
-        """Regions that the trace does not ask for are another model's."""
+        """Load this model's regions of a bucket. The other regions are for another of the worker's models."""
         if not self._replay.takes_any(bucket):
             return
         if not self._begun:
             self._begin()
         self._replay.load(bucket)
         weights = self._replay.for_loader(bucket)
-        if weights and self._keepers:
+        if weights and self._retained:
             with _ignoring_weights(self._shared):
                 self._reloader.load_weights(weights)
-            self._keepers.give_own_memory(weights)
+            self._retained.clone_views_of(weights)
 
     def _begin(self) -> None:
         self._begun = True
         names = self._layers if self._trace.loader_layers is None else self._trace.loader_layers | self._replay.staged
         self._reloader.begin(self._layers[name] for name in names)
         if self._trace.for_loader:
-            self._keepers = Keepers(self._layers.values(), self._reloader.records())
+            self._retained = RetainedTensors(self._layers.values(), self._reloader.records())
 
     def finish(self) -> None:
         self._replay.require_finished()
@@ -61,8 +61,8 @@ class Reload:
             self._begun = False
 
     def _stop_watching(self) -> None:
-        if self._keepers is not None:
-            self._keepers.close()
+        if self._retained is not None:
+            self._retained.close()
 
 
 @contextmanager

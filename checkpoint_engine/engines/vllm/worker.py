@@ -10,30 +10,19 @@ import torch
 from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
-from checkpoint_engine.base import wire
 from checkpoint_engine.devices.cuda import gpu_id
+from checkpoint_engine.engines.contract import REMOTE
 from checkpoint_engine.engines.vllm.adapters import Adapters
+from checkpoint_engine.engines.vllm.contract import BACKEND, Description, state_of
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.errors import UsageError, name_some
-from checkpoint_engine.fleet.engine import INITIAL, REMOTE
-from checkpoint_engine.receiving import receive
 from checkpoint_engine.transports.buckets import Bucket
-from checkpoint_engine.update.worker.receiver import Loader
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
+from checkpoint_engine.update.worker.receiver import Receiver, receive
 
 logger = logging.getLogger(__name__)
-
-
-class Description(wire.Message):
-    """What a worker tells a client that has no HTTP routes to ask."""
-
-    release: str
-    device_id: str | None
-    version: str
-    asleep: bool
-    quantised: bool
-    multimodal: bool
-    steps_on_demand: bool  # Its scheduler runs in its client's process, and only within the client's calls.
 
 
 class VllmColocateWorkerExtension:
@@ -42,27 +31,27 @@ class VllmColocateWorkerExtension:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """The one hook that an extension has before the worker's first sleep."""
         worker = super().__new__(cls)
-        lifecycle.Sleep.of(worker)
+        watch(worker)
         return worker
 
     def update_weights_from_ipc(self: Any, zmq_handles: Handles) -> dict[str, str]:
-        """Take one update. Returns `{"version": ...}`, or `{"error": ...}`: raising could kill the engine."""
+        """Take one update, or one step of it. Returns `{"version": ...}` or `{"error": ...}`, since raising could kill
+        the engine."""
         try:
             from vllm.config import set_current_vllm_config
 
+            address = address_for(self, zmq_handles)
+            if Address.parse(address).operation == "open":  # The engine is serving, so its models are left alone.
+                return {"version": _receiver(self).receive(address, self.device.index, NO_LOADER)}
             draft, was_discarded = lifecycle.draft_model(self.model_runner), lifecycle.Sleep.of(self).discarded
             with lifecycle.heads_shared(draft):
-                version = take_update(self, zmq_handles, draft, make_room=True)
-            if version:  # A dry run has none.
+                version = take_update(self, address, draft, make_room=True)
+            if version:  # A check has none.
                 with set_current_vllm_config(self.vllm_config):
                     lifecycle.refresh(self.model_runner, was_discarded)
         except Exception as error:
             return {"error": log_failure(error)}
         return {"version": version}
-
-    def checkpoint_engine_device_id(self: Any) -> str | None:
-        """None on the CPU, where workers pair by position."""
-        return _device_id(lifecycle.device_of(self))
 
     def checkpoint_engine_describe(self: Any) -> dict[str, Any]:
         """The fields of a `Description`."""
@@ -71,43 +60,67 @@ class VllmColocateWorkerExtension:
         model = self.vllm_config.model_config
         return Description(
             release=vllm.__version__,
-            device_id=_device_id(lifecycle.device_of(self)),
-            version=VllmColocateWorkerExtension.checkpoint_engine_version(self),
+            device_id=_device_id(self.device),
+            holding=_receiver(self).record.holding,
             asleep=lifecycle.Sleep.of(self).asleep,
             quantised=bool(model.quantization),
             multimodal=model.is_multimodal_model,
             steps_on_demand=not vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING,
         ).model_dump()
 
+    def checkpoint_engine_state(self: Any) -> str:
+        """Who this worker is, and whether its weights are whole."""
+        holding = _receiver(self).record.holding
+        return state_of(holding.worker, holding.is_whole)
+
     def checkpoint_engine_undo_adapter(self: Any) -> None:
         """Go back to the adapter that the last update replaced."""
         Adapters.of(self).undo()
 
-    def checkpoint_engine_version(self: Any, new: str | None = None) -> str:
-        """Get or set the weight version, for releases that keep none."""
-        self._checkpoint_engine_version = new or vars(self).get("_checkpoint_engine_version", INITIAL)
-        return str(self._checkpoint_engine_version)
+
+def watch(worker: Any) -> None:
+    """Begin to follow what vLLM itself does to a worker's weights."""
+    lifecycle.Sleep.of(worker)
+    _receiver(worker)
+
+
+def _receiver(worker: Any) -> Receiver:
+    if "_checkpoint_engine_receiver" not in vars(worker):
+        made = worker._checkpoint_engine_receiver = Receiver()
+
+        def reloaded(*args: object, **options: object) -> None:
+            sources = *args[:2], options.get("weights_iterator"), options.get("weights_path")
+            made.forget_weights(from_own_files=all(source is None for source in sources))
+
+        def transferred(*args: object, **options: object) -> None:
+            if worker.vllm_config.weight_transfer_config.backend != BACKEND:
+                made.forget_weights(from_own_files=False)
+
+        lifecycle.after_each_call(worker, "reload_weights", reloaded)
+        lifecycle.after_each_call(worker, "finish_weight_update", transferred)
+    receiver: Receiver = worker._checkpoint_engine_receiver
+    return receiver
 
 
 def take_update(
-    worker: Any, handles: Handles, draft: Module | None, draft_only: bool = False, make_room: bool = False
+    worker: Any, address: str, draft: Module | None, draft_only: bool = False, make_room: bool = False
 ) -> str:
-    """Load the worker's model, `draft` or both from the address meant for it. Returns the version."""
+    """Load the worker's model, `draft` or both. Returns the version, or nothing if the call only asked about them."""
     from vllm.config import set_current_vllm_config
 
-    config, device = worker.vllm_config, lifecycle.device_of(worker)
-    address = _choose(dict(handles), config.parallel_config, worker.rank, device)  # type: ignore[arg-type]
-    models = Models(worker, draft, draft_only)
-    with set_current_vllm_config(config), torch.no_grad(), ExitStack() as loan:
-        # Not before the first bucket: by then the ring has its size, and cannot take the memory that is lent.
+    models, device = Models(worker, draft, draft_only), worker.device
+    with set_current_vllm_config(worker.vllm_config), torch.no_grad(), ExitStack() as loan:
+        # The KV cache is lent no sooner than the first bucket, so that the ring cannot take its memory.
         borrow = cache(lambda: make_room and loan.enter_context(lifecycle.kv_cache_lent(worker)))
 
         def load(bucket: Bucket) -> None:
             borrow()
             models.load(bucket)
 
+        loader = Loader(models.choose, load, models.finish, models.survey)
         try:
-            return receive(None, address, device.index, Loader(models.choose, load, models.finish, models.survey))
+            # The record is the main model's, which an update of the draft model alone does not change.
+            return (receive if draft_only else _receiver(worker).receive)(address, device.index, loader)
         finally:
             models.abandon()
             if device.type == "cuda":
@@ -126,8 +139,11 @@ def _device_id(device: torch.device) -> str | None:
     return gpu_id(torch.cuda.current_device() if device.index is None else device.index)
 
 
-def _choose(handles: dict[str, str], parallel: Any, rank: int, device: torch.device) -> str:
-    if device_id := _device_id(device):
+def address_for(worker: Any, zmq_handles: Handles) -> str:
+    """A worker on a GPU chooses by its device's id, and one on the CPU by its position."""
+    handles: dict[str, str] = dict(zmq_handles)  # type: ignore[arg-type]
+    parallel = worker.vllm_config.parallel_config
+    if device_id := _device_id(worker.device):
         if device_id not in handles and f"{REMOTE}0" in handles:
             return handles[f"{REMOTE}0"]
         if device_id not in handles:
@@ -139,6 +155,6 @@ def _choose(handles: dict[str, str], parallel: Any, rank: int, device: torch.dev
         raise UsageError(f"each replica has {parallel.world_size} workers, but there are {len(handles)} addresses")
     replica: int = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
     # Behind an external load balancer, a server has only some of the replicas, and is given only their addresses.
-    addresses: list[str] = list(handles.values())
-    position: int = replica * parallel.world_size + rank
+    addresses = list(handles.values())
+    position: int = replica * parallel.world_size + worker.rank
     return addresses[position % len(addresses)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.fleet.vllm.server import replicas_served
+from checkpoint_engine.fleet.vllm.common import replicas_served
 
 Step = tuple[str, dict[str, Any]]
 """A method's name, and its arguments."""

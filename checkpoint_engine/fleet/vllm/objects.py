@@ -1,4 +1,4 @@
-"""`VllmEngine` for a vLLM that is a Python object, and has no HTTP server."""
+"""The client of a vLLM that is a Python object, and has no HTTP server."""
 
 import concurrent.futures
 from collections.abc import Iterator, Mapping
@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from checkpoint_engine import api
-from checkpoint_engine.engines.vllm.worker import Description
+from checkpoint_engine.engines.contract import INCOMPLETE
+from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER
 from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError, name_some
-from checkpoint_engine.fleet.engine import INCOMPLETE, Status
+from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.vllm.callers import Step, caller_for
-from checkpoint_engine.fleet.vllm.releases import Routes
-from checkpoint_engine.fleet.vllm.server import BACKEND, DISPATCHER, Pause, VllmEngine, checked_pause
+from checkpoint_engine.fleet.vllm.common import Pause, checked_pause, descriptions, status_of
+from checkpoint_engine.fleet.vllm.releases import supported_release
 
+_STEPS_ON_DEMAND = "it steps on demand"  # A status's other features are the names of the methods that the object has.
 _STATES = ["is_paused", "is_sleeping"]
 _VERSION_SETTERS = {"update_weight_version": "new_version", "set_weight_version": "weight_version"}
 _PAUSING = ["pause_generation", "resume_generation"]
@@ -21,11 +23,11 @@ _METHODS = ["reset_prefix_cache", "reset_encoder_cache", *_STATES, *_VERSION_SET
 _DEATHS = {"EngineDeadError", "RayActorError"}
 
 
-class InProcessEngine(VllmEngine):
-    """What `VllmEngine(llm)` makes.
+class ObjectClient(Engine):
+    """An `AsyncLLM` pauses as a server does, and an `LLM` by sleeping at level 0.
 
-    An `AsyncLLM` pauses as a server does, and an `LLM` by sleeping at level 0. An actor that has only `LLM`'s methods
-    is not paused, since a `generate` that came meanwhile would keep it busy for ever.
+    An actor that has only `LLM`'s methods is not paused, since a `generate` that came meanwhile would keep it busy for
+    ever. `VllmEngine` describes the arguments.
     """
 
     def __init__(
@@ -41,8 +43,6 @@ class InProcessEngine(VllmEngine):
             raise UsageError("headers= and uds= are for an engine that is given by its URL")
         self._caller, self._pause, self._wake = caller_for(url), checked_pause(pause), wake
         self._can_pause = self._caller.is_async or self._caller.is_local
-        self._methods: list[str] = []  # These are as of the last `status`.
-        self._steps_on_demand = False
 
     def __repr__(self) -> str:
         return f"VllmEngine({self._caller})"
@@ -56,46 +56,45 @@ class InProcessEngine(VllmEngine):
 
     def status(self, timeout_s: float) -> Status:
         with _absence_told():
-            self._methods, replicas = self._caller.examine(_METHODS, timeout_s)
+            methods, replicas = self._caller.examine(_METHODS, timeout_s)
         if DISPATCHER not in self._call(timeout_s, ("collective_rpc", {"method": "__dir__"}))[0][0]:
             raise UsageError(
                 f"its workers lack this package's plug-in: install the package beside vLLM 0.23 or later, and name "
                 f"{BACKEND} in VLLM_PLUGINS if that is set"
             )
-        workers = [Description(**worker) for worker in self._rpc("checkpoint_engine_describe", timeout_s)]
-        first, self._steps_on_demand = workers[0], workers[0].steps_on_demand
-        Routes(first.release).require(self._pause, in_process=True)
-        self._require_methods(first.multimodal)
-        states = self._call(timeout_s, *((name, {}) for name in _STATES if name in self._methods))
-        return Status(
-            workers=len(workers) * replicas,
-            device_ids=[worker.device_id for worker in workers if worker.device_id],
-            version=first.version,
-            paused=first.asleep or any(states),
-            can_pause=self._can_pause,
-            can_dry_run=True,
-            can_be_remote=True,
-            quantised=first.quantised,
-        )
+        described = descriptions(self._rpc("checkpoint_engine_describe", timeout_s))
+        first = described[0]
+        supported_release(first.release)
+        self._require_methods(methods, ["reset_encoder_cache"] * (first.multimodal and not self._caller.is_async))
+        features = methods + [_STEPS_ON_DEMAND] * first.steps_on_demand
+        return self.refresh(status_of(described, len(described) * replicas, first.asleep, features), timeout_s)
 
-    def _require_methods(self, multimodal: bool) -> None:
-        needed = ["reset_prefix_cache", *(_PAUSING if self._caller.is_async else ["reset_encoder_cache"] * multimodal)]
+    def refresh(self, status: Status, timeout_s: float) -> Status:
+        self._require_methods(status.features, [])
+        if steps := [(name, dict[str, Any]()) for name in _STATES if name in status.features]:
+            paused = any(self._call(timeout_s, *steps))
+        else:
+            paused = descriptions(self._rpc("checkpoint_engine_describe", timeout_s))[0].asleep
+        return status.model_copy(update={"paused": paused})
+
+    def _require_methods(self, methods: list[str], also: list[str]) -> None:
+        needed = ["reset_prefix_cache", *_PAUSING * self._caller.is_async, *also]
         if self._wake or (self._can_pause and not self._caller.is_async):
             needed += _SLEEPING
-        if lacking := [name for name in needed if name not in self._methods]:
+        if lacking := [name for name in needed if name not in methods]:
             raise UsageError(f"it lacks the method {name_some(lacking)}, which an update needs")
 
-    def check_adapter(self, name: str, timeout_s: float) -> None:
-        """Each request names its adapter, and the workers refuse one that they cannot apply."""
+    def check_adapter(self, status: Status, name: str, timeout_s: float) -> None:
+        """No-op: each request names its adapter, and the workers refuse one that they cannot apply."""
 
-    def serve_adapter(self, name: str, timeout_s: float) -> None:
-        """It keeps no list of adapters."""
+    def serve_adapter(self, status: Status, name: str, timeout_s: float) -> None:
+        """No-op: an object keeps no list of adapters."""
 
-    def undo_adapter(self, name: str, timeout_s: float) -> None:
+    def undo_adapter(self, status: Status, name: str, timeout_s: float) -> None:
         self._rpc("checkpoint_engine_undo_adapter", timeout_s)
 
-    def dry_run(self, handles: dict[str, str]) -> None:
-        self._rpc("update_weights_from_ipc", None, handles)
+    def call_workers(self, status: Status, handles: Handles, timeout_s: float | None) -> None:
+        self._rpc("update_weights_from_ipc", timeout_s, handles)
 
     def pause(self, status: Status, timeout_s: float) -> None:
         steps: list[Step] = []
@@ -106,30 +105,27 @@ class InProcessEngine(VllmEngine):
         if self._caller.is_async:
             steps.append(("pause_generation", {"mode": self._pause}))
         elif self._can_pause:  # An engine that steps only within `generate` has nothing in flight to wait for.
-            mode = "keep" if self._pause == "wait" and self._steps_on_demand else self._pause
+            mode = "keep" if self._pause == "wait" and _STEPS_ON_DEMAND in status.features else self._pause
             steps.append(("sleep", {"level": 0, "mode": mode}))
         self._call(timeout_s, *steps)
 
-    def load(self, handles: dict[str, str]) -> None:
-        resets = [] if self._can_pause else self._resets()
-        api.rpc_results({"results": self._call(None, _rpc("update_weights_from_ipc", handles), *resets)[0]})
-
-    def flush(self, timeout_s: float) -> None:
-        if self._call(timeout_s, *self._resets())[0] is False:
+    def load(self, status: Status, handles: Handles) -> None:
+        """An actor that cannot pause takes these steps in one task, so that no request comes between them."""
+        resets: list[Step] = [("reset_prefix_cache", {"reset_running_requests": True, "reset_connector": True})]
+        if "reset_encoder_cache" in status.features and not self._caller.is_async:  # `pause_generation` resets that.
+            resets.append(("reset_encoder_cache", {}))
+        loaded, was_reset, *_ = self._call(None, _rpc("update_weights_from_ipc", handles), *resets)
+        api.rpc_results({"results": loaded})
+        if was_reset is False:
             raise RemoteError("it could not reset its prefix cache")
 
-    def _resets(self) -> list[Step]:
-        """`pause_generation` resets the encoder's cache itself."""
-        steps: list[Step] = [("reset_prefix_cache", {"reset_running_requests": True, "reset_connector": True})]
-        if "reset_encoder_cache" in self._methods and not self._caller.is_async:
-            steps.append(("reset_encoder_cache", {}))
-        return steps
+    def set_version(self, status: Status, version: str, timeout_s: float) -> None:
+        setters = [
+            (name, {argument: version}) for name, argument in _VERSION_SETTERS.items() if name in status.features
+        ]
+        self._call(timeout_s, *setters[:1])
 
-    def set_version(self, version: str, timeout_s: float) -> None:
-        own = [(name, {argument: version}) for name, argument in _VERSION_SETTERS.items() if name in self._methods]
-        self._call(timeout_s, _rpc("checkpoint_engine_version", version), *own[:1])
-
-    def resume(self, timeout_s: float) -> None:
+    def resume(self, status: Status, timeout_s: float) -> None:
         steps: list[Step] = [("wake_up", {})] if self._wake else []
         if self._caller.is_async:
             steps.append(("resume_generation", {}))
@@ -142,7 +138,7 @@ class InProcessEngine(VllmEngine):
 
     def _call(self, timeout_s: float | None, *steps: Step) -> list[Any]:
         with _absence_told():
-            return self._caller.call(list(steps), timeout_s)
+            return self._caller.call(list(steps), timeout_s) if steps else []
 
 
 def _rpc(method: str, *args: object) -> Step:

@@ -23,7 +23,7 @@ _BINS = ("pytorch_model", "diffusion_pytorch_model")
 
 
 class Candidate(NamedTuple):
-    """Files that make one checkpoint. For an index, that is the first."""
+    """The files that make one checkpoint. If they have an index file, it is the first path."""
 
     kind: Literal["index", "files", "dcp", "ranks", "verl"]
     paths: list[Path]
@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
 
 
 def choose(folder: Path) -> Candidate:
-    """Raises or warns wherever another choice might be the one that was meant."""
+    """The checkpoint to read from a folder. Raises or warns wherever the user may have meant another."""
     try:
         # macOS leaves a "._" twin beside each file that it copies.
         names = sorted(name for name in os.listdir(folder) if not name.startswith(".") or name == ".metadata")
@@ -75,7 +75,7 @@ def choose(folder: Path) -> Candidate:
 
 
 def _is_whole_model(name: str) -> bool:
-    """As far as a name tells. An adapter, a value head or a variant in lower precision is not."""
+    """Whether a file's name suggests a whole model, and not an adapter, a value head or a variant."""
     return bool(_MODEL.match(name)) and not re.search(_VARIANT, name)
 
 
@@ -103,7 +103,7 @@ def _bins(folder: Path, names: list[str], read_index: bool) -> list[Candidate]:
 
 
 def _safetensors(folder: Path, names: list[str]) -> tuple[list[Candidate], list[Candidate], list[Candidate]]:
-    """The one to read, if any; its rivals, of which it must be the newest; and what is left out by convention."""
+    """The checkpoint to read, if any; rivals that it must be newer than; and files left out by convention."""
     files = [folder / name for name in names if name.endswith(".safetensors")]
     indexes = [folder / name for name in names if (match := _INDEX.fullmatch(name)) and match[1] == "safetensors"]
     indexes = [path for path in indexes if re.fullmatch(r".+\.safetensors\.index\.json", path.name)] or [

@@ -15,10 +15,10 @@ from checkpoint_engine.layout.regions import Region, RegionView
 from checkpoint_engine.sources.files.deltas import Delta, PatchTarget, apply_deltas, kind_of, spec_of
 from checkpoint_engine.sources.files.folder import find_saved, read_outline, without_base
 from checkpoint_engine.sources.files.reading import copy, dense_memory, plan_reads, read_all
-from checkpoint_engine.sources.files.stored import Index, OpenFile, Read, Stored
+from checkpoint_engine.sources.files.stored import Index, OpenFile, Read, StoredPiece
 
 _BUFFER_BYTES = 64 << 20
-_MOST_PASSES = 8  # Each opens every delta again, so a large checkpoint gets larger buffers.
+_MOST_PASSES = 8  # Each pass opens every delta again, so a large checkpoint gets larger buffers.
 _SAMPLES = 8
 
 
@@ -89,7 +89,7 @@ def index_chain(
     file = open_file(folder / saved.files[0])  # Stands for the folder, when ranks compare what they have opened.
     for name, spec in chain.deltas[-1].tensors().items():
         kind = kind_of(spec)
-        tensors.append(Stored(name, kind, file, 0, kind.nbytes, chain=(chain, name)))
+        tensors.append(StoredPiece(name, kind, file, 0, kind.nbytes, chain=(chain, name)))
     return folder, Index(tensors, read_outline(folder, saved), saved.version, divisible=True, complete_save=True)
 
 
@@ -102,7 +102,7 @@ class DeltaChain:
 
     def __init__(self, path: Path, base: Index, deltas: Sequence[Delta] = ()) -> None:
         self.path, self.base, self.deltas = path, base, deltas
-        self._pieces: dict[tuple[str, TensorSpec], list[Stored]] = {}
+        self._pieces: dict[tuple[str, TensorSpec], list[StoredPiece]] = {}
         for stored in base.tensors:
             self._pieces.setdefault((stored.name, spec_of(stored.kind)), []).append(stored)
 
@@ -124,7 +124,7 @@ class DeltaChain:
         for names in _passes({name: listed[0].stored.nbytes for name, listed in reads.items() if name not in in_place}):
             buffers = {name: _buffer(reads[name][0].stored, reads[name][0].stored.kind.shape) for name in names}
             self._rebuild(in_place | buffers, progress, verify)
-            with torch.inference_mode():  # Lets any tensor be written.
+            with torch.inference_mode():  # Inference mode may write to any tensor, even one that requires grad.
                 for name in names:
                     for _, region, target in reads[name]:
                         if isinstance(target, Tensor):
@@ -145,7 +145,7 @@ class DeltaChain:
 
 
 def _passes(nbytes: dict[str, int]) -> Iterator[list[str]]:
-    """The tensors that are in buffers at one time. There is at least one pass."""
+    """Divide the tensors into passes, each of which is buffered at once. There is at least one pass."""
     most, names, total = max(_BUFFER_BYTES, sum(nbytes.values()) // _MOST_PASSES), list[str](), 0
     for name, size in nbytes.items():
         if names and total + size > most:
@@ -162,7 +162,7 @@ def _in_place(reads: list[Read]) -> Tensor | None:
     return target if whole and isinstance(target, Tensor) and dense_memory(target, stored) else None
 
 
-def _buffer(stored: Stored, size: tuple[int, ...]) -> Tensor:
+def _buffer(stored: StoredPiece, size: tuple[int, ...]) -> Tensor:
     return torch.empty(size, dtype=dtypes.TORCH[stored.kind.dtype], device="cpu")
 
 

@@ -17,8 +17,9 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.files.stored import Index, OpenFile, Stored, kind_of
+from checkpoint_engine.sources.files.stored import Index, OpenFile, StoredPiece
 from checkpoint_engine.sources.files.torch_file import Chunks, index_state
+from checkpoint_engine.sources.kinds import kind_of
 
 _HARMLESS = {
     "torch.distributed.checkpoint.metadata": {
@@ -60,7 +61,8 @@ def index_folder(folder: Path, open_file: Callable[[Path], OpenFile]) -> Index:
         raise SourceError(str(error) if str(folder) in str(error) else f"{folder}: {error}") from error.__cause__
     except Exception as error:
         raise SourceError(f"{file.path}: not the metadata of a DCP checkpoint: {error!r}") from error
-    index.tensors.sort(key=lambda stored: (stored.file.path.name, stored.offset_bytes))  # A share spans few files.
+    # In this order, a rank's share spans few files.
+    index.tensors.sort(key=lambda stored: (stored.file.path.name, stored.offset_bytes))
     version = getattr(getattr(metadata, "storage_meta", None), "save_id", None)
     return index._replace(version=version if isinstance(version, str) else None)
 
@@ -86,7 +88,7 @@ class _ChunkReader:
         for extension in extensions:
             try:
                 self._reader.transforms.extension_registry.from_descriptor_list([extension])
-            except (AttributeError, ValueError):  # Torch 2.6 has none.
+            except (AttributeError, ValueError):  # Torch 2.6 has no registry of extensions.
                 raise SourceError(f"it was written with the extension {extension!r}, which is unknown") from None
 
     def value(self, name: str, entry: object, metadata_file: OpenFile) -> Any:
@@ -100,10 +102,12 @@ class _ChunkReader:
                     MetadataIndex(name, chunk.offsets),
                 )
                 place = self._reader.storage_data[index].offset
-                stored.append(Stored(name, kind, self._files[index], place, kind.nbytes, partial(self._read, index)))
-        nothing = [0] * len(shape) if all(shape) else shape  # Declares the tensor, so that a gap shows.
+                stored.append(
+                    StoredPiece(name, kind, self._files[index], place, kind.nbytes, partial(self._read, index))
+                )
+        nothing = [0] * len(shape) if all(shape) else shape  # An empty piece declares the tensor, so that a gap shows.
         return Chunks(
-            stored or [Stored(name, kind_of(name, dtype, shape, [0] * len(shape), nothing), metadata_file, 0, 0)]
+            stored or [StoredPiece(name, kind_of(name, dtype, shape, [0] * len(shape), nothing), metadata_file, 0, 0)]
         )
 
     def _read(self, index: MetadataIndex, target: Tensor | None, start: tuple[int, ...]) -> bytes:
@@ -119,7 +123,7 @@ class _ChunkReader:
 
 
 class _Planner:
-    """As much of one as a reader needs for one item."""
+    """The part of DCP's `LoadPlanner` interface that its reader calls for one item."""
 
     def __init__(self, target: Tensor | None) -> None:
         self.target, self.data = target, b""
@@ -135,7 +139,7 @@ class _Planner:
 
 
 def _plain(data: bytes) -> Any:
-    """The value, unless restoring it would run code or JSON cannot hold it."""
+    """The pickled value, or the `Pickled` bytes if restoring them would run code or JSON cannot hold the value."""
     try:
         value = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         nesting.outline(value, "", lambda name, _: name)

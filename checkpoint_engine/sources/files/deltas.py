@@ -66,7 +66,7 @@ class DeltaFile:
         return prod(block.size) * int(self.itemsizes[block.tensor])
 
     def groups(self) -> Iterator[tuple[BlockGroup, int]]:
-        """Each with its offset."""
+        """Each group of blocks, with its offset in the file."""
         offset = self._groups_at
         for group in self.table.groups:
             yield group, offset
@@ -96,7 +96,7 @@ class Delta(NamedTuple):
 
     @contextmanager
     def open(self) -> Iterator[tuple[list[DeltaFile], dict[str, TensorSpec]]]:
-        """Its files, and all the tensors of the checkpoint that it makes."""
+        """Open the delta's files. Yields them, and the specs of all tensors of the resulting checkpoint."""
         with ExitStack() as stack:
             files = [DeltaFile(stack.enter_context(closing(OpenFile(self.folder / name)))) for name in self.saved.files]
             specs = {name: spec for file in files for name, spec in file.table.tensors.items()}

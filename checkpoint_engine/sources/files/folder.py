@@ -13,7 +13,7 @@ from checkpoint_engine.formats.saved import INDEX, KEY, Saved
 from checkpoint_engine.layout.shares import deal_runs
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.files.safetensors_file import MAX_HEADER_BYTES
-from checkpoint_engine.sources.files.stored import Index, Stored
+from checkpoint_engine.sources.files.stored import Index, StoredPiece
 
 
 def index_files(paths: list[Path], index_file: Callable[[Path], Index]) -> Index:
@@ -83,8 +83,8 @@ def read_json(path: Path) -> Any:
         raise SourceError(f"{path}: cannot be read as JSON: {error}") from error
 
 
-def fingerprint(folder: Path, tensors: list[Stored]) -> str:
-    """Equal on ranks that may divide the reading.
+def fingerprint(folder: Path, tensors: list[StoredPiece]) -> str:
+    """A digest that is equal on ranks that see the same folder, and so may divide the reading.
 
     Hosts can each have their own files at one path, so samples of the bytes count too.
     """
@@ -94,7 +94,7 @@ def fingerprint(folder: Path, tensors: list[Stored]) -> str:
     return wire.digest(str(folder.resolve()), json.dumps(places), *samples)
 
 
-def share(tensors: list[Stored], position: int, count: int) -> list[Stored]:
+def share(tensors: list[StoredPiece], position: int, count: int) -> list[StoredPiece]:
     """The tensors that fall to one of `count` readers, in the files' order."""
     if count == 1:
         return tensors
@@ -103,7 +103,7 @@ def share(tensors: list[Stored], position: int, count: int) -> list[Stored]:
 
 
 def weight_map(document: Any, index: Path) -> dict[str, set[str]]:
-    """The names in each shard."""
+    """The tensor names in each shard file, as an index lists them."""
     mapping = document.get("weight_map") if isinstance(document, dict) else None
     if not mapping or not isinstance(mapping, dict) or not all(isinstance(v, str) for v in mapping.values()):
         raise SourceError(f"{index}: needs a 'weight_map' from tensor names to file names")
@@ -112,7 +112,7 @@ def weight_map(document: Any, index: Path) -> dict[str, set[str]]:
         listed.setdefault(shard, set()).add(name)
     shards: dict[str, set[str]] = {}
     for shard, names in listed.items():
-        path = PureWindowsPath(shard)  # Takes both kinds of separator.
+        path = PureWindowsPath(shard)  # A Windows path accepts both kinds of separator.
         if path.anchor or ".." in path.parts:
             raise SourceError(f"{index}: the entry {shard!r} of tensor {min(names)!r} leaves the folder")
         shards.setdefault(path.as_posix(), set()).update(names)

@@ -36,7 +36,7 @@ def _index_file(
     file = open_file(path)
     opening = os.pread(file.fd, 9, 0)
     by_torch = path.suffix in (".pt", ".pth", ".bin") or opening.startswith(torch_file.ZIP)
-    if by_torch and opening[8:] != b"{":  # Safetensors go by those names too.
+    if by_torch and opening[8:] != b"{":  # Some safetensors files have those suffixes too.
         return torch_file.read_index(file)
     index = safetensors_file.read_index(file)
     if not rank_files.OF_DCP_RANK.fullmatch(path.name):
@@ -63,7 +63,7 @@ def _index_path(
                 logger.warning("%s has files up to rank %d; those from %d on are left out", path, last, world_size)
             return index_file(path / f"checkpoint_{rank}.pt")
         case "dcp":
-            from checkpoint_engine.sources import dcp_folder  # Importing DCP is slow.
+            from checkpoint_engine.sources.files import dcp_folder  # Importing DCP is slow.
 
             index = dcp_folder.index_folder(path, open_file)
         case "verl":

@@ -15,7 +15,7 @@ from checkpoint_engine.layout.tiling import tile
 from checkpoint_engine.sources.files import safetensors_file
 from checkpoint_engine.sources.files.candidates import OF_VERL
 from checkpoint_engine.sources.files.reading import plan_reads, read_all
-from checkpoint_engine.sources.files.stored import Index, OpenFile, Stored
+from checkpoint_engine.sources.files.stored import Index, OpenFile, StoredPiece
 
 OF_DCP_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
 
@@ -28,26 +28,26 @@ def index_verl(paths: list[Path], index_file: Callable[[Path], Index]) -> Index:
     if absent := [path.name for path in due if path not in paths]:
         raise SourceError(f"{paths[0].parent} lacks {name_some(absent)}: copy the files of all hosts into one folder")
     files = [index_file(path) for path in due]
-    kept: dict[tuple[str, Kind], Stored] = {}
+    kept: dict[tuple[str, Kind], StoredPiece] = {}
     for file in files:
         for stored in file.tensors:
             first = kept.setdefault((stored.name, stored.kind), stored)
-            # Only a DTensor's placements say that ranks hold the same.
+            # A DTensor's placements declare its replicas. Plain tensors have to be compared.
             if first is not stored and not stored.placed and not torch.equal(_bytes(first), _bytes(stored)):
                 files_of = f"{first.file.path} and {stored.file.path.name}"
                 raise SourceError(f"tensor {stored.name!r} is no DTensor, and differs between {files_of}")
     return Index(list(kept.values()), {key: node for file in reversed(files) for key, node in file.outline.items()})
 
 
-def _bytes(stored: Stored) -> Tensor:
+def _bytes(stored: StoredPiece) -> Tensor:
     tensor = torch.empty(stored.kind.size, dtype=dtypes.TORCH[stored.kind.dtype], device="cpu")
     read_all(plan_reads([stored], stored.region, tensor, stored.file.path))
     return tensor.view(-1).view(torch.uint8)
 
 
 def full_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Of the tensors in a folder's `shard-*` files. Those give only offsets, so a tensor ends where its pieces do."""
-    pieces: dict[str, list[Stored]] = {}
+    """The shapes of the tensors in a folder's `shard-*` files. Those give only offsets, so shapes are inferred."""
+    pieces: dict[str, list[StoredPiece]] = {}
     for path in sorted(path for path in folder.iterdir() if OF_DCP_RANK.fullmatch(path.name)):
         with closing(OpenFile(path)) as file:
             for stored in safetensors_file.read_index(file).tensors:

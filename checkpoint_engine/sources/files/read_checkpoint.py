@@ -48,7 +48,7 @@ def read_checkpoint(
     with closing(Reader(path, verify)) as reader:
         selection = _Selection(reader, device)
         state = selection.take(selection.stored) if template is None else selection.match_all(template, "")
-        reader.run(selection.reads)  # Only now, so that a template that does not fit is left as it was.
+        reader.run(selection.reads)  # Reading comes last, so a template that does not fit is left as it was.
     return state, selection.missing
 
 
@@ -113,7 +113,7 @@ class _Selection:
             self.reads += self._reader.plan(node.name, tensor, piece.offset)
 
     def _find(self, path: str) -> Any:
-        """By dotted path, so that a flat template fits a nested checkpoint, and the reverse."""
+        """Look up stored state by dotted path, so that a flat template fits a nested checkpoint, and the reverse."""
         if path in self.stored:
             return self.stored[path]
         if path in self._by_path:

@@ -14,7 +14,7 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources.files.indexing import index_paths
 from checkpoint_engine.sources.files.reading import plan_reads, read_all
-from checkpoint_engine.sources.files.stored import OpenFile, Read, Stored
+from checkpoint_engine.sources.files.stored import OpenFile, Read, StoredPiece
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -28,7 +28,7 @@ class Reader:
     def __init__(self, paths: Paths, verify: bool = True) -> None:
         self._verify = verify
         self.files: list[OpenFile] = []
-        self.pieces: dict[str, list[Stored]] = {}
+        self.pieces: dict[str, list[StoredPiece]] = {}
         try:
             indexed = list(index_paths(_existing(paths), self._open, _rank()))
             if len(indexed) != 1:
@@ -54,12 +54,12 @@ class Reader:
         return dtypes.TORCH[kind.dtype], kind.shape
 
     def extent(self, name: str) -> Region:
-        """The whole tensor, unless this is one rank's file, with its piece of it."""
+        """The region that can be read of a tensor: all of it, or only one piece if this is one rank's file."""
         shape, (first, *others) = self.dtype_and_shape(name)[1], self.pieces[name]
         return Region.whole(shape) if others or self.index.divisible else first.region
 
     def plan(self, name: str, target: Tensor, start: tuple[int, ...]) -> list[Read]:
-        """How to fill `target` with the region at `start`."""
+        """The reads that fill `target` with the region at `start`."""
         return plan_reads(self.pieces[name], Region(start, tuple(target.shape)), target, self.path)
 
     def run(self, reads: Iterable[Read]) -> None:
@@ -78,7 +78,7 @@ class Reader:
             file.close()
 
 
-def _clash(first: Stored, later: Stored) -> bool:
+def _clash(first: StoredPiece, later: StoredPiece) -> bool:
     """Whether two pieces under one name cannot both be parts of one tensor."""
     if first.kind[:2] != later.kind[:2]:
         return True

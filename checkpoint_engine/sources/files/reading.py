@@ -18,18 +18,18 @@ from checkpoint_engine.errors import SourceError, VerificationError
 from checkpoint_engine.layout import dtypes, regions
 from checkpoint_engine.layout.regions import Region, RegionView
 from checkpoint_engine.layout.tiling import tile
-from checkpoint_engine.sources.files.stored import Read, Rebuilder, SavedDigest, Stored
+from checkpoint_engine.sources.files.stored import Read, Rebuilder, SavedDigest, StoredPiece
 
 Task = Callable[[], int]
-"""Returns the number of bytes that it has dealt with."""
+"""A task returns the number of bytes that it has dealt with."""
 
 _THREADS = 16  # Disks and network file systems need many requests in flight, whatever the number of cores.
 _QUEUED = 256
 _BATCH_BYTES = 32 << 20
-_STEP_BYTES = 512 << 10  # What has been read is still in the core's cache when it is hashed.
+_STEP_BYTES = 512 << 10  # Small enough that bytes are still in the core's cache when they are hashed.
 
 
-def plan_reads(pieces: list[Stored], region: Region, target: Tensor, path: Path) -> list[Read]:
+def plan_reads(pieces: list[StoredPiece], region: Region, target: Tensor, path: Path) -> list[Read]:
     """The reads that fill `target` with a region of the tensor that these are the pieces of."""
     found = [(stored, shared) for stored in pieces if (shared := stored.region.intersection(region))]
     if region.numel and not any(shared == region for _, shared in found):
@@ -41,7 +41,7 @@ def plan_reads(pieces: list[Stored], region: Region, target: Tensor, path: Path)
 
 
 def read_all(reads: Iterable[Read], progress: Progress = lambda nbytes: None, verify: bool = True) -> None:
-    """With `verify`, every saved digest whose region a read touches is checked, for which all that region is read."""
+    """Carry out the reads. With `verify`, each saved region that a read touches is read whole and checked."""
     direct: list[Read] = []
     rebuilt: dict[Rebuilder, dict[str, list[Read]]] = {}
     for read in reads:
@@ -80,12 +80,12 @@ def run_in_parallel(tasks: Iterable[Task], progress: Progress) -> None:
 
 
 def _run(task: Task) -> int:
-    with torch.inference_mode():  # Lets any tensor be written, on any thread.
+    with torch.inference_mode():  # Inference mode may write to any tensor, and must be set on each thread.
         return task()
 
 
 def _tasks(reads: list[Read], verify: bool) -> Iterator[Task]:
-    """A large piece is a task for each block. The others go in batches, as large as still gives every thread some."""
+    """One task for each block of a large piece. Small pieces go in batches, sized so that every thread gets some."""
     even_share = sum(read.stored.nbytes for read in reads) // (4 * _THREADS)
     most, batch, batch_bytes = max(regions.BLOCK_BYTES, min(even_share, _BATCH_BYTES)), list[Read](), 0
     for read in reads:
@@ -102,7 +102,7 @@ def _tasks(reads: list[Read], verify: bool) -> Iterator[Task]:
 
 
 def _read_batch(reads: list[Read], verify: bool) -> int:
-    """The loop is written for models with a great many tensors, each read whole into memory that takes it as it is."""
+    """Read small pieces. The fast path is a piece that is read whole, into memory of the same layout."""
     for read in reads:
         stored, _, target = read
         if isinstance(target, Tensor) and stored.fill is None and stored.nbytes:
@@ -136,7 +136,7 @@ def _split(read: Read, verify: bool) -> Iterator[Task]:
     if isinstance(target, memoryview):
         target = torch.frombuffer(target, dtype=torch.uint8).view(dtype).view(region.size)
     digests = [one for one in stored.digests() if one.region.intersection(region)] if verify and stored.digests else []
-    checker, read = _Checker(stored, digests) if digests else None, Read(stored, region, target)
+    checker, read = _DigestChecker(stored, digests) if digests else None, Read(stored, region, target)
     blocks = Region.around([region, *(one.region for one in digests)]).blocks(dtype.itemsize)
     for number, block in enumerate(blocks):
         yield partial(_read_block, read, block, number, checker)
@@ -149,8 +149,8 @@ def _fill(read: Read) -> int:
     return target.nbytes
 
 
-def _read_block(read: Read, block: Region, number: int, checker: "_Checker | None") -> int:
-    """Straight into the target if that takes the block as it is stored, and otherwise through a buffer."""
+def _read_block(read: Read, block: Region, number: int, checker: "_DigestChecker | None") -> int:
+    """Read one block: straight into the target if that has the stored layout, and otherwise through a buffer."""
     stored, region, target = read
     try:
         dtype, wanted = dtypes.TORCH[stored.kind.dtype], block.intersection(region)
@@ -171,11 +171,11 @@ def _read_block(read: Read, block: Region, number: int, checker: "_Checker | Non
     return len(memory)
 
 
-class _Checker:
+class _DigestChecker:
     """Hashes the blocks of one read as threads finish reading them. A digest needs its bytes in order, so they take
     turns; the hashing of one block overlaps with the reading of the next ones."""
 
-    def __init__(self, stored: Stored, digests: list[SavedDigest]) -> None:
+    def __init__(self, stored: StoredPiece, digests: list[SavedDigest]) -> None:
         self._stored = stored
         self._unstarted = sorted(digests, key=lambda saved: saved.region, reverse=True)
         self._started: dict[SavedDigest, xxhash.xxh3_64] = {}
@@ -200,13 +200,13 @@ class _Checker:
             self._turn.notify_all()
 
     def abandon(self) -> None:
-        """One block has failed, and with it the read, so no other need wait for its turn."""
+        """Wake the threads that wait for their turn: one block has failed, and with it the read."""
         with self._turn:
             self._next = None
             self._turn.notify_all()
 
 
-def _compare(stored: Stored, saved: SavedDigest, found: str) -> None:
+def _compare(stored: StoredPiece, saved: SavedDigest, found: str) -> None:
     if found != saved.digest:
         region = "" if saved.region == stored.region else f", region {saved.region},"
         raise VerificationError(
@@ -218,7 +218,7 @@ def _narrow(tensor: Tensor, held: Region, wanted: Region) -> Tensor:
     return tensor if wanted == held else tensor[wanted.relative_to(held).slices]
 
 
-def dense_memory(target: Tensor, stored: Stored) -> memoryview | None:
+def dense_memory(target: Tensor, stored: StoredPiece) -> memoryview | None:
     """A non-empty tensor's memory, if a piece's bytes can be written there as they are stored."""
     plain = target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg())
     if not plain or target.dtype is not dtypes.TORCH[stored.kind.dtype]:

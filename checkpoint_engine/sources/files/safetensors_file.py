@@ -15,33 +15,33 @@ from checkpoint_engine.formats.saved import FORMAT, KEY
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
 from checkpoint_engine.layout.regions import Region
-from checkpoint_engine.sources.files.stored import Index, OpenFile, SavedDigest, Stored
+from checkpoint_engine.sources.files.stored import Index, OpenFile, SavedDigest, StoredPiece
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 56, strict=True)]
 
 
-class _Described(TypedDict):
-    """Not a model: there is one for each tensor, and those cost several times as much."""
+class _HeaderEntry(TypedDict):
+    """One tensor's entry in the header. It is a TypedDict, since a pydantic model costs several times as much."""
 
     dtype: str
     shape: Annotated[tuple[_Count, ...], Field(max_length=MAX_DIMS)]
     data_offsets: tuple[_Count, _Count]
 
 
-class _Place(TypedDict):
+class _DcpOffsets(TypedDict):
     saved_offsets: tuple[_Count, ...]
 
 
 _DCP_OFFSETS = "DCP_SHARDING_INFO"
-_OFFSETS = TypeAdapter(dict[str, _Place])
+_OFFSETS = TypeAdapter(dict[str, _DcpOffsets])
 
 
-class _Header(BaseModel):
+class _SafetensorsHeader(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    __pydantic_extra__: dict[str, _Described] = Field(init=False)
+    __pydantic_extra__: dict[str, _HeaderEntry] = Field(init=False)
     metadata: dict[str, str] | None = Field(None, alias="__metadata__")
 
 
@@ -59,7 +59,8 @@ class _SavedDigests:
         whole = Region.whole(shape)
         try:
             listed = self._listed[name]
-            if len(listed) == 1 and listed[0][:2] == [list(whole.start), list(shape)] and all(shape):  # Most are so.
+            # Most tensors have one digest for the whole.
+            if len(listed) == 1 and listed[0][:2] == [list(whole.start), list(shape)] and all(shape):
                 return [SavedDigest(name, whole, listed[0][2])]
             found = [
                 SavedDigest(name, Region(tuple(map(index, start)), tuple(map(index, size))), digest)
@@ -102,7 +103,7 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
     data_at = 8 + header_bytes
     if data_at > file.nbytes:
         raise _Malformed(f"truncated: its header alone takes {data_at:,} bytes, but it has {file.nbytes:,}")
-    header = _Header.model_validate_json(file.read(8, header_bytes))
+    header = _SafetensorsHeader.model_validate_json(file.read(8, header_bytes))
     metadata = header.metadata or {}
     if f"{KEY}.base" in metadata and not delta:
         raise _Malformed("part of a delta: name its folder, with that of its base or with base=")
@@ -123,7 +124,7 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
         if low != end:
             raise _Malformed(f"tensor {name!r} {'overlaps another' if low < end else 'follows a gap'}")
         digests = partial(saved.of, name, kind.shape) if saved else None
-        tensors.append(Stored(name, kind, file, data_at + low, nbytes, digests=digests))
+        tensors.append(StoredPiece(name, kind, file, data_at + low, nbytes, digests=digests))
         end = high
     if data_at + end != file.nbytes:
         trouble = "truncated" if data_at + end > file.nbytes else "trailing bytes"
@@ -134,8 +135,8 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
     return Index(tensors, version=metadata.get(f"{KEY}.version"))
 
 
-def _placed(stored: Stored, place: _Place) -> Stored:
-    """A shard that DCP wrote, in the smallest tensor that has room for it."""
+def _placed(stored: StoredPiece, place: _DcpOffsets) -> StoredPiece:
+    """Give a shard that DCP wrote its offset, within the smallest tensor that has room for it."""
     start, size = place["saved_offsets"], stored.kind.size
     if len(start) != len(size):
         raise _Malformed(f"tensor {stored.name!r} has shape {list(size)}, but lies at {list(start)}")
@@ -155,7 +156,7 @@ def _kind(name: str, dtype: str, shape: tuple[int, ...]) -> Kind:
 
 
 def not_weights(opening: bytes) -> str | None:
-    """What a file that starts so is instead, if that is plain to see."""
+    """Say what a file with these first bytes is, if it is plainly not weights."""
     text = opening.removeprefix(b"\xef\xbb\xbf").lstrip()
     if text.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the weights: run `git lfs pull`"

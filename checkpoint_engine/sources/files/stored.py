@@ -7,14 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.descriptors import keep_spare_descriptors, out_of_descriptors
 from checkpoint_engine.errors import SourceError
-from checkpoint_engine.layout import dtypes
-from checkpoint_engine.layout.holdings import MAX_DIMS, Kind
+from checkpoint_engine.layout.holdings import Kind
 from checkpoint_engine.layout.regions import Region
 
 
@@ -41,7 +39,7 @@ class OpenFile:
 
     @property
     def alias(self) -> str:
-        """For libraries that want a path."""
+        """A path that always names this open file, for libraries that take no descriptor."""
         return f"/proc/self/fd/{self.fd}"
 
     def current_stamp(self) -> tuple[int, int]:
@@ -49,7 +47,7 @@ class OpenFile:
         return status.st_size, status.st_mtime_ns
 
     def restamp(self) -> None:
-        """Accept a new time of change, though not a new size."""
+        """Accept the file's new modification time. A new size still counts as a change."""
         if self.fd >= 0:
             self.stamp = self.nbytes, self.current_stamp()[1]
 
@@ -103,7 +101,7 @@ class SavedDigest(NamedTuple):
     digest: str
 
 
-class Stored(NamedTuple):
+class StoredPiece(NamedTuple):
     """A piece of a tensor in a file. Its bytes lie dense at `offset_bytes`, unless it has a `fill` or a `chain`."""
 
     name: str
@@ -111,10 +109,13 @@ class Stored(NamedTuple):
     file: OpenFile
     offset_bytes: int
     nbytes: int
-    fill: Callable[[Tensor, tuple[int, ...]], object] | None = None  # From the region that starts there in the piece.
-    digests: Callable[[], list[SavedDigest]] | None = None  # If `save` wrote it. Their regions tile it.
-    chain: "tuple[Rebuilder, str] | None" = None  # If it is made from a base and deltas: those, and its name in them.
-    placed: bool = False  # Whether its file says that it is a shard, and where it lies.
+    # `fill(target, start)` copies the region at `start` in the piece into `target`.
+    fill: Callable[[Tensor, tuple[int, ...]], object] | None = None
+    # Set if `save` wrote the piece. The digests' regions tile it.
+    digests: Callable[[], list[SavedDigest]] | None = None
+    # For a piece that is rebuilt from a base and deltas: that chain, and the tensor's name in it.
+    chain: "tuple[Rebuilder, str] | None" = None
+    placed: bool = False  # Whether the file marks the piece as a shard, and gives its offset.
 
     @property
     def region(self) -> Region:
@@ -132,7 +133,7 @@ class Read(NamedTuple):
     no target, the region is only checked against its digests.
     """
 
-    stored: Stored
+    stored: StoredPiece
     region: Region
     target: Tensor | memoryview | None
 
@@ -145,16 +146,8 @@ class Rebuilder(Protocol):
 class Index(NamedTuple):
     """The contents of one file, folder, or chain of deltas."""
 
-    tensors: list[Stored]  # In the file's order.
+    tensors: list[StoredPiece]  # In the file's order.
     outline: Mapping[str, Any] = {}
     version: str | None = None
-    divisible: bool = False  # Whether ranks that name it read a share each.
-    complete_save: bool = False  # Whether it is all that `save` wrote of that version.
-
-
-def kind_of(name: str, dtype: torch.dtype, shape: Any, start: Any, size: Any) -> Kind:
-    if dtype not in dtypes.CODE:
-        raise SourceError(f"tensor {name!r} has dtype {dtype}, which cannot be delivered")
-    if len(shape) > MAX_DIMS:
-        raise SourceError(f"tensor {name!r} has {len(shape)} dimensions; the limit is {MAX_DIMS}")
-    return Kind(dtypes.CODE[dtype], tuple(shape), tuple(start), tuple(size))
+    divisible: bool = False  # Whether ranks that name the same path each read only a share.
+    complete_save: bool = False  # Whether `tensors` are all that `save` wrote of that version.

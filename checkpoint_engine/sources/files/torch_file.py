@@ -16,7 +16,8 @@ from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.files.reading import copy
 from checkpoint_engine.sources.files.safetensors_file import not_weights
-from checkpoint_engine.sources.files.stored import Index, OpenFile, Stored, kind_of
+from checkpoint_engine.sources.files.stored import Index, OpenFile, StoredPiece
+from checkpoint_engine.sources.kinds import kind_of
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
 
 ZIP = b"PK\x03\x04"
@@ -44,7 +45,7 @@ def _load(file: OpenFile) -> Any:
         except UnpicklingError as error:
             if "torch.distributed" not in str(error):
                 raise
-            import_module("torch.distributed.tensor")  # Slow, and what allows DTensors.
+            import_module("torch.distributed.tensor")  # This slow import lets the weights-only loader accept DTensors.
             return load()
     except Exception as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
@@ -54,8 +55,8 @@ def _load(file: OpenFile) -> Any:
 
 
 def index_state(state: Mapping[Any, Any], file: OpenFile) -> Index:
-    """Of nested state that was loaded from a file."""
-    tensors: dict[str, list[Stored]] = {}
+    """Index nested state that was loaded from a file."""
+    tensors: dict[str, list[StoredPiece]] = {}
 
     def take(name: str, value: Any) -> str:
         if name in tensors:
@@ -78,17 +79,17 @@ def index_state(state: Mapping[Any, Any], file: OpenFile) -> Index:
 
 
 class Chunks:
-    """Stands in a state for a tensor that is still on disk."""
+    """A placeholder, in nested state, for a tensor that is still on disk."""
 
     __create_write_items__ = None  # Makes it count as a tensor in an outline.
 
-    def __init__(self, stored: list[Stored]) -> None:
+    def __init__(self, stored: list[StoredPiece]) -> None:
         self.stored = stored
 
 
-def _stored(name: str, piece: Piece, file: OpenFile) -> Stored:
+def _stored(name: str, piece: Piece, file: OpenFile) -> StoredPiece:
     kind = kind_of(name, piece.tensor.dtype, piece.full_shape, piece.offset, piece.tensor.shape)
-    return Stored(name, kind, file, 0, kind.nbytes, partial(_fill, piece.tensor.detach()))
+    return StoredPiece(name, kind, file, 0, kind.nbytes, partial(_fill, piece.tensor.detach()))
 
 
 def _fill(source: Tensor, target: Tensor, start: tuple[int, ...]) -> None:

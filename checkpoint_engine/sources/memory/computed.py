@@ -9,7 +9,7 @@ from torch import Tensor
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources.memory.forms import Form
 
-# In elements. A tile stays in a core's cache, or on a GPU is large enough to hide its kernels' launches.
+# Tile sizes in elements. A CPU tile fits a core's cache, and a GPU tile is large enough to hide kernel launches.
 _CPU_TILE, _GPU_TILE = 1 << 18, 1 << 23
 
 
@@ -27,7 +27,7 @@ class Computed(Tensor):
     def __new__(
         cls, like: Tensor, compute: Callable[[Region], Tensor], shape: Sequence[int] | None = None, dtype: Any = None
     ) -> "Computed":
-        """`like` is what it is computed from. It has that one's device, and by default its shape and dtype."""
+        """`like` is the input tensor. It gives the device, and by default the shape and dtype."""
         shape = like.shape if shape is None else shape
         made: Computed = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype or like.dtype, device=like.device)
         made.compute, made.inputs = compute, inputs_of(like)
@@ -67,7 +67,7 @@ def tiles(tensor: Tensor | Form) -> Iterator[Region]:
 
 
 def evaluated(tensor: Tensor) -> Tensor:
-    """Any tensor, with the values that are delivered."""
+    """A plain tensor with the values of a computed one. Any other tensor is returned as it is."""
     if not isinstance(tensor, Computed):
         return tensor
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

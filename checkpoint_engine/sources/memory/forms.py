@@ -18,11 +18,11 @@ from checkpoint_engine.layout.regions import dense_strides
 class Form(NamedTuple):
     """All about one of a source's tensors but its name, its address and its values."""
 
-    kind: Kind  # Of the piece that it is delivered as. For a stack, of each entry's.
-    entries: int | None  # None unless it is a stack.
+    kind: Kind  # The kind of the delivered piece. For a stack, that of each entry.
+    entries: int | None  # The length of a stack, or None for a single tensor.
     dtype: torch.dtype  # Before any cast.
     device: torch.device
-    strides: tuple[int, ...] | None  # None if its values must be computed, or copied out of a tensor subclass.
+    strides: tuple[int, ...] | None  # None if the values must be computed, or copied out of a tensor subclass.
     is_computed: bool = False
 
     @property
@@ -39,11 +39,11 @@ class Form(NamedTuple):
 
     @property
     def room_bytes(self) -> int:
-        """What its pieces take of an arena."""
+        """The bytes that the tensor's pieces take in an arena, with alignment."""
         return self.pieces * aligned(self.kind.nbytes)
 
     def in_arena(self, offset_bytes: int) -> Strided:
-        """Where it lies in an arena that is viewed as its delivered dtype."""
+        """The tensor's place in an arena that is viewed as the delivered dtype."""
         itemsize, strides = self.delivered_dtype.itemsize, dense_strides(self.kind.size)
         between_entries = () if self.entries is None else (aligned(self.kind.nbytes) // itemsize,)
         return Strided(self.shape, (*between_entries, *strides), offset_bytes // itemsize)

@@ -32,7 +32,7 @@ _FP8 = torch.float8_e4m3fn
 _LEAST_MAXIMUM = 1e-4  # A block of zeros must not get a scale of zero.
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
     """One of a rank's tensors, with the name of each piece that it holds."""
 
     names: Sequence[str]
@@ -40,13 +40,13 @@ class Held(NamedTuple):
     tensor: Tensor
 
     @classmethod
-    def all_of(cls, source: TensorSource) -> "Iterator[Held]":
+    def all_of(cls, source: TensorSource) -> "Iterator[LocalTensor]":
         names = iter(source.holdings.names)
         return (cls(list(islice(names, form.pieces)), form, tensor) for form, tensor in source.held())
 
     @property
     def piece(self) -> Piece:
-        """For a stack, a piece of the stacked whole tensors."""
+        """This tensor as a piece. For a stack, it is a piece of the stacked whole tensors."""
         kind, stacked = self.form.kind, self.form.entries is not None
         return Piece(self.tensor, (0,) * stacked + kind.start, (len(self.names),) * stacked + kind.shape)
 
@@ -61,51 +61,53 @@ class Held(NamedTuple):
 
 
 def quantise(
-    tensors: Iterable[Held], formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress
-) -> tuple[list[Held], list[tuple[str, Piece | Stack]]]:
+    tensors: Iterable[LocalTensor], formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress
+) -> tuple[list[LocalTensor], list[tuple[str, Piece | Stack]]]:
     """The tensors that stay as they are, and the FP8 weights and scales that replace those of `formats`. Collective.
 
     A weight is first cast to the dtype that it would be delivered in. A block may be divided among pieces. All its
     holders then share their largest magnitudes, and the one that has its first element gives the scale.
     """
     kept, blocked = [], []
-    for held, format in _in_stacks(tensors, formats):
+    for local, format in _in_stacks(tensors, formats):
         if format is None:
-            kept.append(held)
+            kept.append(local)
         else:
-            blocked.append(_Blocked(held, format))
+            blocked.append(_BlockedWeight(local, format))
             blocked[-1].measure(progress)
     _share_maxima(blocked, all_gather)
     return kept, [pair for weight in blocked for pair in weight.results()]
 
 
-def _in_stacks(tensors: Iterable[Held], formats: Mapping[str, Fp8Format]) -> Iterator[tuple[Held, Fp8Format | None]]:
+def _in_stacks(
+    tensors: Iterable[LocalTensor], formats: Mapping[str, Fp8Format]
+) -> Iterator[tuple[LocalTensor, Fp8Format | None]]:
     """Stacks cut into runs of one format, and small weights of one form stacked, so that each kernel serves many."""
-    small: dict[tuple[Form, Fp8Format], list[Held]] = {}
-    for held in tensors:
-        names, form, tensor = held
+    small: dict[tuple[Form, Fp8Format], list[LocalTensor]] = {}
+    for local in tensors:
+        names, form, tensor = local
         if form.entries is not None:
             for format, rows in runs(map(formats.get, names)):
-                yield Held(names[rows], form._replace(entries=len(names[rows])), entries(tensor, rows)), format
+                yield LocalTensor(names[rows], form._replace(entries=len(names[rows])), entries(tensor, rows)), format
         elif (
             (format := formats.get(names[0])) and form.strides and 0 < 2 * tensor.numel() <= tile_elements(form.device)
         ):
-            small.setdefault((form, format), []).append(held)
+            small.setdefault((form, format), []).append(local)
         else:
-            yield held, format
+            yield local, format
     for (form, format), alike in small.items():
         most = tile_elements(form.device) // alike[0].tensor.numel()  # Each stack is one tile.
         for some in (alike[low : low + most] for low in range(0, len(alike), most)):
-            stacked = stack_lazily([held.tensor.detach() for held in some])
-            yield Held([held.names[0] for held in some], form._replace(entries=len(some)), stacked), format
+            stacked = stack_lazily([local.tensor.detach() for local in some])
+            yield LocalTensor([local.names[0] for local in some], form._replace(entries=len(some)), stacked), format
 
 
-class _Blocked:
+class _BlockedWeight:
     """A piece of a weight or of a stack of weights, and the largest magnitude in each block that it touches."""
 
-    def __init__(self, held: Held, format: Fp8Format) -> None:
-        self._held, self._dtype, self._suffix = held, held.form.delivered_dtype, format.suffix
-        self._piece = piece = held.piece if isinstance(held.tensor, Computed) else _detached(held.piece)
+    def __init__(self, local: LocalTensor, format: Fp8Format) -> None:
+        self._local, self._dtype, self._suffix = local, local.form.delivered_dtype, format.suffix
+        self._piece = piece = local.piece if isinstance(local.tensor, Computed) else _detached(local.piece)
         shape = piece.full_shape
         self._block = (*[1] * len(shape[2:]), format.rows, format.columns or max(1, shape[-1]))
         self._grid = self._blocks_of(Region.whole(shape)).size
@@ -131,7 +133,7 @@ class _Blocked:
             progress(tile.numel)
 
     def divided(self) -> tuple[wire.Ints, wire.Ints]:
-        """The blocks of which it holds only a part: their positions in `maxima`, and labels that all ranks share."""
+        """The blocks that this piece only partly covers: their positions in `maxima`, and labels equal on all ranks."""
         region, mask = self._piece.region, np.zeros(self._touched.size, bool)
         for dim in (-1, -2) if mask.size else ():
             edges = np.moveaxis(mask, dim, 0)
@@ -140,8 +142,8 @@ class _Blocked:
         if not len(positions := np.flatnonzero(mask)):
             return positions, positions
         index = [at + low for at, low in zip(np.nonzero(mask), self._touched.start, strict=True)]
-        entry = np.zeros_like(positions) if self._held.form.entries is None else index.pop(0)
-        names = np.array([xxhash.xxh3_64_intdigest(ascii(name).encode()) for name in self._held.names], np.uint64)
+        entry = np.zeros_like(positions) if self._local.form.entries is None else index.pop(0)
+        names = np.array([xxhash.xxh3_64_intdigest(ascii(name).encode()) for name in self._local.names], np.uint64)
         return positions, row_hashes(names.view(np.int64)[entry], *index).view(np.int64)
 
     def results(self) -> list[tuple[str, Piece | Stack]]:
@@ -150,8 +152,8 @@ class _Blocked:
         first = [-(-start // length) for start, length in zip(piece.offset, self._block, strict=True)]
         own = Region.between(first, self._touched.stop)
         own_scales = Piece(read(scales, own.relative_to(self._touched)), first, self._grid)
-        weights = [self._held.named(Piece(weight, piece.offset, piece.full_shape))]
-        return [*weights, self._held.named(own_scales, self._suffix)]
+        weights = [self._local.named(Piece(weight, piece.offset, piece.full_shape))]
+        return [*weights, self._local.named(own_scales, self._suffix)]
 
     def _quantised(self, inverses: Tensor, tile: Region) -> Tensor:
         within, blocks = self._locate(tile)
@@ -177,14 +179,14 @@ def _in_blocks(values: Tensor, dim: int, start: int, length: int) -> tuple[Tenso
     return values.unflatten(dim, (-1, length)), before
 
 
-def _share_maxima(blocked: list[_Blocked], all_gather: AllGather) -> None:
-    """Magnitudes go as their bits, which are ordered as the numbers are."""
+def _share_maxima(blocked: list[_BlockedWeight], all_gather: AllGather) -> None:
+    """Give each divided block its largest magnitude over all ranks. Magnitudes are sent and compared as int32 bits."""
     divided, keys, bits = [], [np.empty(0, np.int64)], [np.empty(0, np.int32)]
-    for held in blocked:
-        positions, labels = held.divided()
+    for local in blocked:
+        positions, labels = local.divided()
         if len(positions):
-            at = torch.from_numpy(positions).to(held.maxima.device)
-            divided.append((held.maxima.view(-1).view(torch.int32), at))
+            at = torch.from_numpy(positions).to(local.maxima.device)
+            divided.append((local.maxima.view(-1).view(torch.int32), at))
             keys.append(labels)
             bits.append(divided[-1][0][at].cpu().numpy())
     blobs = all_gather(wire.pack(wire.Message(), key=np.concatenate(keys), bits=np.concatenate(bits)))

@@ -4,7 +4,7 @@ It casts them and makes them dense on the way. It is compiled from the tensors' 
 source that has the same forms.
 
 A *batch* is the copies that one call runs, such as those of one step. A tensor is *indirect* if it has no memory to
-take views of: it is computed, or of a tensor subclass. Its values are first put in a temporary tensor. A *stage* is the
+take views of: it is computed, or of a tensor subclass. Its values are first put in a temporary tensor. A *phase* is the
 part of a batch that reads one temporary, or else the source's own tensors.
 """
 
@@ -39,7 +39,7 @@ class Reads(NamedTuple):
     tensor: Ints
     start: Ints
     size: Ints
-    write_at: Ints  # In elements of the delivered dtype, as is the next.
+    write_at: Ints  # This and `write_stride` count elements of the delivered dtype.
     write_stride: Ints
 
     def take(self, rows: Ints) -> "Reads":
@@ -72,7 +72,7 @@ class _Temporary(NamedTuple):
     tile: Region | None
 
 
-class _Stage(NamedTuple):
+class _Phase(NamedTuple):
     temporary: _Temporary | None  # None if the copies read the source's own tensors.
     copies: list[Copy]
 
@@ -81,32 +81,33 @@ class ReadProgram:
     """For each batch, the copies from a source's tensors into memory. Their targets are numbered by dtype."""
 
     def __init__(self, forms: Forms, reads: Reads) -> None:
-        self._stages: dict[int, list[_Stage]] = {}
+        self._phases: dict[int, list[_Phase]] = {}
         if not len(reads.tensor):
             return
-        # A stage is numbered by its batch at first. Each temporary gets a later number, and its reads move there.
+        # A phase is numbered by its batch at first. Each temporary gets a later number, and its reads move there.
         batches = int(reads.batch.max()) + 1
-        stages: list[tuple[int, _Temporary | None]] = [(batch, None) for batch in range(batches)]
+        phases: list[tuple[int, _Temporary | None]] = [(batch, None) for batch in range(batches)]
         indirect = forms.column([form.strides is None for form in forms.distinct])[reads.tensor]
-        tables = [_from_memory(forms, reads.take(np.flatnonzero(~indirect)), stages)]
+        tables = [_from_memory(forms, reads.take(np.flatnonzero(~indirect)), phases)]
         for number in np.unique(forms.numbers[reads.tensor[indirect]]).tolist():
             alike = reads.take(np.flatnonzero(forms.numbers[reads.tensor] == number))
-            tables.append(_from_tiles(forms.distinct[number], alike, stages))
-        for stage, copies in compile_copies(Copies.joined(tables)).items():
-            batch, temporary = stages[stage]
-            self._stages.setdefault(batch, []).append(_Stage(temporary, copies))
+            tables.append(_from_tiles(forms.distinct[number], alike, phases))
+        for phase, copies in compile_copies(Copies.joined(tables)).items():
+            batch, temporary = phases[phase]
+            self._phases.setdefault(batch, []).append(_Phase(temporary, copies))
 
     def run(self, batch: int, source: TensorSource, memory: Typed, stream: Stream) -> None:
         """Queue a batch's copies on the stream."""
-        with torch.no_grad(), stream.current():  # So a temporary's memory is not reused before its copies have run.
-            for temporary, copies in self._stages.get(batch, ()):
+        # Temporaries are allocated on the copies' stream, so their memory is not reused too early.
+        with torch.no_grad(), stream.current():
+            for temporary, copies in self._phases.get(batch, ()):
                 if temporary is None:
                     source.readable([copy.source for copy in copies])
-                sources = source.tensors if temporary is None else [_made(temporary, source)]
+                sources = source.tensors if temporary is None else [_materialise(temporary, source)]
                 stream.copy_all(views(copies, sources, memory))
 
 
-def _made(temporary: _Temporary, source: TensorSource) -> Tensor:
+def _materialise(temporary: _Temporary, source: TensorSource) -> Tensor:
     tensors = source.readable(temporary.tensors)
     if temporary.tile is None:
         with torch.autocast(tensors[0].device.type, enabled=False):
@@ -127,11 +128,11 @@ def _as_stack(form: Form, values: tuple[int, ...], first: int) -> tuple[int, ...
     return (first, *values) if form.entries is None else values
 
 
-def _from_memory(forms: Forms, reads: Reads, stages: list[tuple[int, _Temporary | None]]) -> Copies:
+def _from_memory(forms: Forms, reads: Reads, phases: list[tuple[int, _Temporary | None]]) -> Copies:
     """The copies of tensors that lie in memory. Many tiny ones of one form are stacked first, and then merge."""
     width, form = reads.size.shape[1], forms.numbers[reads.tensor]
     stride = _per_form(forms, width, lambda form: form.strides or ())[reads.tensor]
-    stage, source, base_at = reads.batch.copy(), reads.tensor.copy(), np.zeros_like(reads.tensor)
+    phase, source, base_at = reads.batch.copy(), reads.tensor.copy(), np.zeros_like(reads.tensor)
     tiny = np.array([form.room_bytes < _TINY_BYTES and dtypes.is_wide(form.dtype) for form in forms.distinct])
     rows = np.flatnonzero(tiny[form])
     rows = rows[np.lexsort((form[rows], reads.batch[rows]))]
@@ -140,18 +141,18 @@ def _from_memory(forms: Forms, reads: Reads, stages: list[tuple[int, _Temporary 
         if len(members) >= _FEWEST_STACKED:
             shared, batch = forms.distinct[form[alike[0]]], int(reads.batch[alike[0]])
             apart, *strides = dense_strides((len(members), *shared.shape))
-            most = max(_FEWEST_STACKED, tile_elements(shared.device) // max(1, apart))  # A stack stays in the cache.
+            most = max(_FEWEST_STACKED, tile_elements(shared.device) // max(1, apart))  # Each stack fits the cache.
             stride[alike] = padded([_as_stack(shared, tuple(strides), 1)], width, 1)
-            stage[alike], source[alike], base_at[alike] = len(stages) + position // most, 0, position % most * apart
-            stages += [
+            phase[alike], source[alike], base_at[alike] = len(phases) + position // most, 0, position % most * apart
+            phases += [
                 (batch, _Temporary(members[low : low + most].tolist(), None)) for low in range(0, len(members), most)
             ]
     target = np.array([form.kind.dtype for form in forms.distinct])[form]
     read_at = base_at + (reads.start * stride).sum(1)
-    return Copies(stage, reads.size, source, read_at, stride, target, reads.write_at, reads.write_stride)
+    return Copies(phase, reads.size, source, read_at, stride, target, reads.write_at, reads.write_stride)
 
 
-def _from_tiles(form: Form, reads: Reads, stages: list[tuple[int, _Temporary | None]]) -> Copies:
+def _from_tiles(form: Form, reads: Reads, phases: list[tuple[int, _Temporary | None]]) -> Copies:
     """The copies of tensors of one form that have no memory to read. A tile is made once for all reads of a batch."""
     width = reads.size.shape[1]
     regions = list(tiles(form)) if form.is_computed else [Region.whole(form.shape)]
@@ -168,14 +169,14 @@ def _from_tiles(form: Form, reads: Reads, stages: list[tuple[int, _Temporary | N
     met = (size > 0).all(1)
     reads, tile, low, size = reads.take(row[met]), tile[met], low[met], size[met]
 
-    made, stage = np.unique(np.column_stack([reads.batch, reads.tensor, tile]), axis=0, return_inverse=True)
-    stage = stage.reshape(-1) + len(stages)
-    stages += [(batch, _Temporary([tensor], regions[number])) for batch, tensor, number in made.tolist()]
+    made, phase = np.unique(np.column_stack([reads.batch, reads.tensor, tile]), axis=0, return_inverse=True)
+    phase = phase.reshape(-1) + len(phases)
+    phases += [(batch, _Temporary([tensor], regions[number])) for batch, tensor, number in made.tolist()]
     stride = row_major(tile_size[tile], np.ones_like(tile))
     read_at = ((low - tile_start[tile]) * stride).sum(1)
     write_at = reads.write_at + ((low - reads.start) * reads.write_stride).sum(1)
     target = np.full(len(tile), form.kind.dtype)
-    return Copies(stage, size, np.zeros_like(tile), read_at, stride, target, write_at, reads.write_stride)
+    return Copies(phase, size, np.zeros_like(tile), read_at, stride, target, write_at, reads.write_stride)
 
 
 def delivered_regions(source: TensorSource, boxes: Boxes, stream: Stream) -> Iterator[Tensor]:

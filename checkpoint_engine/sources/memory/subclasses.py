@@ -8,18 +8,18 @@ from checkpoint_engine.errors import SourceError
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether it is a subclass with a storage format of its own, as quantised weights are."""
+    """Whether a tensor is of a subclass with a storage format of its own, as quantised weights are."""
     return type(tensor) not in PLAIN_TENSORS and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def inner_tensors(wrapper: Tensor) -> list[Tensor]:
-    """Those that hold its data, if it says which."""
+    """The tensors that hold a wrapper's data, if it declares them through `__tensor_flatten__`."""
     names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
     return [inner for name in names if isinstance(inner := getattr(wrapper, name), Tensor)]
 
 
 def is_quantised(tensor: Tensor) -> bool:
-    """Whether it is a subclass that stores other numbers than those that it stands for."""
+    """Whether a tensor is a wrapper that stores its values in another dtype."""
     return is_wrapper(tensor) and any(inner.dtype != tensor.dtype for inner in inner_tensors(tensor))
 
 

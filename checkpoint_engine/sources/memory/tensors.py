@@ -19,7 +19,7 @@ from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.holdings import MAX_TENSORS, Holdings
 from checkpoint_engine.layout.shares import Dealer
 from checkpoint_engine.sources import nesting
-from checkpoint_engine.sources.files.stored import kind_of
+from checkpoint_engine.sources.kinds import kind_of
 from checkpoint_engine.sources.memory.computed import Computed, evaluated, inputs_of
 from checkpoint_engine.sources.memory.forms import Form, Forms
 from checkpoint_engine.sources.memory.stacks import Stack, entries, runs
@@ -30,12 +30,12 @@ from checkpoint_engine.sources.shards import Piece, Replicas, Shards, is_sharded
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
-_HIGH_ADDRESS = 1 << 40  # Above any offset into a storage, and so not one counted from a null pointer.
+_HIGH_ADDRESS = 1 << 40  # A lower `data_ptr` may be just an offset into a freed storage.
 _DESCRIBE = attrgetter("dtype", "shape", "device")
 
 
-class _Known(NamedTuple):
-    """A form that the source has met."""
+class _KnownForm(NamedTuple):
+    """What the source has worked out for one distinct form."""
 
     number: int
     kind_number: int
@@ -53,13 +53,15 @@ class TensorSource:
         self.holdings = holdings
         self._options = options
         self._everyone = everyone if options.replicated and everyone.holders > 1 else None
-        self._known: dict[object, _Known] = {}
+        self._known: dict[object, _KnownForm] = {}
         self._distinct_forms: list[Form] = []
         self._dealers: dict[object, Dealer] = {}
         self._replicated: list[tuple[str, int]] = []
-        self._dtensors: list[tuple[str, Tensor]] = []  # A write to one does not count as a write to its shard.
+        # Watched too: a write to a DTensor does not raise its shard's version.
+        self._dtensors: list[tuple[str, Tensor]] = []
         self._form_numbers = array("q")
-        self.tensors: list[Tensor] = []  # Placed, and not yet let go. `names` and `_form_numbers` match it.
+        # Placed and not yet dropped. `names` and `_form_numbers` have one entry for each.
+        self.tensors: list[Tensor] = []
         self.names: list[str] = []  # A stack goes by the name of its first entry.
         self.guard = WriteGuard()
         self.left_to_others: list[str] = []
@@ -69,7 +71,8 @@ class TensorSource:
     def place_all(self, tensors: Mapping[str, Any]) -> None:
         items: Iterable[tuple[str, Any]] = tensors.items()
         if self._everyone is not None and all(type(name) is str for name in tensors):
-            items = sorted(items, key=itemgetter(0))  # Ranks must take turns alike, whatever their dicts' order.
+            # All ranks must divide the tensors alike, whatever their dicts' order.
+            items = sorted(items, key=itemgetter(0))
         elif self._options.rename is None and not callable(self._options.dtype):
             items = () if self._place_in_bulk(list(tensors), list(tensors.values())) else items
         self.place(items)
@@ -138,7 +141,7 @@ class TensorSource:
         first = pieces[0]
         # A scalar has no empty region, so every replica keeps it.
         if replicas is not None and first.full_shape and not self._my_turn(replicas, name, prod(first.full_shape)):
-            # Hold nothing, but declare the tensor: if the replica that is due is absent, the gap shows.
+            # An empty piece declares the tensor, so that a gap shows if the replica that holds it is absent.
             pieces = [Piece.nothing(first.tensor.dtype, first.full_shape, first.tensor.device)]
         for piece in pieces:
             self._add(name, piece.tensor, self._form_of(name, piece.tensor, piece.offset, piece.full_shape))
@@ -150,7 +153,8 @@ class TensorSource:
         for given, piece in stack.pieces():
             names: Sequence[Any] = given if options.rename is None else list(map(options.final_name, given))
             dtype, shape = piece.tensor.dtype, piece.full_shape[1:]
-            weight = prod(shape) * (dtype.itemsize if everyone else 1)  # In the unit that this dealer is given.
+            # Bytes with `replicated=True` and elements for shards, as for single tensors.
+            weight = prod(shape) * (dtype.itemsize if everyone else 1)
             casts: Iterable[torch.dtype | None] = repeat(dtype, len(names))
             if options.rename is not None or callable(options.dtype):
                 casts = [None if name is None else options.final_dtype(name, dtype) for name in names]
@@ -194,7 +198,7 @@ class TensorSource:
         start: tuple[int, ...] | None = None,
         full_shape: tuple[int, ...] | None = None,
         stacked: bool = False,
-    ) -> _Known:
+    ) -> _KnownForm:
         """Raises for a tensor that cannot be read. Without `start` and `full_shape`, the tensor is whole."""
         if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
             _refuse(name, tensor)
@@ -207,12 +211,12 @@ class TensorSource:
         if (known := self._known.get(key)) is None:
             size = shape[1:] if stacked else shape
             kind = kind_of(name, delivered, size if full_shape is None else full_shape, start or [0] * len(size), size)
-            known = _Known(len(self._distinct_forms), self.holdings.number(kind), aligned(kind.nbytes))
+            known = _KnownForm(len(self._distinct_forms), self.holdings.number(kind), aligned(kind.nbytes))
             self._known[key] = known
             self._distinct_forms.append(Form(kind, shape[0] if stacked else None, dtype, device, *reading))
         return known
 
-    def _add(self, name: str, tensor: Tensor, known: _Known) -> None:
+    def _add(self, name: str, tensor: Tensor, known: _KnownForm) -> None:
         self.holdings.add(name, known.kind_number, 0, self.nbytes)
         self.nbytes += known.piece_room_bytes
         self._hold(name, tensor, known)
@@ -223,7 +227,7 @@ class TensorSource:
         self.holdings.extend(names, repeat(known.kind_number, len(names)), offsets)
         self._hold(names[0], tensor, known)
 
-    def _hold(self, name: str, tensor: Tensor, known: _Known) -> None:
+    def _hold(self, name: str, tensor: Tensor, known: _KnownForm) -> None:
         self.tensors.append(tensor)
         self.names.append(name)
         self._form_numbers.append(known.number)
@@ -237,10 +241,10 @@ class TensorSource:
         return {form.device for form in self._distinct_forms}
 
     def held(self) -> Iterator[tuple[Form, Tensor]]:
-        """Each tensor that has not been let go."""
+        """Each tensor that has not been dropped, with its form."""
         return zip(map(self._distinct_forms.__getitem__, self._form_numbers), self.tensors, strict=True)
 
-    def let_go(self) -> None:
+    def drop_tensors(self) -> None:
         self.tensors, self.names, self._form_numbers, self._dtensors = [], [], array("q"), []
 
     def watch(self, guard: WriteGuard) -> None:
@@ -260,7 +264,7 @@ class TensorSource:
         self.readable(range(len(self.tensors)))
 
     def readable(self, numbers: Sequence[int]) -> list[Tensor]:
-        """These tensors. Raises if the storage of one has been freed."""
+        """The tensors with these numbers. Raises if the storage of one has been freed."""
         tensors = list(map(self.tensors.__getitem__, numbers))
         all_plain = set(map(type, tensors)) <= set(PLAIN_TENSORS)
         if not all_plain or min(map(Tensor.data_ptr, tensors), default=0) < _HIGH_ADDRESS:
@@ -269,7 +273,7 @@ class TensorSource:
         return tensors
 
     def bytes_outside(self, device: torch.device) -> int:
-        """What the tensors that lie on another kind of device take of the arena."""
+        """The arena bytes of the tensors that lie on another kind of device."""
         outside = [form.room_bytes * (form.device.type != device.type) for form in self._distinct_forms]
         return int(self.forms.column(outside).sum())
 
@@ -291,7 +295,7 @@ class TensorSource:
 
     @property
     def replicated_digest(self) -> str | None:
-        """Of the tensors that all ranks are said to have."""
+        """With `replicated=True`, a digest of the tensors' names and sizes, which must be equal on all ranks."""
         return None if self._everyone is None else wire.digest(ascii(self._replicated))
 
 

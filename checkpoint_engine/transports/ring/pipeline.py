@@ -11,14 +11,14 @@ from torch import Tensor
 from checkpoint_engine.base.spans import Span
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.groups import Group, on_network
-from checkpoint_engine.delivery.rank.channel import Channel
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.lane import Lane, Pending
 from checkpoint_engine.layout.copies import RING, views
 from checkpoint_engine.layout.plan import Plan, Step
 from checkpoint_engine.layout.transfers import Traffic, Transfer
+from checkpoint_engine.transports.base import WorkerSession
 from checkpoint_engine.transports.ring.copy_in import CopyIn
-from checkpoint_engine.update.messages import Ack, Bucket
+from checkpoint_engine.transports.ring.messages import Filled, Taken
 
 
 class Network(NamedTuple):
@@ -31,20 +31,19 @@ class Network(NamedTuple):
 
 
 @dataclass
-class Sender:
+class Pipeline:
     """Copying in, carrying and assembling each have a lane. This thread starts their jobs and talks to the worker."""
 
     call: Call
     plan: Plan
-    channel: Channel | None
+    worker: WorkerSession | None  # A rank with no worker on its device only sends its pieces.
     copy_in: CopyIn
     ring: Tensor
     copier: Lane
     network: Network
     assembler: Lane
     in_lockstep: bool  # No transfer may run while the worker loads.
-    spans: list[Span]  # Added to.
-    offered_any: bool = False
+    spans: list[Span] = field(default_factory=list)
     _filling: deque[dict[str, Pending]] = field(default_factory=deque)
     _filled: int = 0
     _loading: deque[int] = field(default_factory=deque)  # Steps that the worker has yet to acknowledge.
@@ -94,7 +93,10 @@ class Sender:
         self._advance()
         while (oldest := self._loading[0] if self._loading else self._filled) < count:
             self.call.step = f"bucket {oldest + 1} of {len(self.plan.steps)}"
-            self.call.wait(self._can_advance, ("worker", "it did not load a bucket") if self._loading else None)
+            if self.worker and self._loading:
+                self.worker.wait(self._can_advance, "it did not load a bucket")
+            else:
+                self.call.wait(self._can_advance)
             self._advance()
             self.call.progress()
 
@@ -102,7 +104,7 @@ class Sender:
         return bool(self._filling) and all(job.done() for job in self._filling[0].values())
 
     def _acknowledged(self) -> bool:
-        return bool(self.channel and self.channel.worker and self.channel.worker.replies and self._loading)
+        return bool(self.worker and self.worker.has_reply and self._loading)
 
     def _can_advance(self) -> bool:
         return self._next_is_filled() or self._acknowledged()
@@ -110,11 +112,11 @@ class Sender:
     def _advance(self) -> None:
         while self._next_is_filled():
             self.spans += [Span(stage, self._filled, *job.result()) for stage, job in self._filling.popleft().items()]
-            if self.channel and (bucket := self.plan.steps[self._filled].bucket) is not None:
-                self.offered_any = True
-                self.channel.send(Bucket(index=bucket))
+            if self.worker and (bucket := self.plan.steps[self._filled].bucket) is not None:
+                self.worker.begin_writing()
+                self.worker.send(Filled(index=bucket))
                 self._loading.append(self._filled)
             self._filled += 1
-        while self.channel and self._acknowledged():
-            ack = self.channel.expect(Ack, "it did not load a bucket")[0]
+        while self.worker and self._acknowledged():
+            ack = self.worker.expect(Taken, "it did not load a bucket")[0]
             self.spans.append(Span("load", self._loading.popleft(), ack.start, ack.end))

@@ -1,7 +1,6 @@
 """Make a trainer's checkpoint readable in a remote worker: map the ranks' memory where possible, mirror the rest."""
 
 import os
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -21,45 +20,37 @@ from checkpoint_engine.devices.interface import Device, Handle, SegmentRef
 from checkpoint_engine.layout.boxes import Boxes, row_major
 from checkpoint_engine.layout.demand import demand
 from checkpoint_engine.layout.layout import Layout
-from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES, BlockLayout
 from checkpoint_engine.replication.client import SourceClient
 from checkpoint_engine.replication.connection import Connection
 from checkpoint_engine.replication.plan import requests
-from checkpoint_engine.sources.options import Options
-from checkpoint_engine.store.checkpoint import Checkpoint
-from checkpoint_engine.store.pool import Pool
+from checkpoint_engine.transports.base import Order
 from checkpoint_engine.transports.zmq.download import Download, Stuck
+from checkpoint_engine.transports.zmq.messages import Fetch, MirrorRef
 from checkpoint_engine.transports.zmq.mirror import Mirror, holds, open_at, piece_offsets
-from checkpoint_engine.update.messages import Fetch, Fetched, MirrorRef
-from checkpoint_engine.update.worker.receiver import Offer
 
 _KEPT_MIRRORS = 2  # For a model and its adapter.
 
 
-class _Segment(NamedTuple):
+class OpenSegment(NamedTuple):
     """Memory that other processes made, as this one has it open."""
 
     fd: int
     handle: Handle
     memory: Tensor
     close: Callable[[], object]
-    may_recur: Callable[[], bool]  # Whether a later update can have a use for it.
+    may_be_needed: Callable[[], bool]  # Whether a later update can have a use for it.
 
 
-class _Part(Checkpoint):
-    """A part whose segments belong to others."""
+class LocalCopy(NamedTuple):
+    """All that a worker wants of a checkpoint, in this host's memory. It is good until the next `fetch` or `sweep`."""
 
-    def __init__(self, device: Device, segments: list[_Segment]) -> None:
-        super().__init__(device, Pool(device), Options())
-        self._segments = segments
-
-    @property
-    def segments(self) -> list[_Segment]:  # type: ignore[override]
-        return self._segments
+    layout: Layout  # As if one rank held all pieces, in `segments`.
+    segments: list[OpenSegment]
+    network_bytes: int
 
 
-class _Source:
+class _TrainerLayout:
     """One of the trainer's layouts, and what follows from it."""
 
     def __init__(self, layout: Layout) -> None:
@@ -95,40 +86,32 @@ class _Source:
         return np.flatnonzero(edges.cumsum())
 
 
-class Assembler:
+class RemoteMemory:
     """What one remote worker keeps of one trainer's memory: mappings, mirrors, pins and connections."""
 
-    def __init__(self, device: Device, mirrors: "weakref.WeakValueDictionary[str, Mirror]") -> None:
-        """`mirrors` has this process's latest of each layout, from whichever of its assemblers."""
-        self.sources: Recent[str, _Source] = Recent()
+    def __init__(self, device: Device) -> None:
+        self.layouts: Recent[str, _TrainerLayout] = Recent()
         self._device = device
-        self._in_process = mirrors
         self._mirrors: Recent[str, Mirror] = Recent(_KEPT_MIRRORS)
-        self._shunned: set[str] = set()
+        self._stuck_mirrors: set[str] = set()
         self._connections: dict[str, Connection] = {}
-        self._segments: dict[Handle, _Segment] = {}
+        self._segments: dict[Handle, OpenSegment] = {}
 
     def mirror(self, layout_key: str) -> MirrorRef:
-        """The one that it would use. It holds no memory until a block is written."""
+        """The mirror that this worker would use. It holds no memory until a block is written."""
+        return self._mirrors.get(layout_key, Mirror).ref
 
-        def make() -> Mirror:
-            sibling = self._in_process.get(layout_key)
-            return Mirror().or_older([sibling.ref] if sibling else [])
-
-        return self._mirrors.get(layout_key, make).ref
-
-    def assemble(self, offer: Offer, fetch: Fetch, pieces: bytes, waiter: Waiter) -> tuple[Gathered, Fetched]:
-        """All that the worker wants, as the checkpoint of a rank alone. It is good until the next call or `sweep`."""
+    def fetch(self, order: Order, fetch: Fetch, pieces: bytes, waiter: Waiter) -> LocalCopy:
         self.sweep()
         key = fetch.metas.layout
-        source = self.sources.get(key, lambda: _Source(Layout.decode_pieces(key, offer.catalogue, pieces)))
+        source = self.layouts.get(key, lambda: _TrainerLayout(Layout.decode_pieces(key, order.catalogue, pieces)))
         numbers = np.unique(source.layout.pieces.segment).tolist()
         found = {number: self._map(fetch, fetch.segments[number]) for number in numbers}
         mapped = {number: segment for number, segment in found.items() if segment}
         layout = source.arranged.get(tuple(mapped), lambda: source.arrange(tuple(mapped)))
         segments, network_bytes = list(mapped.values()), 0
         if len(mapped) < len(numbers):
-            want, only = offer.choice.want.encoded if offer.choice.want else b"", offer.only
+            want, only = order.choice.want.encoded if order.choice.want else b"", order.only
 
             def plan() -> list[Ints]:
                 boxes = demand(layout, {(0,): want}, 0, only).fragments
@@ -137,23 +120,20 @@ class Assembler:
             wanted = source.requests.get(wire.digest(layout.key, want, "all" if only is None else only.tobytes()), plan)
             mirror, network_bytes = self._download(source.blocks, wanted, fetch, waiter)
             segments.append(self._segments.get(mirror.handle) or self._pin_mirror(mirror))
-        refs = [SegmentRef(owner=0, fd=segment.fd, handle=segment.handle) for segment in segments]
-        manifest = Manifest(fetch.metas.name, fetch.metas.version, layout, [str(fetch.serial)], refs)
-        fetched = Fetched(network_bytes=network_bytes, in_place=len(mapped) == len(numbers) and not self._device.pins)
-        return Gathered(manifest, _Part(self._device, segments)), fetched
+        return LocalCopy(layout, segments, network_bytes)
 
     def _download(self, layout: BlockLayout, wanted: list[Ints], fetch: Fetch, waiter: Waiter) -> tuple[Mirror, int]:
-        others = [ref for ref in fetch.mirrors if ref.key not in self._shunned]
-        mirror, network_bytes = self._mirrors.held[layout.key].or_older(others), 0
+        others = [ref for ref in fetch.mirrors if ref.key not in self._stuck_mirrors]
+        mirror, network_bytes = self._mirrors.get(layout.key, Mirror).or_older(others), 0
         while True:
-            self._mirrors.held[layout.key] = self._in_process[layout.key] = mirror
+            self._mirrors.held[layout.key] = mirror
             mirror.lay_out(layout)
             with closing(SourceClient(waiter, fetch.metas, self._connections)) as client:
                 download = Download(client, layout, mirror, fetch.serial, waiter)
                 try:
                     download.run(wanted)
                 except Stuck:
-                    self._shunned.add(mirror.ref.key)
+                    self._stuck_mirrors.add(mirror.ref.key)
                     mirror, network_bytes = Mirror(), download.network_bytes
                     continue
                 client.keep_connections()
@@ -161,14 +141,14 @@ class Assembler:
                 download.verify(wanted)
             return mirror, network_bytes + download.network_bytes
 
-    def _map(self, fetch: Fetch, ref: SegmentRef) -> _Segment | None:
+    def _map(self, fetch: Fetch, ref: SegmentRef) -> OpenSegment | None:
         """None if the segment is out of reach."""
         owner = fetch.ranks[ref.owner]
         if not fetch.may_map or owner.host != host_id():
             return None
         return self._segments.get(ref.handle) or self._open(owner.process, ref)
 
-    def _open(self, owner: Process, ref: SegmentRef) -> _Segment | None:
+    def _open(self, owner: Process, ref: SegmentRef) -> OpenSegment | None:
         # CUDA pins only writable pages, and would copy those of a private mapping. Nothing here writes to them.
         is_arena = not ref.handle.users_file
         pins = self._device.pins and is_arena
@@ -181,7 +161,7 @@ class Assembler:
             raise
         return self._keep(fd, ref.handle, memory, pins, lambda: is_arena and holds(owner, ref.fd, ref.handle.key))
 
-    def _pin_mirror(self, mirror: Mirror) -> _Segment:
+    def _pin_mirror(self, mirror: Mirror) -> OpenSegment:
         if self._device.pins:  # That gives every page memory.
             mirror.require_room(slice(None))
         handle, mirrors = mirror.handle, self._mirrors
@@ -191,20 +171,22 @@ class Assembler:
 
         return self._keep(os.dup(mirror.fd), handle, mirror.memory, self._device.pins, in_use)
 
-    def _keep(self, fd: int, handle: Handle, memory: Tensor, pins: bool, may_recur: Callable[[], bool]) -> _Segment:
-        """It takes over the descriptor."""
+    def _keep(
+        self, fd: int, handle: Handle, memory: Tensor, pins: bool, may_be_needed: Callable[[], bool]
+    ) -> OpenSegment:
+        """Keep a segment open, and take over its descriptor."""
         cleanup = ExitStack()
         cleanup.callback(os.close, fd)
         if pins:
             cleanup.callback(self._device.pin(memory))
-        segment = self._segments[handle] = _Segment(fd, handle, memory, cleanup.close, may_recur)
+        segment = self._segments[handle] = OpenSegment(fd, handle, memory, cleanup.close, may_be_needed)
         return segment
 
     def sweep(self) -> None:
         """Let go of what has been freed or has grown. A pinned page stays in memory, whatever its owner does."""
         latest = {handle.key: handle for handle in self._segments}
         for handle, segment in list(self._segments.items()):
-            if latest[handle.key] != handle or not segment.may_recur():
+            if latest[handle.key] != handle or not segment.may_be_needed():
                 self._segments.pop(handle).close()
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.replication.block_layout import BlockLayout
-from checkpoint_engine.update.messages import MirrorRef, Place
+from checkpoint_engine.transports.zmq.messages import MirrorRef, Place
 
 _F_OFD_SETLK = 37  # Such a lock belongs to an open file, not to a process, so it also works between threads.
 
@@ -76,7 +76,7 @@ class Mirror:
         return self
 
     def lay_out(self, layout: BlockLayout) -> None:
-        """Before any of the methods below."""
+        """Give the mirror its size. This must come before any of the methods below."""
         if len(self.memory):
             return
         offsets, count = piece_offsets(layout), len(layout.block_piece)

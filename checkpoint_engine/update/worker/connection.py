@@ -1,19 +1,22 @@
-"""The worker's end of the socket to its rank."""
+"""A worker's connection to a rank during one session: the handshake, and waits that end when the rank fails."""
 
 import os
 import secrets
 import socket
+import time
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import zmq
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
-from checkpoint_engine.base.process import Process
+from checkpoint_engine.base.process import Process, host_id
 from checkpoint_engine.base.sockets import Dealer
+from checkpoint_engine.base.wire import M
 from checkpoint_engine.errors import (
     DisagreementError,
     Failure,
@@ -22,70 +25,68 @@ from checkpoint_engine.errors import (
     ProtocolError,
     WorkerState,
 )
-from checkpoint_engine.update import messages
 from checkpoint_engine.update.address import Address
-from checkpoint_engine.update.messages import Abort, Credentials, FromRank, Hello, Need, Signal, Welcome
-
-Expected = TypeVar("Expected", bound=wire.Message)
+from checkpoint_engine.update.messages import Abort, Close, Commit, Credentials, Hello, Letter, Ping, Welcome
 
 _MARGIN_S = 1.0  # Beyond the timeout. A rank that is waiting pings, so only a frozen one is silent for so long.
+_TICK_MS = int(TICK_S * 1000)
 
 
 class Ended(Exception):
-    """The update has failed, here or elsewhere."""
+    """The update has failed, here or elsewhere. If `rank_is_gone`, the rank does not know that."""
 
-    def __init__(self, abort: Abort) -> None:
-        self.abort = abort
+    def __init__(self, abort: Abort, rank_is_gone: bool = False) -> None:
+        self.abort, self.rank_is_gone = abort, rank_is_gone
 
 
 class RankConnection:
-    """A worker's talk with a rank in one pass. The caller closes `dealer`."""
+    """One thread at a time uses it. The caller keeps `dealer` for the next session, or closes it."""
+
+    rank: Welcome  # Set by `greet`.
 
     def __init__(self, dealer: Dealer, address: Address) -> None:
         self.timeout_s = address.timeout_s
-        self.linger_ms = 0  # For closing `dealer`: long enough for what must get out.
         self.step = "connect"
         self.state: WorkerState = "untouched"
+        self.pinged_at = time.monotonic()
+        self.silence = Deadline(address.timeout_s + _MARGIN_S)
         self._address = address
         self._dealer = dealer
         self._poller = zmq.Poller()
-        self._poller.register(self._dealer.socket, zmq.POLLIN)
-        self._poller.register(self._dealer.monitor, zmq.POLLIN)
-        self._inbox: deque[tuple[FromRank, list[bytes]]] = deque()
-        self._silence = Deadline(address.timeout_s + _MARGIN_S)
+        self._poller.register(dealer.socket, zmq.POLLIN)
+        self._poller.register(dealer.monitor, zmq.POLLIN)
+        self._inbox: deque[Letter] = deque()
         self._tick = Deadline(TICK_S)
         self._found_dead = False
         self._ping = Deadline(TICK_S)
 
-    def greet(self, cached: list[str], host: str = "", device_id: str = "") -> Welcome:
+    def greet(self, device_id: str) -> None:
+        """Prove that this worker knows the secret, and have the rank prove it too."""
         nonce, address = secrets.token_hex(16), self._address
         hello = Hello(
             protocol=wire.PROTOCOL,
+            ticket=address.ticket,
             nonce=nonce,
             proof=address.proof("worker", nonce),
+            engine=address.engine,
             process=Process.current(),
-            cached=cached,
-            ticket=address.name if address.listener else "",
-            host=host,
+            host=host_id(),
             device_id=device_id,
         )
-        self.send(hello)
-        while True:
+        self._dealer.send([hello.encode()])
+        claim = None
+        while claim is None or claim.nonce != nonce:  # The other messages are left from an earlier session.
             frame = self._first_frame()
-            try:
+            with suppress(ProtocolError):
                 claim = wire.decode(Credentials, frame)
-            except ProtocolError:
-                claim = None
-            if not address.listener or (claim and claim.nonce == nonce):  # Else it is left from an earlier update.
-                break
-        if claim is None or not address.proves("rank", nonce, claim.proof):
-            if address.listener:
-                raise ProtocolError(f"the rank at {address.endpoint} serves no update with this secret: it has ended")
+        if not claim.proof:
+            raise ProtocolError(f"the rank at {address.endpoint} serves no update with this secret: it has ended")
+        if not address.proves("rank", nonce, claim.proof):
             raise ProtocolError(f"whoever listens at {address.endpoint} does not have the secret in this address")
         if claim.protocol != wire.PROTOCOL:
             raise DisagreementError(f"the rank speaks protocol version {claim.protocol}, this worker {wire.PROTOCOL}")
         self.rank = wire.decode(Welcome, frame)
-        return self.rank
+        self.silence.renew()
 
     def _first_frame(self) -> bytes:
         address = self._address
@@ -93,7 +94,7 @@ class RankConnection:
             lost = self._dealer.lost
             if frames := self._dealer.receive():
                 return frames[0]
-            if lost and address.listener:
+            if lost and not address.paired:
                 raise ProtocolError(
                     f"the rank at {address.endpoint} has exited, or cannot be reached from here. In the trainer, set "
                     "PS_SERVE_ADDRESS to an address of its host that the engines can reach"
@@ -104,66 +105,78 @@ class RankConnection:
                     "targets, or the rank is in another network namespace (then set PS_SOCKET_DIR to a shared volume) "
                     "or on another host (then set PS_SERVE_ADDRESS there)"
                 )
-            if self._silence.expired:
+            if self.silence.expired:
                 raise PeerTimeoutError(timed_out(f"the rank at {address.endpoint} did not answer", address.timeout_s))
-            self._poller.poll(int(TICK_S * 1000))
+            self._poller.poll(_TICK_MS)
 
     def send(self, message: wire.Message, *frames: bytes) -> None:
-        self._dealer.send([message.encode(), *frames])
+        self._dealer.send(Letter.frames_of(message, *frames))
 
-    def expect(self, expected: type[Expected]) -> tuple[Expected, list[bytes]]:
-        self._silence.renew()
+    def expect(self, expected: type[M]) -> tuple[M, list[bytes]]:
+        self.silence.renew()
         self._listen()
         while not self._inbox:
-            self._poller.poll(int(TICK_S * 1000))
+            self._poller.poll(_TICK_MS)
             self._listen()
-        message, frames = self._inbox.popleft()
-        if not isinstance(message, expected):
-            raise ProtocolError(f"the rank sent {message.type!r} out of turn")
-        return message, frames
+        if not (letter := self._inbox.popleft()).is_a(expected):
+            raise ProtocolError(f"the rank sent {letter} out of turn")
+        return letter.read(expected), letter.frames
 
-    def expect_signal(self, signal: Signal) -> None:
-        if (found := self.expect(Signal)[0]).type != signal.type:
-            raise ProtocolError(f"the rank sent {found.type!r} in place of {signal.type!r}")
+    def next_letter(self, interrupt: socket.socket) -> Letter | None:
+        """The rank's next message. None if none comes within a tick, or before `interrupt` has input."""
+        if not self._inbox:
+            self._poller.register(interrupt.fileno(), zmq.POLLIN)
+            self._poller.poll(_TICK_MS)
+            self._poller.unregister(interrupt.fileno())
+            self._listen()
+        return self._inbox.popleft() if self._inbox else None
 
     def progress(self) -> None:
-        """A remote worker calls it often during long work. It keeps the rank waiting, and raises if that has failed."""
         if self._ping.expired:
             self._ping.renew()
-            self.send(messages.PING)
+            self.send(Ping())
             self._listen()
 
     def await_verdict(self) -> NoReturn:
-        self._silence.renew()
+        self.silence.renew()
         while True:
-            self._listen()
             self._inbox.clear()
-            self._poller.poll(int(TICK_S * 1000))
+            self._listen()
+            self._poller.poll(_TICK_MS)
 
     def _listen(self) -> None:
-        """Read all that has come, so that an abort overtakes the buckets before it."""
+        """Read all that has come, so that an abort overtakes the buckets before it. It overtakes no commit."""
         gone = self._dealer.lost
         if self._tick.expired:
             self._tick.renew()
-            gone |= self._found_dead  # Its last words have had a tick to arrive.
+            gone |= self._found_dead  # The rank's last messages have had a tick to arrive.
             self._found_dead = self.rank.process.dead
-        while frames := self._dealer.receive():
-            self._silence.renew()
-            message = wire.decode(messages.FROM_RANK, frames[0])
-            if isinstance(message, Abort):
-                raise Ended(message)
-            if message.type != "ping":
-                self._inbox.append((message, frames[1:]))
-        if gone and not (self._inbox and self._inbox[-1][0].type == "done"):
+        while not self._is_concluded and (frames := self._dealer.receive()):
+            self.silence.renew()
+            if len(frames) < 2:
+                raise ProtocolError("malformed message")
+            letter = Letter(frames[0], frames[1], frames[2:])
+            if letter.is_a(Abort):
+                self._inbox.clear()
+                raise Ended(letter.read(Abort))
+            if letter.is_a(Ping):
+                self.pinged_at = time.monotonic()
+            else:
+                self._inbox.append(letter)
+        if gone and not self._is_concluded:
             self._give_up("died", "its process exited, or it closed the connection")
-        if self._silence.expired:
+        if self.silence.expired:
             self._give_up("timeout", timed_out("it sent nothing", self._address.timeout_s))
+
+    @property
+    def _is_concluded(self) -> bool:
+        return bool(self._inbox) and (self._inbox[-1].is_a(Commit) or self._inbox[-1].is_a(Close))
 
     def _give_up(self, kind: FailureKind, cause: str) -> NoReturn:
         failure = Failure(self.rank.rank, "rank", kind, self.step, cause)
-        raise Ended(Abort(failures=(failure,), workers={self.rank.rank: self.state}))
+        raise Ended(Abort(failures=(failure,), workers={self.rank.rank: self.state}), rank_is_gone=True)
 
-    def descriptors(self, memories: list[int]) -> list[int]:
+    def receive_descriptors(self, count: int, ask: Callable[[str], wire.Message]) -> list[int]:
         """ZeroMQ cannot carry descriptors, so they come over a socket of their own."""
         token = secrets.token_hex(4)
         name = self._address.inbox(token)
@@ -174,13 +187,13 @@ class RankConnection:
                 stack.callback(Path(name).unlink, missing_ok=True)
             self._poller.register(inbox.fileno(), zmq.POLLIN)
             stack.callback(self._poller.unregister, inbox.fileno())
-            self.send(Need(memories=memories, inbox=token))
-            self._silence.renew()
+            self.send(ask(token))
+            self.silence.renew()
             while True:
-                if inbox.fileno() in dict(self._poller.poll(int(TICK_S * 1000))):
-                    proof, fds, _, _ = socket.recv_fds(inbox, 256, len(memories))
+                if inbox.fileno() in dict(self._poller.poll(_TICK_MS)):
+                    proof, fds, _, _ = socket.recv_fds(inbox, 256, count)
                     genuine = self._address.proves("rank", token, proof.decode("latin-1"))
-                    if genuine and len(fds) == len(memories):
+                    if genuine and len(fds) == count:
                         return fds
                     for fd in fds:
                         os.close(fd)

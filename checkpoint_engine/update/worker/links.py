@@ -1,130 +1,160 @@
-"""What a remote worker keeps of each trainer between updates, until that trainer has gone."""
+"""What a worker keeps of each rank between sessions, and the thread that frees it when the rank has gone."""
 
 import atexit
 import gc
 import os
 import threading
-import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from functools import cache
 
 import zmq
 
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.process import Process
 from checkpoint_engine.base.sockets import KEEP_ALIVE, Dealer
 from checkpoint_engine.base.threads import Background, start_loop
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.receiving.own_rank import OwnRank
-from checkpoint_engine.transports.zmq.memory import Assembler
-from checkpoint_engine.transports.zmq.mirror import Mirror
+from checkpoint_engine.transports.base import Inlet, Order
+from checkpoint_engine.transports.choosing import INLETS
 from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.record import Record
 
 _LOOK_S = 1.0
 _CONNECT_MS = 10_000
+_LAST_WORDS_MS = 1000
 
 
 class Link:
-    """One worker's connection to one rank, and all that it has had from there. One thread at a time uses it."""
+    """One worker's connection to one rank, and all that it has had from there. One session at a time borrows it.
 
-    def __init__(self, address: Address, device: Device, sibling: "Link | None") -> None:
-        self.server, self.device, self._endpoint = address.server, device, address.endpoint
+    The connection stays open between sessions, and so tells the rank that this worker still lives.
+    """
+
+    def __init__(self, address: Address, purpose: object, owner: Record | None) -> None:
+        self.purpose = purpose
+        self.owner = None if owner is None else weakref.ref(owner)
+        self.rank: Process | None = None
         self.catalogues: Recent[str, Catalogue] = Recent()
-        self._mirrors: weakref.WeakValueDictionary[str, Mirror] = (
-            sibling._mirrors if sibling else weakref.WeakValueDictionary()
-        )
-        self.assembler = Assembler(device, self._mirrors)
+        self.orders: Recent[str, Order] = Recent()  # The worker's latest choice of each layout.
+        self.fitting: set[str] = set()  # Those of the layouts that it has loaded, with no parameter left out.
+        self.inlets: dict[object, Inlet] = {}
+        self.is_lent = self.is_retired = self.has_failed = False
+        self._endpoint = address.endpoint
         self.dealer = self._connect()
-        self.lent = self.has_failed = False
 
     def _connect(self) -> Dealer:
-        return Dealer(zmq.Context.instance(), self._endpoint, options={**KEEP_ALIVE, zmq.CONNECT_TIMEOUT: _CONNECT_MS})
+        return Dealer(_context(os.getpid()), self._endpoint, options={**KEEP_ALIVE, zmq.CONNECT_TIMEOUT: _CONNECT_MS})
 
-    def reconnect(self, linger_ms: int = 0) -> None:
-        self.dealer.close(linger_ms)
+    def reconnect(self) -> None:
+        """A new connection shows the rank that the session on the old one has ended."""
+        self.dealer.close(0 if self.dealer.lost else _LAST_WORDS_MS)
         self.dealer = self._connect()
 
-    @cached_property
-    def own_rank(self) -> OwnRank:
-        return OwnRank(self.device)
+    def inlet(self, transport: str, device: Device) -> Inlet:
+        if (make := INLETS[transport]) not in self.inlets:
+            self.inlets[make] = make(device)
+        return self.inlets[make]
+
+    @property
+    def cached(self) -> list[str]:
+        return [*self.catalogues.held, *(key for inlet in self.inlets.values() for key in inlet.cached)]
+
+    @property
+    def is_useless(self) -> bool:
+        """A dead rank could not free the memory that is mapped here, and its successor will need that."""
+        orphaned = self.owner is not None and self.owner() is None
+        return self.is_retired or orphaned or self.dealer.lost or bool(self.rank and self.rank.dead)
+
+    def tend(self) -> None:
+        while self.dealer.receive():  # The rank pings now and then, to see whether the connection is open.
+            pass
+        for inlet in self.inlets.values():
+            inlet.tend()
 
     def close(self) -> None:
         self.dealer.close()
-        if "own_rank" in vars(self):
-            self.own_rank.close()
-        self.assembler.close()
+        for inlet in self.inlets.values():
+            inlet.close()
 
 
-lock = threading.RLock()
-"""While it is held, no link is lent."""
+@cache
+def _context(pid: int) -> "zmq.Context[zmq.Socket[bytes]]":
+    """Links outlast calls, so they cannot use a context that the caller may terminate."""
+    return zmq.Context()
+
+
+_changed = threading.Condition()
 _links: list[Link] = []
 _tender: Background[None] | None = None
 
 
-@contextmanager
-def lent(address: Address, device: Device) -> Iterator[Link]:
-    """A link to this rank that no other thread is using."""
+def borrow(address: Address, device: object, owner: Record | None) -> Link:
+    """A link to this rank that no other session is using. Workers that keep no record share theirs."""
     global _tender
-    with lock:
-        siblings = [link for link in _links if link.server == address.server]
-        free = (link for link in siblings if not link.lent and link.device.torch_device == device.torch_device)
+    purpose = address.server, address.endpoint, device, owner and owner.worker
+    with _changed:
+        free = (link for link in _links if link.purpose == purpose and not (link.is_lent or link.is_retired))
         if (link := next(free, None)) is None:
-            _links.append(link := Link(address, device, next(iter(siblings), None)))
+            _links.append(link := Link(address, purpose, owner))
         elif link.dealer.lost:
             link.reconnect()
-        link.lent = True
+        link.is_lent = True
         _tender = _tender or start_loop("tend-links", _tend)
-    try:
-        yield link
-    except BaseException:
-        link.has_failed = True
-        raise
-    finally:
-        with lock:
-            link.lent = False
+    return link
+
+
+def give_back(link: Link) -> None:
+    with _changed:
+        link.is_lent = False
+        _changed.notify()
+
+
+def retire(owner: Record) -> None:
+    """Close this worker's links, so that no trainer takes it to hold what that trainer last gave it."""
+    with _changed:
+        for link in _links:
+            link.is_retired |= link.owner is not None and link.owner() is owner
+        _tend_once()
 
 
 def _tend() -> None:
     global _tender
-    while True:
-        time.sleep(_LOOK_S)
-        with lock:
+    with _changed:
+        while _links:
+            _changed.wait(_LOOK_S)
             if _tend_once():
                 gc.collect()  # An error's frames hold mappings in cycles, and the next trainer will need that memory.
-            if not _links:
-                _tender = None
-                return
+        _tender = None
 
 
 def _tend_once() -> bool:
     """Returns whether it has closed a link on which an update had failed."""
     failed = False
-    for link in [link for link in _links if not link.lent]:
-        if link.dealer.lost:
+    for link in [link for link in _links if not link.is_lent]:
+        if link.is_useless:
             _links.remove(link)
             link.close()
             failed |= link.has_failed
         else:
-            link.assembler.sweep()
+            link.tend()
     return failed
 
 
 @atexit.register
 def _stop_tending() -> None:
     """A thread that is freeing a tensor as the interpreter ends aborts the process."""
-    with lock:
+    with _changed:
         for link in _links:
-            link.lent = True
+            link.is_lent = True
 
 
 def _after_fork() -> None:
     """A child has no use for its parent's sockets and threads, and must not close them."""
-    global lock, _tender
-    lock, _tender = threading.RLock(), None
+    global _changed, _tender
+    _changed, _tender = threading.Condition(), None
     for link in _links:
-        link.lent, link.server = True, ""
+        link.is_lent = True
 
 
 os.register_at_fork(after_in_child=_after_fork)

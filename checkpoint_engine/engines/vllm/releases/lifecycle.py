@@ -7,7 +7,6 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 
@@ -20,15 +19,28 @@ def optional(module: str, name: str) -> Any:
         return None
 
 
+def after_each_call(worker: Any, name: str, note: Callable[..., None]) -> None:
+    """Wrap one of a worker's methods, if it has that, so that `note` gets the arguments of each call that returns."""
+    if (method := getattr(worker, name, None)) is None:
+        return
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        note(*args, **kwargs)
+        return result
+
+    setattr(worker, name, watched)
+
+
 class Sleep:
     """The state of a worker's weights, which vLLM does not tell. It is learnt by wrapping the worker's methods."""
 
     def __init__(self, worker: Any) -> None:
-        self.asleep = False  # They have no memory.
-        self.discarded = False  # And were not kept elsewhere.
-        self._after(worker, "sleep", self._slept)
-        self._after(worker, "wake_up", self._woke)
-        self._after(worker, "reload_weights", self._reloaded)
+        self.asleep = False  # The weights have no memory.
+        self.discarded = False  # A sleep has freed the weights without keeping a copy.
+        after_each_call(worker, "sleep", self._slept)
+        after_each_call(worker, "wake_up", self._woke)
+        after_each_call(worker, "reload_weights", self._reloaded)
 
     @classmethod
     def of(cls, worker: Any) -> "Sleep":
@@ -36,18 +48,6 @@ class Sleep:
             worker._checkpoint_engine_sleep = cls(worker)
         sleep: Sleep = worker._checkpoint_engine_sleep
         return sleep
-
-    @staticmethod
-    def _after(worker: Any, name: str, note: Callable[..., None]) -> None:
-        if (method := getattr(worker, name, None)) is None:
-            return
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            note(*args, **kwargs)
-            return result
-
-        setattr(worker, name, watched)
 
     def _slept(self, level: int = 1, *_: object, **__: object) -> None:
         self.asleep, self.discarded = True, self.discarded or level >= 2
@@ -60,14 +60,9 @@ class Sleep:
 
 
 def calling_worker() -> Any:
-    """The worker that is making a weight-transfer backend: vLLM hands that only the model."""
+    """Find on the stack the worker that is constructing a weight-transfer backend. vLLM passes only the model."""
     callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
     return next(caller for caller in callers if hasattr(type(caller), "load_model") and hasattr(caller, "model_runner"))
-
-
-def device_of(worker: Any) -> torch.device:
-    """Older releases' CPU workers have none."""
-    return worker.device or torch.device("cpu")
 
 
 def draft_model(runner: Any) -> Module | None:
@@ -91,7 +86,7 @@ def kv_cache_lent(worker: Any) -> AbstractContextManager[object]:
 
 @contextmanager
 def heads_shared(draft: Module | None) -> Iterator[None]:
-    """A draft model with a quantised copy of the model's head loads as one that shares the head."""
+    """While it loads, make a draft model share the main model's head instead of its quantised copy."""
     module = "model_executor.layers.quantization.online.lm_head"
     if draft is None or (share := optional(module, "share_source_lm_heads")) is None:
         yield

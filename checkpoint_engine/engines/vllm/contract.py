@@ -1,0 +1,28 @@
+"""What a trainer must know of this package's code in vLLM."""
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.update.record import Holding
+
+BACKEND = "checkpoint_engine"
+EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
+DISPATCHER = "checkpoint_engine_call"
+"""The method through which the plug-in lets a worker be called that has no extension."""
+IN_MEMORY = "checkpoint-engine:memory"
+"""The path under which an adapter that has no files is registered."""
+
+
+class Description(wire.Message):
+    """What a worker says of itself before a session."""
+
+    release: str
+    device_id: str | None  # None on the CPU, where workers pair with ranks by position.
+    holding: Holding
+    asleep: bool
+    quantised: bool
+    multimodal: bool
+    steps_on_demand: bool  # Its scheduler runs in its client's process, and only within the client's calls.
+
+
+def state_of(worker: str, is_whole: bool) -> str:
+    """What the extension's method `checkpoint_engine_state` returns."""
+    return f"{worker} is {'whole' if is_whole else 'torn'}"

@@ -1,0 +1,105 @@
+"""What a server remembers of engines from one update to the next.
+
+What an engine holds is never taken from here: its workers' records say that. This has what an engine was *meant* to
+hold, which checkpoint can restore it, and the facts that spare a steady step most of its requests.
+"""
+
+from collections.abc import Collection, Mapping
+
+from pydantic import Field
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.process import Process
+from checkpoint_engine.cluster.call import Call, Shared
+from checkpoint_engine.fleet.engine import Status
+from checkpoint_engine.layout.fp8 import Fp8Format
+from checkpoint_engine.update.rank.listener import Listener
+from checkpoint_engine.update.record import Content
+
+_MOST_ENGINES = 4096
+
+
+class Served(wire.Message):
+    """The checkpoint that an engine was last given."""
+
+    name: str
+    version: str
+    only: list[str] | None
+    content: Content  # What the engine then held.
+
+
+class Known(wire.Message):
+    meant: Content | None = None  # What the engine would hold, had it taken every update that it was named in.
+    served: Served | None = None
+    status: Status | None = None  # None once the engine may have died or restarted.
+
+
+class _Memory(wire.Message):
+    changes: int = 0
+    stamp: str = ""  # A digest of all changes so far.
+    engines: dict[str, Known] = Field(default_factory=dict)
+
+
+class _Summary(wire.Message):
+    stamp: str
+    gone: list[str]  # The engines of which a worker has closed its connection to the sender.
+    surveys: list[str]
+
+
+class History:
+    """All ranks make the same changes. If one missed some, as to Ctrl-C, the next update brings it back in step."""
+
+    _summaries: Shared[_Summary]  # Set by `share`.
+
+    def __init__(self) -> None:
+        self.surveys: Recent[str, dict[str, Fp8Format]] = Recent()
+        self._memory = _Memory()
+        self._connections: dict[str, list[tuple[bytes, Process]]] = {}  # This rank's to each engine's workers.
+        self._is_agreed = False
+
+    def share(self, call: Call, listener: Listener) -> None:
+        """Call this at the start of every update, with the listener taken."""
+        gone = [label for label, ends in self._connections.items() if not all(listener.reaches(*end) for end in ends)]
+        self._summaries = call.share(_Summary(stamp=self._memory.stamp, gone=gone, surveys=list(self.surveys.held)))
+        self._is_agreed = False
+
+    def agree(self, call: Call) -> None:
+        """Collective. It must come before anything is read."""
+        if self._is_agreed:
+            return
+        summaries = self._summaries.replies
+        if len({summary.stamp for summary in summaries}) > 1:
+            self._memory = max(call.exchange(self._memory), key=lambda memory: memory.changes)
+        self.forget_statuses(sorted({label for summary in summaries for label in summary.gone}))
+        self._is_agreed = True
+
+    def __getitem__(self, label: str) -> Known:
+        return self._memory.engines.get(label, Known())
+
+    def survey_of_all_ranks(self, key: str) -> dict[str, Fp8Format] | None:
+        return self.surveys.held.get(key) if all(key in rank.surveys for rank in self._summaries.replies) else None
+
+    def change(self, fields_by_label: Mapping[str, Mapping[str, object]]) -> None:
+        """Replace some fields of what is known of each of these engines."""
+        changed = {label: self[label].model_copy(update=fields) for label, fields in fields_by_label.items()}
+        if not (changed := {label: known for label, known in changed.items() if known != self[label]}):
+            return
+        memory = self._memory
+        kept = [(label, known) for label, known in memory.engines.items() if label not in changed]
+        stamp = wire.digest(memory.stamp, *changed, *(known.encode() for known in changed.values()))
+        engines = dict([*kept, *changed.items()][-_MOST_ENGINES:])
+        self._memory = _Memory.model_construct(changes=memory.changes + 1, stamp=stamp, engines=engines)
+
+    def connected(self, label: str, ends: list[tuple[bytes, Process]]) -> None:
+        """Note this rank's connections to an engine's workers. While they stay open, the engine has not restarted."""
+        self._connections[label] = ends
+
+    def forget_statuses(self, labels: Collection[str]) -> None:
+        self.change({label: {"status": None} for label in labels})
+        self._connections = {label: ends for label, ends in self._connections.items() if self[label].status}
+
+    def served_by_living_engines(self, excluded: Collection[str]) -> set[str]:
+        """The names of the checkpoints that engines serve, apart from those engines."""
+        living = (known for label, known in self._memory.engines.items() if known.status and label not in excluded)
+        return {known.served.name for known in living if known.served}

@@ -1,0 +1,292 @@
+"""The start of an update of engines: wait until they are up, pair their workers with ranks, and open the sessions."""
+
+import logging
+from collections.abc import Collection
+from concurrent.futures import Future
+from functools import partial
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.deadline import Deadline, timed_out
+from checkpoint_engine.engines.contract import INCOMPLETE
+from checkpoint_engine.errors import Failure, FailureKind, Fault, PeerTimeoutError, RemoteError
+from checkpoint_engine.fleet.controls import Trouble
+from checkpoint_engine.fleet.engine import Engine, Handles, Status
+from checkpoint_engine.fleet.fleet import Fleet
+from checkpoint_engine.fleet.history import History
+from checkpoint_engine.fleet.http_client import LOAD_BALANCER
+from checkpoint_engine.fleet.pairing import pair
+from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.rank.session import Ticket
+from checkpoint_engine.update.record import Holding
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S = 0.25
+_REMIND_S = 10.0
+_BUSY_S = 2.0  # However short `skip_after` is, an engine that is up has so long to answer.
+
+
+class _Address(wire.Message):
+    text: str | None
+
+
+class _Examined(wire.Message):
+    statuses: dict[str, Status]
+    troubles: dict[str, Trouble]
+    overdue: bool  # Whether the time to wait for absent engines is over, by the sender's clock.
+
+
+class _Worker(wire.Message):
+    engine: str
+    rank: int
+    paired: bool
+    host: str
+    device_id: str
+    holding: Holding
+    fitting: list[str]
+
+
+class _Opened(wire.Message):
+    workers: list[_Worker]
+    statuses: dict[str, Status]
+
+
+class Opener:
+    """Its methods are collective.
+
+    An engine whose workers are still connected from the last update is not examined again. If its sessions then cannot
+    be opened, or other workers answer, all start over with that engine as a stranger.
+    """
+
+    def __init__(self, fleet: Fleet, history: History, may_pair: bool) -> None:
+        """Unless it `may_pair`, all workers are remote."""
+        self._fleet, self._sessions, self._history, self._may_pair = fleet, fleet.sessions, history, may_pair
+        self._issue_paired_ticket()
+
+    def _issue_paired_ticket(self) -> None:
+        """Each rank makes an address before it knows whether it has a worker, so that sharing it takes no round."""
+        self._paired = self._sessions.issue(paired=True) if self._may_pair else None
+        self._addresses = self._fleet.call.share(_Address(text=self._paired.address.reveal() if self._paired else None))
+
+    def open(self) -> None:
+        """Open the sessions of all engines that can be called while they serve."""
+        fleet, history, call = self._fleet, self._history, self._fleet.call
+        call.step, patience_s = "wait for engines", fleet.options.skip_after_s
+        deadline = Deadline(call.timeout_s if patience_s is None else patience_s)
+        remembered = {label: status for label in fleet.given_by if (status := history[label].status)}
+        fleet.statuses = dict(remembered)
+        while True:
+            self._wait_until_up(deadline)
+            self._pair()
+            labels = [label for label, status in fleet.statuses.items() if status.calls_while_serving]
+            workers = self._open_sessions(labels, remembered, max(deadline.left_s, _BUSY_S))
+            if not (stale := [label for label in remembered if label in self._sessions.lost]):
+                break
+            history.forget_statuses(stale)
+            remembered = {label: status for label, status in remembered.items() if label not in stale}
+            fleet.statuses = {label: status for label, status in fleet.statuses.items() if label not in stale}
+            self._start_over(self._sessions.tickets)
+            self._issue_paired_ticket()
+        self._conclude(workers, trust_records=remembered)
+
+    def open_paused(self, labels: Collection[str]) -> bool:
+        """Open the sessions of those of these engines that can be called only in a pause. False if there are none."""
+        if labels := [label for label in labels if not self._fleet.statuses[label].calls_while_serving]:
+            self._conclude(self._open_sessions(labels, {}, 0), trust_records=())
+        return bool(labels)
+
+    def _wait_until_up(self, deadline: Deadline) -> None:
+        """Examine the engines that have no status, until all have one or are skipped."""
+        fleet, call, reminder = self._fleet, self._fleet.call, Deadline(0)
+        least_s = _RETRY_S if fleet.options.skip_after is None else _BUSY_S
+
+        def examine(label: str, engine: Engine) -> Status:
+            status = engine.status(max(deadline.left_s, least_s))
+            engine.require_single(status, max(deadline.left_s, _BUSY_S))
+            return status
+
+        while waiting := [k for k in fleet.given_by if k not in fleet.statuses and k not in fleet.skipped]:
+            statuses, own = fleet.controls.run(call, fleet.spoken_for(waiting), examine)
+            replies = call.exchange(_Examined(statuses=statuses, troubles=own, overdue=deadline.expired))
+            fleet.statuses.update(item for reply in replies for item in reply.statuses.items())
+            troubles = {label: trouble for reply in replies for label, trouble in reply.troubles.items()}
+            if refusals := [
+                f"{label}: {trouble.text}" for label, trouble in troubles.items() if not trouble.is_absence
+            ]:
+                raise RemoteError("; ".join(refusals))
+            if troubles and any(reply.overdue for reply in replies):
+                self._give_up({label: trouble.text for label, trouble in troubles.items()}, deadline.seconds)
+            elif troubles:
+                if reminder.expired:
+                    reminder = Deadline(_REMIND_S)
+                    for label, trouble in own.items():
+                        logger.warning("waiting up to %.0f s more for %s: %s", deadline.left_s, label, trouble.text)
+                call.wait_in_progress(lambda rest=Deadline(_RETRY_S): rest.expired)  # type: ignore[misc]  # noqa: B008
+        fleet.statuses = {label: fleet.statuses[label] for label in fleet.given_by if label not in fleet.skipped}
+
+    def _give_up(self, down: dict[str, str], waited_s: float) -> None:
+        fleet, (label, trouble) = self._fleet, next(iter(down.items()))
+        if fleet.options.skip_after is None:
+            raise PeerTimeoutError(timed_out(f"{label} was not up", waited_s) + f": {trouble}")
+        fleet.skipped |= down
+        if len(fleet.skipped) == len(fleet.given_by):
+            raise PeerTimeoutError(f"no engine was up within skip_after={waited_s:g} s; {label}: {trouble}")
+        for label in fleet.spoken_for(down):
+            logger.warning("leaving out %s, which was not up within %g s: %s", label, waited_s, down[label])
+
+    def _pair(self) -> None:
+        """Decide which workers are served by ranks, and which rank speaks to each engine."""
+        fleet, rank = self._fleet, self._fleet.call.rank
+        fleet.ranks = {label: [] for label in fleet.statuses}
+        if self._may_pair:
+            self._locate()
+            fleet.ranks = pair(fleet.statuses, fleet.given_by, fleet.devices)
+        else:  # SGLang finds its addresses under the ranks' device ids, so it needs those ranks all the same.
+            pair({k: s for k, s in fleet.statuses.items() if not s.can_be_remote}, fleet.given_by, fleet.devices)
+        # A speaker must have a session with one of the engine's workers, to confirm each of its requests.
+        for label, ranks in fleet.ranks.items():
+            fleet.controls.speakers[label] = min(set(ranks) & set(fleet.given_by[label]) or fleet.given_by[label])
+        texts = [reply.text for reply in self._addresses.replies]
+        if fleet.spoken_for(fleet.statuses):
+            fleet.addresses = {r: Address.parse(texts[r] or "") for ranks in fleet.ranks.values() for r in ranks}
+        if self._paired:
+            self._paired.engine = next((label for label, ranks in fleet.ranks.items() if rank in ranks), None)
+        for label in fleet.spoken_for(fleet.statuses):
+            if count := fleet.remote_workers(label):
+                self._sessions.issue(paired=False, engine=label, workers=count)
+
+    def _locate(self) -> None:
+        """Ask workers where they are, if their engine's status leaves that open.
+
+        Those that cannot reach their speaker's TCP address stay unlocated: they may yet share a volume with a rank.
+        """
+        fleet, sessions = self._fleet, self._sessions
+        labels = [
+            label
+            for label, status in fleet.statuses.items()
+            if status.can_be_remote
+            and not status.located
+            and len(status.device_ids) < status.workers
+            and (status.device_ids or not fleet.on_cpu or label not in fleet.local)
+        ]
+        if not labels:
+            return
+        tickets = [sessions.issue(False, label, fleet.statuses[label].workers) for label in fleet.spoken_for(labels)]
+        workers, hosts = self._open_sessions(labels, {}, 0), {member.host for member in fleet.call.members}
+        for label in labels:
+            where: dict[str, object] = {"located": True}
+            if found := [worker for worker in workers if worker.engine == label and label not in sessions.lost]:
+                gpus = sorted(worker.device_id for worker in found if not worker.device_id.startswith("CPU-"))
+                elsewhere = hosts.isdisjoint(worker.host for worker in found) or not (fleet.on_cpu or gpus)
+                where |= {"device_ids": gpus, "elsewhere": elsewhere}
+            fleet.statuses[label] = fleet.statuses[label].model_copy(update=where)
+        self._start_over(tickets)
+
+    def _start_over(self, tickets: list[Ticket]) -> None:
+        self._sessions.withdraw(tickets, "the rank has opened another session in place of this one")
+        self._sessions.lost.clear()
+
+    def _open_sessions(self, labels: list[str], remembered: Collection[str], remembered_s: float) -> list[_Worker]:
+        """Engines that fail go into `sessions.lost`. The `remembered` ones, which have `remembered_s` to answer, also
+        get their statuses refreshed."""
+        fleet, sessions, call = self._fleet, self._sessions, self._fleet.call
+        sessions.expendable, lost_before = {*labels, *remembered}, set(sessions.lost)
+        # Workers on GPUs choose by device id, so an engine that does not tell its devices gets all ranks' addresses.
+        targets = [] if fleet.on_cpu else [rank for label in labels for rank in fleet.ranks[label]]
+
+        def request(label: str, handles: Handles, timeout_s: float, engine: Engine) -> Status:
+            if label in labels:
+                engine.call_workers(fleet.statuses[label], handles, timeout_s)
+            return engine.refresh(fleet.statuses[label], timeout_s) if label in remembered else fleet.statuses[label]
+
+        requests: dict[str, tuple[Future[Status], Deadline]] = {}
+        for label in fleet.spoken_for(dict.fromkeys([*labels, *remembered])):
+            handles = fleet.handles(label, "open", () if fleet.remote_workers(label) else targets)
+            deadline = Deadline(min(remembered_s, call.timeout_s) if label in remembered else call.timeout_s)
+            requests[label] = fleet.controls.start(label, partial(request, label, handles, deadline.seconds)), deadline
+            sessions.track(label, requests[label][0])
+        if requests:
+            call.wait_in_progress(lambda: all(requests[k][1].expired for k in sessions.requests_pending if k))
+        for label in filter(None, sessions.requests_pending):
+            self._lose(label, "timeout", timed_out("it did not answer", requests[label][1].seconds))
+        for label in filter(requests.__contains__, labels):
+            # On GPUs, a paired worker may have called another rank than the one that it was thought to be beside.
+            certain = [ticket for ticket in sessions.tickets_of([label]) if fleet.on_cpu or not ticket.address.paired]
+            if any(len(ticket.sessions) < ticket.workers for ticket in certain):
+                self._lose(label, "error", "it answered, but its workers did not take the update: see its log")
+
+        def in_trouble() -> bool:
+            return sessions.lost.keys() != lost_before
+
+        def own_report(unless_cut_short: bool) -> _Opened:
+            def over(ticket: Ticket) -> bool:
+                return ticket.is_open or (unless_cut_short and (in_trouble() or call.round_closed()))
+
+            sessions.wait_for_each(sessions.tickets_of(labels), over, "it did not open a session", patient=True)
+            statuses = {label: future.result() for label, (future, _) in requests.items() if label not in sessions.lost}
+            return _Opened(
+                workers=self._own_workers(labels), statuses={k: statuses[k] for k in statuses if k in remembered}
+            )
+
+        if (replies := call.exchange_unless(in_trouble, own_report(unless_cut_short=True))) is None:
+            sessions.agree()
+            shared = call.share(own_report(unless_cut_short=False))
+            sessions.agree()
+            replies = shared.replies
+        fleet.statuses.update(item for reply in replies for item in reply.statuses.items())
+        workers = [worker for reply in replies for worker in reply.workers]
+        answering = {worker.holding.worker for worker in workers}
+        for label in labels:
+            if label not in sessions.lost and not answering.issuperset(fleet.statuses[label].worker_ids):
+                cause = f"{label}: it has just restarted, or {LOAD_BALANCER}"
+                sessions.lose(label, Failure(fleet.controls.speakers[label], "rank", "error", call.step, cause))
+        return workers
+
+    def _lose(self, label: str, kind: FailureKind, cause: str) -> None:
+        call = self._fleet.call
+        self._sessions.lose(label, Failure(call.rank, "worker", kind, call.step, f"{label}: {cause}"))
+
+    def _own_workers(self, labels: list[str]) -> list[_Worker]:
+        workers, numbered = [], list(self._fleet.given_by)
+        for ticket in self._sessions.tickets_of(labels):
+            for session in ticket.sessions:
+                ticket.engine = numbered[session.engine_number]  # A worker on a GPU may have been paired wrongly.
+                if called := session.called:
+                    workers.append(
+                        _Worker(
+                            engine=ticket.engine,
+                            rank=self._fleet.call.rank,
+                            paired=ticket.address.paired,
+                            host=session.host,
+                            device_id=session.device_id,
+                            holding=called.holding,
+                            fitting=called.fitting,
+                        )
+                    )
+        return workers
+
+    def _conclude(self, workers: list[_Worker], trust_records: Collection[str]) -> None:
+        """Note what the workers hold. The engines in `trust_records` have not been asked for their versions."""
+        fleet, sessions, history, by_engine = self._fleet, self._sessions, self._history, dict[str, list[_Worker]]()
+        fleet.spare_remote_engines()
+        if fatal := [failure for label, failure in sessions.lost.items() if label not in sessions.expendable]:
+            raise Fault(fatal[0])
+        fleet.require_any()
+        for worker in workers:
+            if worker.engine not in sessions.lost:
+                by_engine.setdefault(worker.engine, []).append(worker)
+        changes = {}
+        for label, found in by_engine.items():
+            if {worker.rank for worker in found if worker.paired} != set(fleet.ranks[label]):
+                fleet.ranks[label] = [worker.rank for worker in found if worker.paired]
+            holdings = fleet.holdings[label] = [worker.holding for worker in found]
+            fleet.fitting[label] = set.intersection(*(set(worker.fitting) for worker in found))
+            status, served = fleet.statuses[label], history[label].served
+            version = (label in trust_records and holdings[0].label) or status.version
+            is_whole = all(holding.is_whole for holding in holdings)
+            fleet.statuses[label] = status.model_copy(update={"version": version if is_whole else INCOMPLETE})
+            still_served = served is not None and all(holding.content == served.content for holding in holdings)
+            changes[label] = {"status": status, "served": served if still_served else None}
+            own = (session for ticket in sessions.tickets_of([label]) for session in ticket.sessions)
+            history.connected(label, [(session.identity, session.process) for session in own])
+        history.change(changes)

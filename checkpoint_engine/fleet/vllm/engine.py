@@ -1,0 +1,26 @@
+"""`VllmEngine`: the client of a server, unless its argument needs the client of an object."""
+
+from typing import Any
+
+from checkpoint_engine.fleet.vllm.objects import ObjectClient
+from checkpoint_engine.fleet.vllm.server import ServerClient
+
+
+class VllmEngine(ServerClient):
+    """A vLLM, as a target of `publish` and `update`. This package must be installed beside it.
+
+    Args:
+        url: A server's root. Or an `LLM`, an `AsyncLLM`, or a Ray actor that has the methods of either.
+        pause: Requests in flight finish on the old weights ("wait"), go on with the new ("keep"), or end ("abort").
+        wake: The server may be asleep. Its weights are woken before the update, and the rest after.
+        headers: Sent with every request, such as `Authorization`.
+        uds: A Unix socket to send requests through.
+    """
+
+    def __new__(cls, url: Any = None, **options: Any) -> Any:
+        if hasattr(url, "collective_rpc"):
+            return ObjectClient(url, **options)
+        return super().__new__(cls)
+
+
+VllmEngine.register(ObjectClient)

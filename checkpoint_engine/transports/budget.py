@@ -1,0 +1,48 @@
+"""How large buckets and the ring may be, for the memory that is free."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from checkpoint_engine.base.settings import Settings
+from checkpoint_engine.errors import ResourceError
+from checkpoint_engine.layout import ring as sizing
+from checkpoint_engine.layout.demand import Totals
+from checkpoint_engine.layout.plan import Plan
+from checkpoint_engine.transports.rings import Rings
+
+
+class Budget(NamedTuple):
+    """The memory that one process may use for the ring of one load."""
+
+    totals: Totals
+    settings: Settings
+    rings: Rings
+    room_bytes: int = sizing.UNLIMITED
+
+    def measured(self) -> "Budget":
+        """The same, limited to a share of the memory that is free now. Asking the device for that takes time."""
+        # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
+        small = sizing.bucket_bytes(self.totals.total_bytes, sizing.UNLIMITED, self.settings.bucket_bytes)
+        needed = sizing.STAGES * max(small, self.totals.largest_bytes)
+        return self._replace(room_bytes=int(self._fraction * self.rings.free_bytes(int(needed / self._fraction))))
+
+    @property
+    def _fraction(self) -> float:
+        return self.rings.mem_fraction or self.settings.mem_fraction
+
+    @property
+    def bucket_bytes(self) -> int:
+        on_gpu = self.rings.device.torch_device.type != "cpu"
+        return sizing.bucket_bytes(self.totals.total_bytes, self.room_bytes, self.settings.bucket_bytes, on_gpu)
+
+    def ring_bytes(self, bucket_bytes: int) -> int:
+        return sizing.ring_budget_bytes(self.totals.largest_bytes, bucket_bytes, self.room_bytes)
+
+    def require_room_for(self, plan: Plan) -> None:
+        if plan.ring_bytes > self.room_bytes:
+            name = self.totals.layout.catalogue.names[np.argmax(self.totals.bundle_bytes)]
+            raise ResourceError(
+                f"tensor {name!r} needs a ring of {plan.ring_bytes:,} bytes, but only {self.room_bytes:,} may be used "
+                f"on {self.rings.device.torch_device} (PS_MEM_FRACTION={self._fraction:g} of what is free)"
+            )

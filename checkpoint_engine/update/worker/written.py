@@ -1,0 +1,39 @@
+"""Which tensors a worker's loader has been given since its last commit. The next update must overwrite them all."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.errors import MismatchError, name_some
+from checkpoint_engine.layout.catalogue import Catalogue
+
+
+class Written:
+    def __init__(self) -> None:
+        self._masks: dict[str, tuple[Catalogue, NDArray[np.bool_]]] = {}  # By the catalogue's key.
+        self._accepted: Catalogue | None = None  # That of the last commit.
+        self._suspects: set[str] = set()
+
+    def add(self, catalogue: Catalogue, tensors: Ints) -> None:
+        """Call this before the loader gets the tensors: a loader that raises may have written any of them."""
+        if catalogue.key not in self._masks:
+            self._masks[catalogue.key] = catalogue, np.zeros(len(catalogue), bool)
+        self._masks[catalogue.key][1][tensors] = True
+
+    def loader_raised(self, catalogue: Catalogue, tensors: Ints) -> None:
+        """Those of a failed bucket's tensors that the loader has never taken before may be none of the model's."""
+        names = {catalogue.names[tensor] for tensor in tensors.tolist()}
+        self._suspects |= names.difference(self._accepted.names if self._accepted else ())
+
+    def commit(self) -> None:
+        if self._masks:
+            self._accepted = next(reversed(self._masks.values()))[0]
+        self._masks, self._suspects = {}, set()
+
+    def require_overwritten_by(self, names: Iterable[str], excuse_suspects: bool) -> None:
+        """With `excuse_suspects`, the names may lack the tensors that the loader may have failed on."""
+        written = {c.names[tensor] for c, mask in self._masks.values() for tensor in np.flatnonzero(mask).tolist()}
+        if left := sorted(written.difference(names, self._suspects if excuse_suspects else ())):
+            raise MismatchError(f"the checkpoint leaves out {name_some(left)}, which a failed update has written")
