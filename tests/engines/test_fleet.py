@@ -17,7 +17,7 @@ def engines_of(*servers):
 def test_a_roll_pauses_so_many_at_a_time_and_idle_engines_first(four, vllm):
     servers, seen = [vllm() for _ in range(3)], []
     for server in servers:
-        server.before["reset_prefix_cache"] = lambda body: seen.append([other.paused for other in servers])
+        server.on_bucket = lambda *_: seen.append([other.paused for other in servers])
     servers[2].paused = True
     report = four.each(publish, 1, engines_of(*servers), rolling=2, version="7", keep=0)[0]
     assert (seen[0], seen[-1]) == ([True, False, True], [False, True, False])
@@ -35,7 +35,7 @@ def test_a_failure_halts_the_roll_with_each_engine_on_one_version(four, vllm):
     assert all(f"{engine!r} {state}." in text for engine, state in zip(engines[0], states, strict=True))
     assert [(s.weights, s.version, s.paused) for s in servers] == [([whole(n)], str(n), False) for n in (3, 2, 2)]
     assert later.routes.count("pause") == 1
-    assert "missed an update that others got" in str(four.errors(publish, 4, engines, only=["0.0"])[0])
+    assert "has missed an update" in str(four.errors(publish, 4, engines, only=["0.0"])[0])
     four.each(publish, 3, engines, rolling=1)
     four.each(publish, 4, engines, only=["0.0"])
     assert done.weights == failing.weights == later.weights == [{**whole(3), "0.0": whole(4)["0.0"]}]
@@ -46,12 +46,12 @@ def test_an_engine_that_is_down_is_left_out_and_taken_back(four, vllm, frozen):
     down, up, thaw = vllm(2), vllm(2), threading.Event()
     engines, seed = engines_of(down, up), 10 + 5 * frozen
     four.each(publish, seed, engines)
-    down.before["health"] = lambda body: (frozen and thaw.wait(60)) or (503, "dead")
+    down.before = dict.fromkeys(["health", "collective_rpc"], lambda body: (frozen and thaw.wait(60)) or (503, "dead"))
     reports = four.each(publish, seed + 1, engines, skip_after=timedelta(0))
     assert {report.skipped for report in reports} == {(repr(engines[0][0]),)}
     assert (down.weights, up.weights) == ([whole(seed)] * 2, [whole(seed + 1)] * 2)
     assert "skipped" in str(reports[0])
-    del down.before["health"]
+    down.before = {}
     thaw.set()
     assert "missed an update" in str(four.errors(publish, seed + 2, engines, only=["0.0"])[0])
     assert four.each(publish, seed + 2, engines, skip_after=60)[0].skipped == ()

@@ -19,7 +19,7 @@ async def engine_of(llm, **options):
 def test_an_llm_is_paused_unless_it_is_an_actor(ps, wrap, calls):
     llm = Llm()
     ps.publish("a", model(), VllmEngine(wrap(llm)), version="7")
-    assert (llm.weights, llm.description["version"]) == (fingerprints(model()), "7")
+    assert (llm.weights, llm.receiver.record.label) == (fingerprints(model()), "7")
     assert (llm.calls, llm.paused) == (calls, False)
 
 
@@ -27,7 +27,7 @@ def test_an_llm_is_paused_unless_it_is_an_actor(ps, wrap, calls):
     ("options", "phrase"),
     [
         ({"plugin": False}, "lack this package's plug-in"),
-        ({"release": "0.22.1"}, "an engine with no URL needs 0.23"),
+        ({"release": "0.22.1"}, "an update needs 0.23 or later"),
         ({"multimodal": True}, "lacks the method reset_encoder_cache"),
     ],
 )

@@ -12,10 +12,9 @@ from checkpoint_engine import (
     VllmEngine,
     request_inference_to_update,
 )
-from checkpoint_engine.base.sockets import Router
 from checkpoint_engine.errors import MismatchError, PeerTimeoutError, RemoteError, UsageError, WorkerError
-from checkpoint_engine.update import messages
-from tests.support.actors import causes, wait_until
+from tests.engines.stand_ins import operation_in
+from tests.support.actors import causes
 from tests.support.jobs import free_port
 from tests.support.tensors import fingerprints, model, noise
 
@@ -35,7 +34,6 @@ def test_the_engine_is_paused_only_around_the_delivery(ps, vllm, route):
         "pause",
         "update_weight_version",
         "collective_rpc",
-        "reset_prefix_cache",
         "update_weight_version",
         "resume",
     ]
@@ -50,16 +48,8 @@ def test_update_takes_an_engine_too(ps, vllm, pause):
     ps.register_checkpoint("a", named_tensors=A)
     ps.gather_metas("a")
     assert ps.update("a", [VllmEngine(server.url + "/", pause=pause)]).pause_seconds > 0
-    assert ("pause", {"mode": pause}) in server.calls
+    assert ("pause", {"mode": pause, "clear_cache": "true"}) in server.calls
     assert server.served == [[fingerprints(A)]]
-
-
-def test_the_native_backend_is_used_where_there_is_no_extension(ps, vllm):
-    server = vllm()
-    server.extension, server.backend = "", "checkpoint_engine"
-    ps.publish("a", A, VllmEngine(server.url))
-    assert server.served == [[fingerprints(A)]]
-    assert "collective_rpc" not in server.routes
 
 
 def test_the_plug_in_makes_an_extension_needless(ps, vllm):
@@ -203,7 +193,7 @@ def test_with_nothing_to_restore_it_stays_paused_until_an_update_succeeds(ps, vl
     assert (server.paused, server.version, len(server.served)) == (True, "incomplete", served)
 
     # Nor does another job let it serve, by failing before it has changed anything.
-    server.before["collective_rpc"] = lambda body: (500, None) if body["args"] else None
+    server.before["collective_rpc"] = lambda body: (500, None) if operation_in(body) == "load" else None
     with ParameterServer(device="cpu") as other, pytest.raises(RemoteError, match="stays paused, as it was before"):
         other.publish("b", B, engine)
     assert server.paused
@@ -232,7 +222,7 @@ def test_a_failed_rollback_leaves_it_paused(ps, vllm):
 def test_an_engine_that_took_nothing_resumes_as_it_was(ps, vllm, answer, cause, caplog):
     server, sent = vllm(), []
     server.version = "from disk"
-    server.before["collective_rpc"] = lambda body: (sent.append(body) or answer(body)) if body["args"] else None
+    server.before["collective_rpc"] = lambda body: operation_in(body) == "load" and (sent.append(body) or answer(body))
     with caplog.at_level(logging.DEBUG), pytest.raises(RemoteError, match=f"(?s){cause}.*is unchanged, and") as caught:
         ps.publish("a", A, VllmEngine(server.url))
     assert (server.paused, server.version) == (False, "from disk")
@@ -261,25 +251,9 @@ def test_after_a_subset_a_tensor_that_failed_to_load_may_have_changed(ps, vllm):
     assert server.paused
 
 
-def test_an_engine_may_answer_before_its_rank_has_moved_on(ps, vllm, monkeypatch):
-    send, held = Router.send, []
-
-    def send_and_stall(self, peer, frames, **options):
-        sent = send(self, peer, frames, **options)
-        if frames == [messages.DONE.encode()]:
-            held.append(peer)
-            wait_until(lambda: all(t.name != "checkpoint-engine-req_func" for t in threading.enumerate()))
-        return sent
-
-    monkeypatch.setattr(Router, "send", send_and_stall)
-    server = vllm()
-    ps.publish("a", A, VllmEngine(server.url))
-    assert len(held) == 2  # The dry run, and the update.
-    assert server.served == [[fingerprints(A)]]
-
-
 def test_a_cache_that_cannot_be_reset_fails_the_update(ps, vllm):
     server = vllm()
+    server.before["version"] = lambda body: (200, {"version": "0.31.0"})  # Its pause hides a reset that has failed.
     ps.publish("a", A, VllmEngine(server.url))
     answers = [(200, {"success": False})]
     server.before["reset_prefix_cache"] = lambda body: answers.pop() if answers else None

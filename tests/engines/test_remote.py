@@ -15,15 +15,10 @@ import torch
 from safetensors.torch import save_file
 
 from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
-from checkpoint_engine.fleet import rollout
-from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES
-from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.transports.zmq import download
 from checkpoint_engine.update.worker import links
-from checkpoint_engine.update.worker.loader import Loader
-from checkpoint_engine.update.worker.receiver import receive
-from tests.engines.stand_ins import Vllm, VllmProcess
+from tests.engines.stand_ins import Vllm, VllmProcess, operation_in
 from tests.engines.test_many_ranks import publish, whole
 from tests.replication.hosts import two_hosts
 from tests.support.actors import wait_until
@@ -59,17 +54,17 @@ def test_one_rank_updates_any_number_of_workers(ps, vllm, route, keep):
         assert report.network_bytes == (report.total_bytes if route == "streamed" else 0)
     assert (report.route, report.delivered_bytes) == ("remote", 5 * report.total_bytes)
     assert [worker.engine for worker in report.workers].count(repr(VllmEngine(second.url))) == 3
-    assert ("stage" in report.stages) == (route == "streamed")
+    assert "stage" in report.stages
     assert not first.written_while_serving
 
 
-def test_a_paired_worker_is_told_no_version_by_a_dry_run_that_has_one(ps, vllm, monkeypatch):
-    """Staging is one, for an engine that also has remote workers. vLLM's worker would reset caches as it serves."""
-    monkeypatch.setattr(rollout, "_unread", lambda name, layout: Gathered(Manifest(name, "7", layout, [], []), None))
-    server, told, loader = vllm(), [], Loader(lambda *_: Choice(), lambda *_: None, None)
-    server._take = lambda worker, address, into: told.append(receive(address, None, loader))
+def test_a_worker_is_told_a_version_only_by_a_load(ps, vllm):
+    """vLLM's worker resets its caches when it is told one, which it must not do as it serves."""
+    server, told = vllm(), []
+    take = server._take
+    server._take = lambda worker, address, into: told.append((operation_in(address), take(worker, address, into)))
     report = ps.publish("step", model(), VllmEngine(server.url))
-    assert told == ["", report.version]
+    assert told == [("open", ""), ("check", ""), ("load", report.version)]
 
 
 def test_shards_of_many_ranks_reach_more_workers_than_there_are_ranks(actors, vllm, route):
@@ -150,8 +145,8 @@ def test_a_ticket_is_good_for_one_update_and_needs_its_secret(ps, vllm):
     server, tickets = vllm(2), []
 
     def forge(body):
-        if body["method"] == "update_weights_from_ipc":
-            tickets.append(ticket := body["args"][0]["remote-0"])
+        if operation_in(body) == "open":
+            tickets.append(ticket := body["args"][0]["remote-0"].replace("operation=open", "operation=update"))
             with pytest.raises(errors.ProtocolError, match="serves no update with this secret"):
                 load(ticket[:-32] + "0" * 32)
 

@@ -68,13 +68,12 @@ def test_pipeline_stages_are_refused_before_the_pause(ps, sglang):
     assert server.routes == ["model_info", "server_info"]
 
 
-def test_an_early_release_is_asked_by_its_own_routes(ps, sglang):
+def test_an_early_release_is_refused(ps, sglang):
     server = sglang()
-    for route in ("model_info", "server_info"):
-        server.before[route] = lambda body: (404, {"detail": "Not Found"})
-        setattr(server, f"route_get_{route}", getattr(server, f"route_{route}"))
-    assert ps.publish("a", A, SglangEngine(server.url)).version == server.version
-    assert server.served == [[fingerprints(A)]]
+    server.before["model_info"] = lambda body: (404, {"detail": "Not Found"})
+    with pytest.raises(CheckpointEngineError, match=r"no route /model_info.*upgrade it"):
+        ps.publish("a", A, SglangEngine(server.url))
+    assert server.routes == ["model_info"]
 
 
 def script(state, url, metas=None):
