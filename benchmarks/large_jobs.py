@@ -43,7 +43,7 @@ from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.models import conversions
 from checkpoint_engine.models.weight import Weight
-from checkpoint_engine.publishing.intake import PublishOptions, open_for, take
+from checkpoint_engine.publishing.intake import PublishOptions, open_for, place
 from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas, Shards
@@ -213,9 +213,9 @@ def _opening_s(config: dict[str, Any], ranks: int) -> float:
 
         def open_model() -> None:
             with runtime.cluster.call("publish", None) as call:
-                opened, options = open_for(call, model, asked, [], UpdateOptions())
+                opened = open_for(call, model, asked, [], background=False)
                 part = runtime.registry.new_part(Options())
-                take(call, runtime.registry, "step", part, opened, asked, options).part.holdings.encode()
+                place(call, runtime.registry, "step", part, opened, asked, UpdateOptions()).part.holdings.encode()
 
         (seconds,) = best_of(8, open_model)
         dist.destroy_process_group()

@@ -31,6 +31,7 @@ from checkpoint_engine.sources.files.safetensors_file import read_index
 from checkpoint_engine.sources.files.stored import OpenFile
 from checkpoint_engine.transports.buckets import Views
 from checkpoint_engine.transports.checks import Checks, encode_checks, labelled
+from checkpoint_engine.transports.ring import messages as ring
 from checkpoint_engine.update import messages
 
 JSON = st.recursive(
@@ -92,10 +93,10 @@ def test_headers_are_read_as_the_safetensors_library_reads_them(data):
 
 FAILURE = errors.Failure(1, "worker", "error", "open", "cause")
 SAMPLES = [
-    (messages.FROM_WORKER, messages.Need(memories=[1], inbox="0" * 8)),
-    (messages.FROM_WORKER, messages.Failed(failure=FAILURE)),
-    (messages.FROM_RANK, messages.Abort(failures=(FAILURE,), workers={0: "complete"})),
-    (messages.FROM_RANK, messages.Bucket(index=3)),
+    (ring.Opened, ring.Opened(lacking=[1], inbox="0" * 8)),
+    (ring.Filled, ring.Filled(index=3)),
+    (messages.Failed, messages.Failed(failure=FAILURE)),
+    (messages.Abort, messages.Abort(failures=(FAILURE,), workers={0: "complete"})),
     (control.TO_REFEREE, control.Offer(call=1, round=2, topic="t", body="{}")),
     (control.TO_RANK, control.Verdict(call=1, failures=(FAILURE,), workers={}, fatal=False)),
 ]

@@ -119,9 +119,7 @@ def test_what_real_workers_are_handed(job, route, tmp_path, source):
         def req_func(paths):
             holds = source == "whole layers" and state.rank == 1
             run = lambda bucket: calls.append([name for name, _ in bucket.weights()])  # noqa: E731
-            receive(
-                None, paths[state.rank][1], None, Loader(lambda *_: Choice(None, Needs(holds_layers=holds)), run, None)
-            )
+            receive(paths[state.rank][1], None, Loader(lambda *_: Choice(None, Needs(holds_layers=holds)), run, None))
 
         tensors = latent_model()
         if source == "whole layers":

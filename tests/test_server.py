@@ -157,8 +157,8 @@ def test_one_rank_may_ask_for_all_workers_and_they_may_call_twice(job, route):
 
         return got, [worker.rank for worker in state.ps.update("a", req_func).workers]
 
-    assert pair.each(twice) == [([24] * 4, [0, 1, 0, 1]), ([], [0, 1, 0, 1])]
-    with pytest.raises(errors.CheckpointEngineError, match=r"no update is served|already ended"):
+    assert pair.each(twice) == [([24] * 4, [0, 0, 1, 1]), ([], [0, 0, 1, 1])]
+    with pytest.raises(errors.CheckpointEngineError, match="it has ended"):
         load(pair.ranks[0].run(lambda state: state.paths[0][1]))
 
 

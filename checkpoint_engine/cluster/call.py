@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
 import zmq
@@ -56,13 +55,15 @@ class Shared(Generic[M]):
         self.message = message
         self.bodies: list[str] | None = None
         self._take_round = take_round
+        self._replies: list[M] = []
 
-    @cached_property
+    @property  # Before Python 3.12, a `cached_property` would hold one lock for the rounds of all threads.
     def replies(self) -> list[M]:
         """Every rank's message, in rank order. If no round has been taken since it was shared, this takes one."""
         if self.bodies is None:
             self._take_round()
-        return [wire.decode(type(self.message), body) for body in self.bodies or ()]
+        self._replies = self._replies or [wire.decode(type(self.message), body) for body in self.bodies or ()]
+        return self._replies
 
 
 class Call:

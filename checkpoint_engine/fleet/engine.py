@@ -22,9 +22,7 @@ class Status(wire.Message):
     version: str
     paused: bool
     identity: str = ""  # It differs between engines, and after a restart.
-    worker_ids: list[str] = Field(
-        default_factory=list
-    )  # Of the first workers' records, as far as the engine tells them.
+    worker_ids: list[str] = Field(default_factory=list)  # Those of the first workers' records.
     features: list[str] = Field(default_factory=list)  # Notes that the engine's client makes for itself.
     calls_while_serving: bool = False  # Its workers can be called without a pause.
     quantised: bool = False  # Then a survey can tell which tensors it needs in FP8.

@@ -146,17 +146,23 @@ class Recovery:
             else:
                 self._outcomes[label] = _stays_paused("it held no earlier version from this server to restore")
         for (encoded, version), group in groups.items():
-            served = wire.decode(Served, encoded)
+            self._restore_group(group, wire.decode(Served, encoded), version)
+
+    def _restore_group(self, labels: list[str], served: Served, version: str) -> None:
+        """Restore engines that held the same checkpoint. If some of them fail, the others try again without them."""
+        while labels:
             try:
-                self._restore(group, served, version)
+                self._restore(labels, served, version)
             except CheckpointEngineError as error:
-                reason = (
-                    f"restoring {served.name!r} failed: {error.failures[0]}" if error.failures else _first_line(error)
-                )
-                self._outcomes |= dict.fromkeys(group, _stays_paused(reason))
+                causes = [failure.cause for failure in error.failures]
+                failed = [label for label in labels if any(f"{label}: " in cause for cause in causes)] or labels
+                why = f"restoring {served.name!r} failed: {error.failures[0]}" if causes else _first_line(error)
+                self._outcomes |= dict.fromkeys(failed, _stays_paused(why))
+                labels = [label for label in labels if label not in failed]
             else:
-                restored = [label for label in group if label not in self._sessions.lost]
+                restored = [label for label in labels if label not in self._sessions.lost]
                 self._outcomes |= dict.fromkeys(restored, f"was restored to {served.name!r}, and serves")
+                return
 
     def _restore(self, labels: list[str], served: Served, version: str) -> None:
         fleet, sessions = self._fleet, self._sessions

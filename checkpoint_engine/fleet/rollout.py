@@ -131,15 +131,15 @@ class Rollout(Target):
 
         holdings = {label: found for label, found in fleet.holdings.items() if label not in self._sessions.lost}
         if torn := [label for label, found in holdings.items() if not all(worker.is_whole for worker in found)]:
-            raise UsageError(f"{name_some(torn)} holds part of a failed update: give it all tensors, without {what}")
+            raise UsageError(f"{name_some(torn)}: an update has failed halfway. Give it all tensors, without {what}")
         held = {label: {kept(worker.content) for worker in found} for label, found in holdings.items()}
         meant = {label: kept(content) for label in fleet.given_by if (content := self._history[label].meant)}
         # An engine that this server has not met must hold what the others do.
         usual = next(iter(meant.values()), max((key for keys in held.values() for key in keys), default=""))
         if behind := [label for label, keys in held.items() if keys != {meant.get(label, usual)}]:
             raise UsageError(
-                f"{name_some(behind)} does not hold the weights that this update was meant for: it has missed an "
-                f"update, has restarted, or was updated by another job. Give it all tensors, without {what}"
+                f"{name_some(behind)}: the engine does not hold the weights that this update was meant for. It has "
+                f"missed an update, has restarted, or was updated by another job. Give it all tensors, without {what}"
             )
 
     def deliver(self, offer: Offer) -> Callable[[], Report]:

@@ -43,6 +43,11 @@ class Metas(wire.Message):
     def key(self) -> tuple[str, str, str]:
         return self.name, self.version, self.layout
 
+    @property
+    def plain(self) -> dict[str, Any]:
+        """As users get them. They have a label only if the checkpoint has."""
+        return self.model_dump(exclude_none=True)
+
     @classmethod
     def parse(cls, data: object) -> "Metas":
         found = data.get("checkpoint_engine_metas") if isinstance(data, Mapping) else None
@@ -62,7 +67,7 @@ class Metas(wire.Message):
 
 def write_metas(path: Location, metas: Mapping[str, Any]) -> None:
     """Only the user can read the file, and a reader sees the old metas or the new ones."""
-    data, path = Metas.parse(metas).encode(), Path(os.path.expanduser(path))
+    data, path = json.dumps(Metas.parse(metas).plain).encode(), Path(os.path.expanduser(path))
     try:
         fd, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Its mode is 0600.
         try:
@@ -99,7 +104,7 @@ def read_metas(
         parsed = json.loads(data)
     except (ValueError, RecursionError):
         raise ProtocolError(f"{where} does not hold metas as JSON (a pickle is never opened)") from None
-    return Metas.parse(parsed).model_dump()
+    return Metas.parse(parsed).plain
 
 
 def _download(url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[str, bytes]:

@@ -85,14 +85,14 @@ class Replicator:
 
     def get_metas(self) -> dict[str, Any]:
         if self.loaded is not None:
-            return self.loaded.model_dump()
+            return self.loaded.plain
         names = [name for name, entry in self._registry.entries.items() if entry.manifest]
         if not names:
             raise UsageError("there are no metas before a checkpoint has been gathered: call gather_metas first")
         manifest, _ = self._registry.find(names[-1])
         if not self._endpoints:
             self.open(None)
-        return self._metas(manifest).model_dump()
+        return self._metas(manifest).plain
 
     def _metas(self, manifest: Manifest) -> Metas:
         return Metas(
@@ -130,7 +130,7 @@ class Replicator:
                 return min(common), None
             self._registry.unregister(_LOADED)
             return _LOADED, self._fetcher.fetch(
-                call, _LOADED, metas.model_dump(), None, self.address(call.settings), lambda: None
+                call, _LOADED, metas.plain, None, self.address(call.settings), lambda: None
             )
 
     def fetch(self, name: str, origin: Origin, base: str | None, timeout: Timeout) -> FetchReport:

@@ -15,15 +15,15 @@ from tests.support.tensors import fingerprints
 
 
 class Llm:
-    def __init__(self, plugin=True, **fields):
+    def __init__(self, plugin=True, device_id=None, **fields):
         self.plugin, self.paused, self.weights, self.calls = plugin, False, {}, []
-        self.receiver, self._fields = Receiver(), fields
+        self.receiver, self._device_id, self._fields = Receiver(), device_id, fields
 
     def collective_rpc(self, method, args=()):
         return [[DISPATCHER] * self.plugin if method == "__dir__" else getattr(self, args[0])(*args[1:])]
 
     def checkpoint_engine_describe(self):
-        return description(self.receiver.record.holding, None, **self._fields)
+        return description(self.receiver.record.holding, self._device_id, **self._fields)
 
     def update_weights_from_ipc(self, handles):
         (address,) = handles.values()

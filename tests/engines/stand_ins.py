@@ -207,17 +207,16 @@ class Vllm(StandIn):
         if self.has_plugin and not self.extension:
             assert body["method"] == DISPATCHER
             body = {"method": body["args"][0], "args": body["args"][1:]}
-        holdings = [receiver.record.holding for receiver in self.receivers]
         if body["method"] == "checkpoint_engine_describe":
-            return {"results": [description(*worker, quantised=self.quantised) for worker in self._workers(holdings)]}
+            return {"results": [description(*worker, quantised=self.quantised) for worker in self._workers()]}
         if body["method"] == "checkpoint_engine_state":
-            return {"results": [state_of(holding.worker, holding.is_whole) for holding in holdings]}
+            return {"results": [state_of(holding.worker, holding.is_whole) for holding, _ in self._workers()]}
         assert body["method"] == "update_weights_from_ipc"
         return {"results": [{"error": repr(error)} if error else {} for error in self._load(*body["args"])]}
 
-    def _workers(self, holdings):
+    def _workers(self):
         """The record and the device id of each worker whose answers come back."""
-        return [(holding, None) for holding in holdings]
+        return [(receiver.record.holding, None) for receiver in self.receivers]
 
     def _load(self, handles):
         assert "weights" not in self.asleep or operation_in(handles) == "open"

@@ -77,8 +77,8 @@ def test_a_spare_arena_is_made_ready_for_the_next_snapshot(ps, stalled):
 
 def test_a_failure_reaches_the_future_and_the_log_and_later_versions_go_on(ps, stalled, caplog):
     engine = VllmEngine(stalled.url)
-    stalled.fail_once_on("bad")
-    sources = [{**model(0), "bad": model()["w0"]}, model(1), model(2)]
+    stalled.fail_once_on("w5")
+    sources = [model(0), model(1), model(2)]
     futures = [ps.publish_async(name, source, engine) for name, source in zip("abb", sources, strict=True)]
     stalled.go.set()
     assert [type(future.exception(60)) for future in futures] == [errors.WorkerError, type(None), errors.UsageError]

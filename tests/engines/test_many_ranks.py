@@ -59,7 +59,7 @@ def test_after_a_failure_each_engine_gets_its_own_past_back(four, vllm):
 
     def die(worker, weights):
         if "2.1" in dict(weights):
-            dying.before["health"] = lambda body: (503, "dead")
+            dying.before["collective_rpc"] = lambda body: (503, "dead")
             raise RuntimeError("out of memory")
 
     dying.on_bucket = die

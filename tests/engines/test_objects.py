@@ -15,7 +15,7 @@ async def engine_of(llm, **options):
     return VllmEngine(llm, **options)
 
 
-@pytest.mark.parametrize(("wrap", "calls"), [(lambda llm: llm, ["sleep 0 keep", "reset"]), (Actor, ["reset"] * 2)])
+@pytest.mark.parametrize(("wrap", "calls"), [(lambda llm: llm, ["sleep 0 keep", "reset"]), (Actor, ["reset"])])
 def test_an_llm_is_paused_unless_it_is_an_actor(ps, wrap, calls):
     llm = Llm()
     ps.publish("a", model(), VllmEngine(wrap(llm)), version="7")

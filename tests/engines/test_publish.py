@@ -113,6 +113,8 @@ def test_mistakes_are_named_before_any_pause(ps, vllm, sglang):
         ps.publish("a", A, VllmEngine(server.url), only=["x"])
     with pytest.raises(UsageError, match=r"has 2 workers.*checkpoint-engine join METAS_FILE"):
         ps.publish("a", A, SglangEngine(sglang(2).url))
+    assert "pause" not in server.routes
+    server = vllm()
     server.extension = ""
     with pytest.raises(RemoteError, match="--worker-extension-cls"):
         ps.publish("a", A, VllmEngine(server.url))
@@ -140,10 +142,10 @@ def test_a_tensor_that_the_last_version_lacks_is_never_left_in_a_serving_engine(
     engine = VllmEngine(server.url)
     ps.publish("a", A, engine)
     server.fail_on(added, message="Tried to allocate 2.00 GiB")
-    with pytest.raises(WorkerError, match=f"stays paused .*'a'.* left out {added}, which the failed update has"):
+    with pytest.raises(WorkerError, match=f"stays paused .*'a'.* leaves out {added}, which a failed update has"):
         ps.publish("b", {**B, added: noise((4, 4))}, engine)
     server.fail_once_on("w0")  # Nor does a later failure, which writes nothing new, forget it.
-    with pytest.raises(WorkerError, match=f"stays paused .* left out {added}"):
+    with pytest.raises(WorkerError, match=f"stays paused .* leaves out {added}"):
         ps.publish("c", C, engine)
     assert (server.paused, server.served) == (True, [[fingerprints(A)]])
 
@@ -178,7 +180,7 @@ def test_without_snapshots_a_failure_leaves_it_paused_and_says_why(ps, vllm, fir
         (lambda ps, engine: (ps.publish("a", A, engine), ps.unregister_checkpoint("a")), "no longer registered"),
         (
             lambda ps, engine: (ps.publish("a", A, engine), ps.publish("c", C, engine, only=["w0"])),
-            "'c'.* left out bad, w1",
+            "'c'.* leaves out bad, w1",
         ),
     ],
 )
@@ -245,7 +247,7 @@ def test_after_a_subset_a_tensor_that_failed_to_load_may_have_changed(ps, vllm):
     ps.publish("a", A, engine)
     ps.publish("c", C, engine, only=["w0"])
     server.fail_on("w1")
-    with pytest.raises(WorkerError, match=r"stays paused .*'c'.* left out w1"):
+    with pytest.raises(WorkerError, match=r"stays paused .*'c'.* leaves out w1"):
         ps.publish("b", B, engine, only=["w0", "w1"])
     assert server.weights[0]["w1"] == fingerprints(B)["w1"]
     assert server.paused
@@ -265,7 +267,7 @@ def test_a_cache_that_cannot_be_reset_fails_the_update(ps, vllm):
 def test_a_refusal_to_resume_is_told(ps, vllm):
     server = vllm()
     server.before["resume"] = lambda body: (500, None)
-    with pytest.raises(RemoteError, match="hold all of 'a', but some may stay paused"):
+    with pytest.raises(RemoteError, match="hold all of 'a', but may stay paused"):
         ps.publish("a", A, VllmEngine(server.url))
 
 

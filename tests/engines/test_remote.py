@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES
 from checkpoint_engine.transports.zmq import download
+from checkpoint_engine.transports.zmq.inlet import ZmqInlet
 from checkpoint_engine.update.worker import links
 from tests.engines.stand_ins import Vllm, VllmProcess, operation_in
 from tests.engines.test_many_ranks import publish, whole
@@ -129,9 +130,9 @@ def test_links_are_made_once_and_end_with_the_trainer(actors):
 def test_a_worker_that_exits_while_it_lets_go_of_its_trainer_does_not_abort():
     program = (
         "import threading, torch, checkpoint_engine as ce\n"
-        "from checkpoint_engine.transports.zmq.memory import Assembler\n"
+        "from checkpoint_engine.transports.zmq.inlet import ZmqInlet\n"
         "closing = threading.Event()\n"
-        "Assembler.close = lambda _: (closing.set(), [torch.ones(9).sum() for _ in range(50_000)], print('whole'))\n"
+        "ZmqInlet.close = lambda _: (closing.set(), [torch.ones(9).sum() for _ in range(50_000)], print('whole'))\n"
         "weights = {'w': torch.ones(9)}\n"
         "with ce.ParameterServer(device='cpu') as ps:\n"
         "    ps.publish_async('a', weights, lambda paths: ce.receive_into(weights, paths[0][1]))\n"
@@ -167,8 +168,8 @@ def test_a_failed_loader_restores_every_engine(ps, vllm, route):
     assert all(f"{engine!r} was restored to 'a', and serves." in str(caught.value) for engine in engines)
     assert caught.value.workers == {0: "partly written"}
     assert sound.served == failing.served == [[fingerprints(model(0))] * 2] * 2
-    ps.publish("b", model(1), engines, only=["w3"])
-    assert failing.weights == [fingerprints({**model(0), "w3": model(1)["w3"]})] * 2
+    ps.publish("b", model(1), engines)
+    assert failing.weights == [fingerprints(model(1))] * 2
 
 
 def test_a_want_that_does_not_fit_is_refused_before_any_pause(ps, vllm):
@@ -184,8 +185,8 @@ def test_verify_finds_a_mirror_that_has_changed_and_the_next_update_mends_it(ps,
     server = vllm(2)
     engine = VllmEngine(server.url)
     ps.publish("a", model(), engine)
-    link = [link for link in links._links if link.assembler._mirrors.held][-1]
-    (mirror,) = link.assembler._mirrors.held.values()
+    link = next(link for link in links._links if link.owner and link.owner() is server.receivers[1].record)
+    (mirror,) = link.inlets[ZmqInlet].memory._mirrors.held.values()
     mirror.block(3)[5] ^= 1
     with pytest.raises(errors.WorkerError, match="'w3' differ from their owner's"):
         ps.update("a", engine, verify=True)

@@ -109,8 +109,6 @@ def test_the_kv_cache_is_lent_from_the_first_bucket_to_the_end(ps, worker, monke
 
 def test_on_a_gpu_the_address_is_chosen_by_device_id(worker, monkeypatch):
     monkeypatch.setattr(vllm_worker, "gpu_id", "GPU-{}".format)
-    monkeypatch.setattr(vllm_worker, "receive", lambda context, address, index, loader: f"{address} on {index}")
     worker.device = torch.device("cuda", 1)
-    assert worker.checkpoint_engine_device_id() == "GPU-1"
-    assert worker.update_weights_from_ipc([["GPU-0", "first"], ["GPU-1", "second"]]) == {"version": "second on 1"}
+    assert vllm_worker.address_for(worker, [["GPU-0", "first"], ["GPU-1", "second"]]) == "second"
     assert "is on GPU-1, but the addresses are for GPU-0" in worker.update_weights_from_ipc({"GPU-0": "x"})["error"]

@@ -8,6 +8,8 @@ from checkpoint_engine import VllmEngine, update_weights_from_ipc
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.fleet.vllm.callers import caller_for
 from checkpoint_engine.loaders.handover import Handover
+from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.update.worker.loader import Loader
 from tests.engines.objects import Llm
 from tests.gpu.test_publish import DELAYED, on
 from tests.support.tensors import fingerprints, model
@@ -25,11 +27,12 @@ class GpuLlm(Llm):
 
     def update_weights_from_ipc(self, handles):
         def run(bucket):
-            for name, tensor in bucket:
+            for name, tensor in bucket.weights():
                 self.weights[name].copy_(tensor)
 
         assert torch.cuda.current_device() == self.device.index
-        update_weights_from_ipc(None, handles[gpu_id(self.device.index)], self.device.index, run=run)
+        index = self.device.index
+        self.receiver.receive(handles[gpu_id(index)], index, Loader(lambda *_: Choice(), run, None))
         return {}
 
     def wake_up(self, tags=None):

@@ -11,9 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from checkpoint_engine import VllmEngine, errors, update_weights_from_ipc
+from checkpoint_engine import VllmEngine, errors
 from checkpoint_engine.engines.contract import REMOTE
-from checkpoint_engine.engines.vllm.contract import BACKEND
+from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.receiver import Receiver
 from tests import cuda_stub
 from tests.engines.stand_ins import Fp8Vllm, Vllm, VllmProcess
 from tests.gpu.rig import BUCKET_BYTES
@@ -35,13 +38,14 @@ def take(state, address, gpu, want, midway):
     weights = vars(state).setdefault("weights", {})
 
     def run(bucket):
-        for name, tensor in bucket:
+        for name, tensor in bucket.weights():
             assert tensor.device.index == gpu
             weights.setdefault(name, torch.empty_like(tensor)).copy_(tensor)
             if name == "w5" and midway:
                 midway()
 
-    update_weights_from_ipc(None, address, gpu, run=run, post_hook=lambda: None, want=want)
+    loader = Loader(lambda catalogue, only: Choice(want and Want.of(catalogue, want)), run, lambda: None)
+    state.receiver.receive(address, gpu, loader)
     return fingerprints(weights)
 
 
@@ -52,12 +56,13 @@ class GpuVllm(Vllm):
         self.gpus, self.midway = gpus, None
         self.processes = [rig.process({**bucket_setting(BUCKET_BYTES), **DELAYED}) for _ in gpus]
         self.each(lambda state: gc.disable())  # A full collection is rare in an engine.
+        self.each(lambda state: setattr(state, "receiver", Receiver()))
+        self.described = len(gpus)  # Of data-parallel replicas, only the first one's workers answer.
         super().__init__(len(gpus))
 
-    def route_collective_rpc(self, query, body):
-        if body["method"] == "checkpoint_engine_device_id":
-            return {"results": [cuda_stub.GPU_IDS[gpu] for gpu in self.gpus]}
-        return super().route_collective_rpc(query, body)
+    def _workers(self):
+        holdings = self.each(lambda state: state.receiver.record.holding)
+        return [(holdings[n], cuda_stub.GPU_IDS[gpu]) for n, gpu in enumerate(self.gpus[: self.described])]
 
     def _load(self, handles):
         midway = None
@@ -98,7 +103,7 @@ def held(state):
     return {
         **state.ledger.left_open(),
         "memory": sum("memfd:checkpoint-engine" in line for line in files),
-        "threads": threads & {"copy", "own-rank", "stage", "tend-links"},
+        "threads": threads & {"copy", "session", "tend-links"},
     }
 
 
@@ -140,7 +145,7 @@ def test_workers_with_no_rank_load_from_pinned_memory_and_are_restored_after_a_f
 def test_a_worker_on_the_ranks_gpu_takes_the_ring_while_its_neighbour_fetches(rig, vllm, tells_its_gpus):
     job, server = trainer(rig), vllm(TRAINERS, OTHER)
     if not tells_its_gpus:
-        server.extension, server.backend = "", BACKEND
+        server.described = 1
     for seed, keep in enumerate([0, 2]):
         (report,) = job.each(publish, seed, VllmEngine(server.url), keep=keep, verify=True)
         assert server.served[-1] == [fingerprints(model(seed))] * 2

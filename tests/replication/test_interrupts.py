@@ -43,14 +43,15 @@ def update_from_metas(state, name, metas):
 
 def interrupted_at_the_end(state, victim, action, *args):
     """The victim has passed the last round of the fetch, so the other rank cannot know."""
-    commit = Registry.commit
+    gather = Registry.gather
 
-    def commit_and_interrupt(*args, **kwargs):
-        commit(*args, **kwargs)
+    def gather_and_interrupt(*args, **kwargs):
+        manifest = gather(*args, **kwargs)
         if state.rank == victim:
             signal.raise_signal(signal.SIGINT)
+        return manifest
 
-    with patch.object(Registry, "commit", commit_and_interrupt):
+    with patch.object(Registry, "gather", gather_and_interrupt):
         return action(state, *args)
 
 
