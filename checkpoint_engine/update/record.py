@@ -24,6 +24,10 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.errors import UsageError
 
 
+class ReplacedError(UsageError):
+    """The caller is not, or no longer, the record's writer."""
+
+
 class State(str, Enum):
     FREE = "free"
     CLAIMED = "claimed"
@@ -117,7 +121,7 @@ class Record:
 
     def require_writer(self, writer: object) -> None:
         if self.writer is not writer:
-            raise UsageError("this update has been replaced: another has begun, or the engine has reloaded its weights")
+            raise ReplacedError("this update has been replaced: another has begun, or the engine has reloaded")
 
     def apply(self, writer: object, event: Event) -> None:
         with self._lock:

@@ -46,6 +46,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Connection", "close")
         self.end_headers()
         self.wfile.write(data)
+        if event := self.server.stand_in.on_answer.get(operation_in(body)):
+            self.wfile.flush()
+            event.set()
 
     do_POST = do_GET
 
@@ -73,6 +76,7 @@ class StandIn:
         self.served = []
         self.calls = []
         self.before = {}
+        self.on_answer = {}
         self.on_bucket = lambda worker, weights: None
         self.wants = [None] * workers
         self.version = "default"
@@ -109,6 +113,10 @@ class StandIn:
     @property
     def routes(self):
         return [route for route, _ in self.calls]
+
+    def answered(self, operation):
+        """An event that is set when it has next answered a request for this operation."""
+        return self.on_answer.setdefault(operation, threading.Event())
 
     def fail_on(self, name, worker=0, message=None, times=math.inf):
         """Make a worker raise whenever it has loaded a tensor of this name."""

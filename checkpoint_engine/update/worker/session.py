@@ -11,7 +11,7 @@ from torch.profiler import record_function
 
 from checkpoint_engine import devices
 from checkpoint_engine.base.threads import start_loop
-from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, UsageError, explain
+from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
 from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.base import Order
@@ -20,7 +20,7 @@ from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update import messages
 from checkpoint_engine.update.address import Address, Operation
 from checkpoint_engine.update.messages import Abort, Ack, Called, Commit, Confirm, Contents, Letter, Wanted, WayBack
-from checkpoint_engine.update.record import Event, Record
+from checkpoint_engine.update.record import Event, Record, ReplacedError
 from checkpoint_engine.update.worker import links
 from checkpoint_engine.update.worker.connection import Ended, RankConnection
 from checkpoint_engine.update.worker.loader import Loader
@@ -231,17 +231,17 @@ class Session:
                 self._wake_reader.recv(64, socket.MSG_DONTWAIT)
             while not (self._engine_waits or self.ended.is_set()):
                 with suppress(CheckpointEngineError), self._reporting():  # Only the rank can act on an error here.
-                    if self._has_claimed and self._record.writer is not self:
-                        self._leave()
-                    elif letter := self._rank.next_letter(self._wake_reader):
-                        self._answer(letter)
+                    self._answer_next()
 
-    def _leave(self) -> None:
+    def _answer_next(self) -> None:
         try:
-            self._record.require_writer(self)
-        except UsageError as error:
+            if self._has_claimed:
+                self._record.require_writer(self)
+            if letter := self._rank.next_letter(self._wake_reader):
+                self._answer(letter)
+        except ReplacedError as error:
             self._rank.send(messages.Left(reason=str(error)))
-        self._end(rank_knows=False)
+            self._end(rank_knows=False)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:

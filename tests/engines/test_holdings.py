@@ -1,0 +1,189 @@
+"""An update depends on what an engine's workers hold, whatever its trainer remembers."""
+
+import signal
+from urllib.parse import urlsplit
+
+import pytest
+
+from checkpoint_engine import ParameterServer, SglangEngine, VllmEngine, errors
+from checkpoint_engine.ps import runtime_of
+from tests.engines.stand_ins import Sglang, VllmProcess
+from tests.support.tensors import fingerprints, model
+
+FILES, A, B, C = (model(seed) for seed in range(4))
+BEHIND = "does not hold the weights that this update was meant for"
+
+
+def client_of(server):
+    return (SglangEngine if isinstance(server, Sglang) else VllmEngine)(server.url)
+
+
+def patched(base, newer, *names):
+    return fingerprints(base | {name: newer[name] for name in names})
+
+
+def state_of(server):
+    return server.weights[0], server.version, server.paused
+
+
+@pytest.fixture(params=["paired", "remote", "sglang"])
+def start(request, vllm, sglang):
+    """Call it to start an engine on `FILES`, or with an engine to restart that."""
+    kind, workers = (sglang, 1) if request.param == "sglang" else (vllm, 1 + (request.param == "remote"))
+
+    def start(old=None):
+        if old:
+            old.close()
+        return kind(workers, files=FILES, port=urlsplit(old.url).port if old else 0)
+
+    return start
+
+
+def test_a_restarted_engine_is_refused_a_part_until_it_has_had_the_whole(ps, start):
+    engine = client_of(server := start())
+    ps.publish("a", A, engine)
+    server = start(server)
+    with pytest.raises(errors.UsageError, match=BEHIND):
+        ps.publish("b", B, engine, only=["w0"])
+    assert state_of(server) == (fingerprints(FILES), "default", False)
+    ps.update("a", engine)
+    ps.publish("b", B, engine, only=["w0"], version="2")
+    assert state_of(server) == (patched(A, B, "w0"), "2", False)
+
+
+def test_a_part_applies_over_an_engines_own_files_after_a_restart_too(ps, start):
+    engine = client_of(server := start())
+    ps.publish("a", A, engine, only=["w0", "w1"])
+    server = start(server)
+    ps.publish("b", B, engine, only=["w1", "w0"], version="2")
+    assert state_of(server) == (patched(FILES, B, "w0", "w1"), "2", False)
+    server = start(server)
+    with pytest.raises(errors.UsageError, match=BEHIND):  # The restart has lost "w1".
+        ps.publish("c", C, engine, only=["w0"])
+
+
+def test_a_part_is_refused_after_another_jobs_update(ps, start):
+    engine = client_of(server := start())
+    ps.publish("a", A, engine)
+    with ParameterServer(device="cpu") as other:
+        other.publish("c", C, engine, version="other")
+    with pytest.raises(errors.UsageError, match=BEHIND):
+        ps.publish("b", B, engine, only=["w0"])
+    assert state_of(server) == (fingerprints(C), "other", False)
+
+
+def test_a_part_is_refused_after_a_version_that_failed_in_the_background(ps, start):
+    engine = client_of(server := start())
+    ps.publish("a", A, engine, version="1")
+    server.fail_once_on("w5")
+    failed, part = ps.publish_async("b", B, engine), ps.publish_async("c", C, engine, only=["w0"])
+    assert "was restored to 'a'" in str(failed.exception(60))
+    assert BEHIND in str(part.exception(60))
+    assert state_of(server) == (fingerprints(A), "1", False)
+
+
+def test_a_new_trainer_refuses_a_part_to_an_engine_that_it_has_skipped(ps, vllm):
+    engines = [client_of(vllm()), client_of(skipped := vllm())]
+    with ParameterServer(device="cpu") as earlier:
+        earlier.publish("a", A, engines, version="1")
+    skipped.before["health"] = lambda body: (503, {})
+    assert ps.publish("b", B, engines, skip_after=0).skipped == (repr(engines[1]),)
+    del skipped.before["health"]
+    with pytest.raises(errors.UsageError, match=BEHIND):
+        ps.publish("c", C, engines, only=["w0"])
+    assert state_of(skipped) == (fingerprints(A), "1", False)
+
+
+@pytest.mark.parametrize("cause", ["restart", "another job"])
+def test_a_rollback_restores_only_what_the_engine_held(ps, start, cause):
+    engine = client_of(server := start())
+    ps.publish("a", A, engine)
+    ps.publish("b", B, engine, only=["w0"])
+    if cause == "restart":
+        server = start(server)
+    else:
+        with ParameterServer(device="cpu") as other:
+            other.publish("c", C, engine)
+    server.fail_once_on("w0")
+    with pytest.raises(errors.WorkerError, match="stays paused until an update succeeds: it held no earlier version"):
+        ps.publish("c", C, engine)
+    assert state_of(server)[1:] == ("incomplete", True)
+
+
+def test_a_torn_engine_is_refused_a_partial_dict_from_any_job(ps, start):
+    engine = client_of(server := start())
+    server.fail_once_on("w7")
+    with ParameterServer(device="cpu") as earlier, pytest.raises(errors.WorkerError, match="stays paused"):
+        earlier.publish("a", A, engine)
+    with pytest.raises(errors.WorkerError, match=r"leaves out .*which a failed update has written"):
+        ps.publish("b", {"w0": B["w0"]}, engine)
+    with pytest.raises(errors.UsageError, match="failed halfway"):
+        ps.publish("b", B, engine, only=["w0"])
+    assert (server.version, server.paused, server.served) == ("incomplete", True, [])
+    ps.publish("b", B, engine, version="2")
+    assert state_of(server) == (fingerprints(B), "2", False)
+
+
+@pytest.mark.parametrize("skip_after", [None, 0])
+def test_an_engine_that_restarts_between_its_load_and_its_version_is_lost(ps, vllm, skip_after):
+    slow, doomed, fresh = vllm(2), vllm(2), []
+    engines = [client_of(slow), client_of(doomed)]
+    ps.publish("a", A, engines)
+    loaded, load = doomed.answered("load"), slow._load
+
+    def restart_the_other(handles):
+        outcome = load(handles)
+        if slow.paused:
+            assert loaded.wait(60)
+            doomed.close()
+            fresh.append(vllm(2, files=FILES, port=urlsplit(doomed.url).port))
+        return outcome
+
+    slow._load = restart_the_other
+    if skip_after is None:
+        with pytest.raises(errors.PeerDiedError, match="was lost"):
+            ps.publish("b", B, engines, version="2")
+    else:
+        assert ps.publish("b", B, engines, version="2", skip_after=0).skipped == (repr(engines[1]),)
+    assert state_of(slow) == (fingerprints(B), "2", False)
+    assert state_of(fresh[0]) == (fingerprints(FILES), "default", False)
+
+
+def test_a_label_stays_with_its_checkpoint(ps, vllm):
+    first, second, joined = vllm(), vllm(), vllm()
+    ps.publish("a", A, client_of(first), version="41")
+    assert ps.update("a", client_of(second)).version == "41"
+    with ParameterServer(device="cpu") as joiner:
+        joiner.fetch("copy", ps.get_metas())
+        joiner.update("copy", client_of(joined))
+    assert state_of(first) == state_of(second) == state_of(joined) == (fingerprints(A), "41", False)
+
+
+def test_each_of_two_models_can_be_restored(ps, vllm):
+    policy, reference = vllm(), vllm()
+    ps.publish("reference", FILES, client_of(reference))
+    for step in range(4):
+        ps.publish(f"policy-{step}", model(step), client_of(policy))
+    assert set(runtime_of(ps).registry.published) == {"reference", "policy-2", "policy-3"}
+    for server, name, weights in (policy, "policy-3", model(3)), (reference, "reference", FILES):
+        server.fail_once_on("w5")
+        with pytest.raises(errors.WorkerError, match=f"was restored to '{name}'"):
+            ps.publish("bad", model(9), client_of(server))
+        assert server.served[-1] == [fingerprints(weights)]
+
+
+def test_the_checkpoints_of_engines_that_have_gone_are_evicted(ps, vllm):
+    counts = []
+    for step in range(12):
+        ps.publish(str(step), model(step), client_of(server := vllm()))
+        server.close()
+        counts.append(len(runtime_of(ps).registry.published))
+    assert max(counts) <= 3
+
+
+def test_a_roll_returns_if_only_its_last_engine_is_lost(ps, actors, vllm):
+    first, last = vllm(2), VllmProcess(actors, 2)
+    last.signal_at("bucket", signal.SIGKILL)
+    engines = [client_of(first), client_of(last)]
+    assert ps.publish("a", A, engines, version="1", rolling=1, skip_after=0).skipped == (repr(engines[1]),)
+    assert state_of(first) == (fingerprints(A), "1", False)

@@ -1,0 +1,41 @@
+"""What a steady `publish` costs besides its bytes: rounds of agreement, requests and connections."""
+
+import pytest
+
+from checkpoint_engine.base import http
+from checkpoint_engine.cluster.call import Call
+from tests.engines.test_holdings import client_of
+from tests.engines.test_many_ranks import publish, whole
+
+# The rounds in all and within the pause. SGLang's workers can be called only once it has paused.
+ROUNDS = {"paired": (8, 4), "remote": (10, 4), "sglang": (9, 5)}
+
+
+def note_rounds(state, url):
+    """From now on, `state.rounds` says for each round whether the engine was paused as it began."""
+    state.rounds, offer = [], Call._offer
+
+    def noted(call, *args, **options):
+        state.rounds.append(http.send("GET", url + "/is_paused", None, 60, None)["is_paused"])
+        offer(call, *args, **options)
+
+    Call._offer = noted
+
+
+@pytest.mark.parametrize("kind", ROUNDS)
+def test_a_steady_publish_takes_few_rounds_and_requests_and_no_new_connection(job, vllm, sglang, route, kind):
+    ranks = job(2, route, workers=[None] * 2)
+    server = sglang(2) if kind == "sglang" else vllm(2 + (kind == "remote"))
+    server.before["is_paused"] = lambda body: (200, {"is_paused": server.paused})
+    engines = [client_of(server)] * 2
+    for seed, keep in enumerate([2, 0]):
+        ranks.each(publish, 10 + seed, engines, keep=keep)
+        requests, connections = len(server.calls), len(server.connections)
+        ranks.each(publish, seed, engines, keep=keep)
+        assert len(server.calls) - requests <= 7
+        assert len(server.connections) == connections
+        assert server.served[-1][0] == whole(seed, 2)
+    ranks.ranks[0].run(note_rounds, server.url)  # It is the one that pauses and resumes the engine.
+    ranks.each(publish, 2, engines)
+    rounds = ranks.ranks[0].run(lambda state: state.rounds)
+    assert (len(rounds), sum(rounds)) == ROUNDS[kind]

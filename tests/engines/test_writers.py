@@ -1,0 +1,162 @@
+"""An engine has one writer at a time, and serves again if that goes while its weights are whole."""
+
+import os
+import signal
+import socket
+import socketserver
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import cycle
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from checkpoint_engine import ParameterServer, errors
+from tests.engines.stand_ins import operation_in
+from tests.engines.test_holdings import client_of, state_of
+from tests.engines.test_many_ranks import publish, whole
+from tests.support.actors import wait_until
+from tests.support.jobs import Job
+from tests.support.tensors import fingerprints, model
+
+A, B = model(1), model(2)
+
+
+@pytest.fixture(params=["paired", "remote", "sglang"])
+def server(request, vllm, sglang):
+    return sglang() if request.param == "sglang" else vllm(1 + (request.param == "remote"))
+
+
+def at(server, moment, action):
+    """Run `action` once, in the engine: at its first bucket, or as it is asked to pause, label, load or resume."""
+    once = threading.Lock()
+
+    def strike(*_):
+        if once.acquire(blocking=False):
+            action()
+
+    def strike_at_load(body):
+        if operation_in(body) == "load":
+            strike()
+
+    hooks = {
+        "pause": dict.fromkeys(["pause", "pause_generation"], strike),
+        "label": {"update_weight_version": strike},
+        "load": dict.fromkeys(["collective_rpc", "update_weights_from_ipc"], strike_at_load),
+        "resume": dict.fromkeys(["resume", "continue_generation"], strike),
+    }
+    if moment == "bucket":
+        server.on_bucket = strike
+    else:
+        server.before |= hooks[moment]
+
+
+def freeze(actor):
+    os.kill(actor.pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(actor.pid).status() == "stopped")
+
+
+@pytest.mark.parametrize("moment", ["label", "resume"])
+def test_a_second_trainer_is_refused_while_the_first_is_at_work(ps, server, moment):
+    engine, raised = client_of(server), []
+    with ParameterServer(device="cpu") as rival, ThreadPoolExecutor(1) as thread:
+        at(server, moment, lambda: raised.append(thread.submit(rival.publish, "b", B, engine).exception()))
+        ps.publish("a", A, engine, version="1")
+        assert "another trainer is updating this engine" in str(raised[0])
+        assert (server.served, server.version) == ([[fingerprints(A)] * len(server.weights)], "1")
+        rival.publish("b", B, engine, version="2")
+    assert state_of(server) == (fingerprints(B), "2", False)
+
+
+@pytest.mark.parametrize("moment", [pytest.param("label", marks=pytest.mark.slow), "bucket"])
+def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, server, moment):
+    job, engine, frozen = Job(actors, 1, workers=[None]), client_of(server), threading.Event()
+    job.each(publish, 10, [engine], version="10")
+    at(server, moment, lambda: (freeze(job.ranks[0]), frozen.set()))
+    late = job.ranks[0].submit(publish, 11, [engine], version="11", timeout=2 if moment == "bucket" else 60)
+    assert frozen.wait(60)
+    if moment == "bucket":  # An engine takes one call at a time.
+        wait_until(lambda: not any(receiver.record.writer for receiver in server.receivers))
+    ps.publish("50", model(50, 3, prefix="0."), engine, version="50")
+    requests = len(server.calls)
+    os.kill(job.ranks[0].pid, signal.SIGCONT)
+    assert isinstance(late.outcome()[1], errors.CheckpointEngineError)
+    assert (state_of(server), server.calls[requests:]) == ((whole(50, 1), "50", False), [])
+
+
+@pytest.mark.parametrize(
+    ("moment", "number"),
+    [
+        ("pause", signal.SIGINT),
+        ("label", signal.SIGINT),
+        ("label", signal.SIGTERM),
+        ("resume", signal.SIGKILL),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("load", signal.SIGINT), ("pause", signal.SIGKILL), ("load", signal.SIGKILL)]
+        ),
+        pytest.param("label", signal.SIGSTOP, marks=pytest.mark.slow),
+    ],
+)
+def test_an_engine_with_whole_weights_serves_again_when_its_trainer_goes(actors, server, moment, number):
+    if (type(server).__name__, moment, number) == ("Sglang", "pause", signal.SIGKILL):
+        pytest.skip("SGLang's workers can be called only once it has paused")
+    job, engine, struck = Job(actors, 1, workers=[None]), client_of(server), []
+    job.each(publish, 1, [engine], version="1")
+    at(server, moment, lambda: (struck.append(time.monotonic()), os.kill(job.ranks[0].pid, number), time.sleep(0.05)))
+    reply = job.ranks[0].submit(publish, 2, [engine], version="2", timeout=1 if number == signal.SIGSTOP else 60)
+    if number == signal.SIGINT:
+        assert isinstance(reply.outcome()[1], KeyboardInterrupt)
+    else:
+        wait_until(lambda: len(server.served) > 1)
+        assert time.monotonic() - struck[0] < 10
+        reply.abandon()
+    version = 2 if moment == "resume" else 1
+    assert state_of(server) == (whole(version, 1), str(version), False)
+
+
+def test_ctrl_c_on_one_of_two_ranks_resumes_the_engine_and_the_next_call_works(actors, vllm):
+    job, server = Job(actors, 2, workers=[None] * 2), vllm(2)
+    engines = [client_of(server)] * 2
+    job.each(publish, 1, engines, version="1")
+    at(server, "bucket", lambda: os.kill(job.ranks[1].pid, signal.SIGINT) or time.sleep(0.05))
+    assert [type(error) for error in job.errors(publish, 2, engines)] == [errors.RemoteError, KeyboardInterrupt]
+    assert state_of(server) == (whole(1, 2), "1", False)
+    job.each(publish, 3, engines, version="3")
+    assert state_of(server) == (whole(3, 2), "3", False)
+
+
+@contextmanager
+def load_balancer(servers):
+    """It gives each connection to the next server."""
+    ports = cycle(urlsplit(server.url).port for server in servers)
+
+    def relay(source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", next(ports))) as upstream:
+                threading.Thread(target=relay, args=(self.request, upstream), daemon=True).start()
+                relay(upstream, self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as balancer:
+        balancer.daemon_threads = True
+        threading.Thread(target=balancer.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{balancer.server_address[1]}"
+        finally:
+            balancer.shutdown()
+
+
+def test_a_load_balancers_url_is_refused(ps, server, vllm, sglang):
+    replicas = [server, (sglang if type(server).__name__ == "Sglang" else vllm)(len(server.weights))]
+    with load_balancer(replicas) as url, pytest.raises(errors.RemoteError, match="pass each replica's own URL"):
+        ps.publish("a", A, type(client_of(server))(url))
+    assert [state_of(replica) for replica in replicas] == [({}, "default", False)] * 2
