@@ -1,4 +1,4 @@
-"""torch.distributed's default group, for callers that ask for one. The server never uses it."""
+"""torch.distributed's default group, for callers that ask for one. The server runs no collective on it."""
 
 from datetime import timedelta
 
