@@ -66,7 +66,9 @@ def test_each_transition(state, event):
     happen(record, event)
     assert record.state.value == expected
     assert record.holding.is_whole == (expected in ("free", "claimed"))
-    assert (record.content, record.label) == ((Content(base="new"), "label") if event is Event.COMMIT else (Content(), None))
+    assert (record.content, record.label) == (
+        (Content(base="new"), "label") if event is Event.COMMIT else (Content(), None)
+    )
 
 
 @pytest.mark.parametrize(("state", "event"), list(product([State.CLAIMED, State.WRITING, State.LOADED], Event)))

@@ -74,6 +74,7 @@ class StandIn:
         self.connections = []
         self._parameters = files and set(files)
         self.served = []
+        self.served_as = []  # The version that it reported at each of those moments.
         self.calls = []
         self.before = {}
         self.on_answer = {}
@@ -133,6 +134,7 @@ class StandIn:
         self.fail_on(name, worker, times=1)
 
     def _serve_again(self):
+        self.served_as.append(self.version)
         self.paused = False
         self.served.append([dict(weights) for weights in self.weights])
 

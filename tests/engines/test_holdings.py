@@ -5,25 +5,18 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from checkpoint_engine import ParameterServer, SglangEngine, VllmEngine, errors
+from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.ps import runtime_of
-from tests.engines.stand_ins import Sglang, VllmProcess
+from tests.engines.stand_ins import VllmProcess
+from tests.engines.support import client_of, state_of
 from tests.support.tensors import fingerprints, model
 
 FILES, A, B, C = (model(seed) for seed in range(4))
 BEHIND = "does not hold the weights that this update was meant for"
 
 
-def client_of(server):
-    return (SglangEngine if isinstance(server, Sglang) else VllmEngine)(server.url)
-
-
 def patched(base, newer, *names):
     return fingerprints(base | {name: newer[name] for name in names})
-
-
-def state_of(server):
-    return server.weights[0], server.version, server.paused
 
 
 @pytest.fixture(params=["paired", "remote", "sglang"])

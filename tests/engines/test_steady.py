@@ -4,11 +4,17 @@ import pytest
 
 from checkpoint_engine.base import http
 from checkpoint_engine.cluster.call import Call
-from tests.engines.test_holdings import client_of
+from tests.engines.support import client_of
 from tests.engines.test_many_ranks import publish, whole
 
 # The rounds in all and within the pause. SGLang's workers can be called only once it has paused.
 ROUNDS = {"paired": (8, 4), "remote": (10, 4), "sglang": (9, 5)}
+
+
+def keep_connections(state):
+    """A slow machine must not let a connection expire between two requests."""
+    http._KEEP_ALIVE_S = 600
+    http._client.cache_clear()
 
 
 def note_rounds(state, url):
@@ -28,6 +34,7 @@ def test_a_steady_publish_takes_few_rounds_and_requests_and_no_new_connection(jo
     server = sglang(2) if kind == "sglang" else vllm(2 + (kind == "remote"))
     server.before["is_paused"] = lambda body: (200, {"is_paused": server.paused})
     engines = [client_of(server)] * 2
+    ranks.each(keep_connections)
     for seed, keep in enumerate([2, 0]):
         ranks.each(publish, 10 + seed, engines, keep=keep)
         requests, connections = len(server.calls), len(server.connections)

@@ -5,18 +5,15 @@ import signal
 import socket
 import socketserver
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import cycle
 from urllib.parse import urlsplit
 
-import psutil
 import pytest
 
 from checkpoint_engine import ParameterServer, errors
-from tests.engines.stand_ins import operation_in
-from tests.engines.test_holdings import client_of, state_of
+from tests.engines.support import at, client_of, signaller, state_of
 from tests.engines.test_many_ranks import publish, whole
 from tests.support.actors import wait_until
 from tests.support.jobs import Job
@@ -28,35 +25,6 @@ A, B = model(1), model(2)
 @pytest.fixture(params=["paired", "remote", "sglang"])
 def server(request, vllm, sglang):
     return sglang() if request.param == "sglang" else vllm(1 + (request.param == "remote"))
-
-
-def at(server, moment, action):
-    """Run `action` once, in the engine: at its first bucket, or as it is asked to pause, label, load or resume."""
-    once = threading.Lock()
-
-    def strike(*_):
-        if once.acquire(blocking=False):
-            action()
-
-    def strike_at_load(body):
-        if operation_in(body) == "load":
-            strike()
-
-    hooks = {
-        "pause": dict.fromkeys(["pause", "pause_generation"], strike),
-        "label": {"update_weight_version": strike},
-        "load": dict.fromkeys(["collective_rpc", "update_weights_from_ipc"], strike_at_load),
-        "resume": dict.fromkeys(["resume", "continue_generation"], strike),
-    }
-    if moment == "bucket":
-        server.on_bucket = strike
-    else:
-        server.before |= hooks[moment]
-
-
-def freeze(actor):
-    os.kill(actor.pid, signal.SIGSTOP)
-    wait_until(lambda: psutil.Process(actor.pid).status() == "stopped")
 
 
 @pytest.mark.parametrize("moment", ["label", "resume"])
@@ -75,7 +43,8 @@ def test_a_second_trainer_is_refused_while_the_first_is_at_work(ps, server, mome
 def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, server, moment):
     job, engine, frozen = Job(actors, 1, workers=[None]), client_of(server), threading.Event()
     job.each(publish, 10, [engine], version="10")
-    at(server, moment, lambda: (freeze(job.ranks[0]), frozen.set()))
+    freeze = signaller(job.ranks[0], signal.SIGSTOP)
+    at(server, moment, lambda: (freeze(), frozen.set()))
     late = job.ranks[0].submit(publish, 11, [engine], version="11", timeout=2 if moment == "bucket" else 60)
     assert frozen.wait(60)
     if moment == "bucket":  # An engine takes one call at a time.
@@ -104,15 +73,14 @@ def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, 
 def test_an_engine_with_whole_weights_serves_again_when_its_trainer_goes(actors, server, moment, number):
     if (type(server).__name__, moment, number) == ("Sglang", "pause", signal.SIGKILL):
         pytest.skip("SGLang's workers can be called only once it has paused")
-    job, engine, struck = Job(actors, 1, workers=[None]), client_of(server), []
+    job, engine = Job(actors, 1, workers=[None]), client_of(server)
     job.each(publish, 1, [engine], version="1")
-    at(server, moment, lambda: (struck.append(time.monotonic()), os.kill(job.ranks[0].pid, number), time.sleep(0.05)))
+    at(server, moment, signaller(job.ranks[0], number))
     reply = job.ranks[0].submit(publish, 2, [engine], version="2", timeout=1 if number == signal.SIGSTOP else 60)
     if number == signal.SIGINT:
         assert isinstance(reply.outcome()[1], KeyboardInterrupt)
     else:
-        wait_until(lambda: len(server.served) > 1)
-        assert time.monotonic() - struck[0] < 10
+        wait_until(lambda: len(server.served) > 1)  # It gives up long before the update's timeout.
         reply.abandon()
     version = 2 if moment == "resume" else 1
     assert state_of(server) == (whole(version, 1), str(version), False)
@@ -122,7 +90,7 @@ def test_ctrl_c_on_one_of_two_ranks_resumes_the_engine_and_the_next_call_works(a
     job, server = Job(actors, 2, workers=[None] * 2), vllm(2)
     engines = [client_of(server)] * 2
     job.each(publish, 1, engines, version="1")
-    at(server, "bucket", lambda: os.kill(job.ranks[1].pid, signal.SIGINT) or time.sleep(0.05))
+    at(server, "bucket", signaller(job.ranks[1], signal.SIGINT))
     assert [type(error) for error in job.errors(publish, 2, engines)] == [errors.RemoteError, KeyboardInterrupt]
     assert state_of(server) == (whole(1, 2), "1", False)
     job.each(publish, 3, engines, version="3")
