@@ -38,28 +38,29 @@ class Controls:
     def __init__(self) -> None:
         self.speakers: dict[str, int] = {}  # By engine.
         self.clients: dict[str, Engine] = {}  # Of the engines that this rank was given.
-        self._latest: dict[str, Future[Any]] = {}
+        self._latest: dict[str, tuple[Future[Any], float | None]] = {}  # Each with how long the next waits for it.
 
-    def start(self, label: str, work: Callable[[Engine], T]) -> "Future[T]":
+    def start(self, label: str, work: Callable[[Engine], T], may_be_overtaken: bool = False) -> "Future[T]":
         """Begin a request once the engine's last has ended, even if that was given up on, so that they keep order.
 
-        A server's request waits only for a moment, so that a resume can end a pause that waits for long generations.
+        If a server's request `may_be_overtaken`, the next one waits for it only for a moment.
         """
         earlier, engine = self._latest.get(label), self.clients[label]
 
         def run() -> T:
             if earlier:
-                wait([earlier], _OVERTAKE_S if engine.contact else None)
+                wait([earlier[0]], earlier[1])
             return work(engine)
 
-        self._latest[label] = Background("engine-request", run).future
-        return self._latest[label]
+        future = Background("engine-request", run).future
+        self._latest[label] = future, _OVERTAKE_S if may_be_overtaken and engine.contact else None
+        return future
 
     def run(
-        self, call: Call, labels: Iterable[str], action: Callable[[str, Engine], T]
+        self, call: Call, labels: Iterable[str], action: Callable[[str, Engine], T], may_be_overtaken: bool = False
     ) -> tuple[dict[str, T], dict[str, Trouble]]:
         """Act on these engines of this rank's, and wait. Returns the results and the troubles, by engine."""
-        futures = {label: self.start(label, partial(action, label)) for label in labels}
+        futures = {label: self.start(label, partial(action, label), may_be_overtaken) for label in labels}
         deadline, results, troubles = Deadline(call.timeout_s), {}, {}
         for future in futures.values():
             future.add_done_callback(call.wake)

@@ -92,7 +92,8 @@ class Fleet:
 
     @property
     def living(self) -> list[str]:
-        return [label for label in self.statuses if label not in self.sessions.lost]
+        """It is the same on all ranks."""
+        return [label for label in self.statuses if label not in self.sessions.lost_by_all]
 
     def spoken_for(self, labels: Iterable[str]) -> list[str]:
         """Those of these engines that are not lost, and of which this rank is the speaker."""
@@ -121,7 +122,7 @@ class Fleet:
 
     def require_any(self) -> None:
         """After a round: raise if every engine is lost, and otherwise log the new losses."""
-        lost = self.sessions.lost
+        lost = self.sessions.lost_by_all
         if not self.living:
             raise Fault(next(iter(lost.values())))
         for label in lost.keys() - self._warned_of:
@@ -154,16 +155,50 @@ class Fleet:
         for label, handles in [(label, self.handles(label, operation)) for label in own]:
             status = self.statuses[label]
             work = lambda engine, status=status, handles=handles: request(engine, status, handles)  # noqa: E731
-            self.sessions.track(label, self.controls.start(label, work))
+            self.sessions.track(label, self.controls.start(label, work, may_be_overtaken=True))
 
-    def step(self, labels: Iterable[str], action: Action, lose_on_any_trouble: bool = False) -> None:
+    def note_ways_back(self, labels: Iterable[str]) -> None:
+        """If this update comes to nothing, these engines are to be left as their statuses describe them."""
+        self.ways_back |= {k: (self.statuses[k].version, self.statuses[k].serving) for k in self.spoken_for(labels)}
+
+    def pause(self, labels: Iterable[str]) -> None:
+        """A pause may wait for long generations, so a resume may overtake it."""
+        self.step(labels, lambda engine, status: engine.pause(status, self.call.timeout_s), may_be_overtaken=True)
+
+    def unopened(self) -> list[str]:
+        """The engines that this rank has paused without learning what they hold, except any that do not answer."""
+        lost, paused = self.sessions.lost, [label for label in self.ways_back if label not in self.holdings]
+        return [label for label in paused if label not in lost or lost[label].kind == "error"]
+
+    def undo_pause(self, labels: Collection[str]) -> dict[str, str]:
+        """Resume `unopened` engines, unless their version says that they are torn. Returns why any stay paused.
+
+        No version is set: without its workers' records, nobody knows which weights an engine has.
+        """
+
+        def undo(label: str, engine: Engine) -> str:
+            status = engine.refresh(self.statuses[label], self.call.timeout_s)
+            if not status.serving:
+                return "an earlier update has failed halfway"
+            engine.resume(status, self.call.timeout_s)
+            return ""
+
+        reasons, troubles = self.controls.run(self.call, labels, undo)
+        for label in labels:
+            del self.ways_back[label]
+        return {label: reason for label, reason in reasons.items() if reason} | {k: t.text for k, t in troubles.items()}
+
+    def step(
+        self, labels: Iterable[str], action: Action, lose_on_any_trouble: bool = False, may_be_overtaken: bool = False
+    ) -> None:
         """Act on those of these engines that this rank speaks for, and wait. It takes no round.
 
         An engine's routes obey anyone, so its workers first confirm that this update is still their writer.
         """
         self._confirm(self.spoken_for(labels))
         call, sessions = self.call, self.sessions
-        _, troubles = self.controls.run(call, self.spoken_for(labels), lambda k, e: action(e, self.statuses[k]))
+        own = self.spoken_for(labels)
+        _, troubles = self.controls.run(call, own, lambda k, e: action(e, self.statuses[k]), may_be_overtaken)
         for label, trouble in troubles.items():
             if not (label in sessions.expendable and (trouble.is_absence or lose_on_any_trouble)):
                 raise RemoteError(f"{label}: {trouble.text}")
@@ -173,7 +208,7 @@ class Fleet:
         """The first of an engine's sessions is also told how to resume the engine, should this rank go."""
         asked = []
         for label in labels:
-            way = self.ways_back.get(label)
+            way = self.ways_back.get(label) if label in self.holdings else None
             way_back = way and self.controls.clients[label].way_back(self.statuses[label], *way)
             for session in (session for ticket in self.sessions.tickets_of([label]) for session in ticket.sessions):
                 session.send(Confirm(way_back=way_back))

@@ -1,14 +1,14 @@
 """The start of an update of engines: wait until they are up, pair their workers with ranks, and open the sessions."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from functools import partial
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
-from checkpoint_engine.engines.contract import INCOMPLETE
-from checkpoint_engine.errors import Failure, FailureKind, Fault, PeerTimeoutError, RemoteError
+from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
+from checkpoint_engine.errors import Failure, FailureKind, Fault, PeerTimeoutError, RemoteError, UsageError
 from checkpoint_engine.fleet.controls import Trouble
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.fleet import Fleet
@@ -44,6 +44,8 @@ class _Worker(wire.Message):
     device_id: str
     holding: Holding
     fitting: list[str]
+    is_familiar: bool
+    was_serving: bool
 
 
 class _Opened(wire.Message):
@@ -80,20 +82,43 @@ class Opener:
             self._pair()
             labels = [label for label, status in fleet.statuses.items() if status.calls_while_serving]
             workers = self._open_sessions(labels, remembered, max(deadline.left_s, _BUSY_S))
-            if not (stale := [label for label in remembered if label in self._sessions.lost]):
+            if not (stale := [label for label in remembered if label in self._sessions.lost_by_all]):
                 break
             history.forget_statuses(stale)
             remembered = {label: status for label, status in remembered.items() if label not in stale}
             fleet.statuses = {label: status for label, status in fleet.statuses.items() if label not in stale}
             self._start_over(self._sessions.tickets)
             self._issue_paired_ticket()
-        self._conclude(workers, trust_records=remembered)
+        self._conclude(self._by_engine(workers))
 
     def open_paused(self, labels: Collection[str]) -> bool:
         """Open the sessions of those of these engines that can be called only in a pause. False if there are none."""
-        if labels := [label for label in labels if not self._fleet.statuses[label].calls_while_serving]:
-            self._conclude(self._open_sessions(labels, {}, 0), trust_records=())
+        fleet = self._fleet
+        if labels := [label for label in labels if not fleet.statuses[label].calls_while_serving]:
+            by_engine = self._by_engine(self._open_sessions(labels, {}, 0))
+            if unfamiliar := [label for label, found in by_engine.items() if not all(w.is_familiar for w in found)]:
+                self._catch_up(unfamiliar, by_engine)
+            self._conclude(by_engine)
+            fleet.undo_pause([label for label in fleet.unopened() if label in self._sessions.lost])
         return bool(labels)
+
+    def _catch_up(self, labels: list[str], by_engine: Mapping[str, list[_Worker]]) -> None:
+        """A restart or another trainer may have resumed or relabelled these engines before their sessions opened."""
+        fleet, call = self._fleet, self._fleet.call
+
+        def refresh(label: str, engine: Engine) -> Status:
+            return engine.refresh(fleet.statuses[label], call.timeout_s)
+
+        fleet.pause(labels)
+        statuses, troubles = fleet.controls.run(call, fleet.spoken_for(labels), refresh)
+        for label, trouble in troubles.items():
+            self._lose(label, "died" if trouble.is_absence else "error", trouble.text)
+        shared = call.share(_Opened(workers=[], statuses=statuses))
+        self._sessions.agree()
+        for label, status in (item for reply in shared.replies for item in reply.statuses.items()):
+            before, fleet.statuses[label] = fleet.statuses[label].version, status
+            if before not in (status.version, INCOMPLETE) and status.version == by_engine[label][0].holding.label:
+                raise UsageError(f"{label}: another trainer has updated this engine since this update began")
 
     def _wait_until_up(self, deadline: Deadline) -> None:
         """Examine the engines that have no status, until all have one or are skipped."""
@@ -158,7 +183,7 @@ class Opener:
     def _locate(self) -> None:
         """Ask workers where they are, if their engine's status leaves that open.
 
-        Those that cannot reach their speaker's TCP address stay unlocated: they may yet share a volume with a rank.
+        Those that cannot reach their speaker's TCP address are still paired, since they may share a volume with a rank.
         """
         fleet, sessions = self._fleet, self._sessions
         labels = [
@@ -175,7 +200,7 @@ class Opener:
         workers, hosts = self._open_sessions(labels, {}, 0), {member.host for member in fleet.call.members}
         for label in labels:
             where: dict[str, object] = {"located": True}
-            if found := [worker for worker in workers if worker.engine == label and label not in sessions.lost]:
+            if found := [worker for worker in workers if worker.engine == label and label in fleet.living]:
                 gpus = sorted(worker.device_id for worker in found if not worker.device_id.startswith("CPU-"))
                 elsewhere = hosts.isdisjoint(worker.host for worker in found) or not (fleet.on_cpu or gpus)
                 where |= {"device_ids": gpus, "elsewhere": elsewhere}
@@ -185,19 +210,24 @@ class Opener:
     def _start_over(self, tickets: list[Ticket]) -> None:
         self._sessions.withdraw(tickets, "the rank has opened another session in place of this one")
         self._sessions.lost.clear()
+        self._sessions.lost_by_all.clear()
 
     def _open_sessions(self, labels: list[str], remembered: Collection[str], remembered_s: float) -> list[_Worker]:
-        """Engines that fail go into `sessions.lost`. The `remembered` ones, which have `remembered_s` to answer, also
-        get their statuses refreshed."""
+        """Engines that fail go into `sessions.lost`. The `remembered` ones have `remembered_s` to answer.
+
+        Their statuses are refreshed, as are those of engines that open while they serve: until its sessions are open,
+        another trainer can pause or resume an engine.
+        """
         fleet, sessions, call = self._fleet, self._sessions, self._fleet.call
-        sessions.expendable, lost_before = {*labels, *remembered}, set(sessions.lost)
+        sessions.expendable = {*labels, *remembered}
+        refreshed = {*remembered, *(label for label in labels if fleet.statuses[label].calls_while_serving)}
         # Workers on GPUs choose by device id, so an engine that does not tell its devices gets all ranks' addresses.
         targets = [] if fleet.on_cpu else [rank for label in labels for rank in fleet.ranks[label]]
 
         def request(label: str, handles: Handles, timeout_s: float, engine: Engine) -> Status:
             if label in labels:
                 engine.call_workers(fleet.statuses[label], handles, timeout_s)
-            return engine.refresh(fleet.statuses[label], timeout_s) if label in remembered else fleet.statuses[label]
+            return engine.refresh(fleet.statuses[label], timeout_s) if label in refreshed else fleet.statuses[label]
 
         requests: dict[str, tuple[Future[Status], Deadline]] = {}
         for label in fleet.spoken_for(dict.fromkeys([*labels, *remembered])):
@@ -216,7 +246,7 @@ class Opener:
                 self._lose(label, "error", "it answered, but its workers did not take the update: see its log")
 
         def in_trouble() -> bool:
-            return sessions.lost.keys() != lost_before
+            return sessions.lost.keys() != sessions.lost_by_all.keys()
 
         def own_report(unless_cut_short: bool) -> _Opened:
             def over(ticket: Ticket) -> bool:
@@ -225,7 +255,7 @@ class Opener:
             sessions.wait_for_each(sessions.tickets_of(labels), over, "it did not open a session", patient=True)
             statuses = {label: future.result() for label, (future, _) in requests.items() if label not in sessions.lost}
             return _Opened(
-                workers=self._own_workers(labels), statuses={k: statuses[k] for k in statuses if k in remembered}
+                workers=self._own_workers(labels), statuses={k: statuses[k] for k in statuses if k in refreshed}
             )
 
         if (replies := call.exchange_unless(in_trouble, own_report(unless_cut_short=True))) is None:
@@ -237,9 +267,9 @@ class Opener:
         workers = [worker for reply in replies for worker in reply.workers]
         answering = {worker.holding.worker for worker in workers}
         for label in labels:
-            if label not in sessions.lost and not answering.issuperset(fleet.statuses[label].worker_ids):
+            if label in fleet.living and not answering.issuperset(fleet.statuses[label].worker_ids):
                 cause = f"{label}: it has just restarted, or {LOAD_BALANCER}"
-                sessions.lose(label, Failure(fleet.controls.speakers[label], "rank", "error", call.step, cause))
+                sessions.learn_lost({label: Failure(fleet.controls.speakers[label], "rank", "error", call.step, cause)})
         return workers
 
     def _lose(self, label: str, kind: FailureKind, cause: str) -> None:
@@ -261,32 +291,48 @@ class Opener:
                             device_id=session.device_id,
                             holding=called.holding,
                             fitting=called.fitting,
+                            is_familiar=called.is_familiar,
+                            was_serving=called.was_serving,
                         )
                     )
         return workers
 
-    def _conclude(self, workers: list[_Worker], trust_records: Collection[str]) -> None:
-        """Note what the workers hold. The engines in `trust_records` have not been asked for their versions."""
-        fleet, sessions, history, by_engine = self._fleet, self._sessions, self._history, dict[str, list[_Worker]]()
+    def _by_engine(self, workers: list[_Worker]) -> dict[str, list[_Worker]]:
+        """Raises if an engine was lost that the update cannot go on without."""
+        fleet, sessions, by_engine = self._fleet, self._sessions, dict[str, list[_Worker]]()
         fleet.spare_remote_engines()
         if fatal := [failure for label, failure in sessions.lost.items() if label not in sessions.expendable]:
             raise Fault(fatal[0])
         fleet.require_any()
         for worker in workers:
-            if worker.engine not in sessions.lost:
+            if worker.engine not in sessions.lost_by_all:
                 by_engine.setdefault(worker.engine, []).append(worker)
-        changes = {}
+        return by_engine
+
+    def _conclude(self, by_engine: Mapping[str, list[_Worker]]) -> None:
+        """Note what the workers hold."""
+        fleet, sessions, history, changes = self._fleet, self._sessions, self._history, {}
         for label, found in by_engine.items():
             if {worker.rank for worker in found if worker.paired} != set(fleet.ranks[label]):
                 fleet.ranks[label] = [worker.rank for worker in found if worker.paired]
             holdings = fleet.holdings[label] = [worker.holding for worker in found]
             fleet.fitting[label] = set.intersection(*(set(worker.fitting) for worker in found))
             status, served = fleet.statuses[label], history[label].served
-            version = (label in trust_records and holdings[0].label) or status.version
-            is_whole = all(holding.is_whole for holding in holdings)
-            fleet.statuses[label] = status.model_copy(update={"version": version if is_whole else INCOMPLETE})
+            paused = status.paused and not any(worker.was_serving for worker in found)
+            fleet.statuses[label] = status.model_copy(update={"version": _version(status, holdings), "paused": paused})
             still_served = served is not None and all(holding.content == served.content for holding in holdings)
             changes[label] = {"status": status, "served": served if still_served else None}
             own = (session for ticket in sessions.tickets_of([label]) for session in ticket.sessions)
             history.connected(label, [(session.identity, session.process) for session in own])
         history.change(changes)
+
+
+def _version(status: Status, holdings: list[Holding]) -> str:
+    """The version that an engine is to report while its weights stay as they are."""
+    if not all(holding.is_whole for holding in holdings):
+        return INCOMPLETE
+    # A status has the current version only for an engine that opens in its pause. Any other's may be an old one.
+    candidates = (
+        [holdings[0].label, status.version] if status.calls_while_serving else [status.version, holdings[0].label]
+    )
+    return next((version for version in candidates if version and version != INCOMPLETE), INITIAL)

@@ -18,9 +18,11 @@ from checkpoint_engine.fleet.fleet import Fleet
 from checkpoint_engine.fleet.history import History, Served
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.transports.base import Holders, Payload
-from checkpoint_engine.update.messages import CLAIM_STEP, Commit
+from checkpoint_engine.update.messages import Commit
 from checkpoint_engine.update.rank.coordinator import Coordinator, Offer
 from checkpoint_engine.update.rank.session import Ticket
+
+_UNCHANGED = "is unchanged, and serves"
 
 
 @dataclass
@@ -37,11 +39,17 @@ class Attempt:
 
 class _Progress(wire.Message):
     paused: list[str]  # The engines that the sender has asked to pause, and has not resumed.
+    unopened: list[str]  # Those of them whose workers have not said what they hold.
     loaded: list[str]
 
 
-class _Written(wire.Message):
-    engines: list[str]
+class _Stopped(wire.Message):
+    written: list[str]  # The engines of which a worker of the sender's has changed a weight.
+    contested: list[str]  # Those of which one has refused it for another trainer.
+
+
+class _StillPaused(wire.Message):
+    reasons: dict[str, str]
 
 
 class Recovery:
@@ -59,9 +67,9 @@ class Recovery:
 
     def run(self, error: BaseException) -> list[str]:
         """Returns a line for each engine."""
-        fleet, failures = self._fleet, getattr(error, "failures", ())
+        fleet = self._fleet
         try:
-            torn = self._resume_whole(has_rival=any(failure.step == CLAIM_STEP for failure in failures))
+            torn = self._resume_whole()
         except CheckpointEngineError as trouble:
             untouched = all(state == "untouched" for state in getattr(error, "workers", {}).values())
             for label in self._paused:
@@ -80,7 +88,7 @@ class Recovery:
             return f"was lost{cause}: if it lives, it has whole weights, or stays paused until an update succeeds"
         if label in self._attempt.loaded:
             return f"holds {self._attempt.name!r}, and serves"
-        return "is unchanged, and serves" if self._fleet.statuses[label].serving else "stays paused, as it was before"
+        return _UNCHANGED if self._fleet.statuses[label].serving else "stays paused, as it was before"
 
     @contextmanager
     def _call(self) -> Iterator[Call]:
@@ -98,24 +106,34 @@ class Recovery:
         self._sessions.wait_for_each(self._sessions.tickets_of(labels), stopped, "it did not stop")
         return self._sessions.tickets_of(labels)
 
-    def _resume_whole(self, has_rival: bool) -> list[str]:
+    def _resume_whole(self) -> list[str]:
         """Resume the paused engines that hold their old weights, or all of the new. Returns the others."""
         fleet, sessions, attempt = self._fleet, self._sessions, self._attempt
         with self._call() as call:
-            progress = call.share(_Progress(paused=fleet.spoken_for(fleet.ways_back), loaded=attempt.loaded))
+            own_unopened = fleet.unopened()
+            fleet.controls.run(call, own_unopened, lambda label, engine: None)  # This waits for their open requests.
+            own = _Progress(paused=fleet.spoken_for(fleet.ways_back), unopened=own_unopened, loaded=attempt.loaded)
+            progress = call.share(own)
             sessions.agree()
             self._lost_before |= sessions.lost.keys()
-            self._paused = [label for rank in progress.replies for label in rank.paused]
+            unopened = [label for rank in progress.replies for label in rank.unopened]
+            self._paused = [label for rank in progress.replies for label in rank.paused if label not in unopened]
             attempt.loaded = max((rank.loaded for rank in progress.replies), key=len)
             fleet.commit(attempt.loaded, attempt.commit)  # A rank may have failed just before it told its workers.
-            if not self._paused:
+            if not (self._paused or unopened):
                 return []
-            tickets = self._await_stop(self._paused)
-            own = [ticket.engine or "" for ticket in tickets if any(session.has_written for session in ticket.sessions)]
-            shared = call.share(_Written(engines=own))
+            tickets = self._await_stop(self._paused + unopened)
+            stopped = call.share(
+                _Stopped(
+                    written=[t.engine or "" for t in tickets if any(session.has_written for session in t.sessions)],
+                    contested=[ticket.engine or "" for ticket in sessions.tickets if ticket.has_rival],
+                )
+            )
             sessions.agree()
-            paused = [label for label in self._paused if label not in sessions.lost]
-            written = {label for rank in shared.replies for label in rank.engines}.difference(attempt.loaded)
+            contested = [label for rank in stopped.replies for label in rank.contested]
+            still = call.share(_StillPaused(reasons=fleet.undo_pause([k for k in own_unopened if k not in contested])))
+            paused = [label for label in self._paused if label in fleet.living]
+            written = {label for rank in stopped.replies for label in rank.written}.difference(attempt.loaded)
             torn = [label for label in paused if label in written]
             if (adapter := attempt.adapter) is not None:  # Workers keep an adapter's previous tensors themselves.
                 fleet.step(torn, lambda e, status: e.undo_adapter(status, adapter, call.timeout_s), True)
@@ -125,14 +143,14 @@ class Recovery:
                 status = fleet.statuses[label]
                 if label in attempt.loaded:
                     fleet.release([label], attempt.commit.label or "", resume=True, lose_on_any_trouble=True)
-                elif has_rival and not status.calls_while_serving and label not in fleet.holdings:
-                    self._outcomes[label] = "is left to the other trainer"
                 elif label not in torn:
                     fleet.release([label], status.version, status.serving, lose_on_any_trouble=True)
             sessions.agree()
         for label in sessions.lost:
             self._outcomes.pop(label, None)
-        return [label for label in torn if label not in sessions.lost]
+        self._outcomes |= {k: "is left to the other trainer" if k in contested else _UNCHANGED for k in unopened}
+        self._outcomes |= {label: _stays_paused(why) for rank in still.replies for label, why in rank.reasons.items()}
+        return [label for label in torn if label in fleet.living]
 
     def _roll_back(self, labels: list[str]) -> None:
         """Give each engine the checkpoint that it held before."""
@@ -160,7 +178,7 @@ class Recovery:
                 self._outcomes |= dict.fromkeys(failed, _stays_paused(why))
                 labels = [label for label in labels if label not in failed]
             else:
-                restored = [label for label in labels if label not in self._sessions.lost]
+                restored = [label for label in labels if label in self._fleet.living]
                 self._outcomes |= dict.fromkeys(restored, f"was restored to {served.name!r}, and serves")
                 return
 
@@ -175,7 +193,7 @@ class Recovery:
                 )
             self._await_stop(labels)
             sessions.agree()
-            if not (labels := [label for label in labels if label not in sessions.lost]):
+            if not (labels := [label for label in labels if label in fleet.living]):
                 return
             sessions.expendable = {label for label in fleet.given_by if label not in labels or not fleet.ranks[label]}
             only = None if served.only is None else np.sort(gathered.manifest.layout.catalogue.find(served.only))

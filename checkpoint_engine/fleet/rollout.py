@@ -80,7 +80,7 @@ class Rollout(Target):
         self.workers = self._fleet.workers(self._fleet.living)
 
     def survey(self, offer: Offer) -> dict[str, Fp8Format]:
-        fleet, call, layout = self._fleet, self._fleet.call, offer.payload.gathered.manifest.layout
+        fleet, layout = self._fleet, offer.payload.gathered.manifest.layout
         labels, catalogue = [label for label in fleet.living if fleet.statuses[label].quantised], layout.catalogue
         if not labels or not len(catalogue) or adapter_in(catalogue.names) or dtypes.any_fp8(catalogue.dtype):
             return {}
@@ -89,17 +89,17 @@ class Rollout(Target):
             return formats
         # A loader may look things up in buffers, which have no memory while its engine sleeps.
         idle = [label for label in labels if not fleet.statuses[label].serving]
-        fleet.step(idle, lambda engine, status: engine.pause(status, call.timeout_s))
+        fleet.pause(idle)
         fleet.call_workers(labels, "survey", _call_workers)
         formats = formats_by_name(self._coordinator.survey(fleet.workers(labels), offer), catalogue.names)
         fleet.require_any()
         if formats and (others := [label for label in fleet.living if label not in labels]):
             raise UsageError(f"{labels[0]} needs FP8, but {others[0]} does not: publish to each kind apart")
         self._history.surveys.drop(key)
-        return formats if self._sessions.lost else self._history.surveys.get(key, lambda: formats)
+        return formats if self._sessions.lost_by_all else self._history.surveys.get(key, lambda: formats)
 
     def check(self, offer: Offer) -> None:
-        """Engines that serve are asked now, unless they have loaded this layout before. Others are in their pause."""
+        """Ask the engines that serve, unless they have loaded this layout before. The load itself checks all others."""
         fleet, call, manifest = self._fleet, self._fleet.call, offer.payload.gathered.manifest
         if not len(manifest.layout.catalogue):
             raise MismatchError(
@@ -129,7 +129,7 @@ class Rollout(Target):
         def kept(content: Content) -> str:
             return content.beneath("" if self._is_adapter else self._selection)
 
-        holdings = {label: found for label, found in fleet.holdings.items() if label not in self._sessions.lost}
+        holdings = {label: found for label, found in fleet.holdings.items() if label not in self._sessions.lost_by_all}
         if torn := [label for label, found in holdings.items() if not all(worker.is_whole for worker in found)]:
             raise UsageError(f"{name_some(torn)}: an update has failed halfway. Give it all tensors, without {what}")
         held = {label: {kept(worker.content) for worker in found} for label, found in holdings.items()}
@@ -153,22 +153,22 @@ class Rollout(Target):
 
         def halt() -> Fault:
             call.headline = f"Not all engines took {manifest.name!r}"
-            return Fault(next(iter(self._sessions.lost.values())))
+            return Fault(next(iter(self._sessions.lost_by_all.values())))
 
         for wave in earlier:
             reports.append(self._update(wave, offer)())
-            if any(label in self._sessions.lost for label in wave):
+            if any(label in self._sessions.lost_by_all for label in wave):
                 raise halt()
         conclude_last = self._update(last, offer)
 
         def conclude() -> Report:
             self._has_ended = call.next_round()
             report = Report.joined([*reports, conclude_last()])
-            if self._sessions.lost and (fleet.options.skip_after is None or not fleet.living):
+            if self._sessions.lost_by_all and (fleet.options.skip_after is None or not fleet.living):
                 self._has_ended = lambda: False
                 raise halt()
             fleet.require_any()
-            return replace(report, skipped=(*fleet.skipped, *self._sessions.lost))
+            return replace(report, skipped=(*fleet.skipped, *self._sessions.lost_by_all))
 
         return conclude
 
@@ -189,9 +189,10 @@ class Rollout(Target):
 
         self._coordinator.answer_for(fleet.workers(labels))
         call.step, attempt.wave = "pause", labels
-        fleet.ways_back |= {k: (fleet.statuses[k].version, fleet.statuses[k].serving) for k in fleet.spoken_for(labels)}
-        fleet.step(labels, lambda engine, status: engine.pause(status, call.timeout_s))
+        fleet.note_ways_back(labels)
+        fleet.pause(labels)
         if self._opener.open_paused(labels):
+            fleet.note_ways_back(labels)
             self._require_current()
         if attempt.adapter is None:  # An adapter is never half written.
             fleet.step(labels, lambda engine, status: engine.set_version(status, INCOMPLETE, call.timeout_s))
@@ -199,7 +200,7 @@ class Rollout(Target):
         fleet.call_workers(labels, "load", load)
         report = self._coordinator.load(fleet.workers(labels), offer, "load", lambda sessions: None)
         loaded, call.headline = time.perf_counter(), f"The engines hold all of {attempt.name!r}, but may stay paused"
-        attempt.loaded += [label for label in labels if label not in self._sessions.lost]
+        attempt.loaded += [label for label in labels if label not in self._sessions.lost_by_all]
         fleet.commit(labels, attempt.commit)
         self._remember([label for label in labels if label in attempt.loaded], offer)
         fleet.release(labels, offer.label, resume=True)
@@ -223,18 +224,18 @@ class Rollout(Target):
 
     def _remember(self, labels: list[str], offer: Offer) -> None:
         """These engines hold the update. All that were named in it were meant to, the skipped ones too."""
-        if (change := self._attempt.commit.change) is None or not labels:
+        if not labels:
             return
-        (manifest, _), only = offer.payload.gathered, offer.payload.only
-        content = self._fleet.holdings[labels[0]][0].content.after(change)
+        (manifest, _), only, change = offer.payload.gathered, offer.payload.only, self._attempt.commit.change
         names = None if only is None else [manifest.layout.catalogue.names[tensor] for tensor in only.tolist()]
-        changes: dict[str, dict[str, object]] = {label: {"meant": content} for label in self._fleet.given_by}
-        for label in labels:
-            own = self._fleet.holdings[label][0].content.after(change)
-            changes[label] = {
-                "meant": own,
-                "served": Served(name=manifest.name, version=manifest.version, only=names, content=own),
-            }
+        held = {label: self._fleet.holdings[label][0].content for label in labels}
+        changes: dict[str, dict[str, object]] = {
+            label: {"meant": (held.get(label) or self._history[label].meant or held[labels[0]]).after(change)}
+            for label in self._fleet.given_by
+        }
+        for label in labels if change else ():
+            content = held[label].after(change)
+            changes[label]["served"] = Served(name=manifest.name, version=manifest.version, only=names, content=content)
         self._history.change(changes)
 
     def recover(self, error: BaseException) -> None:

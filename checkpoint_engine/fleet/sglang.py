@@ -91,7 +91,9 @@ class SglangEngine(Engine):
 
     def way_back(self, status: Status, version: str, resume: bool) -> WayBack:
         probe, steps = HttpStep(route="GET /server_info"), [_labelling(version), *[_RESUME] * resume]
-        return WayBack(probe=probe, expected=json.loads(status.identity), covers_all_workers=False, steps=steps)
+        return WayBack(
+            probe=probe, expected=json.loads(status.identity), covers_all_workers=False, resumes=resume, steps=steps
+        )
 
 
 def _labelling(version: str) -> HttpStep:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from checkpoint_engine.base.deadline import TICK_S
 from checkpoint_engine.base.lru import Recent
@@ -50,7 +50,7 @@ class Backlog:
         self._thread: threading.Thread | None = None
         self._taking = threading.Lock()
         self._changed = threading.Condition()
-        self._pending = 0
+        self._pending = self._calls = 0
         self._behind = False  # Whether the backlog has been warned of since it was last empty.
         self._closed = False
         self._dropped = threading.Event()
@@ -80,6 +80,7 @@ class Backlog:
                 self._cluster.default_timeout = self._resources.cluster.default_timeout
                 _backlogs.add(self)
             with self._cluster.call("publish_async", options.timeout) as call:
+                self._calls += 1
                 options = options.checked(self._cluster.world_size)
                 if call.rank in options.targets and not (callable(target) or isinstance(target, Engine | Sequence)):
                     raise UsageError(f"req_func must be callable, not {target!r}")
@@ -96,6 +97,7 @@ class Backlog:
                 placed.options.selected(layout.catalogue)
                 call.step = "snapshot"
                 part.fill(call.progress)
+                unless_queued.push(partial(self._forfeit_if, call.next_round(), in_use))
                 call.barrier()
             nbytes = part.nbytes
             outcome = self._queue(placed, target, watch.lap("snapshot"), in_use)
@@ -103,6 +105,12 @@ class Backlog:
             if self._pending < call.settings.max_pending_publishes:
                 self._registry.pool.prepare(nbytes)
         return outcome
+
+    def _forfeit_if(
+        self, others_have_queued: Callable[[], bool], in_use: InUse, _: object, error: BaseException | None, __: object
+    ) -> None:
+        if error is not None and others_have_queued():
+            self.forfeit(error, in_use)
 
     def _wait_for_room(self, call: Call) -> None:
         most = call.settings.max_pending_publishes
@@ -124,18 +132,24 @@ class Backlog:
         if isinstance(target, list):
             target = list(target)  # The caller may change its fleet meanwhile.
         with self._changed:
-            self._executor.submit(self._publish, placed, target, watch, in_use, outcome)
+            self._executor.submit(self._publish, placed, self._calls, target, watch, in_use, outcome)
             self._registry.promise(placed.name, outcome)
             self._pending += 1
         return outcome
 
     def _publish(
-        self, placed: Placed, target: Destination, watch: Stopwatch, in_use: InUse, outcome: "Future[Report]"
+        self,
+        placed: Placed,
+        number: int,
+        target: Destination,
+        watch: Stopwatch,
+        in_use: InUse,
+        outcome: "Future[Report]",
     ) -> None:
         self._thread = threading.current_thread()
         try:
             with in_use(), self._stream.current():
-                report = self._publisher.publish_snapshot(placed, target, watch, self._dropped)
+                report = self._publisher.publish_snapshot(placed, number, target, watch, self._dropped)
         except BaseException as error:  # Nobody may be looking at the future.
             logger.error("publishing %r failed: %s", placed.name, error)
             outcome.set_exception(error)
@@ -151,11 +165,11 @@ class Backlog:
             self._changed.notify_all()
 
     def forfeit(self, interruption: BaseException, in_use: InUse) -> None:
-        """Queue a failing call in the place of a collective one that was interrupted while it waited for the backlog.
+        """Queue a failing call in the place of a collective one that was interrupted before it could begin.
 
         Ranks pair their calls by order alone, so the others would otherwise pair that call with this rank's next.
         """
-        reason = f"it was interrupted by {type(interruption).__name__} while it waited for earlier publishes"
+        reason = f"it was interrupted by {type(interruption).__name__} before the call could begin"
 
         def fail() -> None:
             self._thread = threading.current_thread()

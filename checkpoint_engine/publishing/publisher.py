@@ -131,14 +131,19 @@ class Publisher:
             return self._give(update, placed, watch.lap("register"), until_the_end)
 
     def publish_snapshot(
-        self, placed: Placed, given: Destination, watch: Stopwatch, dropped: threading.Event
+        self, placed: Placed, number: int, given: Destination, watch: Stopwatch, dropped: threading.Event
     ) -> Report:
-        """The rest of a `publish` whose part is full already. The part is released afterwards."""
+        """The rest of a `publish` whose part is full already. The part is released afterwards.
+
+        `number` counts the calls of `publish_async`, so that snapshots of different steps are never joined.
+        """
         with ExitStack() as until_the_end:
             until_the_end.callback(placed.part.release)
             with self._updating("publish", given, placed.options, placed.asked.fleet, in_background=True) as update:
                 update.call.watch(cancellation := _Cancellation(dropped, update.coordinator))
                 cancellation.listen()
+                ranks = update.call.exchange(_Terms(terms={"the call of publish_async": str(number)}))
+                require_same_terms([reply.terms for reply in ranks])
                 update.target.meet(placed.options, is_adapter=placed.asked.adapter is not None)
                 replacing = self._beyond_keep(placed.asked.keep)
                 until_the_end.enter_context(self._registry.claim(placed.name, placed.part.retain(), replacing))
@@ -207,7 +212,10 @@ class Publisher:
         return [name for newer, name in enumerate(reversed(self._registry.published), 1) if newer >= keep]
 
     def _evict(self, call: Call, placed: Placed, target: Target) -> None:
-        """What a living engine serves stays, unless this update replaces it there and `keep` allows no rollback."""
+        """Unregister the checkpoints beyond `keep`, except those that living engines serve.
+
+        With `keep` under 2 there is no room for a rollback, so the engines of this very update do not count.
+        """
         call.step, asked = "register", placed.asked
         self._history.agree(call)
         self._replicator.forget_loaded()

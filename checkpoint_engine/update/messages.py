@@ -91,6 +91,8 @@ class Called(Message):
     holding: Holding
     cached: list[str]  # Keys of the catalogues and tables that the worker has.
     fitting: list[str]  # Keys of the layouts that it has loaded from this rank, with no parameter left out.
+    is_familiar: bool  # Its last session was with this rank too, so no restart and no other trainer has come between.
+    was_serving: bool  # Its engine served until a trainer paused it, which this session has now replaced.
 
 
 class Contents(Message):
@@ -127,7 +129,9 @@ class WayBack(Message):
 
     probe: HttpStep
     expected: dict[str, Any]  # The probe's answer has these items only if the URL leads to the worker's own engine.
-    covers_all_workers: bool  # Whether those items also show that all of the engine's workers hold whole weights.
+    # Whether the probe also shows that all workers hold whole weights. If not, none resumes once a load has begun.
+    covers_all_workers: bool
+    resumes: bool  # Otherwise the steps only set the version.
     steps: list[HttpStep]
 
 

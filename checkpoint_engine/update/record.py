@@ -63,13 +63,15 @@ class Change(wire.Message):
 
 
 class Content(wire.Message):
-    """Names a set of weights by the updates that made it. Workers whose contents are equal have the same weights."""
+    """Names a set of weights by the updates that made it, from the last one without `only=`."""
 
-    base: str = ""  # The version last sent whole, or a digest of several updates. Nothing for the engine's own files.
+    # The version last sent without `only=`, or "" for the engine's own files. Once a patch is covered by a patch of
+    # other tensors, this becomes a digest of the base and the older patch.
+    base: str = ""
     patch: Change | None = None  # The update with `only=` that lies on top of the base.
 
     def beneath(self, selection: str) -> str:
-        """Names the weights that an update of this selection leaves as they are."""
+        """Names the weights that an update of this selection leaves. It overwrites all of a patch of the same one."""
         if self.patch is None or self.patch.selection == selection:
             return self.base
         return wire.digest(self.base, self.patch.version, self.patch.selection)
@@ -105,6 +107,7 @@ class Record:
         self.content = Content()
         self.label: str | None = None
         self.writer: object = None
+        self._trainer: str | None = None
         self._lock = threading.RLock()
 
     @property
@@ -113,11 +116,14 @@ class Record:
             is_whole = self.state in (State.FREE, State.CLAIMED)
             return Holding(worker=self.worker, is_whole=is_whole, content=self.content, label=self.label)
 
-    def claim(self, writer: object) -> None:
+    def claim(self, writer: object, trainer: str = "") -> bool:
+        """Returns whether the last writer belonged to the same trainer."""
         with self._lock:
             if self.writer is not None:
                 raise UsageError("another trainer is updating this engine, which takes one update at a time")
             self.state, self.writer = TRANSITIONS[self.state][Event.CLAIM], writer
+            last, self._trainer = self._trainer, trainer
+            return last == trainer
 
     def require_writer(self, writer: object) -> None:
         if self.writer is not writer:

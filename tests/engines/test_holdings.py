@@ -9,6 +9,7 @@ from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.ps import runtime_of
 from tests.engines.stand_ins import VllmProcess
 from tests.engines.support import client_of, state_of
+from tests.engines.test_many_ranks import publish, whole
 from tests.support.tensors import fingerprints, model
 
 FILES, A, B, C = (model(seed) for seed in range(4))
@@ -65,6 +66,43 @@ def test_a_part_is_refused_after_another_jobs_update(ps, start):
     assert state_of(server) == (fingerprints(C), "other", False)
 
 
+def test_a_trainer_of_adapters_alone_notices_a_change_of_the_base(ps, vllm):
+    engine, adapter = client_of(server := vllm(files=FILES)), {"lora:p:l.lora_A.weight": A["w0"]}
+    server.before["v1/models"] = lambda body: (200, {"data": [{"id": "p", "parent": "base"}]})
+    ps.publish("1", adapter, engine, version="1")
+    with ParameterServer(device="cpu") as other:
+        other.publish("c", C, engine, version="other")
+    with pytest.raises(errors.UsageError, match=BEHIND):
+        ps.publish("2", adapter, engine)
+    assert state_of(server)[1:] == ("other", False)
+
+
+def test_a_roll_keeps_what_each_engine_was_meant_to_hold(ps, vllm):
+    engines = [client_of(first := vllm(2)), client_of(second := vllm(2))]
+    ps.publish("a", A, engines[0])
+    ps.publish("b", B, engines[1])
+    for name in "c", "d":
+        ps.publish(name, C, engines, only=["w0"], rolling=1)
+    assert (first.weights[0], second.weights[0]) == (patched(A, C, "w0"), patched(B, C, "w0"))
+
+
+def test_a_refusal_leaves_the_version_that_an_engine_got_while_another_was_awaited(ps, vllm):
+    engines = [client_of(server := vllm(2)), client_of(late := vllm(2))]
+
+    def come_up_after_another_jobs_update(body):
+        if "weight_info" not in server.routes:
+            return 503, {}
+        del late.before["health"]
+        with ParameterServer(device="cpu") as other:
+            other.publish("c", C, engines[0], version="other")
+
+    late.before["health"] = come_up_after_another_jobs_update
+    server.before["pause"] = lambda body: server.version == "other" and (400, {})
+    with pytest.raises(errors.RemoteError, match="is unchanged, and serves"):
+        ps.publish("a", A, engines)
+    assert state_of(server) == (fingerprints(C), "other", False)
+
+
 def test_a_part_is_refused_after_a_version_that_failed_in_the_background(ps, start):
     engine = client_of(server := start())
     ps.publish("a", A, engine, version="1")
@@ -117,6 +155,25 @@ def test_a_torn_engine_is_refused_a_partial_dict_from_any_job(ps, start):
     assert state_of(server) == (fingerprints(B), "2", False)
 
 
+def test_the_tensors_on_which_an_untraced_loader_failed_must_be_sent_again(ps, vllm):
+    engine, layers = client_of(server := vllm()), {f"model.{name}": tensor for name, tensor in A.items()}
+    server.fail_once_on("model.w0")
+    with pytest.raises(errors.WorkerError, match="stays paused"):
+        ps.publish("a", layers, engine)
+    with pytest.raises(errors.WorkerError, match=r"leaves out .*model\.w0"):
+        ps.publish("b", {name: tensor for name, tensor in layers.items() if name != "model.w0"}, engine)
+    assert state_of(server)[1:] == ("incomplete", True)
+
+
+def test_a_module_that_an_untraced_loader_does_not_know_may_be_dropped(ps, vllm):
+    engine, layers = client_of(server := vllm()), {f"model.{name}": tensor for name, tensor in A.items()}
+    server.fail_once_on("value_head.weight")
+    with pytest.raises(errors.WorkerError, match="stays paused"):
+        ps.publish("a", layers | {"value_head.weight": B["w0"]}, engine)
+    ps.publish("b", layers, engine, version="2")
+    assert state_of(server)[1:] == ("2", False)
+
+
 @pytest.mark.parametrize("skip_after", [None, 0])
 def test_an_engine_that_restarts_between_its_load_and_its_version_is_lost(ps, vllm, skip_after):
     slow, doomed, fresh = vllm(2), vllm(2), []
@@ -140,6 +197,17 @@ def test_an_engine_that_restarts_between_its_load_and_its_version_is_lost(ps, vl
         assert ps.publish("b", B, engines, version="2", skip_after=0).skipped == (repr(engines[1]),)
     assert state_of(slow) == (fingerprints(B), "2", False)
     assert state_of(fresh[0]) == (fingerprints(FILES), "default", False)
+
+
+@pytest.mark.parametrize("moment", ["pause", "load"])
+def test_all_ranks_go_on_without_a_remote_engine_that_only_its_speaker_saw_die(four, actors, vllm, moment):
+    paired, doomed = vllm(4), VllmProcess(actors, 5)
+    engines = [client_of(paired), client_of(doomed)]
+    four.each(publish, 1, [engines] * 4)
+    doomed.signal_at({"pause": "pause", "load": "bucket"}[moment], signal.SIGKILL)
+    reports = four.each(publish, 2, [engines] * 4, version="2", skip_after=0)
+    assert {report.skipped for report in reports} == {(repr(engines[1]),)}
+    assert state_of(paired) == (whole(2), "2", False)
 
 
 def test_a_label_stays_with_its_checkpoint(ps, vllm):

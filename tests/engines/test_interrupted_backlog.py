@@ -44,10 +44,31 @@ def test_ctrl_c_on_a_rank_that_waits_for_the_backlog_fails_that_call_on_all(acto
     other = job.ranks[1].submit(publish, 2, engines)
     assert isinstance(job.ranks[0].submit(interrupted).outcome()[1], KeyboardInterrupt)
     go.set()
-    assert "interrupted by KeyboardInterrupt while it waited for earlier publishes" in str(other.outcome()[1])
+    assert "interrupted by KeyboardInterrupt before the call could begin" in str(other.outcome()[1])
     assert state_of(server) == (whole(1, 2), "1", False)
     job.each(publish, 3, engines, version="3")
     assert state_of(server) == (whole(3, 2), "3", False)
+
+
+def test_ctrl_c_just_before_a_snapshot_is_queued_joins_no_two_steps(actors, vllm):
+    job, server = Job(actors, 2, workers=[None] * 2), vllm(2)
+
+    def queue(state, seed, engine=client_of(server), interrupted=False):  # noqa: B008
+        backlog = runtime_of(state.ps).backlog
+
+        def interrupt(*_):
+            del backlog._queue
+            raise KeyboardInterrupt
+
+        if interrupted and state.rank == 0:
+            backlog._queue = interrupt
+        source = model(seed, 3, prefix=f"{state.rank}.")
+        state.ps.publish_async("latest", source, engine, version=str(seed)).result()
+
+    raised = job.errors(queue, 1, interrupted=True)
+    assert isinstance(raised[0], KeyboardInterrupt) and "before the call could begin" in str(raised[1])
+    job.each(queue, 2)
+    assert server.served == [[whole(2, 2)] * 2]
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

@@ -27,7 +27,7 @@ def server(request, vllm, sglang):
     return sglang() if request.param == "sglang" else vllm(1 + (request.param == "remote"))
 
 
-@pytest.mark.parametrize("moment", ["label", "resume"])
+@pytest.mark.parametrize("moment", ["label", pytest.param("resume", marks=pytest.mark.slow)])
 def test_a_second_trainer_is_refused_while_the_first_is_at_work(ps, server, moment):
     engine, raised = client_of(server), []
     with ParameterServer(device="cpu") as rival, ThreadPoolExecutor(1) as thread:
@@ -54,6 +54,23 @@ def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, 
     os.kill(job.ranks[0].pid, signal.SIGCONT)
     assert isinstance(late.outcome()[1], errors.CheckpointEngineError)
     assert (state_of(server), server.calls[requests:]) == ((whole(50, 1), "50", False), [])
+
+
+@pytest.mark.slow
+def test_a_refused_replacement_resumes_the_engine_that_a_frozen_trainer_had_paused(ps, actors, server):
+    job, engine, frozen = Job(actors, 1, workers=[None]), client_of(server), threading.Event()
+    ps.publish("earlier", model(1, 3, prefix="0."), engine)
+    job.each(publish, 10, [engine], version="10")
+    freeze = signaller(job.ranks[0], signal.SIGSTOP)
+    at(server, "label", lambda: (freeze(), frozen.set()))
+    late = job.ranks[0].submit(publish, 11, [engine], version="11")
+    assert frozen.wait(60)
+    wait_until(lambda: server.version == "incomplete")
+    with pytest.raises(errors.UsageError, match="does not hold the weights"):
+        ps.publish("part", model(2, 3, prefix="0."), engine, only=["0.0"])
+    wait_until(lambda: not server.paused)
+    assert state_of(server) == (whole(10, 1), "10", False)
+    late.abandon()
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,7 @@ class ServerClient(Engine):
             probe=_rpc_step(_DISPATCHED in status.features, "checkpoint_engine_state"),
             expected={"results": [state_of(worker, is_whole=True) for worker in status.worker_ids]},
             covers_all_workers=len(status.worker_ids) == status.workers,
+            resumes=resume,
             steps=_labelling(status, version) + self._resuming * resume,
         )
 

@@ -32,13 +32,15 @@ class Sessions:
         span_calls: Whether sessions last for the whole update, as an engine's do, and so outlast a failure.
         expendable: If one of these engines dies, freezes or cannot fetch, the call goes on without it. Any other's
             failure fails the call.
-        lost: The engines that this rank has given up, and since the last `agree` those that any rank has.
+        lost: The engines that this rank has given up. A loss can come at any moment, so ranks may differ on this.
+        lost_by_all: Those that all ranks know to be lost. Only this may decide which rounds are taken.
     """
 
     def __init__(self, call: Call, listener: Listener) -> None:
         self.span_calls = False
         self.expendable: Collection[str] = ()
         self.lost: dict[str, Failure] = {}
+        self.lost_by_all: dict[str, Failure] = {}
         self.tickets: list[Ticket] = []
         self.listener = listener
         self._sessions: dict[bytes, Session] = {}  # Those that have not ended, by ZeroMQ identity.
@@ -133,9 +135,14 @@ class Sessions:
             if engine is not None and failure.kind == "died":
                 self.lost[engine] = failure
             raise Fault(failure)
-        self.learn_lost({engine: failure})
+        self._give_up({engine: failure})
 
     def learn_lost(self, lost: dict[str, Failure]) -> None:
+        """Take losses that all ranks are learning of at this point."""
+        self.lost_by_all |= lost
+        self._give_up(lost)
+
+    def _give_up(self, lost: dict[str, Failure]) -> None:
         self.lost |= lost
         for session in list(self._sessions.values()):
             if (engine := session.ticket.engine) in lost:
@@ -234,6 +241,7 @@ class Sessions:
             self.lose(engine, self._failure(engine, "died", letter.read(messages.Left).reason))
         elif letter.is_a(messages.Failed):
             session.has_stopped, failure = True, _of(engine, letter.read(messages.Failed).failure)
+            ticket.has_rival |= failure.step == messages.CLAIM_STEP
             if session.unanswered_aborts:
                 return
             if failure.step != FETCH_STEP:
@@ -247,7 +255,7 @@ class Sessions:
             if called.operation != "open":
                 ticket.calls += 1
                 ticket.waiting.append(session)
-                if ticket.state == "complete":  # A worker that calls again lacks what that load would bring.
+                if ticket.state == "complete":  # It has a second model to load, such as a draft model.
                     ticket.state = "partly written"
                 self._answer_waiting(ticket)
         else:

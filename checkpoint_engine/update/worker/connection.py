@@ -140,12 +140,17 @@ class RankConnection:
     def await_verdict(self) -> NoReturn:
         self.silence.renew()
         while True:
+            if any(letter.is_a(Close) for letter in self._inbox):
+                self._give_up("error", "it has ended the session")
             self._inbox.clear()
             self._listen()
             self._poller.poll(_TICK_MS)
 
     def _listen(self) -> None:
-        """Read all that has come, so that an abort overtakes the buckets before it. It overtakes no commit."""
+        """Read all that has come, so that an abort overtakes the buckets before it.
+
+        Reading stops at a Commit or a Close, which must take effect whatever follows.
+        """
         gone = self._dealer.lost
         if self._tick.expired:
             self._tick.renew()

@@ -54,12 +54,14 @@ class Session:
             links.give_back(self._link)
             raise
         self._link.rank, self._remote_device = self._rank.rank.process, remote
-        self._has_claimed = self._has_failed = self._has_written = False
+        self._has_claimed = self._has_failed = self._has_written = self._has_committed = False
+        self._is_familiar = self._was_serving = False
         self._loaded: set[Operation] = set()  # The operations that have been through the loader and the post-hook.
         self._others_may_be_written = False  # The engine's other workers may be loading, even if this one is not.
         self._way_back: WayBack | None = None
         self._in_use = threading.Lock()
-        self._engine_waits = self._is_in_call = False
+        self._waiting_calls: list[None] = []  # An item for each of the engine's calls that waits for `_in_use`.
+        self._is_in_call = False
         self._wake_reader, self._wake_writer = socket.socketpair()
 
     def serve(self, operation: Operation, loader: Loader) -> str:
@@ -71,9 +73,15 @@ class Session:
                 return ""  # SGLang makes each call again for its draft model.
             with self._reporting():
                 self._claim()
-                link, holding = self._link, self._record.holding
                 self._rank.send(
-                    Called(operation=operation, holding=holding, cached=link.cached, fitting=[*link.fitting])
+                    Called(
+                        operation=operation,
+                        holding=self._record.holding,
+                        cached=self._link.cached,
+                        fitting=[*self._link.fitting],
+                        is_familiar=self._is_familiar,
+                        was_serving=self._was_serving,
+                    )
                 )
                 version: str | None = getattr(self, operation)(loader)
                 return version or ""
@@ -109,21 +117,34 @@ class Session:
             self._rank.step = messages.CLAIM_STEP
             if isinstance(rival := self._record.writer, Session):
                 rival.give_way(self)
-            self._record.claim(self)
+            self._is_familiar = self._record.claim(self, self.address.server)
             self._has_claimed = True
         self._rank.step = "open"
         self._record.require_writer(self)
         self._device = self._remote_device or devices.for_worker(self._rank.rank.device_id, self._device_index)
 
     def give_way(self, newcomer: "Session") -> None:
-        """Release the record, unless this session's rank shows that it is at work. It waits `TAKEOVER_S` at most."""
+        """Release the record, unless this session's rank shows that it is at work. It waits `TAKEOVER_S` at most.
+
+        A session that is about to end is waited for: it may have resumed the engine just before the newcomer's pause.
+        """
         since, same_server = time.monotonic(), newcomer.address.server == self.address.server
         while self._record.writer is self and not same_server and self._rank.silence.waited_s < TAKEOVER_S:
-            if self._rank.pinged_at > since:
+            is_ending = (self._has_committed or self._has_failed) and time.monotonic() < since + TAKEOVER_S
+            if self._rank.pinged_at > since and not is_ending:
                 return
             time.sleep(0.01)
-        if not self._is_in_call:  # Otherwise its loader may be running, on another of the engine's threads.
+        # During a call, its loader may be running on another of the engine's threads.
+        if self._record.writer is self and not self._is_in_call:
+            newcomer._way_back = self._usable_way_back
+            newcomer._was_serving = self._way_back is not None and self._way_back.resumes
             self._record.release(self)
+
+    @property
+    def _usable_way_back(self) -> WayBack | None:
+        way_back = self._way_back
+        can_tell = way_back is not None and (way_back.covers_all_workers or not self._others_may_be_written)
+        return way_back if can_tell and self._record.holding.is_whole and not self._has_written else None
 
     def _read_contents(self) -> tuple[Contents, Order]:
         contents, (blob, selected) = self._rank.expect(Contents)
@@ -136,7 +157,7 @@ class Session:
         order = order._replace(choice=loader.choose(order.catalogue, order.only))
         needs, names = order.choice.needs, order.catalogue.names
         if not (self._record.holding.is_whole or needs.fills_all or operation in self._loaded):
-            # A loader that was not traced may have failed on a name that it does not know, which no update can bring.
+            # A loader that was not traced may have failed on a tensor that is not the model's. No later update has it.
             excuse = needs.fills_all is None and order.only is None and operation != "restore"
             sent = names if order.only is None else [names[tensor] for tensor in order.only.tolist()]
             self._written.require_overwritten_by(sent, excuse)
@@ -189,6 +210,7 @@ class Session:
     def _commit(self, commit: Commit) -> None:
         self._record.commit(self, commit.change, commit.label)
         self._written.commit()
+        self._has_committed = True
         self._way_back, self._others_may_be_written, self._has_written = None, False, False
 
     def _answer(self, letter: Letter) -> None:
@@ -199,7 +221,7 @@ class Session:
             self._link.inlet(prefetch.transport, self._device).prefetch(self._rank, order)
         elif letter.is_a(Confirm):
             self._record.require_writer(self)
-            self._way_back = letter.read(Confirm).way_back
+            self._way_back = letter.read(Confirm).way_back or self._way_back
             self._rank.send(Ack())
         elif letter.is_a(Commit):
             self._commit(letter.read(Commit))
@@ -211,11 +233,12 @@ class Session:
 
     @contextmanager
     def _taken_from_own_thread(self) -> Iterator[None]:
-        self._engine_waits = True
+        self._waiting_calls.append(None)
         with suppress(OSError):
             self._wake_writer.send(b"\0")
         with self._in_use:
-            self._engine_waits, self._is_in_call = False, True
+            self._waiting_calls.pop()
+            self._is_in_call = True
             try:
                 yield
             finally:
@@ -229,7 +252,7 @@ class Session:
                 return
             with suppress(BlockingIOError):
                 self._wake_reader.recv(64, socket.MSG_DONTWAIT)
-            while not (self._engine_waits or self.ended.is_set()):
+            while not (self._waiting_calls or self.ended.is_set()):
                 with suppress(CheckpointEngineError), self._reporting():  # Only the rank can act on an error here.
                     self._answer_next()
 
@@ -283,9 +306,7 @@ class Session:
         self._wake_reader.close()
         self._wake_writer.close()
         links.give_back(self._link)
-        contact, way_back = self.address.contact, self._way_back
-        can_tell = way_back is not None and (way_back.covers_all_workers or not self._others_may_be_written)
-        if contact and way_back and can_tell and self._record.holding.is_whole and not self._has_written:
+        if (contact := self.address.contact) and (way_back := self._usable_way_back):
 
             def resume() -> None:
                 try:

@@ -1,6 +1,6 @@
 """Which tensors a worker's loader has been given since its last commit. The next update must overwrite them all."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ class Written:
         self._masks[catalogue.key][1][tensors] = True
 
     def loader_raised(self, catalogue: Catalogue, tensors: Ints) -> None:
-        """Those of a failed bucket's tensors that the loader has never taken before may be none of the model's."""
+        """The cause may be a tensor that the model lacks. Any of this bucket's that is new to the loader is suspect."""
         names = {catalogue.names[tensor] for tensor in tensors.tolist()}
         self._suspects |= names.difference(self._accepted.names if self._accepted else ())
 
@@ -32,8 +32,16 @@ class Written:
             self._accepted = next(reversed(self._masks.values()))[0]
         self._masks, self._suspects = {}, set()
 
-    def require_overwritten_by(self, names: Iterable[str], excuse_suspects: bool) -> None:
-        """With `excuse_suspects`, the names may lack the tensors that the loader may have failed on."""
+    def require_overwritten_by(self, names: Collection[str], excuse_suspects: bool) -> None:
+        """With `excuse_suspects`, the names may lack suspects from a top-level module of which they have nothing.
+
+        Such as a value head, or a wrapper's prefix. But there must be no more of those than there are names.
+        """
         written = {c.names[tensor] for c, mask in self._masks.values() for tensor in np.flatnonzero(mask).tolist()}
-        if left := sorted(written.difference(names, self._suspects if excuse_suspects else ())):
-            raise MismatchError(f"the checkpoint leaves out {name_some(left)}, which a failed update has written")
+        left, modules = written.difference(names), {name.partition(".")[0] for name in names}
+        strays = {name for name in left & self._suspects if name.partition(".")[0] not in modules}
+        if left := left - strays if excuse_suspects and len(strays) <= len(names) else left:
+            raise MismatchError(
+                f"the checkpoint leaves out {name_some(sorted(left))}, which a failed update has written: "
+                "send those too, or restart the engine"
+            )
