@@ -31,8 +31,8 @@ class _Timed(VllmEngine):
         self.times.append(time.perf_counter())
         super().pause(status, timeout_s)
 
-    def resume(self, timeout_s: float) -> None:
-        super().resume(timeout_s)
+    def resume(self, status: Status, timeout_s: float) -> None:
+        super().resume(status, timeout_s)
         self.times.append(time.perf_counter())
 
 

@@ -1,6 +1,5 @@
-"""The start of an update of engines: wait until they are up, pair their workers with ranks, and open the sessions."""
+"""The start of an update of engines: pair their workers with ranks, and open the sessions."""
 
-import logging
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -8,9 +7,9 @@ from functools import partial
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
-from checkpoint_engine.errors import Failure, FailureKind, Fault, PeerTimeoutError, RemoteError, UsageError
-from checkpoint_engine.fleet.controls import Trouble
+from checkpoint_engine.errors import Failure, FailureKind, Fault, UsageError
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
+from checkpoint_engine.fleet.examining import BUSY_S, wait_until_up
 from checkpoint_engine.fleet.fleet import Fleet
 from checkpoint_engine.fleet.history import History
 from checkpoint_engine.fleet.http_client import LOAD_BALANCER
@@ -19,21 +18,9 @@ from checkpoint_engine.update.address import Address
 from checkpoint_engine.update.rank.session import Ticket
 from checkpoint_engine.update.record import Holding
 
-logger = logging.getLogger(__name__)
-
-_RETRY_S = 0.25
-_REMIND_S = 10.0
-_BUSY_S = 2.0  # However short `skip_after` is, an engine that is up has so long to answer.
-
 
 class _Address(wire.Message):
     text: str | None
-
-
-class _Examined(wire.Message):
-    statuses: dict[str, Status]
-    troubles: dict[str, Trouble]
-    overdue: bool  # Whether the time to wait for absent engines is over, by the sender's clock.
 
 
 class _Worker(wire.Message):
@@ -78,10 +65,10 @@ class Opener:
         remembered = {label: status for label in fleet.given_by if (status := history[label].status)}
         fleet.statuses = dict(remembered)
         while True:
-            self._wait_until_up(deadline)
+            wait_until_up(fleet, deadline)
             self._pair()
             labels = [label for label, status in fleet.statuses.items() if status.calls_while_serving]
-            workers = self._open_sessions(labels, remembered, max(deadline.left_s, _BUSY_S))
+            workers = self._open_sessions(labels, remembered, max(deadline.left_s, BUSY_S))
             if not (stale := [label for label in remembered if label in self._sessions.lost_by_all]):
                 break
             history.forget_statuses(stale)
@@ -119,45 +106,6 @@ class Opener:
             before, fleet.statuses[label] = fleet.statuses[label].version, status
             if before not in (status.version, INCOMPLETE) and status.version == by_engine[label][0].holding.label:
                 raise UsageError(f"{label}: another trainer has updated this engine since this update began")
-
-    def _wait_until_up(self, deadline: Deadline) -> None:
-        """Examine the engines that have no status, until all have one or are skipped."""
-        fleet, call, reminder = self._fleet, self._fleet.call, Deadline(0)
-        least_s = _RETRY_S if fleet.options.skip_after is None else _BUSY_S
-
-        def examine(label: str, engine: Engine) -> Status:
-            status = engine.status(max(deadline.left_s, least_s))
-            engine.require_single(status, max(deadline.left_s, _BUSY_S))
-            return status
-
-        while waiting := [k for k in fleet.given_by if k not in fleet.statuses and k not in fleet.skipped]:
-            statuses, own = fleet.controls.run(call, fleet.spoken_for(waiting), examine)
-            replies = call.exchange(_Examined(statuses=statuses, troubles=own, overdue=deadline.expired))
-            fleet.statuses.update(item for reply in replies for item in reply.statuses.items())
-            troubles = {label: trouble for reply in replies for label, trouble in reply.troubles.items()}
-            if refusals := [
-                f"{label}: {trouble.text}" for label, trouble in troubles.items() if not trouble.is_absence
-            ]:
-                raise RemoteError("; ".join(refusals))
-            if troubles and any(reply.overdue for reply in replies):
-                self._give_up({label: trouble.text for label, trouble in troubles.items()}, deadline.seconds)
-            elif troubles:
-                if reminder.expired:
-                    reminder = Deadline(_REMIND_S)
-                    for label, trouble in own.items():
-                        logger.warning("waiting up to %.0f s more for %s: %s", deadline.left_s, label, trouble.text)
-                call.wait_in_progress(lambda rest=Deadline(_RETRY_S): rest.expired)  # type: ignore[misc]  # noqa: B008
-        fleet.statuses = {label: fleet.statuses[label] for label in fleet.given_by if label not in fleet.skipped}
-
-    def _give_up(self, down: dict[str, str], waited_s: float) -> None:
-        fleet, (label, trouble) = self._fleet, next(iter(down.items()))
-        if fleet.options.skip_after is None:
-            raise PeerTimeoutError(timed_out(f"{label} was not up", waited_s) + f": {trouble}")
-        fleet.skipped |= down
-        if len(fleet.skipped) == len(fleet.given_by):
-            raise PeerTimeoutError(f"no engine was up within skip_after={waited_s:g} s; {label}: {trouble}")
-        for label in fleet.spoken_for(down):
-            logger.warning("leaving out %s, which was not up within %g s: %s", label, waited_s, down[label])
 
     def _pair(self) -> None:
         """Decide which workers are served by ranks, and which rank speaks to each engine."""

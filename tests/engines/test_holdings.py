@@ -95,6 +95,7 @@ def test_a_refusal_leaves_the_version_that_an_engine_got_while_another_was_await
         del late.before["health"]
         with ParameterServer(device="cpu") as other:
             other.publish("c", C, engines[0], version="other")
+        return None
 
     late.before["health"] = come_up_after_another_jobs_update
     server.before["pause"] = lambda body: server.version == "other" and (400, {})

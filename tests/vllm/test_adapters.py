@@ -69,7 +69,7 @@ def test_a_failure_after_the_workers_have_it_is_undone(two, server, name):
     before, url = (server.answer(model="policy"), server.get("/weight_info"), served(server)), server.url
 
     def fail(state):
-        with patch.object(VllmEngine, "flush", side_effect=OSError("lost")):
+        with patch.object(VllmEngine, "serve_adapter", side_effect=OSError("lost")):
             state.ps.publish("failing", policy(5), VllmEngine(url), adapter=name)
 
     assert all(f"was restored to what it had as '{name}', and serves" in str(error) for error in two.errors(fail))

@@ -53,10 +53,10 @@ def test_updates_cross_once_and_a_killed_engine_is_taken_back(hosts, tmp_path):
     def kill_one_in_its_pause(state):
         load = VllmEngine.load
 
-        def killing(engine, handles):
+        def killing(engine, status, handles):
             if str(ports[1]) in repr(engine):
                 os.killpg(pid, signal.SIGKILL)
-            load(engine, handles)
+            load(engine, status, handles)
 
         with patch.object(VllmEngine, "load", killing):
             publish(state, "a", A)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ import pytest
 
 from checkpoint_engine import VllmEngine, request_inference_to_update
 from checkpoint_engine.errors import RemoteError, WorkerError
-from tests.support.actors import Actors, wait_until
+from tests.support.actors import ActorDied, Actors, wait_until
 from tests.support.jobs import Job, free_port
 from tests.vllm import models, tiny
 from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short
@@ -207,6 +208,33 @@ def test_only_updates_whole_layers_and_refuses_part_of_one(dense):
     assert server.answer() != dense.a
     dense.ranks.publish(A, server, only=some)
     assert server.answer() == dense.a
+
+
+@pytest.mark.parametrize("which", ["server", "native"])
+def test_a_part_is_refused_after_another_jobs_update(dense, ps, which):
+    server, some = getattr(dense, which), ["model.norm.weight"]
+    dense.ranks.publish(B, server)
+    ps.publish("a", models.weights(dense.folder, A), VllmEngine(server.url), version="other")
+    assert "does not hold the weights" in str(dense.ranks.error(B, server, only=some))
+    assert (server.answer(), server.get("/weight_info")) == (dense.a, "other")
+
+
+@pytest.mark.parametrize("which", ["server", "native"])
+def test_it_serves_again_if_its_trainer_dies_before_any_weight_changes(dense, which):
+    server, folder = getattr(dense, which), dense.folder
+    url, version = server.url, dense.ranks.publish(A, server).version
+
+    def die_in_the_pause(state):
+        def die(engine, status, handles):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        with patch.object(VllmEngine, "load", die):
+            state.ps.publish("b", models.weights(folder, B), VllmEngine(url))
+
+    with closing(Actors()) as actors:
+        (error,) = Job(actors, 1, workers=[None]).errors(die_in_the_pause)
+    assert isinstance(error, ActorDied)
+    assert (server.answer(), server.get("/weight_info")) == (dense.a, version)
 
 
 @pytest.mark.parametrize("first", [False, True])
