@@ -1,6 +1,8 @@
 """`VllmEngine`: the client of a server, unless its argument needs the client of an object."""
 
-from typing import Any
+from typing import Any, cast
+
+from typing_extensions import Self
 
 from checkpoint_engine.fleet.vllm.objects import ObjectClient
 from checkpoint_engine.fleet.vllm.server import ServerClient
@@ -17,9 +19,9 @@ class VllmEngine(ServerClient):
         uds: A Unix socket to send requests through.
     """
 
-    def __new__(cls, url: Any = None, **options: Any) -> Any:
+    def __new__(cls, url: Any = None, **options: Any) -> Self:
         if hasattr(url, "collective_rpc"):
-            return ObjectClient(url, **options)
+            return cast("Self", ObjectClient(url, **options))
         return super().__new__(cls)
 
 
