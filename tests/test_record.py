@@ -1,5 +1,6 @@
 """A worker's record of what it holds: every state and event, with no socket."""
 
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -103,6 +104,21 @@ def test_a_rollback_keeps_the_content_and_the_label():
         record.apply(WRITER, event)
     record.commit(WRITER, None, None)
     assert record.holding == before
+
+
+@pytest.mark.parametrize("another_commits", [False, True])
+def test_a_rank_that_fell_silent_is_fenced_once_another_has_committed(another_commits):
+    record = Record()
+    record.claim(WRITER, "frozen")
+    record.forget_rank(WRITER, is_silent=True)
+    record.release(WRITER)
+    record.claim(RIVAL, "other")
+    if another_commits:
+        record.commit(RIVAL, CHANGE, "1")
+    record.release(RIVAL)
+    with pytest.raises(UsageError, match="froze during an update") if another_commits else nullcontext():
+        record.claim(WRITER, "frozen")
+    assert record.writer is (None if another_commits else WRITER)
 
 
 histories = st.lists(st.tuples(st.sampled_from("12"), st.sampled_from(["", "a", "b", "ab"])), max_size=4)

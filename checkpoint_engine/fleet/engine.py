@@ -8,7 +8,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.engines.contract import INCOMPLETE
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.update.address import Contact
-from checkpoint_engine.update.messages import WayBack
+from checkpoint_engine.update.messages import ResumePlan
 
 Handles = dict[str, str]
 """From device ids to the addresses that an engine's workers call."""
@@ -36,9 +36,9 @@ class Status(wire.Message):
 
 
 class Engine(ABC):
-    """A client. Its methods are called in the order given here. Each blocks, and raises if the engine refuses.
+    """A client of one engine. Each method blocks, and raises if the engine refuses.
 
-    A client keeps nothing from one update to the next. What it needs to know of its engine is in the `Status`.
+    What a client needs to know of its engine from one update to the next is in the `Status`.
     """
 
     contact: Contact | None = None  # For an HTTP server.
@@ -95,6 +95,6 @@ class Engine(ABC):
     @abstractmethod
     def resume(self, status: Status, timeout_s: float) -> None: ...
 
-    def way_back(self, status: Status, version: str, resume: bool) -> WayBack | None:
+    def resume_plan(self, status: Status, version: str, resume: bool) -> ResumePlan | None:
         """The requests with which its own worker can set this version and resume it. None if it has no server."""
         return None

@@ -15,6 +15,7 @@ from checkpoint_engine.transports.base import Placement, replies
 from checkpoint_engine.update.address import Address, Operation
 from checkpoint_engine.update.messages import Ack, Close, Commit, Confirm
 from checkpoint_engine.update.rank.coordinator import Workers
+from checkpoint_engine.update.rank.session import Session
 from checkpoint_engine.update.rank.sessions import Sessions
 from checkpoint_engine.update.record import Holding
 
@@ -39,7 +40,7 @@ class Fleet:
         holdings: The records of each engine's workers, as they were before the update.
         fitting: The keys of the layouts that all of an engine's workers are known to take.
         skipped: Why each engine that was not up has been left out.
-        ways_back: For each engine that may be paused: the version that its worker sets if the speaker goes, and
+        resume_to: For each engine that may be paused: the version that its worker sets if the speaker goes, and
             whether the worker then resumes it.
     """
 
@@ -57,7 +58,7 @@ class Fleet:
         self.holdings: dict[str, list[Holding]] = {}
         self.fitting: dict[str, set[str]] = {}
         self.skipped: dict[str, str] = {}
-        self.ways_back: dict[str, tuple[str, bool]] = {}
+        self.resume_to: dict[str, tuple[str, bool]] = {}
         self._engines = list(engines)
         self._given = self.call.share(_Given(engines=[(repr(e), e.is_local) for e in engines], terms=options.terms()))
         self._warned_of: set[str] = set()
@@ -157,9 +158,9 @@ class Fleet:
             work = lambda engine, status=status, handles=handles: request(engine, status, handles)  # noqa: E731
             self.sessions.track(label, self.controls.start(label, work, may_be_overtaken=True))
 
-    def note_ways_back(self, labels: Iterable[str]) -> None:
+    def plan_resuming(self, labels: Iterable[str]) -> None:
         """If this update comes to nothing, these engines are to be left as their statuses describe them."""
-        self.ways_back |= {k: (self.statuses[k].version, self.statuses[k].serving) for k in self.spoken_for(labels)}
+        self.resume_to |= {k: (self.statuses[k].version, self.statuses[k].serving) for k in self.spoken_for(labels)}
 
     def pause(self, labels: Iterable[str]) -> None:
         """A pause may wait for long generations, so a resume may overtake it."""
@@ -167,7 +168,7 @@ class Fleet:
 
     def unopened(self) -> list[str]:
         """The engines that this rank has paused without learning what they hold, except any that do not answer."""
-        lost, paused = self.sessions.lost, [label for label in self.ways_back if label not in self.holdings]
+        lost, paused = self.sessions.lost, [label for label in self.resume_to if label not in self.holdings]
         return [label for label in paused if label not in lost or lost[label].kind == "error"]
 
     def undo_pause(self, labels: Collection[str]) -> dict[str, str]:
@@ -185,7 +186,7 @@ class Fleet:
 
         reasons, troubles = self.controls.run(self.call, labels, undo)
         for label in labels:
-            del self.ways_back[label]
+            del self.resume_to[label]
         return {label: reason for label, reason in reasons.items() if reason} | {k: t.text for k, t in troubles.items()}
 
     def step(
@@ -205,22 +206,25 @@ class Fleet:
             sessions.lose(label, Failure(call.rank, "worker", "died", call.step, f"{label}: {trouble.text}"))
 
     def _confirm(self, labels: list[str]) -> None:
-        """The first of an engine's sessions is also told how to resume the engine, should this rank go."""
         asked = []
         for label in labels:
-            way = self.ways_back.get(label) if label in self.holdings else None
-            way_back = way and self.controls.clients[label].way_back(self.statuses[label], *way)
-            for session in (session for ticket in self.sessions.tickets_of([label]) for session in ticket.sessions):
-                session.send(Confirm(way_back=way_back))
-                asked.append(session)
-                way_back = None
+            to = self.resume_to.get(label) if label in self.holdings else None
+            asked += self._send(label, Confirm(), to)
         list(replies(asked, Ack, "it did not confirm that the update may go on"))
 
     def commit(self, labels: Collection[str], commit: Commit) -> None:
         """Tell this rank's workers of these engines what they now hold."""
-        for ticket in self.sessions.tickets_of(labels):
-            for session in ticket.sessions:
-                session.send(commit)
+        own = self.spoken_for(labels)
+        for label in labels:
+            self._send(label, commit, (commit.label or "", True) if label in own else None)
+
+    def _send(self, label: str, message: Confirm | Commit, to: tuple[str, bool] | None) -> list[Session]:
+        """Send a message to this rank's workers of an engine. The first also learns how to resume the engine."""
+        sessions = [session for ticket in self.sessions.tickets_of([label]) for session in ticket.sessions]
+        resume_plan = to and self.controls.clients[label].resume_plan(self.statuses[label], *to)
+        for number, session in enumerate(sessions):
+            session.send(message if number else message.model_copy(update={"resume_plan": resume_plan}))
+        return sessions
 
     def close(self, labels: Collection[str]) -> None:
         for ticket in self.sessions.tickets_of(labels):
@@ -231,11 +235,11 @@ class Fleet:
         """Set these engines' version, perhaps resume them, and end this rank's sessions with their workers."""
         call = self.call
         call.step = "resume"
-        self.ways_back |= dict.fromkeys(labels, (version, resume))
+        self.resume_to |= dict.fromkeys(labels, (version, resume))
         self.step(labels, lambda e, status: e.set_version(status, version, call.timeout_s), lose_on_any_trouble)
         if resume:
             self.step(labels, lambda engine, status: engine.resume(status, call.timeout_s), lose_on_any_trouble)
         for label in labels:
             if label not in self.sessions.lost:
-                del self.ways_back[label]
+                del self.resume_to[label]
         self.close(labels)

@@ -15,7 +15,7 @@ from checkpoint_engine.cluster.call import Call, Shared
 from checkpoint_engine.fleet.engine import Status
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.update.rank.listener import Listener
-from checkpoint_engine.update.record import Content
+from checkpoint_engine.update.record import Change, Content
 
 _MOST_ENGINES = 4096
 
@@ -31,6 +31,7 @@ class Served(wire.Message):
 
 class Known(wire.Message):
     meant: Content | None = None  # What the engine would hold, had it taken every update that it was named in.
+    meant_at: int = 0  # The count of changes when `meant` was set, which tells the newest.
     served: Served | None = None
     status: Status | None = None  # None once the engine may have died or restarted.
 
@@ -41,10 +42,18 @@ class _Memory(wire.Message):
     engines: dict[str, Known] = Field(default_factory=dict)
 
 
+class Missed(wire.Message):
+    """An update that failed before the ranks had told each other its engines."""
+
+    engines: tuple[str, ...]  # The `repr` of each, with which its label begins.
+    selection: str
+
+
 class _Summary(wire.Message):
     stamp: str
     gone: list[str]  # The engines of which a worker has closed its connection to the sender.
     surveys: list[str]
+    missed: list[Missed]
 
 
 class History:
@@ -56,12 +65,14 @@ class History:
         self.surveys: Recent[str, dict[str, Fp8Format]] = Recent()
         self._memory = _Memory()
         self._connections: dict[str, list[tuple[bytes, Process]]] = {}  # This rank's to each engine's workers.
+        self._missed: list[Missed] = []  # Those that the other ranks have yet to learn of.
         self._is_agreed = False
 
     def share(self, call: Call, listener: Listener) -> None:
         """Call this at the start of every update, with the listener taken."""
         gone = [label for label, ends in self._connections.items() if not all(listener.reaches(*end) for end in ends)]
-        self._summaries = call.share(_Summary(stamp=self._memory.stamp, gone=gone, surveys=list(self.surveys.held)))
+        own = _Summary(stamp=self._memory.stamp, gone=gone, surveys=list(self.surveys.held), missed=self._missed)
+        self._summaries = call.share(own)
         self._is_agreed = False
 
     def agree(self, call: Call) -> None:
@@ -72,7 +83,10 @@ class History:
         if len({summary.stamp for summary in summaries}) > 1:
             self._memory = max(call.exchange(self._memory), key=lambda memory: memory.changes)
         self.forget_statuses(sorted({label for summary in summaries for label in summary.gone}))
-        self._is_agreed = True
+        for missed in dict.fromkeys(missed for summary in summaries for missed in summary.missed):
+            labels = [label for label in self._memory.engines if label.startswith(missed.engines)]
+            self.miss([*missed.engines, *labels], missed.selection)
+        self._missed, self._is_agreed = [], True
 
     def __getitem__(self, label: str) -> Known:
         return self._memory.engines.get(label, Known())
@@ -90,6 +104,28 @@ class History:
         stamp = wire.digest(memory.stamp, *changed, *(known.encode() for known in changed.values()))
         engines = dict([*kept, *changed.items()][-_MOST_ENGINES:])
         self._memory = _Memory.model_construct(changes=memory.changes + 1, stamp=stamp, engines=engines)
+
+    def meant_for(self, labels: Collection[str]) -> Content | None:
+        """What the engines of one update should all hold: the newest that any of them was meant to.
+
+        If none of them is known, they may stand in for an engine that has gone, and come back under another address.
+        """
+        known = [self[label] for label in labels if self[label].meant]
+        known = known or [engine for engine in self._memory.engines.values() if engine.meant and not engine.status]
+        return max(known, key=lambda engine: engine.meant_at).meant if known else None
+
+    def mean(self, labels: Collection[str], content: Content) -> None:
+        self.change({label: {"meant": content, "meant_at": self._memory.changes} for label in labels})
+
+    def miss(self, labels: Collection[str], selection: str, held: Content | None = None) -> None:
+        """An update has failed. The trainer goes on from it, so a later one with `only=` assumes that it arrived."""
+        if (before := self.meant_for(labels) or held) or not selection:
+            self.mean(labels, (before or Content()).after(Change(version="missed", selection=selection)))
+
+    def miss_later(self, missed: Missed) -> None:
+        """The same for an update of which this rank alone may know. It takes effect on all ranks in the next."""
+        if missed not in self._missed:
+            self._missed = [*self._missed, missed]
 
     def connected(self, label: str, ends: list[tuple[bytes, Process]]) -> None:
         """Note this rank's connections to an engine's workers. While they stay open, the engine has not restarted."""

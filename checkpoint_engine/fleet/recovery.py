@@ -112,7 +112,7 @@ class Recovery:
         with self._call() as call:
             own_unopened = fleet.unopened()
             fleet.controls.run(call, own_unopened, lambda label, engine: None)  # This waits for their open requests.
-            own = _Progress(paused=fleet.spoken_for(fleet.ways_back), unopened=own_unopened, loaded=attempt.loaded)
+            own = _Progress(paused=fleet.spoken_for(fleet.resume_to), unopened=own_unopened, loaded=attempt.loaded)
             progress = call.share(own)
             sessions.agree()
             self._lost_before |= sessions.lost.keys()

@@ -133,10 +133,10 @@ class Rollout(Target):
         if torn := [label for label, found in holdings.items() if not all(worker.is_whole for worker in found)]:
             raise UsageError(f"{name_some(torn)}: an update has failed halfway. Give it all tensors, without {what}")
         held = {label: {kept(worker.content) for worker in found} for label, found in holdings.items()}
-        meant = {label: kept(content) for label in fleet.given_by if (content := self._history[label].meant)}
-        # An engine that this server has not met must hold what the others do.
-        usual = next(iter(meant.values()), max((key for keys in held.values() for key in keys), default=""))
-        if behind := [label for label, keys in held.items() if keys != {meant.get(label, usual)}]:
+        # A server that has sent nothing yet trusts what it finds, if all engines hold the same.
+        meant = self._history.meant_for(fleet.given_by)
+        expected = kept(meant) if meant else max((key for keys in held.values() for key in keys), default="")
+        if behind := [label for label, keys in held.items() if keys != {expected}]:
             raise UsageError(
                 f"{name_some(behind)}: the engine does not hold the weights that this update was meant for. It has "
                 f"missed an update, has restarted, or was updated by another job. Give it all tensors, without {what}"
@@ -189,10 +189,10 @@ class Rollout(Target):
 
         self._coordinator.answer_for(fleet.workers(labels))
         call.step, attempt.wave = "pause", labels
-        fleet.note_ways_back(labels)
+        fleet.plan_resuming(labels)
         fleet.pause(labels)
         if self._opener.open_paused(labels):
-            fleet.note_ways_back(labels)
+            fleet.plan_resuming(labels)
             self._require_current()
         if attempt.adapter is None:  # An adapter is never half written.
             fleet.step(labels, lambda engine, status: engine.set_version(status, INCOMPLETE, call.timeout_s))
@@ -228,42 +228,34 @@ class Rollout(Target):
             return
         (manifest, _), only, change = offer.payload.gathered, offer.payload.only, self._attempt.commit.change
         names = None if only is None else [manifest.layout.catalogue.names[tensor] for tensor in only.tolist()]
-        held = {label: self._fleet.holdings[label][0].content for label in labels}
-        changes: dict[str, dict[str, object]] = {
-            label: {"meant": (held.get(label) or self._history[label].meant or held[labels[0]]).after(change)}
-            for label in self._fleet.given_by
-        }
-        for label in labels if change else ():
-            content = held[label].after(change)
-            changes[label]["served"] = Served(name=manifest.name, version=manifest.version, only=names, content=content)
-        self._history.change(changes)
+        content = self._fleet.holdings[labels[0]][0].content.after(change)
+        self._history.mean(self._fleet.given_by, content)
+        if change:
+            served = Served(name=manifest.name, version=manifest.version, only=names, content=content)
+            self._history.change({label: {"served": served} for label in labels})
 
     def recover(self, error: BaseException) -> None:
         if self._has_ended():
             return
-        if not (self._attempt.loaded or self._is_adapter) and (self._in_background or not _is_refusal(error)):
-            self._remember_missed()
+        if not (self._attempt.loaded or self._is_adapter) and (self._in_background or not is_refusal(error)):
+            held = next((holdings[0].content for holdings in self._fleet.holdings.values()), None)
+            self._history.miss(self._fleet.given_by, self._selection, held)
         lines = Recovery(self._coordinator, self._registry, self._history, self._fleet, self._attempt).run(error)
         if isinstance(error, CheckpointEngineError):
             error.args = ("\n".join([str(error), *lines]),)
         elif lines:
             logger.warning("the update was interrupted. %s", " ".join(lines))
 
-    def _remember_missed(self) -> None:
-        """The trainer goes on from this version, so a later update with `only=` assumes that the engines got it."""
-        change, changes = Change(version="missed", selection=self._selection), {}
-        for label in self._fleet.given_by:
-            held = self._fleet.holdings[label][0].content if label in self._fleet.holdings else None
-            if (before := self._history[label].meant or held) or not self._selection:
-                changes[label] = {"meant": (before or Content()).after(change)}
-        self._history.change(changes)
-
 
 def _call_workers(engine: Engine, status: Status, handles: Handles) -> None:
     engine.call_workers(status, handles, None)
 
 
-def _is_refusal(error: BaseException) -> bool:
+def is_refusal(error: BaseException) -> bool:
     """Whether the caller is told that the checkpoint or the call was wrong, and so that it was no version at all."""
-    wrong = isinstance(error, UsageError | SourceError | MismatchError | WorkerError)
-    return wrong and all(state == "untouched" for state in getattr(error, "workers", {}).values())
+    wrong = UsageError, SourceError, MismatchError
+    if isinstance(error, WorkerError):  # A worker may also have failed by chance, as for lack of memory.
+        is_wrong = all(any(f"{kind.__name__}: " in failure.cause for kind in wrong) for failure in error.failures)
+    else:
+        is_wrong = isinstance(error, wrong)
+    return is_wrong and all(state == "untouched" for state in getattr(error, "workers", {}).values())

@@ -9,12 +9,13 @@ from checkpoint_engine.engines.contract import INITIAL
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.http_client import HttpClient
-from checkpoint_engine.update.messages import HttpStep, WayBack
+from checkpoint_engine.update.messages import HttpStep, ResumePlan
 
 KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
 
 _SEND_KEY = f"pass headers={{'Authorization': 'Bearer <key>'}}, or set {KEY_VARIABLE} for a command"
-_IDENTIFYING = ("host", "port", "random_seed")  # Of `/server_info`. SGLang draws the seed, unless it is given one.
+# These fields of `/server_info` tell servers apart. Even replicas with one seed differ in their start-up times.
+_IDENTIFYING = ("host", "port", "random_seed", "startup_time")
 _RESUME = HttpStep(route="POST /continue_generation", body={})
 
 
@@ -89,9 +90,9 @@ class SglangEngine(Engine):
     def resume(self, status: Status, timeout_s: float) -> None:
         self._http.take([_RESUME], timeout_s)
 
-    def way_back(self, status: Status, version: str, resume: bool) -> WayBack:
+    def resume_plan(self, status: Status, version: str, resume: bool) -> ResumePlan:
         probe, steps = HttpStep(route="GET /server_info"), [_labelling(version), *[_RESUME] * resume]
-        return WayBack(
+        return ResumePlan(
             probe=probe, expected=json.loads(status.identity), covers_all_workers=False, resumes=resume, steps=steps
         )
 

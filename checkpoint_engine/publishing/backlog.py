@@ -18,6 +18,7 @@ from checkpoint_engine.cluster.side import SideCluster
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.errors import CheckpointEngineError, RemoteError, UsageError
 from checkpoint_engine.fleet.engine import Engine
+from checkpoint_engine.fleet.rollout import is_refusal
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.models.source import Source
 from checkpoint_engine.publishing.intake import Destination, Placed, PublishOptions, open_for, place
@@ -50,7 +51,9 @@ class Backlog:
         self._thread: threading.Thread | None = None
         self._taking = threading.Lock()
         self._changed = threading.Condition()
-        self._pending = self._calls = 0
+        # A turn for each job that has not ended. Cancelling one tells for certain whether its job will ever run.
+        self._pending: set[Future[None]] = set()
+        self._calls = 0
         self._behind = False  # Whether the backlog has been warned of since it was last empty.
         self._closed = False
         self._dropped = threading.Event()
@@ -70,10 +73,25 @@ class Backlog:
         """Collective. `in_use` gives the server's lock."""
         if os.getpid() != self._pid or self._on_own_thread:
             raise UsageError("publish_async cannot be called from a forked child, or from a callback of its future")
-        watch, device = Stopwatch(), self._resources.device
+        watch, device, turn = Stopwatch(), self._resources.device, Future[None]()
+
+        def on_failure(undo: Callable[[BaseException], object]) -> None:
+            """Have `undo` called if this call fails before the thread has taken the snapshot."""
+
+            def on_exit(_: object, error: BaseException | None, __: object) -> None:
+                if error is not None and turn.cancel():
+                    undo(error)
+
+            unless_queued.push(on_exit)
+
+        def note_missed(error: BaseException) -> None:
+            if asked.adapter is None and not is_refusal(error):
+                self._submit(Future(), partial(self._note_missed, target, options, in_use))
+
         with self._taking, ExitStack() as unless_queued:
             if self._closed:
                 raise UsageError("this ParameterServer has been closed")
+            on_failure(note_missed)
             if self._cluster is None:
                 with in_use():
                     self._cluster = SideCluster(self._resources.cluster, device, options.timeout)
@@ -89,7 +107,7 @@ class Backlog:
                     raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
                 self._wait_for_room(call)
                 part = self._registry.new_part(Options.of({"use_shared_memory_pool": True, **asked.registering}))
-                unless_queued.callback(part.release)
+                on_failure(lambda _: part.release())
                 placed = place(call, self._registry, name, part, opened, asked, options)
                 if part.unconsumed:
                     part.fill(call.progress)
@@ -97,45 +115,78 @@ class Backlog:
                 placed.options.selected(layout.catalogue)
                 call.step = "snapshot"
                 part.fill(call.progress)
-                unless_queued.push(partial(self._forfeit_if, call.next_round(), in_use))
+                on_failure(partial(self._forfeit_if, call.next_round(), in_use))
                 call.barrier()
             nbytes = part.nbytes
-            outcome = self._queue(placed, target, watch.lap("snapshot"), in_use)
+            outcome = self._queue(turn, placed, target, watch.lap("snapshot"), in_use)
             unless_queued.pop_all()
-            if self._pending < call.settings.max_pending_publishes:
+            if len(self._pending) < call.settings.max_pending_publishes:
                 self._registry.pool.prepare(nbytes)
         return outcome
 
-    def _forfeit_if(
-        self, others_have_queued: Callable[[], bool], in_use: InUse, _: object, error: BaseException | None, __: object
-    ) -> None:
-        if error is not None and others_have_queued():
+    def _forfeit_if(self, others_have_queued: Callable[[], bool], in_use: InUse, error: BaseException) -> None:
+        if others_have_queued():
             self.forfeit(error, in_use)
+
+    def _note_missed(self, target: Destination, options: UpdateOptions, in_use: InUse) -> None:
+        with suppress(CheckpointEngineError), in_use():
+            self._publisher.note_missed(target, options)
 
     def _wait_for_room(self, call: Call) -> None:
         most = call.settings.max_pending_publishes
-        if self._pending >= most and not self._behind:
+        if len(self._pending) >= most and not self._behind:
             self._behind = True
             logger.warning(
                 "the engines have fallen behind: %d versions are waiting, and each keeps its memory, so "
                 "publish_async() now waits for the oldest. Publish less often, or raise PS_MAX_PENDING_PUBLISHES",
                 most,
             )
-        while self._pending >= most:
+        while len(self._pending) >= most:
             with self._changed:
-                self._changed.wait_for(lambda: self._pending < most, TICK_S)
+                self._changed.wait_for(lambda: len(self._pending) < most, TICK_S)
             call.progress()
 
-    def _queue(self, placed: Placed, target: Destination, watch: Stopwatch, in_use: InUse) -> "Future[Report]":
+    def _queue(
+        self, turn: "Future[None]", placed: Placed, target: Destination, watch: Stopwatch, in_use: InUse
+    ) -> "Future[Report]":
         outcome = Future[Report]()
         outcome.set_running_or_notify_cancel()  # One rank alone cannot back out.
         if isinstance(target, list):
             target = list(target)  # The caller may change its fleet meanwhile.
-        with self._changed:
-            self._executor.submit(self._publish, placed, self._calls, target, watch, in_use, outcome)
-            self._registry.promise(placed.name, outcome)
-            self._pending += 1
+
+        def fail_if_cancelled(_: object) -> None:
+            if turn.cancelled():
+                outcome.set_exception(RemoteError("publish_async was interrupted"))
+
+        turn.add_done_callback(fail_if_cancelled)
+        self._registry.promise(placed.name, outcome)
+        self._submit(turn, partial(self._publish, placed, self._calls, target, watch, in_use, outcome))
         return outcome
+
+    def _submit(self, turn: "Future[None]", job: Callable[[], None]) -> None:
+        """Run a job on the thread, unless its turn is cancelled first. Ctrl-C may strike anywhere in here."""
+
+        def run() -> None:
+            self._thread = threading.current_thread()
+            if turn.set_running_or_notify_cancel():
+                try:
+                    job()
+                finally:
+                    turn.set_result(None)
+
+        try:
+            turn.add_done_callback(self._end_turn)
+            self._pending.add(turn)
+            self._executor.submit(run)
+        except BaseException:
+            turn.cancel()
+            raise
+
+    def _end_turn(self, turn: "Future[None]") -> None:
+        with self._changed:
+            self._pending.discard(turn)
+            self._behind &= bool(self._pending)
+            self._changed.notify_all()
 
     def _publish(
         self,
@@ -146,7 +197,6 @@ class Backlog:
         in_use: InUse,
         outcome: "Future[Report]",
     ) -> None:
-        self._thread = threading.current_thread()
         try:
             with in_use(), self._stream.current():
                 report = self._publisher.publish_snapshot(placed, number, target, watch, self._dropped)
@@ -155,14 +205,6 @@ class Backlog:
             outcome.set_exception(error)
         else:
             outcome.set_result(report)
-        finally:
-            self._count_done()
-
-    def _count_done(self) -> None:
-        with self._changed:
-            self._pending -= 1
-            self._behind &= self._pending > 0
-            self._changed.notify_all()
 
     def forfeit(self, interruption: BaseException, in_use: InUse) -> None:
         """Queue a failing call in the place of a collective one that was interrupted before it could begin.
@@ -172,16 +214,10 @@ class Backlog:
         reason = f"it was interrupted by {type(interruption).__name__} before the call could begin"
 
         def fail() -> None:
-            self._thread = threading.current_thread()
-            try:
-                with suppress(CheckpointEngineError), in_use(), self._resources.cluster.call("publish", None):
-                    raise RemoteError(reason)
-            finally:
-                self._count_done()
+            with suppress(CheckpointEngineError), in_use(), self._resources.cluster.call("publish", None):
+                raise RemoteError(reason)
 
-        with self._changed:
-            self._executor.submit(fail)
-            self._pending += 1
+        self._submit(Future(), fail)
 
     @cached_property
     def _stream(self) -> Stream:

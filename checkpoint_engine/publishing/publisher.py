@@ -2,18 +2,18 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.devices.lane import Lane
-from checkpoint_engine.errors import RemoteError, require_same_terms
+from checkpoint_engine.errors import RemoteError, UsageError, require_same_terms
 from checkpoint_engine.fleet.engine import Engine
-from checkpoint_engine.fleet.history import History
+from checkpoint_engine.fleet.history import History, Missed
 from checkpoint_engine.fleet.options import FleetOptions
-from checkpoint_engine.fleet.rollout import Rollout
+from checkpoint_engine.fleet.rollout import Rollout, is_refusal
 from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.models.source import Source
 from checkpoint_engine.publishing.intake import Destination, Placed, PublishOptions, check_thread, open_for, place
@@ -76,7 +76,13 @@ class Publisher:
 
     @contextmanager
     def _updating(
-        self, verb: str, given: Destination, options: UpdateOptions, fleet: FleetOptions, in_background: bool = False
+        self,
+        verb: str,
+        given: Destination,
+        options: UpdateOptions,
+        fleet: FleetOptions,
+        is_adapter: bool = False,
+        in_background: bool = False,
     ) -> Iterator[_Update]:
         """The one collective call of an update. If it fails, engines are brought back before their sessions end."""
         resources = self._resources
@@ -96,9 +102,18 @@ class Publisher:
                         target = ReqFuncTarget(resources, coordinator, given, options, paired=not in_background)
                     yield _Update(call, coordinator, target, options)
             except BaseException as error:
+                if not (is_adapter or (target and target.engines)) and (in_background or not is_refusal(error)):
+                    self.note_missed(given, options)
                 if target is not None:
                     target.recover(error)
                 raise
+
+    def note_missed(self, given: Destination, options: UpdateOptions) -> None:
+        """An update has failed before it came to its engines, which have now missed a version. Local."""
+        engines = [repr(e) for e in (given if isinstance(given, Sequence) else [given]) if isinstance(e, Engine)]
+        with suppress(UsageError):
+            selection = options.checked(self._cluster.world_size).selection
+            self._history.miss_later(Missed(engines=tuple(engines), selection=selection))
 
     def update(self, name: str, given: Destination, options: UpdateOptions, fleet: FleetOptions) -> Report:
         watch = Stopwatch()
@@ -119,15 +134,15 @@ class Publisher:
     def publish(
         self, name: str, source: Source, asked: PublishOptions, given: Destination, options: UpdateOptions
     ) -> Report:
-        registry = self._registry
-        with ExitStack() as until_the_end, self._updating("publish", given, options, asked.fleet) as update:
+        registry, is_adapter = self._registry, asked.adapter is not None
+        with ExitStack() as until_the_end, self._updating("publish", given, options, asked.fleet, is_adapter) as update:
             call, watch = update.call, Stopwatch()
             opened = open_for(call, source, asked, given, background=False)
             pooled = asked.keep > 0 and not any(path.exists() and in_memory(path) for path in opened.paths)
             part = registry.new_part(Options.of({"use_shared_memory_pool": pooled, **asked.registering}))
             until_the_end.enter_context(registry.claim(name, part, self._beyond_keep(asked.keep)))
             placed = place(call, registry, name, part, opened, asked, update.options)
-            update.target.meet(placed.options, is_adapter=asked.adapter is not None)
+            update.target.meet(placed.options, is_adapter)
             return self._give(update, placed, watch.lap("register"), until_the_end)
 
     def publish_snapshot(
@@ -139,12 +154,13 @@ class Publisher:
         """
         with ExitStack() as until_the_end:
             until_the_end.callback(placed.part.release)
-            with self._updating("publish", given, placed.options, placed.asked.fleet, in_background=True) as update:
+            fleet, is_adapter = placed.asked.fleet, placed.asked.adapter is not None
+            with self._updating("publish", given, placed.options, fleet, is_adapter, in_background=True) as update:
                 update.call.watch(cancellation := _Cancellation(dropped, update.coordinator))
                 cancellation.listen()
                 ranks = update.call.exchange(_Terms(terms={"the call of publish_async": str(number)}))
                 require_same_terms([reply.terms for reply in ranks])
-                update.target.meet(placed.options, is_adapter=placed.asked.adapter is not None)
+                update.target.meet(placed.options, is_adapter)
                 replacing = self._beyond_keep(placed.asked.keep)
                 until_the_end.enter_context(self._registry.claim(placed.name, placed.part.retain(), replacing))
                 return self._give(update, placed, watch.lap("queued"), until_the_end)

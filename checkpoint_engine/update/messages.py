@@ -124,7 +124,7 @@ class HttpStep(Message):
     body: Any = None
 
 
-class WayBack(Message):
+class ResumePlan(Message):
     """How a worker lets its own engine serve again, if the trainer that paused it is gone and no weight has changed."""
 
     probe: HttpStep
@@ -136,12 +136,13 @@ class WayBack(Message):
 
 
 class Confirm(Message):
-    way_back: WayBack | None = None
+    resume_plan: ResumePlan | None = None
 
 
 class Commit(Message):
     change: Change | None
     label: str | None
+    resume_plan: ResumePlan | None = None  # It replaces the one from before the load, which sets the old version.
 
 
 class Close(Message):

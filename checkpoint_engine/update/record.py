@@ -2,7 +2,8 @@
 
 Theory of operation. A trainer's session *claims* the record before it changes anything, and is then the only *writer*
 until it is *released*. Every other event names its writer, and is refused if that has been replaced. So a rival, a
-trainer that thaws after a freeze, and one that speaks to a restarted engine all change nothing.
+trainer that thaws after a freeze, and one that speaks to a restarted engine all change nothing. A rank that fell silent
+as the writer is *fenced* once another has committed: its later claims are refused too.
 
     state     the weights                              writer
     FREE      are `content`                            none
@@ -17,15 +18,22 @@ The record has no sockets and no clock: its session decides when a silent writer
 
 import secrets
 import threading
+from collections import deque
 from collections.abc import Mapping
 from enum import Enum
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import UsageError
 
+_MOST_FENCED = 256
+
 
 class ReplacedError(UsageError):
     """The caller is not, or no longer, the record's writer."""
+
+
+class FencedError(UsageError):
+    """The caller's rank was replaced while it was frozen."""
 
 
 class State(str, Enum):
@@ -65,8 +73,8 @@ class Change(wire.Message):
 class Content(wire.Message):
     """Names a set of weights by the updates that made it, from the last one without `only=`."""
 
-    # The version last sent without `only=`, or "" for the engine's own files. Once a patch is covered by a patch of
-    # other tensors, this becomes a digest of the base and the older patch.
+    # The version last sent without `only=`, or "" for the engine's own files. When a patch is followed by a patch of
+    # other tensors, the older one is folded in: this becomes a digest of the base and that patch.
     base: str = ""
     patch: Change | None = None  # The update with `only=` that lies on top of the base.
 
@@ -99,6 +107,7 @@ class Record:
     Attributes:
         worker: A random id, which a restart changes.
         label: The weight version that the engine was to report for `content`. None until the first commit.
+        resuming: Held while the worker itself sends its engine a request, for a writer that has gone.
     """
 
     def __init__(self) -> None:
@@ -107,7 +116,10 @@ class Record:
         self.content = Content()
         self.label: str | None = None
         self.writer: object = None
-        self._trainer: str | None = None
+        self.resuming = threading.Lock()
+        self._rank: str | None = None  # The id of the last writer's rank.
+        self._silent: set[str] = set()  # The ranks that have fallen silent as writers since the last commit.
+        self._fenced = deque[str](maxlen=_MOST_FENCED)
         self._lock = threading.RLock()
 
     @property
@@ -116,14 +128,30 @@ class Record:
             is_whole = self.state in (State.FREE, State.CLAIMED)
             return Holding(worker=self.worker, is_whole=is_whole, content=self.content, label=self.label)
 
-    def claim(self, writer: object, trainer: str = "") -> bool:
-        """Returns whether the last writer belonged to the same trainer."""
+    def claim(self, writer: object, rank: str = "") -> None:
         with self._lock:
             if self.writer is not None:
                 raise UsageError("another trainer is updating this engine, which takes one update at a time")
-            self.state, self.writer = TRANSITIONS[self.state][Event.CLAIM], writer
-            last, self._trainer = self._trainer, trainer
-            return last == trainer
+            if self.is_fenced(rank):
+                raise FencedError(
+                    "this trainer froze during an update, and another has updated the engine since. To take the "
+                    "engine back, make a new ParameterServer"
+                )
+            self.state, self.writer, self._rank = TRANSITIONS[self.state][Event.CLAIM], writer, rank
+            self._silent.discard(rank)
+
+    def is_fenced(self, rank: str) -> bool:
+        return rank in self._fenced
+
+    def was_last_claimed_by(self, rank: str) -> bool:
+        return self._rank == rank
+
+    def forget_rank(self, writer: object, is_silent: bool) -> None:
+        """The writer's rank has left the engine without ending the update, and so cannot know the engine's state."""
+        with self._lock:
+            if self.writer is writer and self._rank is not None:
+                self._silent |= {self._rank} if is_silent else set()
+                self._rank = None
 
     def require_writer(self, writer: object) -> None:
         if self.writer is not writer:
@@ -141,6 +169,8 @@ class Record:
         with self._lock:
             self.apply(writer, Event.COMMIT)
             self.content, self.label = self.content.after(change), label or self.label
+            self._fenced += self._silent
+            self._silent = set()
 
     def release(self, writer: object) -> None:
         """It does nothing if the writer has been replaced."""

@@ -290,7 +290,7 @@ class Sglang(StandIn):
         self.drafts = [{} for _ in range(workers)] if draft else None
         self.first_device = first_device
         self.flushes = 0
-        self._seed = secrets.randbits(30)
+        self._startup_time = {"scheduler_e2e": 20 + secrets.randbits(30) / 2**30}
         super().__init__(workers, **options)
 
     def answer(self, route, query, body, headers):
@@ -310,7 +310,8 @@ class Sglang(StandIn):
         return {"weight_version": self.version}
 
     def route_server_info(self, query, body):
-        return {"tp_size": len(self.weights), "pp_size": self.stages, "random_seed": self._seed}
+        sizes = {"tp_size": len(self.weights), "pp_size": self.stages}
+        return sizes | {"random_seed": 42, "startup_time": self._startup_time}  # Replicas are often given one seed.
 
     def route_pause_generation(self, query, body):
         assert body == {"mode": "retract"}

@@ -1,6 +1,8 @@
 """An update depends on what an engine's workers hold, whatever its trainer remembers."""
 
+import re
 import signal
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import pytest
@@ -77,13 +79,59 @@ def test_a_trainer_of_adapters_alone_notices_a_change_of_the_base(ps, vllm):
     assert state_of(server)[1:] == ("other", False)
 
 
-def test_a_roll_keeps_what_each_engine_was_meant_to_hold(ps, vllm):
-    engines = [client_of(first := vllm(2)), client_of(second := vllm(2))]
-    ps.publish("a", A, engines[0])
-    ps.publish("b", B, engines[1])
-    for name in "c", "d":
-        ps.publish(name, C, engines, only=["w0"], rolling=1)
-    assert (first.weights[0], second.weights[0]) == (patched(A, C, "w0"), patched(B, C, "w0"))
+def test_a_part_is_refused_for_an_engine_that_was_left_off_the_list(ps, vllm):
+    engines = [client_of(dropped := vllm(2)), client_of(kept := vllm(2))]
+    ps.publish("a", A, engines, version="1")
+    ps.publish("b", B, engines[1], version="2")
+    with pytest.raises(errors.UsageError, match=re.escape(f"{engines[0]!r}: the engine {BEHIND}")):
+        ps.publish("c", C, engines, only=["w0"])
+    assert state_of(dropped) == (fingerprints(A), "1", False)
+    ps.update("b", engines[0])
+    ps.publish("c", C, engines, only=["w0"], rolling=1)
+    assert dropped.weights[0] == kept.weights[0] == patched(B, C, "w0")
+
+
+def test_a_part_is_refused_for_an_engine_that_came_back_at_another_address(ps, vllm):
+    ps.publish("a", A, client_of(gone := vllm(files=FILES)))
+    ps.publish("b", B, client_of(other := vllm(files=FILES)), only=["w0"])  # It stands in for no engine.
+    assert other.weights[0] == patched(FILES, B, "w0")
+    successor = vllm(files=FILES)
+    gone.close()
+    with pytest.raises(errors.UsageError, match=BEHIND):
+        ps.publish("c", C, client_of(successor), only=["w0"])
+    assert state_of(successor) == (fingerprints(FILES), "default", False)
+
+
+@pytest.mark.parametrize("how", ["publish", "publish_async"])
+def test_a_part_is_refused_after_a_version_that_failed_before_it_came_to_the_engine(ps, vllm, how, monkeypatch):
+    engine = client_of(server := vllm())
+    ps.publish_async("a", A, engine, version="1")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runtime_of(ps).registry, "place", lambda *_: signal.raise_signal(signal.SIGINT))
+        getattr(ps, how)("b", B, engine)
+    with pytest.raises(errors.UsageError, match=BEHIND):
+        ps.publish("c", C, engine, only=["w0"])
+    assert state_of(server) == (fingerprints(A), "1", False)
+    ps.publish("b", B, engine)
+    ps.publish("c", C, engine, only=["w0"])
+    assert server.weights[0] == patched(B, C, "w0")
+
+
+@pytest.mark.parametrize(("error", "is_missed"), [(MemoryError, True), (errors.MismatchError, False)])
+def test_a_workers_error_before_any_write_is_a_missed_version_unless_it_is_a_refusal(ps, vllm, error, is_missed):
+    class Failing:
+        def __getitem__(self, worker):
+            raise error("no")
+
+    engine = client_of(server := vllm())
+    ps.publish("a", A, engine)
+    server.wants = Failing()
+    with pytest.raises(errors.WorkerError):
+        ps.publish("b", B, engine)
+    server.wants = [None]
+    with pytest.raises(errors.UsageError, match=BEHIND) if is_missed else nullcontext():
+        ps.publish("c", C, engine, only=["w0"])
+    assert server.weights[0] == patched(A, C, *["w0"] * (not is_missed))
 
 
 def test_a_refusal_leaves_the_version_that_an_engine_got_while_another_was_awaited(ps, vllm):

@@ -11,8 +11,9 @@ from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.ps import runtime_of
 from tests.engines.support import client_of, state_of
 from tests.engines.test_many_ranks import publish, whole
+from tests.support.actors import wait_until
 from tests.support.jobs import Job
-from tests.support.tensors import model
+from tests.support.tensors import fingerprints, model
 
 
 @pytest.fixture
@@ -69,6 +70,24 @@ def test_ctrl_c_just_before_a_snapshot_is_queued_joins_no_two_steps(actors, vllm
     assert isinstance(raised[0], KeyboardInterrupt) and "before the call could begin" in str(raised[1])
     job.each(queue, 2)
     assert server.served == [[whole(2, 2)] * 2]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_ctrl_c_just_after_a_snapshot_is_queued_leaves_the_server_usable(ps, vllm, has_begun):
+    engine, executor = client_of(server := vllm()), runtime_of(ps).backlog._executor
+
+    def submit(job):
+        del executor.submit
+        if has_begun:
+            executor.submit(job)
+            wait_until(lambda: server.calls)
+        raise KeyboardInterrupt
+
+    executor.submit = submit
+    with pytest.raises(KeyboardInterrupt):
+        ps.publish_async("a", model(1), engine, version="1")
+    ps.publish("b", model(2), engine, version="2")
+    assert server.served == [[fingerprints(model(seed))] for seed in (1, 2)[not has_begun :]]
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

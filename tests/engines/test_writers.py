@@ -13,6 +13,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from checkpoint_engine import ParameterServer, errors
+from checkpoint_engine.fleet.rollout import Rollout
+from checkpoint_engine.transports.zmq.memory import RemoteMemory
+from checkpoint_engine.update.worker import session
 from tests.engines.support import at, client_of, signaller, state_of
 from tests.engines.test_many_ranks import publish, whole
 from tests.support.actors import wait_until
@@ -53,7 +56,73 @@ def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, 
     requests = len(server.calls)
     os.kill(job.ranks[0].pid, signal.SIGCONT)
     assert isinstance(late.outcome()[1], errors.CheckpointEngineError)
-    assert (state_of(server), server.calls[requests:]) == ((whole(50, 1), "50", False), [])
+    assert set(server.routes[requests:]) <= {"collective_rpc", "update_weights_from_ipc"}  # Workers refuse such a call.
+    assert state_of(server) == (whole(50, 1), "50", False)
+    assert "another has updated the engine since" in str(job.errors(publish, 12, [engine], version="12")[0])
+    assert state_of(server) == (whole(50, 1), "50", False)
+
+
+def test_a_trainer_is_not_taken_for_frozen_while_its_worker_is_busy(ps, vllm, monkeypatch):
+    engine, raised, keep = client_of(server := vllm()), [], RemoteMemory._keep
+    with ParameterServer(device="cpu") as rival, ThreadPoolExecutor(1) as thread:
+
+        def pin_slowly(*args):
+            monkeypatch.setattr(RemoteMemory, "_keep", keep)
+            raised.append(thread.submit(rival.publish, "b", B, engine).exception())
+            return keep(*args)
+
+        monkeypatch.setattr(session, "TAKEOVER_S", 0.5)
+        monkeypatch.setattr(RemoteMemory, "_keep", pin_slowly)
+        ps.publish_async("a", A, engine, version="1").result(60)
+    assert "another trainer is updating this engine" in str(raised[0])
+    assert state_of(server) == (fingerprints(A), "1", False)
+
+
+@pytest.mark.parametrize("arrives", ["in the pause", "after the sessions have opened"])
+def test_a_workers_own_resume_never_ends_the_pause_of_a_retry(ps, server, arrives):
+    is_sglang, engine = type(server).__name__ == "Sglang", client_of(server)
+    if arrives == "in the pause" and not is_sglang:
+        pytest.skip("vLLM's sessions open before its pause")
+    sent, may_arrive, has_failed = threading.Event(), threading.Event(), threading.Event()
+
+    def travel(body):
+        sent.set()
+        may_arrive.wait(0.5)
+
+    def let_it_arrive():
+        may_arrive.set()
+        wait_until(lambda: len(server.served) > 1)
+
+    def pause_slowly(query, body):
+        server.paused = True
+        let_it_arrive()
+
+    ps.publish("a", A, engine, version="1")
+    server.before["update_weight_version"] = lambda body: None if has_failed.is_set() else (503, {})
+    server.before["continue_generation" if is_sglang else "resume"] = travel
+    with pytest.raises(errors.RemoteError):
+        ps.publish("b", B, engine, version="2")
+    has_failed.set()
+    assert sent.wait(60)
+    if arrives == "in the pause":
+        server.route_pause_generation = pause_slowly
+    else:
+        at(server, "load", let_it_arrive)
+    ps.publish("b", B, engine, version="2")
+    assert not server.written_while_serving
+    assert state_of(server) == (fingerprints(B), "2", False)
+
+
+def test_an_engine_serves_the_new_version_if_its_trainer_dies_just_after_the_commit(actors, server):
+    job, engine = Job(actors, 1, workers=[None]), client_of(server)
+    job.each(publish, 1, [engine], version="1")
+    job.each(lambda state: setattr(Rollout, "_remember", lambda *_: signal.pause()))
+    reply = job.ranks[0].submit(publish, 2, [engine], version="2")
+    wait_until(lambda: all(receiver.record.label == "2" for receiver in server.receivers))
+    signaller(job.ranks[0], signal.SIGKILL)()
+    wait_until(lambda: not server.paused)
+    reply.abandon()
+    assert state_of(server) == (whole(2, 1), "2", False)
 
 
 @pytest.mark.slow

@@ -132,7 +132,7 @@ def test_a_version_that_lacks_a_written_tensor_is_not_restored(dense):
     assert server.answer() == dense.a
 
 
-def test_with_no_way_back_requests_wait_for_a_whole_update(dense):
+def test_with_no_resume_plan_requests_wait_for_a_whole_update(dense):
     server = dense.server
     assert "stays paused" in str(dense.ranks.error(B, server, fails_at=MIDWAY, keep=1))
     assert (server.get("/is_paused"), server.get("/weight_info")) == (True, "incomplete")

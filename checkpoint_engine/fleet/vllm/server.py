@@ -18,7 +18,7 @@ from checkpoint_engine.fleet.vllm.common import (
     status_of,
 )
 from checkpoint_engine.fleet.vllm.releases import supported_release
-from checkpoint_engine.update.messages import HttpStep, WayBack
+from checkpoint_engine.update.messages import HttpStep, ResumePlan
 
 _DISPATCHED = "its workers are called through the plug-in"
 _LABELLED = "it keeps a weight version"
@@ -140,8 +140,8 @@ class ServerClient(Engine):
     def _resuming(self) -> list[HttpStep]:
         return [*[HttpStep(route="POST /wake_up")] * self._wake, HttpStep(route="POST /resume")]
 
-    def way_back(self, status: Status, version: str, resume: bool) -> WayBack:
-        return WayBack(
+    def resume_plan(self, status: Status, version: str, resume: bool) -> ResumePlan:
+        return ResumePlan(
             probe=_rpc_step(_DISPATCHED in status.features, "checkpoint_engine_state"),
             expected={"results": [state_of(worker, is_whole=True) for worker in status.worker_ids]},
             covers_all_workers=len(status.worker_ids) == status.workers,

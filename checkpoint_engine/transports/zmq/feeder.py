@@ -3,19 +3,21 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.base.deadline import Waiter
+from checkpoint_engine.base.deadline import TICK_S, Deadline, Waiter, timed_out
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.digests import regions
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.devices.lane import Lane, Pending
+from checkpoint_engine.errors import PeerTimeoutError
 from checkpoint_engine.layout.copies import RING, views
 from checkpoint_engine.layout.demand import Demand, demand
 from checkpoint_engine.layout.plan import Plan, Step, direct_plan, streamed_plan
@@ -77,7 +79,7 @@ class Feeder:
                     ahead = unfilled.popleft()
                     filling.append(self._lane.submit(partial(fill, ahead)) if ahead.reads else None)
                 if job := filling.popleft():
-                    job.result()
+                    _await_copy(job, waiter)
                 if step.bucket is not None:
                     if checks:
                         checks.verify(step.bucket, memories.__getitem__, device)
@@ -117,3 +119,12 @@ class Feeder:
         self._lane.stop(_STOP_S)
         self._rings.close()
         self.mappings.clear()
+
+
+def _await_copy(job: Pending, waiter: Waiter) -> None:
+    deadline = Deadline(waiter.timeout_s)
+    while wait([job], TICK_S).not_done:
+        waiter.progress()
+        if deadline.expired:
+            raise PeerTimeoutError(timed_out("a copy into the ring did not end", deadline.seconds))
+    job.result()

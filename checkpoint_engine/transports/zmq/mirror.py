@@ -67,7 +67,7 @@ class Mirror:
         self.memory = host.NO_BYTES
 
     def or_older(self, others: Iterable[MirrorRef]) -> "Mirror":
-        """The first of these that can be opened, unless this one comes before it."""
+        """The oldest mirror that can be opened, which may be this one. `others` has the oldest first."""
         for ref in others:
             if ref.key == self.ref.key:
                 break

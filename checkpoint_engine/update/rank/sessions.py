@@ -297,9 +297,9 @@ class Sessions:
             self.call.sleep(0.005)
             with suppress(Fault, ProtocolError):
                 self.listen()
-                self._forget_closed()
+                self._count_closed_as_stopped()
 
-    def _forget_closed(self) -> None:
+    def _count_closed_as_stopped(self) -> None:
         for session in list(self._sessions.values()):
             if not (session.has_stopped or self.listener.reaches(session.identity, session.process)):
                 session.has_stopped = True

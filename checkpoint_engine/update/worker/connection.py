@@ -50,6 +50,7 @@ class RankConnection:
         self.state: WorkerState = "untouched"
         self.pinged_at = time.monotonic()
         self.silence = Deadline(address.timeout_s + _MARGIN_S)
+        self.silent_s = 0.0  # How long the rank had sent nothing when the socket was last read.
         self._address = address
         self._dealer = dealer
         self._poller = zmq.Poller()
@@ -168,6 +169,7 @@ class RankConnection:
                 self.pinged_at = time.monotonic()
             else:
                 self._inbox.append(letter)
+        self.silent_s = self.silence.waited_s
         if gone and not self._is_concluded:
             self._give_up("died", "its process exited, or it closed the connection")
         if self.silence.expired:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import threading
 import weakref
@@ -19,6 +20,8 @@ from checkpoint_engine.transports.base import Inlet, Order
 from checkpoint_engine.transports.choosing import INLETS
 from checkpoint_engine.update.address import Address
 from checkpoint_engine.update.record import Record
+
+logger = logging.getLogger(__name__)
 
 _LOOK_S = 1.0
 _CONNECT_MS = 10_000
@@ -132,12 +135,16 @@ def _tend_once() -> bool:
     """Returns whether it has closed a link on which an update had failed."""
     failed = False
     for link in [link for link in _links if not link.is_lent]:
-        if link.is_useless:
-            _links.remove(link)
-            link.close()
-            failed |= link.has_failed
-        else:
-            link.tend()
+        try:
+            if link.is_useless:
+                _links.remove(link)
+                failed |= link.has_failed
+                link.close()
+            else:
+                link.tend()
+        except Exception:  # The other links still need tending.
+            link.is_retired = True
+            logger.exception("a worker could not free what it keeps of a rank")
     return failed
 
 

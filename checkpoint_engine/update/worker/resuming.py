@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable
 from typing import Any
 
 from checkpoint_engine.base import http
 from checkpoint_engine.errors import CheckpointEngineError
 from checkpoint_engine.update.address import Contact
-from checkpoint_engine.update.messages import HttpStep, WayBack
+from checkpoint_engine.update.messages import HttpStep, ResumePlan
+from checkpoint_engine.update.record import Record, ReplacedError
 
 logger = logging.getLogger(__name__)
 
@@ -16,22 +16,30 @@ _GRACE_S = 0.25  # For a request that the trainer had just sent.
 _TIMEOUT_S = 60.0
 
 
-def resume_engine(contact: Contact, way_back: WayBack, require_writer: Callable[[], None]) -> None:
-    """It does nothing unless the probe finds this worker's own engine, and stops if another trainer takes over."""
+def resume_engine(contact: Contact, resume_plan: ResumePlan, record: Record, writer: object) -> None:
+    """It does nothing unless the probe finds this worker's own engine, and stops if another trainer takes over.
+
+    In the end it releases the record.
+    """
 
     def send(step: HttpStep) -> dict[str, Any]:
-        require_writer()
         method, path = step.route.split()
-        return http.send(method, contact.url + path, step.body, _TIMEOUT_S, contact.uds, contact.headers)
+        with record.resuming:
+            record.require_writer(writer)
+            return http.send(method, contact.url + path, step.body, _TIMEOUT_S, contact.uds, contact.headers)
 
     time.sleep(_GRACE_S)
     try:
-        answer = send(way_back.probe)
-        if any(answer.get(key) != value for key, value in way_back.expected.items()):
+        answer = send(resume_plan.probe)
+        if any(answer.get(key) != value for key, value in resume_plan.expected.items()):
             logger.error("the trainer has gone, and the engine stays paused: another worker's weights may have changed")
             return
-        for step in way_back.steps:
+        for step in resume_plan.steps:
             send(step)
         logger.warning("the trainer has gone while the weights were whole, so the engine goes on as it was")
+    except ReplacedError:
+        logger.info("the trainer has gone, and a newer update has taken over the engine")
     except CheckpointEngineError as error:
         logger.error("the trainer has gone, and the engine may stay paused: %s", error)
+    finally:
+        record.release(writer)

@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 from torch.profiler import record_function
 
 from checkpoint_engine import devices
+from checkpoint_engine.base.deadline import TICK_S
 from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.errors import CheckpointEngineError, Failure, ProtocolError, explain
 from checkpoint_engine.layout.adapters import adapter_in
@@ -19,8 +21,8 @@ from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update import messages
 from checkpoint_engine.update.address import Address, Operation
-from checkpoint_engine.update.messages import Abort, Ack, Called, Commit, Confirm, Contents, Letter, Wanted, WayBack
-from checkpoint_engine.update.record import Event, Record, ReplacedError
+from checkpoint_engine.update.messages import Abort, Ack, Called, Commit, Confirm, Contents, Letter, ResumePlan, Wanted
+from checkpoint_engine.update.record import Event, FencedError, Record, ReplacedError
 from checkpoint_engine.update.worker import links
 from checkpoint_engine.update.worker.connection import Ended, RankConnection
 from checkpoint_engine.update.worker.loader import Loader
@@ -46,9 +48,10 @@ class Session:
         self._record, self._written, self._device_index = record, written, device_index
         remote = None if address.paired else devices.for_remote_worker(device_index)
         self._link = links.borrow(address, remote.torch_device if remote else device_index, record if kept else None)
-        self._rank = RankConnection(self._link.dealer, address)
         try:
+            self._rank = RankConnection(self._link.dealer, address)
             self._rank.greet(remote.device_id(0) if remote else "")
+            self._wake_reader, self._wake_writer = socket.socketpair()
         except BaseException:
             self._link.reconnect()
             links.give_back(self._link)
@@ -58,15 +61,14 @@ class Session:
         self._is_familiar = self._was_serving = False
         self._loaded: set[Operation] = set()  # The operations that have been through the loader and the post-hook.
         self._others_may_be_written = False  # The engine's other workers may be loading, even if this one is not.
-        self._way_back: WayBack | None = None
+        self._resume_plan: ResumePlan | None = None
         self._in_use = threading.Lock()
-        self._waiting_calls: list[None] = []  # An item for each of the engine's calls that waits for `_in_use`.
+        self._waiting_calls: set[object] = set()  # A token for each of the engine's calls that waits for `_in_use`.
         self._is_in_call = False
-        self._wake_reader, self._wake_writer = socket.socketpair()
 
     def serve(self, operation: Operation, loader: Loader) -> str:
         """Answer one call of the engine's. Returns the version that was loaded, or nothing if the call loads none."""
-        with self._taken_from_own_thread():
+        with self._during_call():
             if self.ended.is_set() or (self._has_failed and operation != "restore"):
                 raise ProtocolError("the update that this call belongs to has failed")
             if operation == "open" and self._has_claimed:
@@ -114,37 +116,48 @@ class Session:
 
     def _claim(self) -> None:
         if not self._has_claimed:
-            self._rank.step = messages.CLAIM_STEP
-            if isinstance(rival := self._record.writer, Session):
+            self._rank.step, rank = messages.CLAIM_STEP, self.address.server
+            if isinstance(rival := self._record.writer, Session) and not self._record.is_fenced(rank):
                 rival.give_way(self)
-            self._is_familiar = self._record.claim(self, self.address.server)
+            self._is_familiar = self._record.was_last_claimed_by(rank)
+            try:
+                self._record.claim(self, rank)
+            except FencedError:
+                self._rank.step = "open"  # No rival is at work, so this rank must undo any pause of its own.
+                raise
             self._has_claimed = True
         self._rank.step = "open"
         self._record.require_writer(self)
         self._device = self._remote_device or devices.for_worker(self._rank.rank.device_id, self._device_index)
 
     def give_way(self, newcomer: "Session") -> None:
-        """Release the record, unless this session's rank shows that it is at work. It waits `TAKEOVER_S` at most.
+        """Release the record, unless this session's rank may be at work. It waits little more than `TAKEOVER_S`.
 
         A session that is about to end is waited for: it may have resumed the engine just before the newcomer's pause.
         """
-        since, same_server = time.monotonic(), newcomer.address.server == self.address.server
-        while self._record.writer is self and not same_server and self._rank.silence.waited_s < TAKEOVER_S:
-            is_ending = (self._has_committed or self._has_failed) and time.monotonic() < since + TAKEOVER_S
-            if self._rank.pinged_at > since and not is_ending:
+        since, same_rank = time.monotonic(), newcomer.address.server == self.address.server
+        while self._record.writer is self and not (same_rank or self.ended.is_set()):
+            if self._rank.silent_s >= TAKEOVER_S:
+                break
+            waited_s = time.monotonic() - since
+            is_ending = (self._has_committed or self._has_failed) and waited_s < TAKEOVER_S
+            # A worker that is busy, as with pinning memory, reads no pings, and so cannot tell whether they come.
+            if (self._rank.pinged_at > since and not is_ending) or waited_s > TAKEOVER_S + 5 * TICK_S:
                 return
             time.sleep(0.01)
         # During a call, its loader may be running on another of the engine's threads.
         if self._record.writer is self and not self._is_in_call:
-            newcomer._way_back = self._usable_way_back
-            newcomer._was_serving = self._way_back is not None and self._way_back.resumes
+            newcomer._resume_plan = self._usable_resume_plan
+            newcomer._was_serving = self._resume_plan is not None and self._resume_plan.resumes
+            if not same_rank:
+                self._record.forget_rank(self, is_silent=True)
             self._record.release(self)
 
     @property
-    def _usable_way_back(self) -> WayBack | None:
-        way_back = self._way_back
-        can_tell = way_back is not None and (way_back.covers_all_workers or not self._others_may_be_written)
-        return way_back if can_tell and self._record.holding.is_whole and not self._has_written else None
+    def _usable_resume_plan(self) -> ResumePlan | None:
+        resume_plan = self._resume_plan
+        can_tell = resume_plan is not None and (resume_plan.covers_all_workers or not self._others_may_be_written)
+        return resume_plan if can_tell and self._record.holding.is_whole and not self._has_written else None
 
     def _read_contents(self) -> tuple[Contents, Order]:
         contents, (blob, selected) = self._rank.expect(Contents)
@@ -211,7 +224,7 @@ class Session:
         self._record.commit(self, commit.change, commit.label)
         self._written.commit()
         self._has_committed = True
-        self._way_back, self._others_may_be_written, self._has_written = None, False, False
+        self._resume_plan, self._others_may_be_written, self._has_written = commit.resume_plan, False, False
 
     def _answer(self, letter: Letter) -> None:
         """The operations that need nothing of the engine."""
@@ -220,31 +233,40 @@ class Session:
             order = self._link.orders.held[prefetch.catalogue]
             self._link.inlet(prefetch.transport, self._device).prefetch(self._rank, order)
         elif letter.is_a(Confirm):
+            # A request that this worker sent for an earlier writer must not arrive after the rank's next one.
+            while self._record.resuming.locked():
+                self._rank.progress()
+                time.sleep(0.01)
             self._record.require_writer(self)
-            self._way_back = letter.read(Confirm).way_back or self._way_back
+            self._resume_plan = letter.read(Confirm).resume_plan or self._resume_plan
             self._rank.send(Ack())
         elif letter.is_a(Commit):
             self._commit(letter.read(Commit))
         elif letter.is_a(messages.Close):
-            self._way_back = None
+            self._resume_plan = None
             self._end()
         else:
             raise ProtocolError(f"the rank sent {letter} out of turn")
 
     @contextmanager
-    def _taken_from_own_thread(self) -> Iterator[None]:
-        self._waiting_calls.append(None)
-        with suppress(OSError):
-            self._wake_writer.send(b"\0")
-        with self._in_use:
-            self._waiting_calls.pop()
-            self._is_in_call = True
-            try:
-                yield
-            finally:
-                self._is_in_call = False
-                if not self.ended.is_set():
-                    start_loop("session", self._between_calls)
+    def _during_call(self) -> Iterator[None]:
+        """Take the socket from the thread that answers between calls, and start another such thread afterwards."""
+        token = object()
+        try:
+            self._waiting_calls.add(token)
+            with suppress(OSError):
+                self._wake_writer.send(b"\0")
+            with self._in_use:
+                self._waiting_calls.remove(token)
+                self._is_in_call = True
+                try:
+                    yield
+                finally:
+                    self._is_in_call = False
+        finally:
+            self._waiting_calls.discard(token)
+            if not self.ended.is_set():
+                start_loop("session", self._between_calls)
 
     def _between_calls(self) -> None:
         with self._in_use:
@@ -286,6 +308,8 @@ class Session:
                 self._rank.await_verdict()
         except Ended as ended:
             abort = ended.abort
+            if ended.rank_is_gone and abort.failures[0].kind == "timeout":
+                self._record.forget_rank(self, is_silent=True)
             self._stop(None if ended.rank_is_gone else abort)
         error_for_all = _error(abort, own_error)
         raise error_for_all from error_for_all.__cause__
@@ -306,15 +330,9 @@ class Session:
         self._wake_reader.close()
         self._wake_writer.close()
         links.give_back(self._link)
-        if (contact := self.address.contact) and (way_back := self._usable_way_back):
-
-            def resume() -> None:
-                try:
-                    resume_engine(contact, way_back, lambda: self._record.require_writer(self))
-                finally:
-                    self._record.release(self)
-
-            start_loop("resume-engine", resume)
+        if (contact := self.address.contact) and (resume_plan := self._usable_resume_plan):
+            self._record.forget_rank(self, is_silent=False)
+            start_loop("resume-engine", partial(resume_engine, contact, resume_plan, self._record, self))
         else:
             self._record.release(self)
         self.ended.set()

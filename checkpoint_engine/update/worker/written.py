@@ -33,9 +33,10 @@ class Written:
         self._masks, self._suspects = {}, set()
 
     def require_overwritten_by(self, names: Collection[str], excuse_suspects: bool) -> None:
-        """With `excuse_suspects`, the names may lack suspects from a top-level module of which they have nothing.
+        """Raises unless these names include all that were written.
 
-        Such as a value head, or a wrapper's prefix. But there must be no more of those than there are names.
+        With `excuse_suspects`, they may lack the suspects of a top-level module of which they have nothing, such as a
+        value head. If those outnumber the names, they are more likely the model itself, and are not excused.
         """
         written = {c.names[tensor] for c, mask in self._masks.values() for tensor in np.flatnonzero(mask).tolist()}
         left, modules = written.difference(names), {name.partition(".")[0] for name in names}
