@@ -87,7 +87,7 @@ def test_the_demo_cleans_up_after_ctrl_c(small_model):
 def test_the_benchmark_gives_every_target_a_ratio():
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1"])
     rows = json.loads(output)["rows"]
-    assert sorted(row["target"] for row in rows if row["target"]) == [1.05, 1.05, 1.3, 1.3, 1.3, 1.5, 1.5, 2.3, 6]
+    assert sorted(row["target"] for row in rows if row["target"]) == [1.05, 1.05, 1.3, 1.3, 1.3, 1.5, 1.5, 2, 2.3]
     assert all(row["ratio"] == row["value"] / row["baseline_value"] > 0 for row in rows)
 
 

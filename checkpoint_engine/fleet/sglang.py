@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from checkpoint_engine.api import HttpError
@@ -57,13 +58,18 @@ class SglangEngine(Engine):
 
     def _require_access(self, timeout_s: float) -> None:
         """SGLang checks the key before the method, so a GET tells whether a POST would be let in, and does nothing."""
+        with suppress(HttpError):
+            self._send_as_admin("GET /update_weights_from_ipc", timeout_s)
+
+    def _send_as_admin(self, route: str, timeout_s: float, body: object = None) -> None:
         try:
-            self._http.send("GET /update_weights_from_ipc", timeout_s)
+            self._http.send(route, timeout_s, body)
         except HttpError as error:
             if error.status == 401:
                 raise UsageError(f"it answers 401 without its --admin-api-key: {_SEND_KEY}") from None
             if error.status == 403:
                 raise UsageError(f"it answers 403 to updates: start it with --admin-api-key, and {_SEND_KEY}") from None
+            raise
 
     def require_single(self, status: Status, timeout_s: float) -> None:
         self._http.require_single(status.identity, lambda http: _identity(_info(http, "server_info", timeout_s)))
@@ -75,7 +81,7 @@ class SglangEngine(Engine):
         self._update(handles, timeout_s, flush_cache=False)
 
     def pause(self, status: Status, timeout_s: float) -> None:
-        self._http.send("POST /pause_generation", timeout_s, {"mode": "retract"})
+        self._send_as_admin("POST /pause_generation", timeout_s, {"mode": "retract"})
 
     def load(self, status: Status, handles: Handles) -> None:
         self._update(handles, None, flush_cache=True)

@@ -61,7 +61,7 @@ def test_a_draft_model_takes_all_after_the_main_one_has_its_slices(launcher, tmp
         report = scene.publish("a", scene.weights)
         assert scene.observe() == scene.normal
         assert any(name.startswith("draft.") for name in scene.normal[0][0])
-        assert [round(worker.delivered_bytes / report.total_bytes, 1) for worker in report.workers] == [0.5, 0.5, 1, 1]
+        assert [round(worker.delivered_bytes / report.total_bytes, 1) for worker in report.workers] == [0.5, 1, 0.5, 1]
 
 
 def test_a_load_that_fails_midway_is_undone(launcher, tmp_path):

@@ -12,7 +12,7 @@ from tests.models import trainers
 from tests.support.jobs import Job, bucket_setting, free_port
 from tests.vllm import models, trained
 from tests.vllm.objects import LONG, OPTIONS, alike, answer, sampling, start_llm, steps_of, with_descendants
-from tests.vllm.scene import A, B, cut_short
+from tests.vllm.scene import A, B, cut_short, losing_one_answer
 from tests.vllm.servers import ENV
 
 
@@ -30,8 +30,7 @@ def life_of_an_llm(state, folder):
     with pytest.raises(errors.WorkerError, match=r"(?s)v_proj.weight' of shape.*is unchanged, and serves"):
         ps.publish("short", a and cut_short(b), VllmEngine(llm))
     engine = VllmEngine(llm)
-    lost = patch.object(engine, "flush", side_effect=[OSError("lost"), None])
-    with lost, pytest.raises(errors.RemoteError, match="was restored to 'a', and serves"):
+    with losing_one_answer(engine), pytest.raises(errors.RemoteError, match="was restored to 'a', and serves"):
         ps.publish("b again", b, engine)
     assert alike(answer(llm, LONG), long)
 

@@ -19,7 +19,7 @@ from checkpoint_engine.errors import RemoteError, WorkerError
 from tests.support.actors import ActorDied, Actors, wait_until
 from tests.support.jobs import Job, free_port
 from tests.vllm import models, tiny
-from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short
+from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short, losing_one_answer
 from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -127,12 +127,12 @@ def test_a_version_that_lacks_a_written_tensor_is_not_restored(dense):
     dense.ranks.publish(A, server, lambda tensors: {other: t for other, t in tensors.items() if other != name})
     error = str(dense.ranks.error(B, server, fails_at=MIDWAY))
     assert "stays paused" in error
-    assert f"left out {name}, which the failed update has written" in error
+    assert f"leaves out {name}, which a failed update has written" in error
     dense.ranks.publish(A, server)
     assert server.answer() == dense.a
 
 
-def test_with_no_resume_plan_requests_wait_for_a_whole_update(dense):
+def test_with_no_way_back_requests_wait_for_a_whole_update(dense):
     server = dense.server
     assert "stays paused" in str(dense.ranks.error(B, server, fails_at=MIDWAY, keep=1))
     assert (server.get("/is_paused"), server.get("/weight_info")) == (True, "incomplete")
@@ -265,7 +265,7 @@ def test_one_rank_needs_no_sidecar(scene, ps, which, route):
 def test_remote_workers_are_rolled_back(dense, ps, route):
     engines = [VllmEngine(dense.server.url), VllmEngine(dense.native.url)]
     ps.publish("a", models.weights(dense.folder, A), engines)
-    with patch.object(engines[1], "flush", side_effect=[OSError("lost"), None]), pytest.raises(RemoteError) as caught:
+    with losing_one_answer(engines[1]), pytest.raises(RemoteError) as caught:
         ps.publish("b", models.weights(dense.folder, B), engines)
     assert str(caught.value).count("was restored to 'a', and serves") == 2
     assert dense.server.answer() == dense.native.answer() == dense.a
