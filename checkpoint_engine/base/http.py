@@ -89,3 +89,8 @@ def shown_url(url: str) -> str:
 def redact(text: str) -> str:
     """Without the secrets of addresses, which a server may echo, and the passwords of URLs."""
     return _SECRET.sub("***", text)
+
+
+def is_absence(error: BaseException) -> bool:
+    """Whether a request's error may only mean that its server is not up."""
+    return isinstance(error, NoAnswerError) or (isinstance(error, HttpError) and error.status >= 500)

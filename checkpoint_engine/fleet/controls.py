@@ -5,9 +5,9 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
-from checkpoint_engine.api import HttpError
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
+from checkpoint_engine.base.http import is_absence
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError
@@ -26,10 +26,8 @@ class Trouble(wire.Message):
 
     @classmethod
     def of(cls, error: BaseException) -> "Trouble":
-        is_absence = isinstance(error, NoAnswerError) or (isinstance(error, HttpError) and error.status >= 500)
-        return cls(
-            text=str(error) if isinstance(error, RemoteError | UsageError) else repr(error), is_absence=is_absence
-        )
+        text = str(error) if isinstance(error, RemoteError | UsageError) else repr(error)
+        return cls(text=text, is_absence=is_absence(error))
 
 
 class Controls:
@@ -38,22 +36,33 @@ class Controls:
     def __init__(self) -> None:
         self.speakers: dict[str, int] = {}  # By engine.
         self.clients: dict[str, Engine] = {}  # Of the engines that this rank was given.
-        self._latest: dict[str, tuple[Future[Any], float | None]] = {}  # Each with how long the next waits for it.
+        # Each engine's latest request, and how long the next one waits for it.
+        self._latest: dict[str, tuple[Future[Any], float | None] | None] = {}
 
     def start(self, label: str, work: Callable[[Engine], T], may_be_overtaken: bool = False) -> "Future[T]":
         """Begin a request once the engine's last has ended, even if that was given up on, so that they keep order.
 
         If a server's request `may_be_overtaken`, the next one waits for it only for a moment.
         """
-        earlier, engine = self._latest.get(label), self.clients[label]
+        earlier, engine, future = self._latest.get(label), self.clients[label], Future[T]()
 
-        def run() -> T:
-            if earlier:
-                wait([earlier[0]], earlier[1])
-            return work(engine)
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    if earlier:
+                        wait([earlier[0]], earlier[1])
+                    future.set_result(work(engine))
+                except BaseException as error:
+                    future.set_exception(error)
 
-        future = Background("engine-request", run).future
-        self._latest[label] = future, _OVERTAKE_S if may_be_overtaken and engine.contact else None
+        # Ctrl-C can strike after the thread has sent its request, so the request is noted before the thread starts.
+        try:
+            self._latest[label] = future, _OVERTAKE_S if may_be_overtaken and engine.contact else None
+            Background("engine-request", run)
+        except BaseException:
+            if future.cancel():
+                self._latest[label] = earlier
+            raise
         return future
 
     def run(

@@ -204,7 +204,8 @@ def test_each_host_has_a_communicator_for_its_own_traffic(rig):
     def on_two_hosts(state):
         cluster, state.peers = state.ps._runtime.cluster, set()
         cluster.members[:] = [member.model_copy(update={"host": str(member.rank // 2)}) for member in cluster.members]
-        cluster.groups.__init__(CudaDevice(torch.device(device).index), cluster.members, state.rank, True)
+        cluster.groups.__init__(gpu := CudaDevice(torch.device(device).index), cluster.members, state.rank, True)
+        state.ps._runtime.resources.transports.__init__(cluster, gpu, None, state.ps._runtime.replicator)
         exchange = Group.exchange
 
         def noting(group, sends, receives):

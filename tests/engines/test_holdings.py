@@ -259,6 +259,21 @@ def test_all_ranks_go_on_without_a_remote_engine_that_only_its_speaker_saw_die(f
     assert state_of(paired) == (whole(2), "2", False)
 
 
+def test_a_living_remote_engine_whose_request_fails_is_restored_with_the_others(ps, vllm):
+    engines = [client_of(first := vllm(2)), client_of(second := vllm(2))]
+    ps.publish("a", A, engines, version="1")
+    load, late_errors = second._load, [OSError("no space")]
+
+    def load_and_fail(handles):
+        outcome = load(handles)
+        return [late_errors.pop()] if second.paused and late_errors else outcome
+
+    second._load = load_and_fail
+    with pytest.raises(errors.RemoteError, match="no space"):
+        ps.publish("b", B, engines, version="2")
+    assert state_of(first) == state_of(second) == (fingerprints(A), "1", False)
+
+
 def test_a_label_stays_with_its_checkpoint(ps, vllm):
     first, second, joined = vllm(), vllm(), vllm()
     ps.publish("a", A, client_of(first), version="41")

@@ -33,6 +33,7 @@ def life_of_an_llm(state, folder):
     with losing_one_answer(engine), pytest.raises(errors.RemoteError, match="was restored to 'a', and serves"):
         ps.publish("b again", b, engine)
     assert alike(answer(llm, LONG), long)
+    ps.update("a", engine)  # Until then it has missed a version, and would be refused `only=` for that reason.
 
     llm.sleep(level=2)
     with pytest.raises(errors.WorkerError, match="pass wake=True"):

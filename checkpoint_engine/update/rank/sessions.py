@@ -8,6 +8,7 @@ from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
+from checkpoint_engine.base.http import is_absence
 from checkpoint_engine.base.process import Process
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.errors import Failure, FailureKind, Fault, NoAnswerError, ProtocolError
@@ -189,8 +190,11 @@ class Sessions:
         if error is not None:
             self._check_alive(tickets)  # If a worker has died, this error is only the echo.
             kind: FailureKind = "died" if engine and isinstance(error, NoAnswerError) else "error"
+            failure = _of(engine, Failure.caught(error, self.call.rank, "req_func", self.call.step, kind))
+            if engine not in self.lost and not is_absence(error) and any(ticket.answer for ticket in tickets):
+                raise Fault(failure) from error  # The engine lives, so it can be rolled back with the others.
             try:
-                self.lose(engine, _of(engine, Failure.caught(error, self.call.rank, "req_func", self.call.step, kind)))
+                self.lose(engine, failure)
             except Fault as fault:
                 raise fault from error
         elif engine and any(ticket.answer and ticket.calls < ticket.workers for ticket in tickets):
