@@ -1,11 +1,15 @@
 """What a steady `publish` costs besides its bytes: rounds of agreement, requests and connections."""
 
+from unittest.mock import patch
+
 import pytest
 
 from checkpoint_engine.base import http
 from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.devices import host
 from tests.engines.support import client_of
 from tests.engines.test_many_ranks import publish, whole
+from tests.support.tensors import fingerprints, model
 
 # The rounds in all and within the pause. SGLang's workers can be called only once it has paused.
 ROUNDS = {"paired": (8, 4), "remote": (10, 4), "sglang": (9, 5)}
@@ -46,3 +50,12 @@ def test_a_steady_publish_takes_few_rounds_and_requests_and_no_new_connection(jo
     ranks.each(publish, 2, engines)
     rounds = ranks.ranks[0].run(lambda state: state.rounds)
     assert (len(rounds), sum(rounds)) == ROUNDS[kind]
+
+
+def test_an_engines_own_reload_leaves_its_workers_mappings(ps, vllm):
+    engine = client_of(server := vllm())
+    ps.publish("a", model(1), engine)
+    server.receivers[0].forget_weights(from_own_files=True)
+    with patch.object(host, "Mapping", wraps=host.Mapping) as mapping:
+        ps.update("a", engine)
+    assert (mapping.call_count, server.served[-1]) == (0, [fingerprints(model(1))])

@@ -42,7 +42,7 @@ class Link:
         self.orders: Recent[str, Order] = Recent()  # The worker's latest choice of each layout.
         self.fitting: set[str] = set()  # Those of the layouts that it has loaded, with no parameter left out.
         self.inlets: dict[object, Inlet] = {}
-        self.is_lent = self.is_retired = self.has_failed = False
+        self.is_lent = self.is_broken = self.has_failed = False
         self._endpoint = address.endpoint
         self.dealer = self._connect()
 
@@ -67,7 +67,7 @@ class Link:
     def is_useless(self) -> bool:
         """A dead rank could not free the memory that is mapped here, and its successor will need that."""
         orphaned = self.owner is not None and self.owner() is None
-        return self.is_retired or orphaned or self.dealer.lost or bool(self.rank and self.rank.dead)
+        return self.is_broken or orphaned or self.dealer.lost or bool(self.rank and self.rank.dead)
 
     def tend(self) -> None:
         while self.dealer.receive():  # The rank pings now and then, to see whether the connection is open.
@@ -97,7 +97,7 @@ def borrow(address: Address, device: object, owner: Record | None) -> Link:
     global _tender
     purpose = address.server, address.endpoint, device, owner and owner.worker
     with _changed:
-        free = (link for link in _links if link.purpose == purpose and not (link.is_lent or link.is_retired))
+        free = (link for link in _links if link.purpose == purpose and not (link.is_lent or link.is_broken))
         if (link := next(free, None)) is None:
             _links.append(link := Link(address, purpose, owner))
         elif link.dealer.lost:
@@ -113,12 +113,14 @@ def give_back(link: Link) -> None:
         _changed.notify()
 
 
-def retire(owner: Record) -> None:
-    """Close this worker's links, so that no trainer takes it to hold what that trainer last gave it."""
+def start_afresh(owner: Record) -> None:
+    """Have this worker's trainers examine it anew. Its mappings and tables stay, since no weights are in them."""
     with _changed:
         for link in _links:
-            link.is_retired |= link.owner is not None and link.owner() is owner
-        _tend_once()
+            if link.owner is not None and link.owner() is owner:
+                link.fitting.clear()
+                if not link.is_lent:  # A session reconnects by itself, as it learns that it has been replaced.
+                    link.reconnect()
 
 
 def _tend() -> None:
@@ -143,7 +145,7 @@ def _tend_once() -> bool:
             else:
                 link.tend()
         except Exception:  # The other links still need tending.
-            link.is_retired = True
+            link.is_broken = True
             logger.exception("a worker could not free what it keeps of a rank")
     return failed
 

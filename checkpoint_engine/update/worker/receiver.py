@@ -36,7 +36,7 @@ class Receiver:
         """Call this when the engine has replaced the weights by its own means."""
         self.record.replace(from_own_files)
         self._written = Written()
-        links.retire(self.record)
+        links.start_afresh(self.record)
 
 
 def receive(handle: str, device_index: int | None, loader: Loader) -> str:
