@@ -12,6 +12,7 @@ from checkpoint_engine.ps import runtime_of
 from tests.engines.stand_ins import VllmProcess
 from tests.engines.support import client_of, state_of
 from tests.engines.test_many_ranks import publish, whole
+from tests.support.actors import wait_until
 from tests.support.tensors import fingerprints, model
 
 FILES, A, B, C = (model(seed) for seed in range(4))
@@ -20,6 +21,15 @@ BEHIND = "does not hold the weights that this update was meant for"
 
 def patched(base, newer, *names):
     return fingerprints(base | {name: newer[name] for name in names})
+
+
+def close_for_good(ps, server):
+    """A real engine takes far longer to come back than its trainer takes to see its connections close."""
+    listener = runtime_of(ps).resources.listener
+    ends = runtime_of(ps).publisher._history._connections[repr(client_of(server))]
+    server.close()
+    with listener._in_use:
+        wait_until(lambda: not any(listener.reaches(*end) for end in ends))
 
 
 @pytest.fixture(params=["paired", "remote", "sglang"])
@@ -96,7 +106,7 @@ def test_a_part_is_refused_for_an_engine_that_came_back_at_another_address(ps, v
     ps.publish("b", B, client_of(other := vllm(files=FILES)), only=["w0"])  # It stands in for no engine.
     assert other.weights[0] == patched(FILES, B, "w0")
     successor = vllm(files=FILES)
-    gone.close()
+    close_for_good(ps, gone)
     with pytest.raises(errors.UsageError, match=BEHIND):
         ps.publish("c", C, client_of(successor), only=["w0"])
     assert state_of(successor) == (fingerprints(FILES), "default", False)
@@ -301,7 +311,7 @@ def test_the_checkpoints_of_engines_that_have_gone_are_evicted(ps, vllm):
     counts = []
     for step in range(12):
         ps.publish(str(step), model(step), client_of(server := vllm()))
-        server.close()
+        close_for_good(ps, server)
         counts.append(len(runtime_of(ps).registry.published))
     assert max(counts) <= 3
 

@@ -9,6 +9,7 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.devices import host
 from tests.engines.support import client_of
 from tests.engines.test_many_ranks import publish, whole
+from tests.support.actors import wait_until
 from tests.support.tensors import fingerprints, model
 
 # The rounds in all and within the pause. SGLang's workers can be called only once it has paused.
@@ -55,6 +56,7 @@ def test_a_steady_publish_takes_few_rounds_and_requests_and_no_new_connection(jo
 def test_an_engines_own_reload_leaves_its_workers_mappings(ps, vllm):
     engine = client_of(server := vllm())
     ps.publish("a", model(1), engine)
+    wait_until(lambda: server.receivers[0].record.writer is None)
     server.receivers[0].forget_weights(from_own_files=True)
     with patch.object(host, "Mapping", wraps=host.Mapping) as mapping:
         ps.update("a", engine)

@@ -42,7 +42,8 @@ def test_a_second_trainer_is_refused_while_the_first_is_at_work(ps, server, mome
     assert state_of(server) == (fingerprints(B), "2", False)
 
 
-@pytest.mark.parametrize("moment", [pytest.param("label", marks=pytest.mark.slow), "bucket"])
+@pytest.mark.parametrize("moment", ["label", "bucket"])
+@pytest.mark.slow
 def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, server, moment):
     job, engine, frozen = Job(actors, 1, workers=[None]), client_of(server), threading.Event()
     job.each(publish, 10, [engine], version="10")

@@ -43,6 +43,7 @@ class Link:
         self.fitting: set[str] = set()  # Those of the layouts that it has loaded, with no parameter left out.
         self.inlets: dict[object, Inlet] = {}
         self.is_lent = self.is_broken = self.has_failed = False
+        self.is_outdated = False  # The engine has replaced its weights, and the rank has yet to be shown that.
         self._endpoint = address.endpoint
         self.dealer = self._connect()
 
@@ -53,6 +54,11 @@ class Link:
         """A new connection shows the rank that the session on the old one has ended."""
         self.dealer.close(0 if self.dealer.lost else _LAST_WORDS_MS)
         self.dealer = self._connect()
+
+    def renew(self) -> None:
+        self.fitting.clear()
+        self.reconnect()
+        self.is_outdated = False
 
     def inlet(self, transport: str, device: Device) -> Inlet:
         if (make := INLETS[transport]) not in self.inlets:
@@ -110,6 +116,8 @@ def borrow(address: Address, device: object, owner: Record | None) -> Link:
 def give_back(link: Link) -> None:
     with _changed:
         link.is_lent = False
+        if link.is_outdated:
+            link.renew()
         _changed.notify()
 
 
@@ -118,9 +126,9 @@ def start_afresh(owner: Record) -> None:
     with _changed:
         for link in _links:
             if link.owner is not None and link.owner() is owner:
-                link.fitting.clear()
-                if not link.is_lent:  # A session reconnects by itself, as it learns that it has been replaced.
-                    link.reconnect()
+                link.is_outdated = True
+                if not link.is_lent:
+                    link.renew()
 
 
 def _tend() -> None:
