@@ -208,8 +208,8 @@ class Fleet:
     def _confirm(self, labels: list[str]) -> None:
         asked = []
         for label in labels:
-            to = self.resume_to.get(label) if label in self.holdings else None
-            asked += self._send(label, Confirm(), to)
+            resume_to = self.resume_to.get(label) if label in self.holdings else None
+            asked += self._send(label, Confirm(), resume_to)
         list(replies(asked, Ack, "it did not confirm that the update may go on"))
 
     def commit(self, labels: Collection[str], commit: Commit) -> None:
@@ -218,18 +218,17 @@ class Fleet:
         for label in labels:
             self._send(label, commit, (commit.label or "", True) if label in own else None)
 
-    def _send(self, label: str, message: Confirm | Commit, to: tuple[str, bool] | None) -> list[Session]:
+    def _send(self, label: str, message: Confirm | Commit, resume_to: tuple[str, bool] | None) -> list[Session]:
         """Send a message to this rank's workers of an engine. The first also learns how to resume the engine."""
-        sessions = [session for ticket in self.sessions.tickets_of([label]) for session in ticket.sessions]
-        resume_plan = to and self.controls.clients[label].resume_plan(self.statuses[label], *to)
+        sessions = self.sessions.of_engines([label])
+        resume_plan = resume_to and self.controls.clients[label].resume_plan(self.statuses[label], *resume_to)
         for number, session in enumerate(sessions):
             session.send(message if number else message.model_copy(update={"resume_plan": resume_plan}))
         return sessions
 
     def close(self, labels: Collection[str]) -> None:
-        for ticket in self.sessions.tickets_of(labels):
-            for session in ticket.sessions:
-                self.sessions.end(session, Close())
+        for session in self.sessions.of_engines(labels):
+            self.sessions.end(session, Close())
 
     def release(self, labels: Collection[str], version: str, resume: bool, lose_on_any_trouble: bool = False) -> None:
         """Set these engines' version, perhaps resume them, and end this rank's sessions with their workers."""

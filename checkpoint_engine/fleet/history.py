@@ -31,7 +31,7 @@ class Served(wire.Message):
 
 class Known(wire.Message):
     meant: Content | None = None  # What the engine would hold, had it taken every update that it was named in.
-    meant_at: int = 0  # The count of changes when `meant` was set, which tells the newest.
+    meant_at: int = 0  # The history's count of changes when `meant` was set. A higher one is newer.
     served: Served | None = None
     status: Status | None = None  # None once the engine may have died or restarted.
 
@@ -45,7 +45,7 @@ class _Memory(wire.Message):
 class Missed(wire.Message):
     """An update that failed before the ranks had told each other its engines."""
 
-    engines: tuple[str, ...]  # The `repr` of each, with which its label begins.
+    engines: tuple[str, ...]  # Each engine's `repr`, with which its label begins.
     selection: str
 
 
@@ -65,7 +65,7 @@ class History:
         self.surveys: Recent[str, dict[str, Fp8Format]] = Recent()
         self._memory = _Memory()
         self._connections: dict[str, list[tuple[bytes, Process]]] = {}  # This rank's to each engine's workers.
-        self._missed: list[Missed] = []  # Those that the other ranks have yet to learn of.
+        self._missed: list[Missed] = []  # Failed updates that the other ranks have yet to learn of.
         self._is_agreed = False
 
     def share(self, call: Call, listener: Listener) -> None:
@@ -123,7 +123,7 @@ class History:
             self.mean(labels, (before or Content()).after(Change(version="missed", selection=selection)))
 
     def miss_later(self, missed: Missed) -> None:
-        """The same for an update of which this rank alone may know. It takes effect on all ranks in the next."""
+        """Note a failed update of which only this rank may know. All ranks count it as missed in the next update."""
         if missed not in self._missed:
             self._missed = [*self._missed, missed]
 

@@ -270,8 +270,7 @@ class Opener:
             fleet.statuses[label] = status.model_copy(update={"version": _version(status, holdings), "paused": paused})
             still_served = served is not None and all(holding.content == served.content for holding in holdings)
             changes[label] = {"status": status, "served": served if still_served else None}
-            own = (session for ticket in sessions.tickets_of([label]) for session in ticket.sessions)
-            history.connected(label, [(session.identity, session.process) for session in own])
+            history.connected(label, [(session.identity, session.process) for session in sessions.of_engines([label])])
         history.change(changes)
 
 

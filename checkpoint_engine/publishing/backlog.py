@@ -51,7 +51,8 @@ class Backlog:
         self._thread: threading.Thread | None = None
         self._taking = threading.Lock()
         self._changed = threading.Condition()
-        # A turn for each job that has not ended. Cancelling one tells for certain whether its job will ever run.
+        # Each job that is queued or running has a future here, called its turn.
+        # After Ctrl-C, `turn.cancel()` says for certain whether the job will never run.
         self._pending: set[Future[None]] = set()
         self._calls = 0
         self._behind = False  # Whether the backlog has been warned of since it was last empty.

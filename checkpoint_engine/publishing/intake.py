@@ -63,9 +63,13 @@ def open_for(call: Call, source: Source, asked: PublishOptions, target: Destinat
 
 def check_thread(target: Destination, background: bool) -> None:
     """Raises if an engine cannot be updated from here. It must be called on the user's thread."""
-    for engine in target if isinstance(target, Sequence) else [target]:
-        if isinstance(engine, Engine):
-            engine.check_thread(background)
+    for engine in engines_in(target):
+        engine.check_thread(background)
+
+
+def engines_in(target: Destination) -> list[Engine]:
+    """The engines among what a caller has passed as the target, even if that is no valid target."""
+    return [item for item in (target if isinstance(target, Sequence) else [target]) if isinstance(item, Engine)]
 
 
 def place(

@@ -16,7 +16,15 @@ from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.fleet.rollout import Rollout, is_refusal
 from checkpoint_engine.layout.adapters import adapter_in
 from checkpoint_engine.models.source import Source
-from checkpoint_engine.publishing.intake import Destination, Placed, PublishOptions, check_thread, open_for, place
+from checkpoint_engine.publishing.intake import (
+    Destination,
+    Placed,
+    PublishOptions,
+    check_thread,
+    engines_in,
+    open_for,
+    place,
+)
 from checkpoint_engine.publishing.stopwatch import Stopwatch
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
 from checkpoint_engine.registry.gather import Gathering
@@ -110,10 +118,9 @@ class Publisher:
 
     def note_missed(self, given: Destination, options: UpdateOptions) -> None:
         """An update has failed before it came to its engines, which have now missed a version. Local."""
-        engines = [repr(e) for e in (given if isinstance(given, Sequence) else [given]) if isinstance(e, Engine)]
         with suppress(UsageError):
             selection = options.checked(self._cluster.world_size).selection
-            self._history.miss_later(Missed(engines=tuple(engines), selection=selection))
+            self._history.miss_later(Missed(engines=tuple(map(repr, engines_in(given))), selection=selection))
 
     def update(self, name: str, given: Destination, options: UpdateOptions, fleet: FleetOptions) -> Report:
         watch = Stopwatch()

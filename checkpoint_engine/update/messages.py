@@ -125,7 +125,7 @@ class HttpStep(Message):
 
 
 class ResumePlan(Message):
-    """How a worker lets its own engine serve again, if the trainer that paused it is gone and no weight has changed."""
+    """How a worker lets its own engine serve again, if the trainer that paused it is gone and the weights are whole."""
 
     probe: HttpStep
     expected: dict[str, Any]  # The probe's answer has these items only if the URL leads to the worker's own engine.
@@ -142,7 +142,7 @@ class Confirm(Message):
 class Commit(Message):
     change: Change | None
     label: str | None
-    resume_plan: ResumePlan | None = None  # It replaces the one from before the load, which sets the old version.
+    resume_plan: ResumePlan | None = None  # This plan sets the new version, and replaces the one from the pause.
 
 
 class Close(Message):

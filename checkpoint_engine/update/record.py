@@ -150,7 +150,8 @@ class Record:
         """The writer's rank has left the engine without ending the update, and so cannot know the engine's state."""
         with self._lock:
             if self.writer is writer and self._rank is not None:
-                self._silent |= {self._rank} if is_silent else set()
+                if is_silent:
+                    self._silent.add(self._rank)
                 self._rank = None
 
     def require_writer(self, writer: object) -> None:

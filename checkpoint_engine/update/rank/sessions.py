@@ -64,6 +64,10 @@ class Sessions:
     def tickets_of(self, engines: Collection[str]) -> list[Ticket]:
         return [ticket for ticket in self.living(self.tickets) if ticket.engine in engines]
 
+    def of_engines(self, engines: Collection[str]) -> list[Session]:
+        """This rank's sessions with the workers of these engines, except those of lost engines."""
+        return [session for ticket in self.tickets_of(engines) for session in ticket.sessions]
+
     def living(self, tickets: Iterable[Ticket]) -> list[Ticket]:
         return [ticket for ticket in tickets if ticket.engine not in self.lost]
 

@@ -122,7 +122,10 @@ def give_back(link: Link) -> None:
 
 
 def start_afresh(owner: Record) -> None:
-    """Have this worker's trainers examine it anew. Its mappings and tables stay, since no weights are in them."""
+    """After an engine's own reload: reconnect a worker's links, so that its trainers examine the engine anew.
+
+    The worker keeps its mappings and tables, which do not depend on its weights.
+    """
     with _changed:
         for link in _links:
             if link.owner is not None and link.owner() is owner:
