@@ -6,6 +6,7 @@ from typing import NamedTuple
 from pydantic import PositiveInt
 
 from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.layout.masks import mask_of, tensors_in
 
 
 class Fp8Format(NamedTuple):
@@ -20,21 +21,21 @@ class Fp8Tensors(NamedTuple):
     """Some of a checkpoint's tensors, and the format that they are wanted in."""
 
     format: Fp8Format
-    mask: str  # In hex, a bit for each tensor's number: every worker of a large model names tens of thousands.
+    mask: str
 
     @classmethod
     def of(cls, format: Fp8Format, tensors: Iterable[int]) -> "Fp8Tensors":
-        return cls(format, f"{sum(1 << tensor for tensor in set(tensors)):x}")
+        return cls(format, mask_of(tensors))
 
 
 def formats_by_name(wanted: Iterable[Fp8Tensors], names: list[str]) -> dict[str, Fp8Format]:
     """All that any worker wants."""
-    masks: dict[Fp8Format, int] = {}
+    masks: dict[Fp8Format, list[str]] = {}
     for format, mask in wanted:
-        masks[format] = masks.get(format, 0) | int(mask, 16)
+        masks.setdefault(format, []).append(mask)
     found: dict[str, Fp8Format] = {}
-    for format, bits in masks.items():
-        for name, bit in zip(names, reversed(f"{bits:b}"), strict=False):
-            if bit == "1" and found.setdefault(name, format) != format:
+    for format, listed in masks.items():
+        for name in map(names.__getitem__, tensors_in(listed).tolist()):
+            if found.setdefault(name, format) != format:
                 raise MismatchError(f"the engines want {name!r} in different FP8 formats: publish to each kind apart")
     return found

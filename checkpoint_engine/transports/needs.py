@@ -16,6 +16,7 @@ class Needs(wire.Message):
     missing: tuple[str, ...] = ()  # The worker's parameters that get nothing, and keep the weights that they have.
     fills_all: bool | None = None  # Whether the update overwrites every parameter. None if the worker cannot tell.
     tied: tuple[tuple[str, str], ...] = ()  # Pairs of tensors that go to the same memory, and so must be equal.
+    float16: str = ""  # A `mask_of` the tensors that the worker casts to float16 from a dtype with a wider range.
     fp8: tuple[Fp8Tensors, ...] = ()  # The answer to a survey.
 
 

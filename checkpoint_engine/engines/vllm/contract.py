@@ -1,5 +1,7 @@
 """What a trainer must know of this package's code in vLLM."""
 
+import re
+
 from checkpoint_engine.base import wire
 from checkpoint_engine.update.record import Holding
 
@@ -9,6 +11,14 @@ DISPATCHER = "checkpoint_engine_call"
 """The method through which the plug-in lets a worker be called that has no extension."""
 IN_MEMORY = "checkpoint-engine:memory"
 """The path under which an adapter that has no files is registered."""
+NEWEST_TESTED = (0, 36)
+"""In a later release of vLLM, workers take no shortcut that depends on how its loaders work inside."""
+
+
+def release_numbers(version: str) -> tuple[int, ...]:
+    """The major and minor number of a release. A build from source counts as newer than all."""
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    return numbers if numbers >= (0, 2) else (1000,)
 
 
 class Description(wire.Message):
