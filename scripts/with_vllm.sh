@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-bare=(vllm==0.32.0 verl==0.9.1) # Installed without their dependencies.
+bare=(vllm==0.32.0 verl==0.9.1 torchvision==0.28.0) # Installed without their dependencies.
 release=${VLLM_RELEASE:-}
 python=${PYTHON:-python3}
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/checkpoint-engine
@@ -21,6 +21,8 @@ mkdir -p "$cache"
         "$python" -m venv --clear "$venv"
         "$venv/bin/pip" install --quiet -r tests/vllm/requirements.txt
         "$venv/bin/pip" install --quiet --no-deps "${bare[@]}"
+        # Multimodal models import torchvision. This module of it fails to import beside a torch without CUDA.
+        : >"$(echo "$venv"/lib/*/site-packages/torchvision)/_meta_registrations.py"
         touch "$venv/complete"
     fi
     # Another release goes in front of the venv's packages, with those that it needs otherwise.
