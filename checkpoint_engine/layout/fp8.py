@@ -15,6 +15,7 @@ class Fp8Format(NamedTuple):
     rows: PositiveInt
     columns: PositiveInt | None  # None for whole rows.
     suffix: str  # Added to a weight's name, it gives that of its scales.
+    powers_of_two: bool = False  # Scales are rounded up to those, since the engine would otherwise quantise again.
 
 
 class Fp8Tensors(NamedTuple):
@@ -29,13 +30,14 @@ class Fp8Tensors(NamedTuple):
 
 
 def formats_by_name(wanted: Iterable[Fp8Tensors], names: list[str]) -> dict[str, Fp8Format]:
-    """All that any worker wants."""
+    """All that any worker wants. Scales that are powers of two suit a worker that did not ask for them."""
     masks: dict[Fp8Format, list[str]] = {}
     for format, mask in wanted:
         masks.setdefault(format, []).append(mask)
     found: dict[str, Fp8Format] = {}
-    for format, listed in masks.items():
+    for format, listed in sorted(masks.items(), key=lambda item: not item[0].powers_of_two):
+        suitable = format, format._replace(powers_of_two=True)
         for name in map(names.__getitem__, tensors_in(listed).tolist()):
-            if found.setdefault(name, format) != format:
+            if found.setdefault(name, format) not in suitable:
                 raise MismatchError(f"the engines want {name!r} in different FP8 formats: publish to each kind apart")
     return found

@@ -10,8 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoint_engine import Piece
-from checkpoint_engine.layout.fp8 import Fp8Format
+from checkpoint_engine import Piece, errors
+from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors, formats_by_name
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.models.tensors import _evaluated
 from checkpoint_engine.sources.memory import computed, fp8
@@ -22,13 +22,14 @@ from checkpoint_engine.sources.shards import Replicas, Shards
 from tests.support.tensors import fingerprints
 
 
-def block_by_block(whole, rows, columns):
+def block_by_block(whole, rows, columns, powers_of_two=False):
     weight, scales = torch.empty(whole.shape, dtype=torch.float8_e4m3fn), []
     for top in range(0, whole.shape[-2], rows):
         scales.append([])
         for left in range(0, whole.shape[-1], columns):
             block = (..., slice(top, top + rows), slice(left, left + columns))
             scale = whole[block].float().abs().amax((-2, -1), keepdim=True).clamp(1e-4) / 448
+            scale = 2 ** scale.log2().ceil() if powers_of_two else scale
             weight[block] = (whole[block] * (1 / scale)).to(weight.dtype)
             scales[-1].append(scale)
     return {"w": weight, "w_scale": torch.cat([torch.cat(row, -1) for row in scales], -2)}
@@ -93,8 +94,8 @@ def test_any_division_gives_the_bits_of_the_whole(shape, by_channel, tile, data)
     cuts = [sorted({0, length, *data.draw(st.lists(st.integers(0, length), max_size=2))}) for length in shape]
     boxes = list(product(*map(pairwise, cuts)))
     pieces = [Piece(whole[tuple(slice(*side) for side in box)], [low for low, _ in box], shape) for box in boxes]
-    format = Fp8Format(1, None, "_scale") if by_channel else Fp8Format(4, 3, "_scale")
-    expected = block_by_block(whole.bfloat16(), format.rows, format.columns or shape[-1])
+    format = Fp8Format(1, None, "_scale") if by_channel else Fp8Format(4, 3, "_scale", data.draw(st.booleans()))
+    expected = block_by_block(whole.bfloat16(), format.rows, format.columns or shape[-1], format.powers_of_two)
     got, held = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}, dict.fromkeys(expected, 0)
     with patch.object(computed, "_CPU_TILE", tile):
         for name, piece in on_threads([*pieces, Piece.nothing(whole.dtype, shape)], format):
@@ -102,3 +103,13 @@ def test_any_division_gives_the_bits_of_the_whole(shape, by_channel, tile, data)
             held[name] += piece.tensor.numel()
     assert fingerprints(got) == fingerprints(expected)
     assert held == {name: tensor.numel() for name, tensor in expected.items()}
+
+
+def test_engines_share_powers_of_two_if_one_wants_them_but_not_other_blocks():
+    plain = Fp8Format(4, 3, "_scale")
+    powers = plain._replace(powers_of_two=True)
+    wanted = [Fp8Tensors.of(plain, [0, 1]), Fp8Tensors.of(powers, [1, 2])]
+    for order in (wanted, wanted[::-1]):
+        assert formats_by_name(order, ["a", "b", "c"]) == {"a": plain, "b": powers, "c": powers}
+    with pytest.raises(errors.MismatchError, match="'c' in different FP8 formats"):
+        formats_by_name([*wanted, Fp8Tensors.of(plain._replace(rows=2), [2])], ["a", "b", "c"])

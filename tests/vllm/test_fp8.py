@@ -9,8 +9,11 @@ from safetensors.torch import save_file
 from checkpoint_engine import VllmEngine, errors, model_tensors, read_checkpoint
 from checkpoint_engine.engines.tracing.dry_run import Offered
 from checkpoint_engine.engines.vllm.fp8 import survey
+from checkpoint_engine.engines.vllm.releases.lifecycle import optional
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
+from checkpoint_engine.layout.fp8 import Fp8Format, formats_by_name
 from tests.models import trainers
+from tests.models.test_fp8 import quantised as our_fp8
 from tests.support.tensors import fingerprints
 from tests.vllm import tiny
 from tests.vllm.in_process import CPU, Worker
@@ -120,7 +123,37 @@ def test_other_formats_are_refused(tmp_path, scheme, reason):
     offered = [Offered(n, name, tuple(t.shape), t.dtype) for n, (name, t) in enumerate(tensors.items())]
     reloader = Reloader(worker.model, worker.vllm_config.model_config, CPU)
     with worker.posing(), pytest.raises(errors.MismatchError, match=reason):
-        survey(reloader, "compressed-tensors", offered)
+        survey(reloader, worker.vllm_config.model_config, offered)
+
+
+@pytest.mark.parametrize("asker", ["DeepGEMM", "the config", None])
+def test_scales_are_powers_of_two_where_vllm_would_quantise_again(tmp_path, monkeypatch, asker):
+    monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "1")  # Reading such a config would set it for good.
+    tensors = write(tmp_path, "llama", BLOCKS | ({"scale_fmt": "ue8m0"} if asker == "the config" else {}))
+    worker = Worker(tmp_path, load="meta")
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import requant_weight_ue8m0_inplace
+    from vllm.utils import deep_gemm
+
+    monkeypatch.setattr(deep_gemm, "is_deep_gemm_e8m0_used", lambda: asker == "DeepGEMM")
+    monkeypatch.setattr("checkpoint_engine.engines.vllm.fp8.optional", optional.__wrapped__)  # Without its cache.
+    offered = [Offered(n, name, tuple(t.shape), t.dtype) for n, (name, t) in enumerate(tensors.items())]
+    config = worker.vllm_config.model_config
+    with worker.posing():
+        formats = formats_by_name(survey(Reloader(worker.model, config, CPU), config, offered), list(tensors))
+    assert set(formats.values()) == {Fp8Format(128, 128, "_scale_inv", powers_of_two=asker is not None)}
+
+    def values(weight, scales):
+        return weight.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+
+    tensors[KEPT + ".weight"][:128, :128] = 0
+    made = {name: piece.tensor for name, piece in our_fp8(list(tensors.items()), formats)}
+    for name in formats:
+        weight, scales = made[name], made[name + "_scale_inv"]
+        ours = values(weight, scales)
+        with torch.compiler.set_stance("force_eager"):
+            assert torch.equal(ours, values(*deep_gemm.per_block_cast_to_fp8(tensors[name], use_ue8m0=bool(asker))))
+            requant_weight_ue8m0_inplace(weight, scales)
+        assert torch.equal(values(weight, scales), ours) == bool(asker)
 
 
 def test_a_float32_router_bias_arrives_unrounded(ps, tmp_path):

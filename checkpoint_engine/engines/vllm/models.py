@@ -71,8 +71,8 @@ class Models:
     def survey(self, catalogue: Catalogue, selected: Ints | None) -> Needs:
         """Which of these tensors the models need in FP8."""
         self._require_awake()
-        method = str(self._config.model_config.quantization)
-        found = (survey(m.reloader, method, offered) for m, offered in self._tensors_by_model(catalogue, selected))
+        config = self._config.model_config
+        found = (survey(m.reloader, config, offered) for m, offered in self._tensors_by_model(catalogue, selected))
         return Needs(fp8=tuple(chain.from_iterable(found)))
 
     def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:

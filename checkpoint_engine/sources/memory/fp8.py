@@ -106,7 +106,7 @@ class _BlockedWeight:
     """A piece of a weight or of a stack of weights, and the largest magnitude in each block that it touches."""
 
     def __init__(self, local: LocalTensor, format: Fp8Format) -> None:
-        self._local, self._dtype, self._suffix = local, local.form.delivered_dtype, format.suffix
+        self._local, self._dtype, self._format = local, local.form.delivered_dtype, format
         self._piece = piece = local.piece if isinstance(local.tensor, Computed) else _detached(local.piece)
         shape = piece.full_shape
         self._block = (*[1] * len(shape[2:]), format.rows, format.columns or max(1, shape[-1]))
@@ -148,12 +148,14 @@ class _BlockedWeight:
 
     def results(self) -> list[tuple[str, Piece | Stack]]:
         piece, scales = self._piece, self.maxima.clamp(min=_LEAST_MAXIMUM) / torch.finfo(_FP8).max
+        if self._format.powers_of_two:
+            scales = scales.log2().ceil().exp2()
         weight = Computed(piece.tensor, partial(self._quantised, 1.0 / scales), dtype=_FP8)
         first = [-(-start // length) for start, length in zip(piece.offset, self._block, strict=True)]
         own = Region.between(first, self._touched.stop)
         own_scales = Piece(read(scales, own.relative_to(self._touched)), first, self._grid)
         weights = [self._local.named(Piece(weight, piece.offset, piece.full_shape))]
-        return [*weights, self._local.named(own_scales, self._suffix)]
+        return [*weights, self._local.named(own_scales, self._format.suffix)]
 
     def _quantised(self, inverses: Tensor, tile: Region) -> Tensor:
         within, blocks = self._locate(tile)
