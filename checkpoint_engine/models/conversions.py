@@ -3,17 +3,15 @@
 Its own function runs once for each model, on the meta device. What that shows is then applied to each rank's shards.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.errors import SourceError, name_some
-from checkpoint_engine.models.unwrapping import is_pretrained
+from checkpoint_engine.models import rules
 from checkpoint_engine.models.views import Block, ViewTracer
 from checkpoint_engine.models.weight import Weight, gather
 from checkpoint_engine.sources.memory.stacks import Stack
@@ -30,40 +28,24 @@ class Stored(NamedTuple):
     unchanged: bool = False  # It is its one source, but perhaps for the name.
 
 
-def _reverter(model: Module) -> Callable[[Module, dict[str, Tensor]], dict[str, Tensor]] | None:
-    """None for other models, and for releases that convert nothing."""
-    if not is_pretrained(model):
-        return None
-    return getattr(sys.modules.get("transformers.core_model_loading"), "revert_weight_conversion", None)
-
-
-def with_own_rules(model: Module) -> Module:
-    """`load_adapter` leaves the rules of the adapter's files in place of the model's. Then the default ones apply."""
-    rules = getattr(model, "_weight_conversions", None) or ()
-    if not any("base_model" in pattern or "lora_" in pattern for rule in rules for pattern in rule.source_patterns):
-        return model
-    made = object.__new__(type(model))
-    vars(made).update(vars(model), _weight_conversions=None)
-    return made
-
-
 def trace(model: Module, tensors: Mapping[str, Any]) -> list[Stored]:
     """All that the files hold, in the order of the module's tensors. Those of the same sources are neighbours."""
     as_they_are = [Stored((name,), tuple(tensor.size()), (name,), unchanged=True) for name, tensor in tensors.items()]
-    if (revert := _reverter(model)) is None:
+    if not rules.apply_to(model):
         return as_they_are
     tracer, position = ViewTracer(), {name: number for number, name in enumerate(tensors)}
     given = {name: tracer.stand_in(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()}
     names = {id(tensor): name for name, tensor in given.items()}
     try:
         with torch.no_grad(), tracer:
-            results = revert(model, dict(given))
+            results = rules.reverted(model, dict(given))
     except Exception as error:
-        if getattr(model, "hf_quantizer", None) is not None:  # Some quantisers' rules have no reverse.
+        # Some quantisers' rules have no reverse. An engine cannot tell the module's layout from the files' by its name.
+        if getattr(model, "hf_quantizer", None) is not None and not rules.rearranged(model, tensors, in_place=True):
             return as_they_are
         raise SourceError(
             f"transformers cannot turn this {type(model).__name__}'s tensors into those of its checkpoint ({error!r}): "
-            "pass model.state_dict(), to send them under the module's own names"
+            "pass a folder, or tensors that you have named and laid out as the engine's own files are"
         ) from error
     found = []
     for name, result in results.items():
@@ -134,11 +116,11 @@ def _as_views(listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[t
 
 def _gathered(model: Module, listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
     """A rule that no view expresses runs on whole tensors, and each rank keeps a share of its results."""
-    revert, results = _reverter(model), {}
-    if revert is not None and weights:
+    results = {}
+    if rules.apply_to(model) and weights:
         wholes = zip(weights, gather(list(weights.values())), strict=True)
         with torch.no_grad():
-            results = revert(model, {name: whole.clone() for name, whole in wholes})
+            results = rules.reverted(model, {name: whole.clone() for name, whole in wholes})
     names = [name for stored in listed for name in stored.names]
     if absent := [repr(name) for name in names if name not in results]:
         raise SourceError(f"transformers makes {name_some(absent)} only from all tensors at once: pass a saved folder")

@@ -86,7 +86,7 @@ class MergedModel:
         self._stand_ins = stand_ins = StandIns()
         unwrapper, merger = Unwrapper(stand_ins, ranks), Merger(stand_ins)
         unwrapped = unwrapper.unwrap(model)
-        self._model = conversions.with_own_rules(without(merger.merge(unwrapped), exclude))
+        self._model = without(merger.merge(unwrapped), exclude)
         self._adapted = merger.changed
         self._state = _state_of(self._model)
         self._tied = _tied(self._model, keep_unknown_ties)

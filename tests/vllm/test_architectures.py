@@ -3,9 +3,11 @@
 from unittest.mock import patch
 
 import pytest
+from safetensors.torch import save_file
 
 from checkpoint_engine import model_tensors
 from checkpoint_engine.devices import cpu
+from tests.models.test_rules import as_released, vision_experts
 from tests.support.jobs import bucket_setting
 from tests.vllm import large, tiny
 from tests.vllm.in_process import Worker
@@ -45,6 +47,15 @@ def test_both_forms_of_experts(ps, tmp_path, fused, expert_parallel):
     tensors = tiny.write(tmp_path, "qwen3_moe", fused)
     assert fused == any(name.endswith("gate_up_proj") for name in tensors)
     assert share_of_a_normal_load(ps, tmp_path, tensors, tp=2, enable_expert_parallel=expert_parallel) <= 0.52
+
+
+def test_experts_that_the_files_have_transposed(ps, tmp_path):
+    (model := vision_experts(64)).save_pretrained(tmp_path)  # Some are square, so no shape would show a mistake.
+    save_file(as_released(model), tmp_path / "model.safetensors")
+    place = {"rank": 1, "tp": 2, "language_model_only": True}
+    expected, worker = Worker(tmp_path, **place).weights(), Worker(tmp_path, load="dummy", **place)
+    ps.publish("a", model_tensors(model), worker.req_func, verify=True)
+    assert worker.weights() == expected
 
 
 @pytest.mark.parametrize("count", [4, 32])

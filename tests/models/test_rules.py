@@ -1,0 +1,62 @@
+"""transformers' rules that its own `save_pretrained` does not undo."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from checkpoint_engine import errors, model_tensors
+from tests.models import trainers
+from tests.support.tensors import fingerprints
+from tests.vllm import tiny
+
+
+def vision_experts(width=48):
+    """With a `width` of 128, the experts' second matrices are square, and with 64 their first."""
+    text = {**tiny._TEXT, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width}
+    text["norm_topk_prob"] = True
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+
+
+def as_released(model):
+    """The released files have experts as [expert, input, output]."""
+    return {name: t.mT.contiguous() if ".experts." in name else t for name, t in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("width", [48, 64, 128])
+def test_a_transpose_that_depends_on_shapes_is_always_undone(width):
+    model = vision_experts(width)
+    assert fingerprints(model_tensors(model)) == fingerprints(as_released(model))
+    with_lora = trainers.adapted(model, trainers.EXPERTS)
+    assert fingerprints(model_tensors(with_lora)) == fingerprints(as_released(trainers.merged(with_lora)))
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_the_layout_of_the_files_that_were_loaded_does_not_matter(tmp_path, released):
+    (model := vision_experts()).save_pretrained(tmp_path)
+    if released:
+        save_file(as_released(model), tmp_path / "model.safetensors")
+    loaded = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
+    assert fingerprints(model_tensors(loaded)) == fingerprints(as_released(model))
+    assert all(step.check_dims for rule in loaded._weight_conversions for step in rule.operations)
+
+
+def test_a_quantised_model_keeps_its_own_names_only_if_they_cannot_be_mistaken(tmp_path):
+    def without_reverse(model):
+        model.save_pretrained(tmp_path)
+        loaded = type(model).from_pretrained(tmp_path)
+        rule = transformers.core_model_loading.WeightRenaming("a", "b")
+        rule.quantization_operation, loaded.hf_quantizer = object(), SimpleNamespace()
+        loaded._weight_conversions.append(rule)
+        return loaded
+
+    model = without_reverse(tiny.build("mixtral"))
+    assert fingerprints(model_tensors(model)) == fingerprints(model.state_dict())
+    with pytest.raises(errors.SourceError, match="cannot turn this Qwen3VLMoe"):
+        list(model_tensors(without_reverse(vision_experts(64))))
