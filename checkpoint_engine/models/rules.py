@@ -22,7 +22,7 @@ def apply_to(model: Module) -> bool:
 
 def reverted(model: Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the module's tensors, as the released files of its architecture have them."""
-    return _revert(model, list(map(_unconditional, _rules_of(model))), tensors)
+    return _revert(model, list(map(_reversible, _rules_of(model))), tensors)
 
 
 def renamed(model: Module, names: Collection[str]) -> dict[str, str]:
@@ -58,16 +58,46 @@ def _rules_of(model: Module) -> list[Any]:
     return list(rules)
 
 
-def _unconditional(rule: Any) -> Any:
-    """A rule that transposes only a tensor of another shape than the module's would never do so on the way back.
-
-    It is there for the released files, whose layout engines expect, so the way back must always transpose.
-    """
-    steps = getattr(rule, "operations", ())
-    if not any(getattr(step, "check_dims", False) for step in steps):
+def _reversible(rule: Any) -> Any:
+    """The rule, with other steps in place of those whose reverse does not give the shapes of the released files."""
+    steps = list(getattr(rule, "operations", ()))
+    if [type(step).__name__ for step in steps] == ["Concatenate"] and len(rule.source_patterns) > 1:
+        mended = [_UnevenJoin(steps[0])]
+    else:  # A transpose with `check_dims` skips a tensor of the module's shape, and so every tensor on the way back.
+        mended = [type(step)(step.dim0, step.dim1) if getattr(step, "check_dims", False) else step for step in steps]
+    if mended == steps:
         return rule
-    always = [type(step)(step.dim0, step.dim1) if getattr(step, "check_dims", False) else step for step in steps]
-    return _remade(rule, rule._original_source_patterns, rule._original_target_patterns, always)
+    return _remade(rule, rule._original_source_patterns, rule._original_target_patterns, mended)
+
+
+class _UnevenJoin:
+    """Stands for a concatenation, which transformers undoes in equal parts whatever their sizes were.
+
+    The files' `k_conv1d` has a channel for each output of the `k_proj` beside it, so such parts' sizes are known.
+    """
+
+    supports_many_to_many = False
+
+    def __init__(self, join: Any) -> None:
+        self._join = join
+
+    @property
+    def reverse_op(self) -> "_UnevenJoin":
+        return self
+
+    def convert(self, given: dict[str, Any], target_patterns: list[str], **context: Any) -> dict[str, Tensor]:
+        parts: dict[str, Tensor] = self._join.reverse_op.convert(
+            dict(given), target_patterns=target_patterns, **context
+        )
+        try:
+            owner = context["model"].get_submodule(".".join(context["full_layer_name"].split(".")[:-2]))
+            sizes = [getattr(owner, name.split(".")[-2].replace("conv1d", "proj")).out_features for name in parts]
+        except (AttributeError, IndexError):
+            return parts
+        ((whole,),) = given.values()
+        if sum(sizes) != whole.shape[self._join.dim]:
+            return parts
+        return dict(zip(parts, whole.split(sizes, self._join.dim), strict=True))
 
 
 def _remade(rule: Any, sources: list[str], targets: list[str], steps: list[Any]) -> Any:

@@ -24,6 +24,12 @@ def vision_experts(width=48):
     return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
 
 
+def hybrid():
+    """Its linear attention has values twice as wide as its keys."""
+    config = transformers.OlmoHybridConfig(**tiny._TEXT, layer_types=["linear_attention", "full_attention"])
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
 def as_released(model):
     """The released files have experts as [expert, input, output]."""
     return {name: t.mT.contiguous() if ".experts." in name else t for name, t in model.state_dict().items()}
@@ -60,3 +66,11 @@ def test_a_quantised_model_keeps_its_own_names_only_if_they_cannot_be_mistaken(t
     assert fingerprints(model_tensors(model)) == fingerprints(model.state_dict())
     with pytest.raises(errors.SourceError, match="cannot turn this Qwen3VLMoe"):
         list(model_tensors(without_reverse(vision_experts(64))))
+
+
+def test_a_concatenation_of_unequal_parts_is_cut_where_they_met():
+    model = hybrid()
+    tensors, at = dict(model_tensors(model)), "model.layers.0.linear_attn"
+    parts = [tensors[f"{at}.{letter}_conv1d.weight"] for letter in "qkv"]
+    assert list(map(len, parts)) == [96, 96, 192]
+    assert torch.equal(torch.cat(parts), model.get_parameter(f"{at}.conv1d.weight"))
