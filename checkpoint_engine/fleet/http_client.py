@@ -42,6 +42,9 @@ class HttpClient:
                 return {}
             raise
 
+    def read(self, path: str, timeout_s: float) -> bytes:
+        return http.request("GET", self._url + path, None, timeout_s, self._uds, self._headers)
+
     def take(self, steps: list[HttpStep], timeout_s: float | None) -> None:
         for step in steps:
             self.send(step.route, timeout_s, step.body)

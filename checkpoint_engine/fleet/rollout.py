@@ -109,6 +109,7 @@ class Rollout(Target):
         self._is_adapter = adapter is not None
         self._require_current()
         if adapter is not None:
+            self._require_unmerged(manifest.mark.sample)
             fleet.step(fleet.living, lambda engine, status: engine.check_adapter(status, adapter, call.timeout_s))
         fits = [k for k, keys in fleet.fitting.items() if manifest.layout.key in keys and not self._selection]
         if labels := [label for label in self._askable() if label not in fits]:
@@ -142,9 +143,19 @@ class Rollout(Target):
                 f"missed an update, has restarted, or was updated by another job. Give it all tensors, without {what}"
             )
 
+    def _require_unmerged(self, sample: str) -> None:
+        """`sample` is of the base that an adapter was trained on."""
+        holdings = self._fleet.holdings
+        if merged := [k for k, found in holdings.items() if {worker.content.merged for worker in found} - {"", sample}]:
+            raise UsageError(
+                f"{name_some(merged)}: the engine's weights have an adapter merged into them, and this one would be "
+                "added on top. First publish the base: the model within its disable_adapter(), and without adapter="
+            )
+
     def deliver(self, offer: Offer) -> Callable[[], Report]:
         fleet, call, manifest = self._fleet, self._fleet.call, offer.payload.gathered.manifest
-        change = None if self._is_adapter else Change(version=manifest.version, selection=self._selection)
+        written = Change(version=manifest.version, selection=self._selection, merged=offer.merged)
+        change = None if self._is_adapter else written
         self._attempt.name, self._attempt.commit = manifest.name, Commit(change=change, label=offer.label)
         self._attempt.verify = offer.payload.verify
         self._prefetch(offer)

@@ -1,31 +1,71 @@
-"""The names in a checkpoint that is one LoRA adapter. They say all about it, so any later `update` can deliver it."""
+"""What a checkpoint says of LoRA. One that is an adapter has it all in its names, so any `update` can deliver it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from checkpoint_engine.base import wire
 
 SCALING = "lora_scaling"
 """Beside each layer's two factors: the bits of a float64, as an int64."""
 
-_NAME = re.compile(r"lora:(.+):([^:]+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|lora_scaling)", re.DOTALL)
+_NAME = re.compile(r"lora:(.+):([^:]+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|lora_scaling)(?:=([^:]+))?", re.S)
 
 
 class AdapterTensor(NamedTuple):
     """Such as `lora:policy:model.layers.0.self_attn.q_proj.lora_A.weight`."""
 
     adapter: str  # The name that requests use.
-    layer: str
+    layer: str  # As the model's files call it.
     part: str
+    alias: str = ""  # Only beside the scaling: the layer's name in the trainer's module, if that is another.
 
     def __str__(self) -> str:
-        return f"lora:{self.adapter}:{self.layer}.{self.part}"
+        return f"lora:{self.adapter}:{self.layer}.{self.part}" + (self.alias and f"={self.alias}")
 
     @classmethod
     def parse(cls, name: str) -> "AdapterTensor | None":
-        return cls(*match.groups()) if (match := _NAME.fullmatch(name)) else None
+        return cls(*match.groups("")) if (match := _NAME.fullmatch(name)) else None
 
 
 def adapter_in(names: Sequence[str]) -> str | None:
     """The name of the adapter that a checkpoint is. None for a model's weights."""
     first = AdapterTensor.parse(names[0]) if names else None
     return first.adapter if first else None
+
+
+class MergeMark(wire.Message):
+    """Tells whether an adapter alone would come on top of weights that have it merged in already.
+
+    A checkpoint that was read from a PEFT model has one. An adapter fits weights with something merged into them only
+    if the two samples are equal: then the trainer has made those weights its base, as ReLoRA does.
+    """
+
+    merged: tuple[str, ...] = ()  # The `ending` of each tensor that an adapter has changed.
+    sample: str = (
+        ""  # A digest of some values of the last adapted layer: as they are sent, or beneath an adapter alone.
+    )
+
+    @classmethod
+    def joined(cls, marks: Sequence["MergeMark"]) -> "MergeMark":
+        """That of a checkpoint, from those of its parts."""
+        samples = sorted({mark.sample for mark in marks} - {""})
+        merged = tuple(sorted({name for mark in marks for name in mark.merged}))
+        return cls(merged=merged, sample=wire.digest(*samples) if len(samples) > 1 else "".join(samples))
+
+    def left_by(self, only: Iterable[str] | None) -> str:
+        """What a worker records when it has taken these tensors, or all. Nothing if no adapter is merged into them."""
+        if not self.merged or (only is not None and set(self.merged).isdisjoint(map(ending, only))):
+            return ""
+        return self.sample or "unknown"
+
+
+class Marked:
+    """A base class for tensors that have a `mark` once they have been read to their end."""
+
+    mark: MergeMark | None = None
+
+
+def ending(name: str) -> str:
+    """Such as `q_proj.weight`, which is the same for all layers and experts."""
+    return ".".join([word for word in name.split(".") if not word.isdigit()][-2:])

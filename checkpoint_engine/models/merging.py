@@ -13,6 +13,7 @@ from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.layout.dtypes import is_wide
 from checkpoint_engine.models import lora
+from checkpoint_engine.models.marking import Merge
 from checkpoint_engine.models.shadows import Prefetcher, StandIns, changed_children, child_path, shadow
 from checkpoint_engine.models.unwrapping import loaded_class
 from checkpoint_engine.models.weight import Weight, gather
@@ -45,6 +46,7 @@ class Merger:
         self._stand_ins = stand_ins
         self._factors = Prefetcher(stand_ins)
         self.changed: set[str] = set()  # The modules whose weights are no longer the base model's.
+        self.merges: list[Merge] = []  # Those, and the layers that PEFT has merged in place.
 
     def merge(self, module: Any, path: str = "") -> Module:
         module = shadow(module, changed_children(module, path, self.merge))
@@ -54,6 +56,7 @@ class Merger:
             return module  # type: ignore[no-any-return]
         base: Module = module.base_layer
         if not (adapters := adapters_in_use(module, path)):
+            self.merges += [Merge(path, base, module, tuple(module.merged_adapters))] * module.merged
             return base
         _require_plain(base, path)
         self.changed.add(path.removesuffix(".token_adapter"))
@@ -70,7 +73,8 @@ class Merger:
             for name, weight in made.items()
             if (old := base._parameters[name]) is not None
         }
-        return shadow(base, changes)
+        self.merges.append(Merge(path.removesuffix(".token_adapter"), shadow(base, changes), module, tuple(adapters)))
+        return self.merges[-1].result
 
     def _in_use(self, wrapper: Any, path: str) -> Module:
         children: dict[str, Any] = wrapper._modules
@@ -79,6 +83,7 @@ class Merger:
         if not wrapper.disable_adapters and (active := [name for name in wrapper.active_adapters if name in saved]):
             self.changed.add(path)
             chosen = saved[active[0]]
+            self.merges.append(Merge(path, chosen))
         return chosen  # type: ignore[no-any-return]
 
     def _merged_on_shards(self, layer: Module, attribute: str, adapters: list[str], path: str) -> Weight:

@@ -49,10 +49,17 @@ class StandIns:
         self._made: dict[Hashable, Parameter] = {}
         self._weights: dict[UntypedStorage, tuple[Tensor, Callable[[], Weight]]] = {}
 
-    def add(self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, weight: Callable[[], Weight]) -> Parameter:
+    def add(
+        self,
+        key: Hashable,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        weight: Callable[[], Weight],
+        trains: bool = False,
+    ) -> Parameter:
         """Equal keys give the same parameter, so tied weights stay tied. `weight` is called when it is needed."""
         if key not in self._made:
-            made = self._made[key] = Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+            made = self._made[key] = Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=trains)
             self._weights[made.untyped_storage()] = made, weight
         return self._made[key]
 

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.errors import SourceError, UsageError
-from checkpoint_engine.models.tensors import MergedModel, ModelTensors, adapter_of
+from checkpoint_engine.models.adapter import AdapterAlone
+from checkpoint_engine.models.marking import MarkedPairs
+from checkpoint_engine.models.tensors import MergedModel, ModelTensors
 from checkpoint_engine.models.unwrapping import is_zero_placeholder
 from checkpoint_engine.sources.memory.tensors import NamedTensors
 from checkpoint_engine.store.checkpoint import Files, as_paths
@@ -39,8 +41,8 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
             raise UsageError(f"adapter must be the name under which engines are to serve it, not {adapter!r}")
         if not isinstance(model, Module) or renamed or not for_engines:
             raise UsageError("adapter= takes a PEFT model as the source and engines as the target, and no rename=")
-        pairs = adapter_of(model, exclude or [], adapter)
-        return Opened(tensors=lambda: pairs, read_early=dict(model.named_parameters()))
+        alone = AdapterAlone(model, exclude or [], adapter)
+        return Opened(tensors=alone.tensors, read_early=dict(model.named_parameters()))
     if not isinstance(model, Module):
         return _not_a_module(source)
     if exclude is None and (renamed or not for_engines):
@@ -49,7 +51,7 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
     if for_engines:
         merged.require_ties_kept()
     return Opened(
-        tensors=lambda: list(merged.pairs()),
+        tensors=lambda: MarkedPairs(list(merged.pairs()), merged.mark()),
         stored_names=merged.stored_names,
         gathers_among=merged.gathers_among,
         read_early=dict(model.named_parameters()),

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import Embedding, Module
 
 from checkpoint_engine.errors import SourceError, UsageError
+from checkpoint_engine.layout.adapters import Marked, MergeMark, ending
 from checkpoint_engine.models import conversions
-from checkpoint_engine.models.adapter import adapter_tensors
+from checkpoint_engine.models.marking import merged_sample
 from checkpoint_engine.models.merging import Merger
 from checkpoint_engine.models.shadows import StandIns, child_path
 from checkpoint_engine.models.unwrapping import Unwrapper, is_pretrained, without
@@ -39,7 +40,7 @@ def model_tensors(model: Module, *, exclude: str | Iterable[str] = ()) -> "Model
     return ModelTensors(model, [exclude] if isinstance(exclude, str) else list(exclude))
 
 
-class ModelTensors(Iterator[tuple[str, Tensor | Piece]]):
+class ModelTensors(Iterator[tuple[str, Tensor | Piece]], Marked):
     """What `model_tensors` returns. Until a pair has been taken, `publish` reads the module itself in its place."""
 
     def __init__(self, model: Module, exclude: list[str]) -> None:
@@ -51,8 +52,13 @@ class ModelTensors(Iterator[tuple[str, Tensor | Piece]]):
         return self._pairs is not None
 
     def __next__(self) -> tuple[str, Tensor | Piece]:
-        self._pairs = self._pairs or _evaluated(MergedModel(self.model, self.exclude).pairs())
+        self._pairs = self._pairs or self._read()
         return next(self._pairs)
+
+    def _read(self) -> Iterator[tuple[str, Tensor | Piece]]:
+        merged = MergedModel(self.model, self.exclude)
+        yield from _evaluated(merged.pairs())
+        self.mark = merged.mark()
 
 
 def _evaluated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | Piece]]:
@@ -69,12 +75,6 @@ def _evaluated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor |
             yield name, evaluated(value)
 
 
-def adapter_of(model: Module, exclude: list[str], served_as: str) -> list[tuple[str, Any]]:
-    """The tensors of a model's LoRA adapter alone. It makes no collective call."""
-    stand_ins = StandIns()
-    return list(adapter_tensors(without(Unwrapper(stand_ins).unwrap(model), exclude), served_as, stand_ins))
-
-
 class MergedModel:
     """A trainer's module as its checkpoint has it. Making this is local, and raises for what cannot be sent."""
 
@@ -87,7 +87,7 @@ class MergedModel:
         unwrapper, merger = Unwrapper(stand_ins, ranks), Merger(stand_ins)
         unwrapped = unwrapper.unwrap(model)
         self._model = without(merger.merge(unwrapped), exclude)
-        self._adapted = merger.changed
+        self._adapted, self._merges = merger.changed, merger.merges
         self._state = _state_of(self._model)
         self._tied = _tied(self._model, keep_unknown_ties)
         skipped = {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())}
@@ -98,7 +98,7 @@ class MergedModel:
             _traces[model] = signature, conversions.trace(self._model, tensors)
         self._files = _traces[model][1]
         self.gathers_among = 0  # How many ranks must read `pairs` together, if it makes collective calls.
-        if self._adapted or any(stored.blocks is None and not stored.unchanged for stored in self._files):
+        if self._merges or any(stored.blocks is None and not stored.unchanged for stored in self._files):
             parameters: Iterable[Any] = unwrapped.parameters()
             meshes = {(p.device_mesh, p.placements): p for p in parameters if hasattr(p, "device_mesh")}
             self.gathers_among = max([unwrapper.spread, *(Weight.of("", p).spread for p in meshes.values())])
@@ -112,6 +112,15 @@ class MergedModel:
 
         yield from conversions.converted(self._model, self._files, value, lambda n: stand_ins.weight(n, state[n]))
         yield from self._others
+
+    def mark(self) -> MergeMark | None:
+        """None unless adapters have changed the weights. Collective."""
+        if (sample := merged_sample(self._merges, self._stand_ins)) is None:
+            return None
+        own = {ending(child_path(m.path, name)) for m in self._merges for name, _ in m.result.named_parameters()}
+        converted = (stored for stored in self._files if stored.names != stored.sources)
+        others = {ending(stored.names[0]) for stored in converted if not own.isdisjoint(map(ending, stored.sources))}
+        return MergeMark(merged=tuple(own | others), sample=sample)
 
     def stored_names(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For those of these names that are the module's and not the checkpoint's: what became of each."""

@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Unwrapper:
             if getattr(parameter, "_fsdp_flattened", False):
                 raise SourceError(f"FSDP holds {child_path(path, name)!r}: pass the outermost FSDP module")
             if is_zero_placeholder(parameter):
-                changes[name] = self._stand_in(parameter, _zero_partition(child_path(path, name), parameter))
+                changes[name] = self._stand_in(parameter, _zero_partition(child_path(path, name), parameter), parameter)
         return shadow(module, changes)
 
     def _inside(self, wrapper: Any) -> Any:
@@ -74,7 +75,8 @@ class Unwrapper:
             raise SourceError("FSDP1 over tensor parallelism is not supported: use fully_shard, or pass state_dict()")
         local, found = getattr(flat, "_local_shard", flat.data), self._unflattened
         found[unit.module]["_flat_param"] = None
-        for info, shape, held in zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True):
+        places = zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
+        for number, (info, shape, held) in enumerate(places):
             own = local[held.offset_in_shard :][: held.numel_in_shard] if held.in_shard else local[:0]
             # With `use_orig_params`, FSDP learns of an assignment to `data` only in the next forward pass.
             live = info.module._parameters.get(info.param_name)
@@ -86,15 +88,17 @@ class Unwrapper:
                 )
             else:
                 weight = Weight.of(info.param_name, own.view(shape))
-            found[info.module][info.param_name] = self._stand_in((info.module, info.param_name), weight)
+            original = flat if flat._params is None else flat._params[number]
+            found[info.module][info.param_name] = self._stand_in((info.module, info.param_name), weight, original)
         for info in flat._shared_param_infos:
             found[info.module][info.param_name] = found[info.prim_module][info.prim_param_name]
 
-    def _stand_in(self, key: Any, weight: Weight) -> Tensor:
+    def _stand_in(self, key: Any, weight: Weight, original: Tensor) -> Tensor:
+        add = partial(self._stand_ins.add, key, weight.shape, weight.dtype, trains=original.requires_grad)
         if self._ranks is not None and weight.spread > self._ranks:
-            return self._stand_ins.add(key, weight.shape, weight.dtype, lambda: Weight.of("", gather([weight])[0]))
+            return add(lambda: Weight.of("", gather([weight])[0]))
         self.spread = max(self.spread, weight.spread)
-        return self._stand_ins.add(key, weight.shape, weight.dtype, lambda: weight)
+        return add(lambda: weight)
 
 
 def is_zero_placeholder(parameter: Tensor) -> bool:

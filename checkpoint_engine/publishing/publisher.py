@@ -279,10 +279,12 @@ def _offer(gathered: Gathered, options: UpdateOptions, fleet: FleetOptions, borr
     manifest = gathered.manifest
     payload = Payload(gathered, options.selected(manifest.layout.catalogue), options.verify)
     label = manifest.label if fleet.version is None else str(fleet.version)
-    return Offer(payload, Holders(manifest.holders, borrowed), label, options.strict)
+    return Offer(
+        payload, Holders(manifest.holders, borrowed), label, options.strict, manifest.mark.left_by(options.only)
+    )
 
 
 def _unread_offer(gathering: Gathering, placed: Placed, options: UpdateOptions) -> Offer:
     """An offer of a layout whose bytes have yet to be read."""
-    manifest = Manifest(placed.name, "", "", gathering.layout, gathering.registrations, [])
+    manifest = Manifest(placed.name, "", "", gathering.layout, gathering.registrations, [], gathering.mark)
     return _offer(Gathered(manifest, None), options, placed.asked.fleet)

@@ -23,6 +23,7 @@ from checkpoint_engine.errors import (
     name_ranks,
     require_same,
 )
+from checkpoint_engine.layout.adapters import MergeMark
 from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
@@ -56,6 +57,7 @@ class _Registered(wire.Message):
     replicated_digest: str | None
     unread_folders: dict[str, str]  # From fingerprints to digests of the files' sizes and times of change.
     shares: dict[str, tuple[int, int]]
+    mark: MergeMark | None
 
 
 class _Filled(wire.Message):
@@ -91,6 +93,7 @@ class Gathering:
         _check_agreement(ranks)
         self.registrations = [reply.registration for reply in ranks]
         self.owners = tuple(rank for rank, reply in enumerate(ranks) if reply.has_pieces)
+        self.mark = MergeMark.joined([reply.mark for reply in ranks if reply.mark])
         self.registered_anywhere: set[str] = set()  # This and the next are known after `finish`.
         self.any_borrowed = False
         self._contents = _contents(self.registrations)
@@ -143,7 +146,7 @@ class Gathering:
         if self._known:
             version, label = self._known.version, self._known.label
         version = version or self._saved_version or self._contents
-        manifest = Manifest(self._name, version, label or version, self.layout, self.registrations, segments)
+        manifest = Manifest(self._name, version, label or version, self.layout, self.registrations, segments, self.mark)
         gathered = Gathered(manifest, part)
         if len(self.layout.twins) and not self._known:
             self._compare_twins(call, gathered)
@@ -192,6 +195,7 @@ def _registered(name: str, entry: Entry) -> _Registered:
         owners=entry.owners,
         gathered=_contents(entry.manifest.registrations) if entry.manifest else None,
         failure=entry.failure,
+        mark=part.mark if part else None,
         replicated_digest=part.replicated_digest if part else None,
         unread_folders={folder.fingerprint: _stamps(folder) for folder in part.files.folders} if part else {},
         shares={key: (share.position, share.holders) for key, share in part.files.shares.items()} if part else {},

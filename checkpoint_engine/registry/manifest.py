@@ -14,6 +14,7 @@ from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.digests import regions
 from checkpoint_engine.devices.interface import Device, SegmentRef
+from checkpoint_engine.layout.adapters import MergeMark
 from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.sources.memory.read_program import delivered_regions
@@ -31,6 +32,7 @@ class Manifest:
     layout: Layout
     registrations: list[str | None]  # The id of each rank's part.
     segments: list[SegmentRef]
+    mark: MergeMark
 
     @property
     def holders(self) -> list[int]:

@@ -70,6 +70,7 @@ class Fetcher:
                 leases.close()  # The source need not wait for this job's slower ranks.
                 received = call.exchange(own)
             with _stage(call, stages, "gather"):
+                part.mark = metas.mark
                 manifest = self._registry.gather(call, name, part, metas.version, metas.label)
                 if blocks := self._lease(Gathered(manifest, part), leases):
                     blocks.learn(transfer.digests)

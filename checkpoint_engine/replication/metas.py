@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from checkpoint_engine.base import http, wire
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.errors import ProtocolError, RemoteError, UsageError
+from checkpoint_engine.layout.adapters import MergeMark
 
 FORMAT = 1
 ROUTE = "/v1/metas"
@@ -34,6 +35,7 @@ class Metas(wire.Message):
     name: str
     version: str
     label: str | None = None  # The `version=` under which it was published.
+    mark: MergeMark | None = None
     layout: str
     total_bytes: NonNegativeInt
     ranks: list[_Endpoint | None] = Field(fail_fast=True)  # None where a rank has registered nothing.
@@ -45,8 +47,8 @@ class Metas(wire.Message):
 
     @property
     def plain(self) -> dict[str, Any]:
-        """As users get them. They have a label only if the checkpoint has."""
-        return self.model_dump(exclude_none=True)
+        """As users get them. They have a label and a mark only if the checkpoint has."""
+        return self.model_dump(mode="json", exclude_none=True)
 
     @classmethod
     def parse(cls, data: object) -> "Metas":

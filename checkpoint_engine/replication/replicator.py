@@ -13,6 +13,7 @@ from checkpoint_engine.base.sockets import parse_host
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.errors import UsageError, require_same
+from checkpoint_engine.layout.adapters import MergeMark
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.blocks import BlockIndex
@@ -99,6 +100,7 @@ class Replicator:
             name=manifest.name,
             version=manifest.version,
             label=None if manifest.label == manifest.version else manifest.label,
+            mark=None if manifest.mark == MergeMark() else manifest.mark,
             layout=manifest.layout.key,
             total_bytes=manifest.layout.catalogue.total_bytes,
             ranks=[

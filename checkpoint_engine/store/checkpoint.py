@@ -11,6 +11,7 @@ from pathlib import Path
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.layout.adapters import Marked, MergeMark
 from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
@@ -42,6 +43,7 @@ class Checkpoint:
         saved_version: The version of a save, if the pieces are a share of what that save wrote, and nothing else.
         replicated_digest: With `replicated=True`, a digest of the tensors' names and sizes, for ranks to compare.
         from_memory: Whether any piece came from a caller's tensor.
+        mark: What its source has said of adapters, if that was a PEFT model.
     """
 
     def __init__(self, device: Device, pool: Pool, options: Options) -> None:
@@ -53,6 +55,8 @@ class Checkpoint:
         self.saved_version: str | None = None
         self.replicated_digest: str | None = None
         self.from_memory = False
+        self.mark: MergeMark | None = None
+        self._marked: Marked | None = None  # A source that has its mark once it has been read to its end.
         self._device = device
         self._pool = pool
         self._pending = PendingTensors()
@@ -93,6 +97,7 @@ class Checkpoint:
         """Give an offset to every piece except those in folders, and those after an iterator's first tensor."""
         self.files.open(paths, everyone)  # Files are the likeliest to fail, so they are opened before any other work.
         source = TensorSource(self.holdings, self.options, everyone)
+        self._marked = tensors if isinstance(tensors, Marked) else None
         self._pending.place(source, tensors)
         if not self.unconsumed:
             self._place_files(source)
@@ -101,6 +106,7 @@ class Checkpoint:
         """Files are placed after all tensors, because a tensor overrides one of the same name in a file."""
         self.replicated_digest, self.outline = source.replicated_digest, source.outline
         self._end_bytes, self.from_memory = source.nbytes, bool(self.holdings.names)
+        self.mark, self._marked = None if self._marked is None else self._marked.mark, None
         if not self.files:
             return
         overridden = {*self.holdings.names, *source.left_to_others}

@@ -68,6 +68,7 @@ class Change(wire.Message):
 
     version: str  # The checkpoint's.
     selection: str = ""  # A digest of the names in `only=`, or nothing for all tensors.
+    merged: str = ""  # If its tensors have an adapter merged into them: `MergeMark.left_by`.
 
 
 class Content(wire.Message):
@@ -77,6 +78,12 @@ class Content(wire.Message):
     # other tensors, the older one is folded in: this becomes a digest of the base and that patch.
     base: str = ""
     patch: Change | None = None  # The update with `only=` that lies on top of the base.
+    merged_in_base: str = ""
+
+    @property
+    def merged(self) -> str:
+        """The `merged` of the newest update that had one, unless that has been overwritten."""
+        return (self.patch.merged if self.patch else "") or self.merged_in_base
 
     def beneath(self, selection: str) -> str:
         """Names the weights that an update of this selection leaves. It overwrites all of a patch of the same one."""
@@ -88,8 +95,10 @@ class Content(wire.Message):
         if change is None:
             return self
         if change.selection:
-            return Content(base=self.beneath(change.selection), patch=change)
-        return Content(base=change.version)
+            overwrites_patch = self.patch is not None and self.patch.selection == change.selection
+            merged = self.merged_in_base if overwrites_patch else self.merged
+            return Content(base=self.beneath(change.selection), patch=change, merged_in_base=merged)
+        return Content(base=change.version, merged_in_base=change.merged)
 
 
 class Holding(wire.Message):

@@ -221,6 +221,8 @@ class Vllm(StandIn):
             return {"results": [description(*worker, quantised=self.quantised) for worker in self._workers()]}
         if body["method"] == "checkpoint_engine_state":
             return {"results": [state_of(holding.worker, holding.is_whole) for holding, _ in self._workers()]}
+        if body["method"] == "checkpoint_engine_free_adapters":
+            return {"results": [[] for _ in self.receivers]}
         assert body["method"] == "update_weights_from_ipc"
         return {"results": [{"error": repr(error)} if error else {} for error in self._load(*body["args"])]}
 

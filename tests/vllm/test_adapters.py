@@ -4,9 +4,10 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import transformers
 
 from checkpoint_engine import VllmEngine, errors
-from checkpoint_engine.engines.vllm.contract import IN_MEMORY
+from checkpoint_engine.engines.vllm.contract import FREE_ADAPTERS, IN_MEMORY
 from tests.models import trainers
 from tests.vllm.servers import WITH_EXTENSION
 from tests.vllm.trained import SMALL, build, distance, publish_from_two
@@ -74,6 +75,43 @@ def test_a_failure_after_the_workers_have_it_is_undone(two, server, name):
 
     assert all(f"was restored to what it had as '{name}', and serves" in str(error) for error in two.errors(fail))
     assert (server.answer(model="policy"), server.get("/weight_info"), served(server)) == before
+
+
+def test_it_is_not_added_to_weights_that_have_it_merged(two, server):
+    publish_from_two(two, lambda: trainers.fsdp2(policy()), server)
+    with pytest.raises(errors.UsageError, match="have an adapter merged into them"):
+        publish_from_two(two, lambda: trainers.fsdp2(policy()), server, adapter="policy")
+    publish_from_two(two, lambda: build("llama"), server)
+    publish_from_two(two, lambda: trainers.fsdp2(policy()), server, adapter="policy")
+    assert distance(server.answer(model="policy"), policy()) < CLOSE
+
+
+@pytest.mark.parametrize("known", ["the files'", "the module's"])
+def test_a_layer_is_found_by_either_of_its_names(two, server, known):
+    def make():
+        model = policy(4)
+        inner, rule = model.base_model.model, ("model.odd", "model.layers")
+        if known == "the files'":
+            inner.model.odd, rule = inner.model._modules.pop("layers"), rule[::-1]
+        inner._weight_conversions = [transformers.core_model_loading.WeightRenaming(*rule)]
+        return model
+
+    publish_from_two(two, policy, server, adapter="policy")
+    publish_from_two(two, make, server, adapter="policy")
+    assert distance(server.answer(model="policy"), policy(4)) < CLOSE
+
+
+def test_an_adapter_that_was_unloaded_is_freed_by_the_next(two, server):
+    def kept_though_unloaded():
+        body = {"method": FREE_ADAPTERS, "args": [list(served(server)), False]}
+        return server.http.post("/collective_rpc", json=body).json()["results"]
+
+    publish_from_two(two, policy, server, adapter="old")
+    before = server.answer(model="old")
+    server.http.post("/v1/unload_lora_adapter", json={"lora_name": "old"}).raise_for_status()
+    assert kept_though_unloaded() == [["old"]] * 2
+    publish_from_two(two, policy, server, adapter="policy")
+    assert (kept_though_unloaded(), server.answer(model="policy")) == ([[]] * 2, before)
 
 
 def other_size():

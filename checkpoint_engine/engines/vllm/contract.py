@@ -9,6 +9,8 @@ BACKEND = "checkpoint_engine"
 EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
 DISPATCHER = "checkpoint_engine_call"
 """The method through which the plug-in lets a worker be called that has no extension."""
+FREE_ADAPTERS = "checkpoint_engine_free_adapters"
+"""The extension's method that frees unloaded adapters."""
 IN_MEMORY = "checkpoint-engine:memory"
 """The path under which an adapter that has no files is registered."""
 NEWEST_TESTED = (0, 36)

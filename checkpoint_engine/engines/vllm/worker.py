@@ -77,6 +77,14 @@ class VllmColocateWorkerExtension:
         """Go back to the adapter that the last update replaced."""
         Adapters.of(self).undo()
 
+    def checkpoint_engine_free_adapters(self: Any, listed: list[str] | None, is_idle: bool) -> list[str]:
+        """Free unloaded adapters, and return those that must stay for now. `listed` are a server's, if there is one."""
+        if getattr(self.model_runner, "lora_manager", None) is None:
+            return []
+        if listed is not None:
+            Adapters.of(self).note_listed(listed)
+        return Adapters.of(self).free_unloaded(is_idle)
+
 
 def watch(worker: Any) -> None:
     """Begin to follow what vLLM itself does to a worker's weights."""

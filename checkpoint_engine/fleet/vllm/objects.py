@@ -7,7 +7,7 @@ from typing import Any
 
 from checkpoint_engine import api
 from checkpoint_engine.engines.contract import INCOMPLETE
-from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER
+from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, FREE_ADAPTERS
 from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError, name_some
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.vllm.callers import Step, caller_for
@@ -88,7 +88,8 @@ class ObjectClient(Engine):
         """No-op: each request names its adapter, and the workers refuse one that they cannot apply."""
 
     def serve_adapter(self, status: Status, name: str, timeout_s: float) -> None:
-        """No-op: an object keeps no list of adapters."""
+        """An object keeps no list of adapters. Between its calls, an `LLM` has no request that needs a removed one."""
+        self._rpc(FREE_ADAPTERS, timeout_s, None, not self._caller.is_async)
 
     def undo_adapter(self, status: Status, name: str, timeout_s: float) -> None:
         self._rpc("checkpoint_engine_undo_adapter", timeout_s)

@@ -1,11 +1,20 @@
 """The client of a vLLM server."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from checkpoint_engine import api
 from checkpoint_engine.engines.contract import INCOMPLETE
-from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, EXTENSION, IN_MEMORY, Description, state_of
+from checkpoint_engine.engines.vllm.contract import (
+    BACKEND,
+    DISPATCHER,
+    EXTENSION,
+    FREE_ADAPTERS,
+    IN_MEMORY,
+    Description,
+    state_of,
+)
 from checkpoint_engine.errors import RemoteError, UsageError
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.http_client import HttpClient
@@ -23,6 +32,7 @@ from checkpoint_engine.update.messages import HttpStep, ResumePlan
 _DISPATCHED = "its workers are called through the plug-in"
 _LABELLED = "it keeps a weight version"
 _CHECKS_RESET = "its pause fails if the prefix cache cannot be reset"
+_UNFINISHED = re.compile(rb"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
 
 
 class ServerClient(Engine):
@@ -39,7 +49,8 @@ class ServerClient(Engine):
     ) -> None:
         self._http, self._pause, self._wake = HttpClient(url, headers, uds), checked_pause(pause), wake
         self.contact = self._http.contact
-        self._adapter_is_new = False  # As of the last `check_adapter`.
+        self._adapter_is_new = False  # This and the next are as of the last `check_adapter`.
+        self._keeps_unloaded = False
 
     def __repr__(self) -> str:
         return f"VllmEngine({self._http})"
@@ -102,6 +113,7 @@ class ServerClient(Engine):
                 ) from None
             if error.status != 400:
                 raise
+        self._keeps_unloaded = any(self._rpc(status, timeout_s, FREE_ADAPTERS, [*parents, name], False))
 
     def call_workers(self, status: Status, handles: Handles, timeout_s: float | None) -> None:
         self._rpc(status, timeout_s, "update_weights_from_ipc", handles)
@@ -124,6 +136,16 @@ class ServerClient(Engine):
     def serve_adapter(self, status: Status, name: str, timeout_s: float) -> None:
         if self._adapter_is_new:
             self._http.send("POST /v1/load_lora_adapter", timeout_s, {"lora_name": name, "lora_path": IN_MEMORY})
+        if self._keeps_unloaded and status.serving and self._is_idle(timeout_s):
+            self._rpc(status, timeout_s, FREE_ADAPTERS, None, True)
+
+    def _is_idle(self, timeout_s: float) -> bool:
+        """Whether its last step left no request unfinished. False if it keeps no statistics."""
+        try:
+            counts = _UNFINISHED.findall(self._http.read("/metrics", timeout_s))
+        except api.HttpError:
+            return False
+        return bool(counts) and not any(map(float, counts))
 
     def undo_adapter(self, status: Status, name: str, timeout_s: float) -> None:
         if self._adapter_is_new:

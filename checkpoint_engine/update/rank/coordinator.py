@@ -61,6 +61,7 @@ class Offer(NamedTuple):
     holders: Holders
     label: str  # The version that workers and the report tell.
     strict: bool
+    merged: str = ""  # For the workers' records: `Change.merged`.
 
 
 class _Answers(wire.Message):

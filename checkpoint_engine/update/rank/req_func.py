@@ -51,7 +51,7 @@ class ReqFuncTarget(Target):
 
     def deliver(self, offer: Offer) -> Callable[[], Report]:
         sessions, manifest = self._coordinator.sessions, offer.payload.gathered.manifest
-        call, change = sessions.call, Change(version=manifest.version, selection=self._selection)
+        call, change = sessions.call, Change(version=manifest.version, selection=self._selection, merged=offer.merged)
         commit = Commit(change=None if adapter_in(manifest.layout.catalogue.names) else change, label=offer.label)
         paths = [(rank.device_id, sent.text) for rank, sent in zip(call.members, self._addresses.replies, strict=True)]
 
