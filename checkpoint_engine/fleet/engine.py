@@ -6,9 +6,10 @@ from pydantic import Field, PositiveInt
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.engines.contract import INCOMPLETE
+from checkpoint_engine.engines.vllm.contract import Lockstep
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.update.address import Contact
-from checkpoint_engine.update.messages import ResumePlan
+from checkpoint_engine.update.messages import HttpStep, ResumePlan
 
 Handles = dict[str, str]
 """From device ids to the addresses that an engine's workers call."""
@@ -29,6 +30,8 @@ class Status(wire.Message):
     can_be_remote: bool = False  # Its workers find an address under `REMOTE`, not only under their devices' ids.
     elsewhere: bool = False  # No rank is to serve any of its workers.
     located: bool = False  # Its workers have been asked where they are.
+    lockstep: Lockstep | None = None  # Set if it takes every step together with other engines.
+    shared_caches: list[str] = Field(default_factory=list)  # The kinds of store that it may share with other engines.
 
     @property
     def serving(self) -> bool:
@@ -42,6 +45,7 @@ class Engine(ABC):
     """
 
     contact: Contact | None = None  # For an HTTP server.
+    stop_draining_step: HttpStep | None = None  # The request that `stop_draining` sends to an HTTP server.
 
     @property
     @abstractmethod
@@ -73,6 +77,9 @@ class Engine(ABC):
     @abstractmethod
     def pause(self, status: Status, timeout_s: float) -> None:
         """Stop answering requests, and make the weights writable."""
+
+    def stop_draining(self, timeout_s: float) -> None:  # noqa: B027
+        """Make a pause that still waits for requests in flight end at once, so that the engine can be resumed."""
 
     @abstractmethod
     def load(self, status: Status, handles: Handles) -> None:

@@ -4,7 +4,8 @@ import logging
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
-from checkpoint_engine.errors import PeerTimeoutError, RemoteError
+from checkpoint_engine.errors import PeerTimeoutError, RemoteError, UsageError, name_some
+from checkpoint_engine.fleet import groups
 from checkpoint_engine.fleet.controls import Trouble
 from checkpoint_engine.fleet.engine import Engine, Status
 from checkpoint_engine.fleet.fleet import Fleet
@@ -49,6 +50,19 @@ def wait_until_up(fleet: Fleet, deadline: Deadline) -> None:
                     logger.warning("waiting up to %.0f s more for %s: %s", deadline.left_s, label, trouble.text)
             call.wait_in_progress(lambda rest=Deadline(_RETRY_S): rest.expired)  # type: ignore[misc]  # noqa: B008
     fleet.statuses = {label: fleet.statuses[label] for label in fleet.given_by if label not in fleet.skipped}
+
+
+def require_lockstep_peers(fleet: Fleet, waited_s: float) -> None:
+    """An engine cannot be updated without the replicas that step in lockstep with it. If one is skipped, so is it."""
+    if not (alone := groups.lacking_peers(fleet.statuses)):
+        return
+    if not fleet.skipped:
+        raise UsageError(
+            f"{name_some(alone)}: {groups.LOCKSTEP}, and some of this engine's are not among the targets. Pass all of "
+            "them in one call"
+        )
+    _give_up(fleet, dict.fromkeys(alone, f"{groups.LOCKSTEP}, and one of this engine's is missing"), waited_s)
+    fleet.statuses = {label: status for label, status in fleet.statuses.items() if label not in alone}
 
 
 def _give_up(fleet: Fleet, down: dict[str, str], waited_s: float) -> None:

@@ -1,19 +1,20 @@
 """The engines of one update, as all ranks know them, and the requests that their speakers send."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.engines.contract import REMOTE
-from checkpoint_engine.errors import Failure, Fault, RemoteError, UsageError, require_same_terms
+from checkpoint_engine.errors import Failure, Fault, NoAnswerError, RemoteError, UsageError, require_same_terms
+from checkpoint_engine.fleet import groups
 from checkpoint_engine.fleet.controls import Controls
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.transports.base import Placement, replies
 from checkpoint_engine.update.address import Address, Operation
-from checkpoint_engine.update.messages import Ack, Close, Commit, Confirm
+from checkpoint_engine.update.messages import Ack, Close, Commit, Confirm, ResumePlan
 from checkpoint_engine.update.rank.coordinator import Workers
 from checkpoint_engine.update.rank.session import Session
 from checkpoint_engine.update.rank.sessions import Sessions
@@ -59,6 +60,7 @@ class Fleet:
         self.fitting: dict[str, set[str]] = {}
         self.skipped: dict[str, str] = {}
         self.resume_to: dict[str, tuple[str, bool]] = {}
+        self._draining: set[str] = set()  # The engines whose pause may still be waiting for requests in flight.
         self._engines = list(engines)
         self._given = self.call.share(_Given(engines=[(repr(e), e.is_local) for e in engines], terms=options.terms()))
         self._warned_of: set[str] = set()
@@ -110,19 +112,27 @@ class Fleet:
         return Workers(sorted({*paired, *remote}), self.sessions.tickets_of(labels))
 
     def waves(self) -> list[list[str]]:
-        """The engines that are updated together, in order. Those that do not serve anyway go first."""
-        labels = self.living
-        if (count := self.options.rolling or len(labels)) < len(labels):
-            labels.sort(key=lambda label: self.statuses[label].serving)
-        return [labels[first : first + count] for first in range(0, len(labels), count)]
+        """The engines that are updated together, in order. Raises if `rolling=` would part some that cannot be."""
+        return groups.waves({label: self.statuses[label] for label in self.living}, self.options.rolling)
+
+    def with_peers(self, labels: Collection[str]) -> list[str]:
+        return groups.with_lockstep_peers(self.statuses, labels)
 
     def spare_remote_engines(self) -> None:
         """An engine none of whose workers is paired can be lost without harm to the others, which then go on."""
-        several = len(self.statuses) > 1
-        self.sessions.expendable = {label for label in self.statuses if several and not self.ranks[label]}
+        needed = self.with_peers([label for label in self.statuses if self.ranks[label]])
+        self.sessions.expendable = set(self.statuses).difference(needed) if len(self.statuses) > 1 else set()
+
+    def _lose_lockstep_peers(self) -> None:
+        """Engines that step in lockstep with a lost one can neither pause nor resume."""
+        for label, failure in list(self.sessions.lost_by_all.items()):
+            for peer in set(self.with_peers([label])).intersection(self.living):
+                cause = f"{peer}: it steps in lockstep with {failure.cause}"
+                self.sessions.learn_lost({peer: replace(failure, cause=cause)})
 
     def require_any(self) -> None:
         """After a round: raise if every engine is lost, and otherwise log the new losses."""
+        self._lose_lockstep_peers()
         lost = self.sessions.lost_by_all
         if not self.living:
             raise Fault(next(iter(lost.values())))
@@ -164,7 +174,26 @@ class Fleet:
 
     def pause(self, labels: Iterable[str]) -> None:
         """A pause may wait for long generations, so a resume may overtake it."""
-        self.step(labels, lambda engine, status: engine.pause(status, self.call.timeout_s), may_be_overtaken=True)
+        own = self.spoken_for(labels)
+        self._draining.update(own)
+        self.step(own, lambda engine, status: engine.pause(status, self.call.timeout_s), may_be_overtaken=True)
+        # Engines in lockstep must all get the same requests, so none may go by its own pause alone.
+        self._draining.difference_update(label for label in own if not self.statuses[label].lockstep)
+
+    def stop_draining(self, labels: Iterable[str]) -> None:
+        """End the pauses that may still be waiting. Until then vLLM refuses to resume a mixture of experts."""
+        draining = [label for label in labels if label in self._draining or self.statuses[label].lockstep]
+
+        def stop(engine: Engine, status: Status) -> None:
+            try:
+                engine.stop_draining(self.call.timeout_s)
+            except NoAnswerError:
+                raise
+            except Exception as error:  # The resume may work all the same.
+                logger.warning("%s did not stop waiting for its requests: %s", engine, error)
+
+        self.step(draining, stop, lose_on_any_trouble=True)
+        self._draining.difference_update(draining)
 
     def unopened(self) -> list[str]:
         """The engines that this rank has paused without learning what they hold, except any that do not answer."""
@@ -196,10 +225,19 @@ class Fleet:
 
         An engine's routes obey anyone, so its workers first confirm that this update is still their writer.
         """
+        self._step(labels, lambda k, engine: action(engine, self.statuses[k]), lose_on_any_trouble, may_be_overtaken)
+
+    def _step(
+        self,
+        labels: Iterable[str],
+        action: Callable[[str, Engine], object],
+        lose_on_any_trouble: bool,
+        may_be_overtaken: bool = False,
+    ) -> None:
+        self._lose_lockstep_peers()
         self._confirm(self.spoken_for(labels))
         call, sessions = self.call, self.sessions
-        own = self.spoken_for(labels)
-        _, troubles = self.controls.run(call, own, lambda k, e: action(e, self.statuses[k]), may_be_overtaken)
+        _, troubles = self.controls.run(call, self.spoken_for(labels), action, may_be_overtaken)
         for label, trouble in troubles.items():
             if not (label in sessions.expendable and (trouble.is_absence or lose_on_any_trouble)):
                 raise RemoteError(f"{label}: {trouble.text}")
@@ -214,31 +252,45 @@ class Fleet:
 
     def commit(self, labels: Collection[str], commit: Commit) -> None:
         """Tell this rank's workers of these engines what they now hold."""
+        self._lose_lockstep_peers()
+        self._draining.difference_update(labels)
         own = self.spoken_for(labels)
         for label in labels:
             self._send(label, commit, (commit.label or "", True) if label in own else None)
 
     def _send(self, label: str, message: Confirm | Commit, resume_to: tuple[str, bool] | None) -> list[Session]:
         """Send a message to this rank's workers of an engine. The first also learns how to resume the engine."""
-        sessions = self.sessions.of_engines([label])
-        resume_plan = resume_to and self.controls.clients[label].resume_plan(self.statuses[label], *resume_to)
+        sessions, resume_plan = self.sessions.of_engines([label]), resume_to and self._resume_plan(label, *resume_to)
         for number, session in enumerate(sessions):
             session.send(message if number else message.model_copy(update={"resume_plan": resume_plan}))
         return sessions
+
+    def _resume_plan(self, label: str, version: str, resume: bool) -> ResumePlan | None:
+        engine = self.controls.clients[label]
+        plan = engine.resume_plan(self.statuses[label], version, resume)
+        if plan and engine.stop_draining_step and label in self._draining:
+            return plan.model_copy(update={"steps": [engine.stop_draining_step, *plan.steps]})
+        return plan
 
     def close(self, labels: Collection[str]) -> None:
         for session in self.sessions.of_engines(labels):
             self.sessions.end(session, Close())
 
-    def release(self, labels: Collection[str], version: str, resume: bool, lose_on_any_trouble: bool = False) -> None:
+    def release(self, labels: Collection[str], version: str, resume: bool) -> None:
         """Set these engines' version, perhaps resume them, and end this rank's sessions with their workers."""
-        call = self.call
+        self.release_each(dict.fromkeys(labels, (version, resume)), lose_on_any_trouble=False)
+
+    def release_each(self, resume_to: Mapping[str, tuple[str, bool]], lose_on_any_trouble: bool) -> None:
+        """Like `release`. The requests go to all engines at once, since those in lockstep wait for each other."""
+        call, statuses = self.call, self.statuses
         call.step = "resume"
-        self.resume_to |= dict.fromkeys(labels, (version, resume))
-        self.step(labels, lambda e, status: e.set_version(status, version, call.timeout_s), lose_on_any_trouble)
-        if resume:
-            self.step(labels, lambda engine, status: engine.resume(status, call.timeout_s), lose_on_any_trouble)
-        for label in labels:
+        self.resume_to |= resume_to
+        self._step(
+            resume_to, lambda k, e: e.set_version(statuses[k], resume_to[k][0], call.timeout_s), lose_on_any_trouble
+        )
+        resumed = [label for label, (_, resume) in resume_to.items() if resume]
+        self.step(resumed, lambda engine, status: engine.resume(status, call.timeout_s), lose_on_any_trouble)
+        for label in resume_to:
             if label not in self.sessions.lost:
                 del self.resume_to[label]
-        self.close(labels)
+        self.close(resume_to)

@@ -9,8 +9,9 @@ from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
 from checkpoint_engine.errors import Failure, FailureKind, Fault, UsageError
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
-from checkpoint_engine.fleet.examining import BUSY_S, wait_until_up
+from checkpoint_engine.fleet.examining import BUSY_S, require_lockstep_peers, wait_until_up
 from checkpoint_engine.fleet.fleet import Fleet
+from checkpoint_engine.fleet.groups import lacking_peers
 from checkpoint_engine.fleet.history import History
 from checkpoint_engine.fleet.http_client import LOAD_BALANCER
 from checkpoint_engine.fleet.pairing import pair
@@ -64,19 +65,28 @@ class Opener:
         deadline = Deadline(call.timeout_s if patience_s is None else patience_s)
         remembered = {label: status for label in fleet.given_by if (status := history[label].status)}
         fleet.statuses = dict(remembered)
+
+        def forget(labels: list[str]) -> None:
+            history.forget_statuses(labels)
+            for label in labels:
+                del remembered[label], fleet.statuses[label]
+
         while True:
             wait_until_up(fleet, deadline)
+            if doubtful := [label for label in lacking_peers(fleet.statuses) if label in remembered]:
+                forget(doubtful)  # They may have restarted with their peers, and met those at another address.
+                continue
+            require_lockstep_peers(fleet, deadline.seconds)
             self._pair()
             labels = [label for label, status in fleet.statuses.items() if status.calls_while_serving]
             workers = self._open_sessions(labels, remembered, max(deadline.left_s, BUSY_S))
             if not (stale := [label for label in remembered if label in self._sessions.lost_by_all]):
                 break
-            history.forget_statuses(stale)
-            remembered = {label: status for label, status in remembered.items() if label not in stale}
-            fleet.statuses = {label: status for label, status in fleet.statuses.items() if label not in stale}
+            forget(stale)
             self._start_over(self._sessions.tickets)
             self._issue_paired_ticket()
         self._conclude(self._by_engine(workers))
+        fleet.waves()  # A roll that cannot be made is refused now, before anything is copied.
 
     def open_paused(self, labels: Collection[str]) -> bool:
         """Open the sessions of those of these engines that can be called only in a pause. False if there are none."""

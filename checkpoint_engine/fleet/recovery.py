@@ -117,7 +117,8 @@ class Recovery:
             sessions.agree()
             self._lost_before |= sessions.lost.keys()
             unopened = [label for rank in progress.replies for label in rank.unopened]
-            self._paused = [label for rank in progress.replies for label in rank.paused if label not in unopened]
+            asked = [label for rank in progress.replies for label in rank.paused if label not in unopened]
+            self._paused = fleet.with_peers(asked)
             attempt.loaded = max((rank.loaded for rank in progress.replies), key=len)
             fleet.commit(attempt.loaded, attempt.commit)  # A rank may have failed just before it told its workers.
             if not (self._paused or unopened):
@@ -134,17 +135,16 @@ class Recovery:
             still = call.share(_StillPaused(reasons=fleet.undo_pause([k for k in own_unopened if k not in contested])))
             paused = [label for label in self._paused if label in fleet.living]
             written = {label for rank in stopped.replies for label in rank.written}.difference(attempt.loaded)
-            torn = [label for label in paused if label in written]
+            torn = [label for label in fleet.with_peers(written) if label in paused]
+            untouched = [label for label in paused if label not in (*torn, *attempt.loaded)]
+            fleet.stop_draining(untouched)
             if (adapter := attempt.adapter) is not None:  # Workers keep an adapter's previous tensors themselves.
                 fleet.step(torn, lambda e, status: e.undo_adapter(status, adapter, call.timeout_s), True)
                 self._outcomes |= dict.fromkeys(torn, f"was restored to what it had as {adapter!r}, and serves")
                 torn = []
-            for label in paused:
-                status = fleet.statuses[label]
-                if label in attempt.loaded:
-                    fleet.release([label], attempt.commit.label or "", resume=True, lose_on_any_trouble=True)
-                elif label not in torn:
-                    fleet.release([label], status.version, status.serving, lose_on_any_trouble=True)
+            resume_to = {k: (fleet.statuses[k].version, fleet.statuses[k].serving) for k in paused if k not in torn}
+            resume_to |= {label: (attempt.commit.label or "", True) for label in paused if label in attempt.loaded}
+            fleet.release_each(resume_to, lose_on_any_trouble=True)
             sessions.agree()
         for label in sessions.lost:
             self._outcomes.pop(label, None)
@@ -164,7 +164,10 @@ class Recovery:
             else:
                 self._outcomes[label] = _stays_paused("it held no earlier version from this server to restore")
         for (encoded, version), group in groups.items():
-            self._restore_group(group, wire.decode(Served, encoded), version)
+            # Engines in lockstep serve as one model, so they are restored together or not at all.
+            parted = [k for k in self._fleet.with_peers(set(labels).difference(group)) if k in group]
+            self._outcomes |= dict.fromkeys(parted, _stays_paused("a replica in lockstep with it held another version"))
+            self._restore_group([k for k in group if k not in parted], wire.decode(Served, encoded), version)
 
     def _restore_group(self, labels: list[str], served: Served, version: str) -> None:
         """Restore engines that held the same checkpoint. If some of them fail, the others try again without them."""
@@ -174,6 +177,7 @@ class Recovery:
             except CheckpointEngineError as error:
                 causes = [failure.cause for failure in error.failures]
                 failed = [label for label in labels if any(f"{label}: " in cause for cause in causes)] or labels
+                failed = self._fleet.with_peers(failed)
                 why = f"restoring {served.name!r} failed: {error.failures[0]}" if causes else _first_line(error)
                 self._outcomes |= dict.fromkeys(failed, _stays_paused(why))
                 labels = [label for label in labels if label not in failed]

@@ -30,6 +30,17 @@ class Llm:
         loader = Loader(lambda *_: Choice(), lambda bucket: self.weights.update(fingerprints(bucket.weights())), None)
         return {"version": self.receiver.receive(address, None, loader)}
 
+    def checkpoint_engine_pause(self, mode):
+        self.calls.append(f"pause {mode}")
+        self.paused = True
+
+    def checkpoint_engine_load_unpaused(self, mode, handles):
+        self.calls.append(f"load unpaused {mode}")
+        return self.update_weights_from_ipc(handles)
+
+    def checkpoint_engine_drained(self):
+        self.calls.append("drained")
+
     def reset_prefix_cache(self, **options):
         self.calls.append("reset")
         return True
@@ -45,8 +56,8 @@ class Llm:
 class AsyncLlm:
     """Waking its weights lasts until `woken` is set."""
 
-    def __init__(self, replicas=1):
-        self.llm, self.woken = Llm(), asyncio.Event()
+    def __init__(self, replicas=1, **fields):
+        self.llm, self.woken = Llm(**fields), asyncio.Event()
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_size=replicas))
 
     async def collective_rpc(self, **arguments):
@@ -55,18 +66,20 @@ class AsyncLlm:
     async def reset_prefix_cache(self, **options):
         return self.llm.reset_prefix_cache()
 
-    async def pause_generation(self, mode):
+    async def pause_generation(self, mode, clear_cache=True):
+        self.llm.calls.append(f"pause_generation {mode}")
         self.llm.paused = True
 
     async def resume_generation(self):
         self.llm.paused = False
 
     async def sleep(self, level, mode):
-        raise NotImplementedError
+        self.llm.sleep(level, mode)
 
     async def wake_up(self, tags=None):
-        if tags:
+        if tags == ["weights"]:
             await self.woken.wait()
+        self.llm.wake_up(tags)
 
 
 class Actor:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
-from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, Description, state_of
+from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, PAUSE, Description, Lockstep, state_of
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.transports.needs import Choice, Needs
@@ -165,6 +165,7 @@ class StandIn:
 
 def description(holding, device_id, **fields):
     plain = {"release": "0.32.0", "steps_on_demand": True, "asleep": False, "quantised": False, "multimodal": False}
+    plain |= {"lockstep": None, "stale_connectors": [], "shared_connectors": [], "pauses_in_core": True}
     return Description(holding=holding, device_id=device_id, **plain | fields).model_dump()
 
 
@@ -175,13 +176,36 @@ def operation_in(request):
 
 
 class Vllm(StandIn):
+    """`described` has fields of its workers' descriptions. A request is in flight while `idle` is not set.
+
+    In `calls` and `before`, the plug-in's pause counts as the route "pause", and one that only ends a drain does not.
+    """
+
     extension = EXTENSION
     has_plugin = False
     quantised = False
     asleep = frozenset()
 
+    def __init__(self, *args, **options):
+        self.described, self.idle = {}, threading.Event()
+        self.idle.set()
+        self.has_rejected = False  # Whether it has ever answered new requests with 503, as vLLM does from 0.35 on.
+        self._drain = None
+        super().__init__(*args, **options)
+
+    def answer(self, route, query, body, headers):
+        if route == "collective_rpc" and PAUSE in (body["method"], *body.get("args", ())):
+            assert self.described.get("pauses_in_core", True)
+            route, query = "pause", {"mode": body["args"][-1], "by": "plug-in"}
+        elif (route, query) == ("pause", {"mode": "keep", "clear_cache": "false"}):
+            route = "stop_draining"
+        return super().answer(route, query, body, headers)
+
     def route_health(self, query, body):
         pass
+
+    def route_version(self, query, body):
+        return {"version": self.described.get("release", "0.32.0")}
 
     def route_server_info(self, query, body):
         parallel = {"worker_extension_cls": self.extension, "world_size": len(self.weights), "data_parallel_size": 1}
@@ -194,22 +218,40 @@ class Vllm(StandIn):
         return {"is_sleeping": self.paused}
 
     def route_pause(self, query, body):
+        self.has_rejected |= query["mode"] != "keep" and "by" not in query
+        self._pause(query["mode"])
+
+    def route_stop_draining(self, query, body):
+        self._pause("keep")
+
+    def _pause(self, mode):
         self.paused = True
+        drain = self._drain = object() if mode == "wait" else None
+        while drain and self._drain is drain and not self.idle.wait(0.01):
+            pass
+        if self._drain is drain:
+            self._drain = None
 
     def route_resume(self, query, body):
         assert not self.asleep
-        self._serve_again()
+        return self._resume()
+
+    def _resume(self):
+        if self._drain:  # A data-parallel mixture of experts answers so.
+            return 500, {"error": "its pause is still under way"}
+        return self._serve_again()
 
     def route_reset_prefix_cache(self, query, body):
         return {"success": True}
 
     def route_sleep(self, query, body):
-        self.paused, self.asleep = True, {"weights", "kv_cache"}
+        self._pause(query.get("mode"))
+        if query.get("level") != "0":
+            self.asleep = {"weights", "kv_cache"}
 
     def route_wake_up(self, query, body):
         self.asleep = self.asleep - {query["tags"]} if query else set()
-        if not self.asleep:
-            self._serve_again()
+        return None if self.asleep else self._resume()
 
     def route_collective_rpc(self, query, body):
         if body["method"] == "__dir__":
@@ -218,7 +260,10 @@ class Vllm(StandIn):
             assert body["method"] == DISPATCHER
             body = {"method": body["args"][0], "args": body["args"][1:]}
         if body["method"] == "checkpoint_engine_describe":
-            return {"results": [description(*worker, quantised=self.quantised) for worker in self._workers()]}
+            fields = {"quantised": self.quantised, **self.described}
+            return {"results": [description(*worker, **fields) for worker in self._workers()]}
+        if body["method"] == "checkpoint_engine_drained":
+            return {"results": [None] * len(self.weights)}
         if body["method"] == "checkpoint_engine_state":
             return {"results": [state_of(holding.worker, holding.is_whole) for holding, _ in self._workers()]}
         if body["method"] == "checkpoint_engine_free_adapters":
@@ -234,6 +279,26 @@ class Vllm(StandIn):
         assert "weights" not in self.asleep or operation_in(handles) == "open"
         addresses = list(dict(handles).values())
         return self._on_all_workers(lambda worker: self._take(worker, addresses[worker], self.weights[worker]))
+
+
+class Replica(Vllm):
+    """One of `group`, a `threading.Barrier`: the data-parallel replicas of a mixture of experts, each with a server.
+
+    None pauses or resumes until all are asked to.
+    """
+
+    def __init__(self, group, **options):
+        super().__init__(**options)
+        self._group = group
+        self.described["lockstep"] = Lockstep(address=f"127.0.0.1:{id(group)}", workers=group.parties)
+
+    def _pause(self, mode):
+        self._group.wait()
+        super()._pause(mode)
+
+    def _resume(self):
+        self._group.wait()
+        return super()._resume()
 
 
 class Fp8Vllm(Vllm):

@@ -15,9 +15,20 @@ async def engine_of(llm, **options):
     return VllmEngine(llm, **options)
 
 
-@pytest.mark.parametrize(("wrap", "calls"), [(lambda llm: llm, ["sleep 0 keep", "reset"]), (Actor, ["reset"])])
-def test_an_llm_is_paused_unless_it_is_an_actor(ps, wrap, calls):
-    llm = Llm()
+NEWER = {"release": "9.9.0", "pauses_in_core": False}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "fields", "calls"),
+    [
+        (lambda llm: llm, {}, ["pause wait"]),
+        (lambda llm: llm, NEWER, ["sleep 0 keep", "drained", "reset"]),
+        (Actor, {}, ["load unpaused wait"]),
+        (Actor, NEWER, ["reset"]),
+    ],
+)
+def test_an_llm_is_paused_unless_it_is_an_actor(ps, wrap, fields, calls):
+    llm = Llm(**fields)
     ps.publish("a", model(), VllmEngine(wrap(llm)), version="7")
     assert (llm.weights, llm.receiver.record.label) == (fingerprints(model()), "7")
     assert (llm.calls, llm.paused) == (calls, False)
@@ -28,7 +39,8 @@ def test_an_llm_is_paused_unless_it_is_an_actor(ps, wrap, calls):
     [
         ({"plugin": False}, "lack this package's plug-in"),
         ({"release": "0.22.1"}, "an update needs 0.23 or later"),
-        ({"multimodal": True}, "lacks the method reset_encoder_cache"),
+        ({"multimodal": True, **NEWER}, "lacks the method reset_encoder_cache"),
+        ({"stale_connectors": ["ExampleConnector"]}, "connector ExampleConnector cannot be reset"),
     ],
 )
 def test_what_cannot_be_updated_is_refused_untouched(ps, options, phrase):
@@ -36,6 +48,16 @@ def test_what_cannot_be_updated_is_refused_untouched(ps, options, phrase):
     with pytest.raises(errors.RemoteError, match=phrase):
         ps.publish("a", model(), VllmEngine(llm))
     assert (llm.weights, llm.calls) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("fields", "calls"), [({}, ["pause wait"]), (NEWER, ["sleep 0 wait", "drained", "pause_generation keep", "reset"])]
+)
+def test_an_async_llm_is_never_given_a_pause_that_rejects_new_requests(ps, fields, calls):
+    llm = AsyncLlm(**fields)
+    with event_loop() as run:
+        ps.publish("a", model(), run(engine_of(llm)))
+    assert (llm.llm.calls, llm.llm.paused, llm.llm.weights) == (calls, False, fingerprints(model()))
 
 
 def test_an_async_actor_must_be_able_to_pause(ps):

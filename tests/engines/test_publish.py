@@ -48,7 +48,7 @@ def test_update_takes_an_engine_too(ps, vllm, pause):
     ps.register_checkpoint("a", named_tensors=A)
     ps.gather_metas("a")
     assert ps.update("a", [VllmEngine(server.url + "/", pause=pause)]).pause_seconds > 0
-    assert ("pause", {"mode": pause, "clear_cache": "true"}) in server.calls
+    assert ("pause", {"mode": pause, "by": "plug-in"}) in server.calls
     assert server.served == [[fingerprints(A)]]
 
 
@@ -255,7 +255,7 @@ def test_after_a_subset_a_tensor_that_failed_to_load_may_have_changed(ps, vllm):
 
 def test_a_cache_that_cannot_be_reset_fails_the_update(ps, vllm):
     server = vllm()
-    server.before["version"] = lambda body: (200, {"version": "0.31.0"})  # Its pause hides a reset that has failed.
+    server.described["pauses_in_core"] = False  # vLLM's own pause may hide a reset that has failed.
     ps.publish("a", A, VllmEngine(server.url))
     answers = [(200, {"success": False})]
     server.before["reset_prefix_cache"] = lambda body: answers.pop() if answers else None

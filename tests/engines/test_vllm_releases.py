@@ -4,6 +4,7 @@ import pytest
 
 from checkpoint_engine import VllmEngine
 from checkpoint_engine.errors import RemoteError
+from checkpoint_engine.fleet.vllm.releases import warn_once_of_untested
 from tests.support.tensors import fingerprints, model
 
 A = model(1)
@@ -11,7 +12,7 @@ A = model(1)
 
 def of_release(vllm, version):
     server = vllm()
-    server.before["version"] = lambda body: (200, {"version": version})
+    server.described["release"] = version
     return server
 
 
@@ -23,11 +24,25 @@ def test_an_old_release_is_refused_before_any_change(ps, vllm, version):
     assert not {"pause", "collective_rpc"} & set(server.routes)
 
 
-@pytest.mark.parametrize(("version", "resets"), [("0.23.0", 1), ("0.31.1", 1), ("0.32.0", 0), ("0.1.dev7", 0)])
-def test_the_cache_is_reset_apart_only_where_the_pause_would_hide_a_failure(ps, vllm, version, resets):
-    server = of_release(vllm, version)
-    ps.publish("a", A, VllmEngine(server.url))
-    assert (server.served, server.routes.count("reset_prefix_cache")) == ([[fingerprints(A)]], resets)
+@pytest.mark.parametrize("pause", ["wait", "keep", "abort"])
+@pytest.mark.parametrize("by_plugin", [True, False])
+def test_new_requests_queue_with_and_without_the_plug_in(ps, vllm, pause, by_plugin):
+    server = of_release(vllm, "0.36.0")
+    server.described["pauses_in_core"] = by_plugin
+    ps.publish("a", A, VllmEngine(server.url, pause=pause))
+    assert (server.served, server.has_rejected, server.written_while_serving) == ([[fingerprints(A)]], False, False)
+    assert server.routes.count("reset_prefix_cache") == (not by_plugin)
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("0.36.2", 0), ("0.37.0", 1), ("1.0.0", 1), ("0.1.dev7", 1)])
+def test_a_release_newer_than_any_tested_gets_one_warning(ps, vllm, caplog, version, warnings):
+    warn_once_of_untested.cache_clear()
+    for name in "ab":
+        server = of_release(vllm, version)
+        server.described["pauses_in_core"] = not warnings
+        ps.publish(name, A, VllmEngine(server.url))
+        assert (server.served[-1], server.paused) == ([fingerprints(A)], False)
+    assert caplog.text.count(f"vLLM {version} is newer than 0.36") == warnings
 
 
 def test_workers_that_lack_the_extension_are_called_only_once(ps, vllm):

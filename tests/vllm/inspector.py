@@ -1,5 +1,7 @@
 """The worker extension, with a way for tests to see the weights that the kernels use."""
 
+import time
+
 import torch
 
 from checkpoint_engine.engines.vllm.releases.lifecycle import draft_model
@@ -17,6 +19,11 @@ def fingerprints_in_use(model, prefix=""):
 
 
 class Extension(VllmColocateWorkerExtension):
+    def delay_each_step(self, seconds):
+        """Makes a request outlast a timeout on any machine."""
+        execute = vars(self).setdefault("_undelayed", self.execute_model)
+        self.execute_model = lambda *args: time.sleep(seconds) or execute(*args)
+
     def fingerprints_in_use(self):
         models = {"target": self.get_model(), "draft": draft_model(self.model_runner)}
         return {name: mark for role, m in models.items() if m for name, mark in fingerprints_in_use(m, role).items()}

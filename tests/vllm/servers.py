@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -115,3 +115,14 @@ class Server:
 
     def post(self, route, **body):
         return self.http.post(route, json=body).raise_for_status().json()
+
+
+@contextmanager
+def a_long_request(server):
+    """It is in flight within the block. The server must have been started with `WITH_INSPECTOR`."""
+    server.post("/collective_rpc", method="delay_each_step", args=[0.05])
+    with server.http.stream("POST", "/v1/completions", json=server.request(tokens=1000, stream=True)) as response:
+        lines = response.iter_lines()  # The request ends when this is collected.
+        next(lines)
+        yield
+    server.post("/collective_rpc", method="delay_each_step", args=[0])

@@ -1,28 +1,46 @@
-"""A real server of whichever vLLM release is installed. The script runs it on several."""
+"""Real servers of whichever vLLM release is installed. The script runs it on several."""
 
-from contextlib import closing
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from checkpoint_engine import VllmEngine
-from tests.support.actors import Actors
+from checkpoint_engine.errors import RemoteError, WorkerError
+from tests.support.actors import Actors, wait_until
 from tests.vllm import models
 from tests.vllm.kernels import release
 from tests.vllm.scene import MIDWAY, A, B, Ranks
-from tests.vllm.servers import WITH_BACKEND, WITH_INSPECTOR
+from tests.vllm.servers import PROMPT, WITH_BACKEND, WITH_INSPECTOR, a_long_request
+
+ANSWERS = release() in (32, 35, 36)  # Only these have stand-ins for all the kernels that answering needs.
+TOKENS = 500
+# Nine blocks of 128 tokens hold two requests of `TOKENS`, so of four some are preempted.
+CRAMPED = ("--num-gpu-blocks-override", "9", "--max-model-len", "1024", "--enable-scale-out")
+
+answering = pytest.mark.skipif(not ANSWERS, reason="this release cannot answer without its kernels")
 
 
-@pytest.mark.parametrize("native", [False, True][: 1 + (release() >= 26)])
-def test_updates_refusals_and_a_rollback(serve, tmp_path, native):
-    (server,) = serve(models.dense(tmp_path), ("--dtype", "float32", *WITH_INSPECTOR, *WITH_BACKEND * native))
+@pytest.fixture(scope="module", params=["plug-in", "extension alone"][: 1 + ANSWERS])
+def scene(request, serve, tmp_path_factory):
+    folder, has_plugin = models.dense(tmp_path_factory.mktemp("model")), request.param == "plug-in"
+    flags = ("--dtype", "float32", *WITH_INSPECTOR, *WITH_BACKEND * (has_plugin and release() >= 26), *CRAMPED * ANSWERS)
+    (server,) = serve(folder, flags, **{} if has_plugin else {"VLLM_PLUGINS": "kernels,always_cpu"})
+    return SimpleNamespace(folder=folder, server=server, has_plugin=has_plugin)
+
+
+def test_updates_refusals_and_a_rollback(scene):
+    server = scene.server
 
     def state():
-        """Only some releases have stand-ins for all the kernels that answering needs."""
-        return server.weights(), release() in (32, 35) and server.answer()
+        return server.weights(), ANSWERS and server.answer()
 
     a, engine = state(), VllmEngine(server.url)
     with closing(Actors()) as actors:
-        ranks = Ranks(actors, tmp_path)
+        ranks = Ranks(actors, scene.folder)
         version = ranks.publish(B, server).version
         b = state()
         assert a[0].items().isdisjoint(b[0].items())
@@ -33,3 +51,73 @@ def test_updates_refusals_and_a_rollback(serve, tmp_path, native):
         assert not engine.status(60).serving
         ranks.publish(A, server)
     assert state() == a
+    assert engine.status(60).serving
+
+
+def metric(server, name):
+    return float(re.search(rf"^vllm:{name}\{{.*\}} (\S+)", server.http.get("/metrics").text, re.MULTILINE)[1])
+
+
+def versions_of_a_sample(server, tokens, first=PROMPT[0]):
+    sampling = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0}
+    answer = server.post("/inference/v1/generate", token_ids=[first, *PROMPT[1:]], sampling_params=sampling)
+    (choice,) = answer["choices"]
+    assert len(choice["token_ids"]) == tokens
+    return [span["version"] for span in choice["weight_versions"]]
+
+
+@answering
+def test_a_request_that_comes_in_the_pause_queues(scene, ps, monkeypatch):
+    server, engine = scene.server, VllmEngine(scene.server.url)
+    load, asked = engine.load, []
+    with ThreadPoolExecutor() as pool:
+
+        def ask_and_load(*args):
+            asked.append(pool.submit(versions_of_a_sample, server, 2))
+            with pytest.raises(TimeoutError):
+                asked[0].result(1)
+            load(*args)
+
+        monkeypatch.setattr(engine, "load", ask_and_load)
+        ps.publish("a", scene.folder, engine, version="new")
+        assert asked[0].result() == ["new"]
+
+
+@answering
+def test_a_preempted_request_never_gets_two_versions(scene, ps, monkeypatch):
+    server, engine, stop = scene.server, VllmEngine(scene.server.url), threading.Event()
+    ps.publish("a", scene.folder, engine, version="old")
+    pause, samples, latecomers, before = engine.pause, [], [], metric(server, "num_preemptions_total")
+
+    def keep_asking():
+        while not stop.is_set():
+            assert len(versions_of_a_sample(server, 2)) == 1
+
+    def pause_after_a_preemption(*args):
+        samples.extend(pool.submit(versions_of_a_sample, server, TOKENS, first) for first in range(4))
+        wait_until(lambda: metric(server, "num_preemptions_total") > before)
+        latecomers.append(pool.submit(keep_asking))
+        pause(*args)
+
+    monkeypatch.setattr(engine, "pause", pause_after_a_preemption)
+    refusal = pytest.raises(WorkerError, match=r"(?s)were preempted.*is unchanged, and serves")
+    with ThreadPoolExecutor(5) as pool:
+        try:
+            with nullcontext() if scene.has_plugin else refusal:
+                ps.publish("b", models.weights(scene.folder, B), engine, version="new")
+        finally:
+            stop.set()
+        assert [sample.result() for sample in samples] == [["old"]] * 4
+        latecomers[0].result()
+    ps.publish("again", scene.folder, VllmEngine(server.url))
+
+
+@answering
+def test_a_drain_that_times_out_leaves_it_serving(scene, ps):
+    server, engine = scene.server, VllmEngine(scene.server.url)
+    ps.publish("a", scene.folder, engine, version="old")
+    with a_long_request(server):
+        with pytest.raises(RemoteError, match=r"(?s)at step 'pause'.*is unchanged, and serves"):
+            ps.update("a", engine, timeout=2)
+        assert not server.get("/is_paused")
+    assert versions_of_a_sample(server, 2) == ["old"]

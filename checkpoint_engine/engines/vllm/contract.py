@@ -11,16 +11,26 @@ DISPATCHER = "checkpoint_engine_call"
 """The method through which the plug-in lets a worker be called that has no extension."""
 FREE_ADAPTERS = "checkpoint_engine_free_adapters"
 """The extension's method that frees unloaded adapters."""
+PAUSE = "checkpoint_engine_pause"
+LOAD_UNPAUSED = "checkpoint_engine_load_unpaused"
+"""Two methods that are called like a worker's, and that the plug-in answers in the engine core."""
 IN_MEMORY = "checkpoint-engine:memory"
 """The path under which an adapter that has no files is registered."""
 NEWEST_TESTED = (0, 36)
-"""In a later release of vLLM, workers take no shortcut that depends on how its loaders work inside."""
+"""In a later release of vLLM, no shortcut is taken that depends on how its loaders or its scheduler work inside."""
 
 
 def release_numbers(version: str) -> tuple[int, ...]:
     """The major and minor number of a release. A build from source counts as newer than all."""
     numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
     return numbers if numbers >= (0, 2) else (1000,)
+
+
+class Lockstep(wire.Message):
+    """Data-parallel replicas that take every step together."""
+
+    address: str  # Where they have met.
+    workers: int  # Of all of them.
 
 
 class Description(wire.Message):
@@ -33,6 +43,10 @@ class Description(wire.Message):
     quantised: bool
     multimodal: bool
     steps_on_demand: bool  # Its scheduler runs in its client's process, and only within the client's calls.
+    lockstep: Lockstep | None
+    stale_connectors: list[str]  # Those whose cache cannot be reset.
+    shared_connectors: list[str]  # Those whose cache other engines may read.
+    pauses_in_core: bool = False  # The plug-in sets this in the engine core, as the description passes through.
 
 
 def state_of(worker: str, is_whole: bool) -> str:

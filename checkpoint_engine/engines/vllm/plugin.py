@@ -1,16 +1,20 @@
 """The `vllm.general_plugins` entry point, which runs in every process of vLLM.
 
-It registers the native backend, and lets any worker be called as if it had been started with the extension.
+It registers the native backend, lets any worker be called as if it had been started with the extension, and installs
+its parts in the engine core and in an `LLM`'s own process.
 """
 
 from typing import Any
 
-from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER
+from checkpoint_engine.engines.vllm import core, frontend
+from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, NEWEST_TESTED, release_numbers
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension, watch
 
 
 def install() -> None:
+    import vllm
+
     if factory := lifecycle.optional("distributed.weight_transfer", "WeightTransferEngineFactory"):
         factory.register_engine(BACKEND, "checkpoint_engine.engines.vllm.backend", "Backend")
     wrapper = lifecycle.optional("v1.worker.worker_base", "WorkerWrapperBase")
@@ -24,6 +28,11 @@ def install() -> None:
 
     wrapper.init_device = watch_and_init_device
     setattr(wrapper, DISPATCHER, _dispatch)
+    if engine_class := lifecycle.optional("v1.engine.llm_engine", "LLMEngine"):
+        frontend.install(engine_class)
+    core_class = lifecycle.optional("v1.engine.core", "EngineCore")
+    if core_class and release_numbers(vllm.__version__) <= NEWEST_TESTED:
+        core.install(core_class)
 
 
 def _dispatch(wrapper: Any, method: str, *args: object) -> object:

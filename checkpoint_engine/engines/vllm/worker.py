@@ -10,14 +10,19 @@ import torch
 from torch.nn import Module
 
 from checkpoint_engine.api import Handles, redact
+from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.engines.contract import REMOTE
 from checkpoint_engine.engines.vllm.adapters import Adapters
-from checkpoint_engine.engines.vllm.contract import BACKEND, Description, state_of
+from checkpoint_engine.engines.vllm.connectors import connectors_of
+from checkpoint_engine.engines.vllm.contract import BACKEND, Description, Lockstep, state_of
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
+from checkpoint_engine.engines.vllm.releases.scheduling import Preemptions
 from checkpoint_engine.errors import UsageError, name_some
+from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.address import Address
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver, receive
@@ -42,6 +47,7 @@ class VllmColocateWorkerExtension:
 
             address = address_for(self, zmq_handles)
             if Address.parse(address).operation == "open":  # The engine is serving, so its models are left alone.
+                Preemptions.of(self).forbidden = False
                 return {"version": _receiver(self).receive(address, self.device.index, NO_LOADER)}
             draft, was_discarded = lifecycle.draft_model(self.model_runner), lifecycle.Sleep.of(self).discarded
             with lifecycle.heads_shared(draft):
@@ -57,7 +63,7 @@ class VllmColocateWorkerExtension:
         """The fields of a `Description`."""
         import vllm
 
-        model = self.vllm_config.model_config
+        model, connectors = self.vllm_config.model_config, connectors_of(self.vllm_config)
         return Description(
             release=vllm.__version__,
             device_id=_device_id(self.device),
@@ -66,7 +72,14 @@ class VllmColocateWorkerExtension:
             quantised=bool(model.quantization),
             multimodal=model.is_multimodal_model,
             steps_on_demand=not vllm.envs.VLLM_ENABLE_V1_MULTIPROCESSING,
+            lockstep=_lockstep(self.vllm_config.parallel_config),
+            stale_connectors=[connector.name for connector in connectors if connector.goes_stale],
+            shared_connectors=[connector.name for connector in connectors if connector.is_shared],
         ).model_dump()
+
+    def checkpoint_engine_drained(self: Any) -> None:
+        """The engine has been told to finish its requests. This update's load is refused if one was left preempted."""
+        Preemptions.of(self).forbidden = True
 
     def checkpoint_engine_state(self: Any) -> str:
         """Who this worker is, and whether its weights are whole."""
@@ -89,6 +102,7 @@ class VllmColocateWorkerExtension:
 def watch(worker: Any) -> None:
     """Begin to follow what vLLM itself does to a worker's weights."""
     lifecycle.Sleep.of(worker)
+    Preemptions.of(worker)
     _receiver(worker)
 
 
@@ -121,11 +135,15 @@ def take_update(
         # The KV cache is lent no sooner than the first bucket, so that the ring cannot take its memory.
         borrow = cache(lambda: make_room and loan.enter_context(lifecycle.kv_cache_lent(worker)))
 
+        def choose(catalogue: Catalogue, only: Ints | None) -> Choice:
+            Preemptions.of(worker).require_allowed()
+            return models.choose(catalogue, only)
+
         def load(bucket: Bucket) -> None:
             borrow()
             models.load(bucket)
 
-        loader = Loader(models.choose, load, models.finish, models.survey)
+        loader = Loader(choose, load, models.finish, models.survey)
         try:
             # The record is the main model's, which an update of the draft model alone does not change.
             return (receive if draft_only else _receiver(worker).receive)(address, device.index, loader)
@@ -139,6 +157,14 @@ def log_failure(error: Exception) -> str:
     text = redact("".join(traceback.format_exception(error)))
     logger.error("the weight update failed:\n%s", text)
     return text
+
+
+def _lockstep(parallel: Any) -> Lockstep | None:
+    """Each replica of a dense model thinks itself alone. Those of an external launcher pause each for itself."""
+    if parallel.data_parallel_size == 1 or parallel.distributed_executor_backend == "external_launcher":
+        return None
+    address = f"{parallel.data_parallel_master_ip}:{parallel.data_parallel_master_port}"
+    return Lockstep(address=address, workers=parallel.world_size * parallel.data_parallel_size)
 
 
 def _device_id(device: torch.device) -> str | None:

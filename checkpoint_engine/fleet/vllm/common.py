@@ -6,11 +6,15 @@ from typing import Any, Literal, get_args
 from pydantic import ValidationError
 
 from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
-from checkpoint_engine.engines.vllm.contract import Description
-from checkpoint_engine.errors import UsageError
+from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED, Description, release_numbers
+from checkpoint_engine.errors import UsageError, name_some
 from checkpoint_engine.fleet.engine import Status
+from checkpoint_engine.fleet.vllm.releases import require_supported, warn_once_of_untested
 
 Pause = Literal["wait", "keep", "abort"]
+
+PAUSES_IN_CORE = "the plug-in pauses it"
+UNTESTED = "its release is newer than any that was tested"
 
 
 def checked_pause(pause: Pause) -> Pause:
@@ -40,17 +44,32 @@ def identity_of(described: list[Description]) -> str:
 def status_of(
     described: list[Description], workers: int, paused: bool, features: list[str], version: str = ""
 ) -> Status:
-    """Of data-parallel replicas, only the first is `described`. `version` is what vLLM itself reports."""
+    """Of data-parallel replicas, only the first is `described`. `version` is what vLLM itself reports.
+
+    Raises if no update would leave the engine answering as the trainer's model.
+    """
+    first = described[0]
+    require_supported(first.release)
+    if stale := first.stale_connectors:
+        raise UsageError(
+            f"the cache of its connector {name_some(stale)} cannot be reset, so it would go on answering from the old "
+            "weights: start vLLM without that connector, or with one that empties its store in `reset_cache` (in "
+            "`reset`, for an encoder's cache), such as a subclass of your own"
+        )
+    if is_untested := release_numbers(first.release) > NEWEST_TESTED:
+        warn_once_of_untested(first.release)
     is_whole = all(worker.holding.is_whole for worker in described)
     return Status(
         workers=workers,
         device_ids=[worker.device_id for worker in described if worker.device_id],
-        version=(version or described[0].holding.label or INITIAL) if is_whole else INCOMPLETE,
+        version=(version or first.holding.label or INITIAL) if is_whole else INCOMPLETE,
         paused=paused,
         identity=identity_of(described),
         worker_ids=[worker.holding.worker for worker in described],
-        features=features,
+        features=features + [PAUSES_IN_CORE] * first.pauses_in_core + [UNTESTED] * is_untested,
         calls_while_serving=True,
         can_be_remote=True,
-        quantised=described[0].quantised,
+        quantised=first.quantised,
+        lockstep=first.lockstep if first.lockstep and first.lockstep.workers > workers else None,
+        shared_caches=first.shared_connectors,
     )

@@ -7,12 +7,11 @@ from typing import Any
 
 from checkpoint_engine import api
 from checkpoint_engine.engines.contract import INCOMPLETE
-from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, FREE_ADAPTERS
+from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, FREE_ADAPTERS, LOAD_UNPAUSED, PAUSE
 from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError, name_some
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.vllm.callers import Step, caller_for
-from checkpoint_engine.fleet.vllm.common import Pause, checked_pause, descriptions, status_of
-from checkpoint_engine.fleet.vllm.releases import supported_release
+from checkpoint_engine.fleet.vllm.common import PAUSES_IN_CORE, Pause, checked_pause, descriptions, status_of
 
 _STEPS_ON_DEMAND = "it steps on demand"  # A status's other features are the names of the methods that the object has.
 _STATES = ["is_paused", "is_sleeping"]
@@ -24,7 +23,7 @@ _DEATHS = {"EngineDeadError", "RayActorError"}
 
 
 class ObjectClient(Engine):
-    """An `AsyncLLM` pauses as a server does, and an `LLM` by sleeping at level 0.
+    """The plug-in pauses an object as it does a server. In an untested release, the object sleeps at level 0.
 
     An actor that has only `LLM`'s methods is not paused, since a `generate` that came meanwhile would keep it busy for
     ever. `VllmEngine` describes the arguments.
@@ -64,10 +63,11 @@ class ObjectClient(Engine):
             )
         described = descriptions(self._rpc("checkpoint_engine_describe", timeout_s))
         first = described[0]
-        supported_release(first.release)
-        self._require_methods(methods, ["reset_encoder_cache"] * (first.multimodal and not self._caller.is_async))
         features = methods + [_STEPS_ON_DEMAND] * first.steps_on_demand
-        return self.refresh(status_of(described, len(described) * replicas, first.asleep, features), timeout_s)
+        status = status_of(described, len(described) * replicas, first.asleep, features)
+        resets_encoder = first.multimodal and not (self._caller.is_async or first.pauses_in_core)
+        self._require_methods(status.features, ["reset_encoder_cache"] * resets_encoder)
+        return self.refresh(status, timeout_s)
 
     def refresh(self, status: Status, timeout_s: float) -> Status:
         self._require_methods(status.features, [])
@@ -77,11 +77,12 @@ class ObjectClient(Engine):
             paused = descriptions(self._rpc("checkpoint_engine_describe", timeout_s))[0].asleep
         return status.model_copy(update={"paused": paused})
 
-    def _require_methods(self, methods: list[str], also: list[str]) -> None:
-        needed = ["reset_prefix_cache", *_PAUSING * self._caller.is_async, *also]
-        if self._wake or (self._can_pause and not self._caller.is_async):
+    def _require_methods(self, features: list[str], also: list[str]) -> None:
+        is_async, by_plugin = self._caller.is_async, PAUSES_IN_CORE in features
+        needed = [*["reset_prefix_cache"] * (not by_plugin), *_PAUSING * is_async, *also]
+        if self._wake or (self._can_pause and not (is_async and by_plugin)):
             needed += _SLEEPING
-        if lacking := [name for name in needed if name not in methods]:
+        if lacking := [name for name in needed if name not in features]:
             raise UsageError(f"it lacks the method {name_some(lacking)}, which an update needs")
 
     def check_adapter(self, status: Status, name: str, timeout_s: float) -> None:
@@ -103,21 +104,35 @@ class ObjectClient(Engine):
             if status.version == INCOMPLETE:  # Waking one with no memory left asleep makes it serve.
                 steps.append(("sleep", {"level": 1, "mode": "keep"}))
             steps.append(("wake_up", {"tags": ["weights"]}))
-        if self._caller.is_async:
-            steps.append(("pause_generation", {"mode": self._pause}))
-        elif self._can_pause:  # An engine that steps only within `generate` has nothing in flight to wait for.
-            mode = "keep" if self._pause == "wait" and _STEPS_ON_DEMAND in status.features else self._pause
-            steps.append(("sleep", {"level": 0, "mode": mode}))
+        if self._can_pause:
+            steps += [_rpc(PAUSE, self._pause)] if PAUSES_IN_CORE in status.features else self._sleeping(status)
         self._call(timeout_s, *steps)
+
+    def _sleeping(self, status: Status) -> list[Step]:
+        """The steps of a pause by vLLM's own methods. An engine that steps only within `generate` cannot wait."""
+        cannot_wait = _STEPS_ON_DEMAND in status.features and not self._caller.is_async
+        mode = "keep" if self._pause == "wait" and cannot_wait else self._pause
+        steps: list[Step] = [("sleep", {"level": 0, "mode": mode})]
+        if self._pause == "wait" and status.serving:
+            steps.append(_rpc("checkpoint_engine_drained"))
+        return [*steps, ("pause_generation", {"mode": "keep"})] if self._caller.is_async else steps
+
+    def stop_draining(self, timeout_s: float) -> None:
+        if self._caller.is_async:
+            self._call(timeout_s, ("pause_generation", {"mode": "keep", "clear_cache": False}))
 
     def load(self, status: Status, handles: Handles) -> None:
         """An actor that cannot pause takes these steps in one task, so that no request comes between them."""
-        resets: list[Step] = [("reset_prefix_cache", {"reset_running_requests": True, "reset_connector": True})]
-        if "reset_encoder_cache" in status.features and not self._caller.is_async:  # `pause_generation` resets that.
-            resets.append(("reset_encoder_cache", {}))
-        loaded, was_reset, *_ = self._call(None, _rpc("update_weights_from_ipc", handles), *resets)
+        load, resets = _rpc("update_weights_from_ipc", handles), list[Step]()
+        if PAUSES_IN_CORE not in status.features:
+            resets.append(("reset_prefix_cache", {"reset_running_requests": True, "reset_connector": True}))
+            if "reset_encoder_cache" in status.features:
+                resets.append(("reset_encoder_cache", {}))
+        elif not self._can_pause:
+            load = _rpc(LOAD_UNPAUSED, self._pause, handles)
+        loaded, *were_reset = self._call(None, load, *resets)
         api.rpc_results({"results": loaded})
-        if was_reset is False:
+        if any(result is False for result in were_reset):
             raise RemoteError("it could not reset its prefix cache")
 
     def set_version(self, status: Status, version: str, timeout_s: float) -> None:
@@ -127,11 +142,15 @@ class ObjectClient(Engine):
         self._call(timeout_s, *setters[:1])
 
     def resume(self, status: Status, timeout_s: float) -> None:
-        steps: list[Step] = [("wake_up", {})] if self._wake else []
-        if self._caller.is_async:
-            steps.append(("resume_generation", {}))
-        elif self._can_pause:
+        """Waking also resumes, in all tested releases. A second resume can hang replicas that step in lockstep."""
+        is_async, by_plugin = self._caller.is_async, PAUSES_IN_CORE in status.features
+        steps: list[Step] = []
+        if self._wake:
+            steps.append(("wake_up", {}))
+        elif self._can_pause and not (is_async and by_plugin):
             steps.append(("wake_up", {"tags": ["scheduling"]}))
+        if is_async and not (self._wake and by_plugin):
+            steps.append(("resume_generation", {}))
         self._call(timeout_s, *steps)
 
     def _rpc(self, method: str, timeout_s: float | None, *args: object) -> list[Any]:

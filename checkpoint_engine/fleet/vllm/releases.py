@@ -1,13 +1,30 @@
 """Which releases of vLLM can take updates."""
 
-from checkpoint_engine.engines.vllm.contract import release_numbers
+import logging
+from functools import cache
+
+from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED, release_numbers
 from checkpoint_engine.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 _OLDEST = (0, 23)
 
 
-def supported_release(version: str) -> tuple[int, ...]:
-    """The numbers of a release, or an error if it is too old."""
-    if (numbers := release_numbers(version)) < _OLDEST:
-        raise UsageError(f"it is vLLM {version}, and an update needs {'.'.join(map(str, _OLDEST))} or later")
-    return numbers
+def require_supported(version: str) -> None:
+    if release_numbers(version) < _OLDEST:
+        raise UsageError(f"it is vLLM {version}, and an update needs {_dotted(_OLDEST)} or later")
+
+
+@cache
+def warn_once_of_untested(version: str) -> None:
+    logger.warning(
+        "vLLM %s is newer than %s, the last that this package was tested with. Updates use only its public ways to "
+        "pause and to load, which are slower. Check its answers after an update, or upgrade this package",
+        version,
+        _dotted(NEWEST_TESTED),
+    )
+
+
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))

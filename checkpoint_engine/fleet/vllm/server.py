@@ -12,6 +12,7 @@ from checkpoint_engine.engines.vllm.contract import (
     EXTENSION,
     FREE_ADAPTERS,
     IN_MEMORY,
+    PAUSE,
     Description,
     state_of,
 )
@@ -19,6 +20,8 @@ from checkpoint_engine.errors import RemoteError, UsageError
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.http_client import HttpClient
 from checkpoint_engine.fleet.vllm.common import (
+    PAUSES_IN_CORE,
+    UNTESTED,
     Pause,
     checked_pause,
     descriptions,
@@ -26,17 +29,21 @@ from checkpoint_engine.fleet.vllm.common import (
     replicas_served,
     status_of,
 )
-from checkpoint_engine.fleet.vllm.releases import supported_release
+from checkpoint_engine.fleet.vllm.releases import require_supported
 from checkpoint_engine.update.messages import HttpStep, ResumePlan
 
 _DISPATCHED = "its workers are called through the plug-in"
 _LABELLED = "it keeps a weight version"
-_CHECKS_RESET = "its pause fails if the prefix cache cannot be reset"
 _UNFINISHED = re.compile(rb"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
 
 
 class ServerClient(Engine):
-    """`VllmEngine` describes the arguments."""
+    """The plug-in pauses a server with one request. Without that, it sleeps at level 0, which queues new requests.
+
+    `VllmEngine` describes the arguments.
+    """
+
+    stop_draining_step = HttpStep(route="POST /pause?mode=keep&clear_cache=false")
 
     def __init__(
         self,
@@ -51,6 +58,7 @@ class ServerClient(Engine):
         self.contact = self._http.contact
         self._adapter_is_new = False  # This and the next are as of the last `check_adapter`.
         self._keeps_unloaded = False
+        self._drains_stopped = 0
 
     def __repr__(self) -> str:
         return f"VllmEngine({self._http})"
@@ -62,7 +70,7 @@ class ServerClient(Engine):
     def status(self, timeout_s: float) -> Status:
         http = self._http
         http.send("GET /health", timeout_s)
-        release = supported_release(http.send("GET /version", timeout_s, optional=True).get("version", ""))
+        require_supported(http.send("GET /version", timeout_s, optional=True).get("version", ""))
         # Calling a method that workers lack can kill the engine, so first see how it was started.
         config = http.send("GET /server_info?config_format=json", timeout_s, optional=True).get("vllm_config")
         if not isinstance(config, dict):
@@ -77,7 +85,7 @@ class ServerClient(Engine):
             )
         described = _describe(http, dispatched, timeout_s)
         version = http.send("GET /weight_info", timeout_s, optional=True)
-        features = [_DISPATCHED] * dispatched + [_LABELLED] * bool(version) + [_CHECKS_RESET] * (release >= (0, 32))
+        features = [_DISPATCHED] * dispatched + [_LABELLED] * bool(version)
         workers = parallel["world_size"] * replicas_served(parallel)
         return status_of(described, workers, self._is_paused(timeout_s), features, version.get("weight_version") or "")
 
@@ -119,16 +127,32 @@ class ServerClient(Engine):
         self._rpc(status, timeout_s, "update_weights_from_ipc", handles)
 
     def pause(self, status: Status, timeout_s: float) -> None:
+        dispatched, routes = _DISPATCHED in status.features, []
         if self._wake:
             if status.version == INCOMPLETE:  # Waking a server with no memory left asleep makes it serve.
-                self._http.send("POST /sleep?level=1&mode=keep", timeout_s)
-            self._http.send("POST /wake_up?tags=weights", timeout_s)
-        self._http.send(f"POST /pause?mode={self._pause}&clear_cache=true", timeout_s)
+                routes.append("POST /sleep?level=1&mode=keep")
+            routes.append("POST /wake_up?tags=weights")
+        steps = [HttpStep(route=route) for route in routes]
+        if PAUSES_IN_CORE in status.features:
+            steps.append(_rpc_step(dispatched, PAUSE, self._pause))
+        else:
+            steps.append(HttpStep(route=f"POST /sleep?level=0&mode={self._pause}"))
+            if self._pause == "wait" and status.serving:
+                steps.append(_rpc_step(dispatched, "checkpoint_engine_drained"))
+            steps.append(HttpStep(route="POST /pause?mode=keep&clear_cache=true"))
+        stopped_before = self._drains_stopped
+        for step in steps:
+            if self._drains_stopped == stopped_before:  # Or this step could pause the engine after its resume.
+                self._http.take([step], timeout_s)
+
+    def stop_draining(self, timeout_s: float) -> None:
+        self._drains_stopped += 1
+        self._http.take([self.stop_draining_step], timeout_s)
 
     def load(self, status: Status, handles: Handles) -> None:
-        """The pause has reset the caches, and nothing has been computed since."""
+        """The pause has reset the caches, but vLLM's own hides a failure of that in some releases."""
         self._rpc(status, None, "update_weights_from_ipc", handles)
-        if _CHECKS_RESET not in status.features:
+        if PAUSES_IN_CORE not in status.features:
             route = "POST /reset_prefix_cache?reset_running_requests=true&reset_external=true"
             if not self._http.send(route, None).get("success", True):
                 raise RemoteError("it could not reset its prefix cache")
@@ -156,19 +180,23 @@ class ServerClient(Engine):
         self._http.take(_labelling(status, version), timeout_s)
 
     def resume(self, status: Status, timeout_s: float) -> None:
-        self._http.take(self._resuming, timeout_s)
+        self._http.take(self._resuming(status), timeout_s)
 
-    @property
-    def _resuming(self) -> list[HttpStep]:
-        return [*[HttpStep(route="POST /wake_up")] * self._wake, HttpStep(route="POST /resume")]
+    def _resuming(self, status: Status) -> list[HttpStep]:
+        """Waking also resumes, in all tested releases. A second resume can hang replicas that step in lockstep."""
+        resume = HttpStep(route="POST /resume")
+        if PAUSES_IN_CORE in status.features and not self._wake:
+            return [resume]
+        wake = HttpStep(route="POST /wake_up" if self._wake else "POST /wake_up?tags=scheduling")
+        return [wake, resume] if UNTESTED in status.features else [wake]
 
     def resume_plan(self, status: Status, version: str, resume: bool) -> ResumePlan:
         return ResumePlan(
             probe=_rpc_step(_DISPATCHED in status.features, "checkpoint_engine_state"),
             expected={"results": [state_of(worker, is_whole=True) for worker in status.worker_ids]},
-            covers_all_workers=len(status.worker_ids) == status.workers,
+            covers_all_workers=len(status.worker_ids) == status.workers and not status.lockstep,
             resumes=resume,
-            steps=_labelling(status, version) + self._resuming * resume,
+            steps=_labelling(status, version) + self._resuming(status) * resume,
         )
 
     def _rpc(self, status: Status, timeout_s: float | None, method: str, *args: object) -> list[Any]:

@@ -1,0 +1,98 @@
+"""What a pause must know of vLLM's scheduler: which requests have begun, and which of those were preempted.
+
+When the KV cache is full, the scheduler preempts a request and puts it back among those that have not begun. vLLM's
+own drain admits none of them, so a preempted request would go on after the update, with the new weights.
+"""
+
+from typing import Any
+
+from checkpoint_engine.engines.vllm.releases.lifecycle import after_each_call
+from checkpoint_engine.errors import UsageError
+
+_OTHER_PAUSES = "pass pause='keep' to let them go on with the new weights, or pause='abort' to end them"
+
+
+def has_begun(request: Any) -> bool:
+    loads_kv = request.status.name == "WAITING_FOR_REMOTE_KVS"
+    return bool(request.num_computed_tokens or request.num_preemptions or loads_kv) and not request.is_finished()
+
+
+def require_none_begun(scheduler: Any) -> None:
+    """For an engine that cannot be drained, since only its client's own calls make it step."""
+    if count := sum(map(has_begun, scheduler.requests.values())):
+        raise UsageError(f"{count} requests have begun, and it cannot wait for them: finish them, or {_OTHER_PAUSES}")
+
+
+class Drain:
+    """While it `is_active`, a scheduler that holds back new requests still runs the preempted ones to their end."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.is_active = False
+        self._scheduler = scheduler
+        self._schedule, self._count_unfinished = scheduler.schedule, scheduler.get_num_unfinished_requests
+        scheduler.schedule = self._schedule_preempted
+        scheduler.get_num_unfinished_requests = lambda: self._count_unfinished() or self._count_preempted()
+
+    @classmethod
+    def of(cls, scheduler: Any) -> "Drain":
+        if "_checkpoint_engine_drain" not in vars(scheduler):
+            scheduler._checkpoint_engine_drain = cls(scheduler)
+        drain: Drain = scheduler._checkpoint_engine_drain
+        return drain
+
+    def _count_preempted(self) -> int:
+        if not self.is_active or self._scheduler.pause_state.name != "PAUSED_NEW":
+            return 0
+        statuses = (request.status.name for request in self._scheduler.requests.values() if request.num_preemptions)
+        return sum(status in ("PREEMPTED", "WAITING", "WAITING_FOR_REMOTE_KVS") for status in statuses)
+
+    def _schedule_preempted(self, *args: Any, **kwargs: Any) -> Any:
+        """Take one step as if unpaused, with the requests that have not begun taken out of the queues."""
+        if not self._count_preempted():
+            return self._schedule(*args, **kwargs)
+        scheduler, paused = self._scheduler, self._scheduler.pause_state
+        queues = [value for value in vars(scheduler).values() if isinstance(value, type(scheduler.waiting))]
+        held = [(queue, [request for request in queue if not has_begun(request)]) for queue in queues]
+        for queue, requests in held:
+            queue.remove_requests(requests)
+        scheduler._pause_state = type(paused).UNPAUSED  # Its setter would log a line for each step.
+        try:
+            return self._schedule(*args, **kwargs)
+        finally:
+            scheduler._pause_state = paused
+            for queue, requests in held:
+                for request in requests:
+                    queue.add_request(request)
+
+
+class Preemptions:
+    """The requests that are preempted now, as a worker learns from the steps that it is given.
+
+    Where there can be no `Drain`, this lets the worker refuse a load that would give a sample two versions.
+    """
+
+    def __init__(self, worker: Any) -> None:
+        self.forbidden = False  # The engine has been drained for a load, so none should be left.
+        self._requests: set[str] = set()
+        after_each_call(worker, "execute_model", self._stepped)
+
+    @classmethod
+    def of(cls, worker: Any) -> "Preemptions":
+        if "_checkpoint_engine_preemptions" not in vars(worker):
+            worker._checkpoint_engine_preemptions = cls(worker)
+        preemptions: Preemptions = worker._checkpoint_engine_preemptions
+        return preemptions
+
+    def _stepped(self, scheduler_output: Any = None, *_: object, **__: object) -> None:
+        self._requests.update(getattr(scheduler_output, "preempted_req_ids", None) or ())
+        if self._requests:
+            for name in ("num_scheduled_tokens", "finished_req_ids"):
+                self._requests.difference_update(getattr(scheduler_output, name, ()))
+
+    def require_allowed(self) -> None:
+        if self.forbidden and self._requests:
+            raise UsageError(
+                f"{len(self._requests)} requests were preempted for lack of KV cache, and vLLM does not wait for "
+                "those. This package's plug-in does, in a tested release, if VLLM_PLUGINS does not leave it out. "
+                f"Otherwise {_OTHER_PAUSES}"
+            )
