@@ -102,7 +102,7 @@ def test_replicas_in_lockstep_come_back_together_after_a_failure(ps, replicas, f
 
 def test_a_whole_replica_stays_paused_while_its_peer_is_torn(ps, replicas):
     servers = replicas()
-    servers[0].wants[0] = {}  # It takes nothing, and so is never written.
+    servers[0].wants[0] = {"w0": (slice(0, 0),)}  # It takes nothing, and so is never written.
     servers[1].fail_on("w1")
     with pytest.raises(WorkerError) as caught:
         ps.publish("a", A, clients(servers), timeout=20)

@@ -88,6 +88,23 @@ def _install_fp8():
     torch.ops._C.fp8_scaled_mm_cpu = fp8_linear
 
 
+def gather_rows(communicator, given, dim=0, sizes=None):
+    """vLLM's `all_gatherv`, with which data-parallel replicas bring their tokens to each other's experts."""
+    if isinstance(given, list):
+        return [gather_rows(communicator, tensor, dim, sizes) for tensor in given]
+    sizes = sizes or [len(given)] * communicator.world_size
+    parts = [given.new_zeros(size, *given.shape[1:]) for size in sizes]
+    parts[communicator.rank_in_group] = given
+    torch.distributed.all_reduce(rows := torch.cat(parts), group=communicator.cpu_group)
+    return rows
+
+
+def reduce_own_rows(communicator, given, dim=0, sizes=None):
+    """vLLM's `reduce_scatterv`."""
+    torch.distributed.all_reduce(rows := given.clone(), group=communicator.cpu_group)
+    return rows.split(sizes or len(rows) // communicator.world_size)[communicator.rank_in_group]
+
+
 def sample(logits, seeds):
     generators = [torch.Generator().manual_seed(seed) for seed in seeds.tolist()]
     rows = zip(logits.softmax(-1), generators, strict=True)
@@ -129,6 +146,8 @@ def install():
     ops.onednn_mm = lambda packed, x, bias: F.linear(x, packed, bias)
     ops.cpu_prepack_moe_weight = lambda weight, isa: _packed(weight, 1)
     ops.cpu_fused_moe = experts
+    communicator = import_module("vllm.distributed.device_communicators.cpu_communicator").CpuCommunicator
+    communicator.all_gatherv, communicator.reduce_scatterv = gather_rows, reduce_own_rows
     if release() == 32:
         import_module("vllm.utils.cpu_triton_utils")._compute_slot_mapping_kernel_impl = map_slots
     if release() >= 32:

@@ -7,6 +7,7 @@ from checkpoint_engine.errors import RemoteError, UsageError
 from tests.support.actors import wait_until
 from tests.support.jobs import free_port
 from tests.vllm import models
+from tests.vllm.objects import alike
 from tests.vllm.scene import A, B, losing_one_answer
 from tests.vllm.servers import WITH_INSPECTOR, a_long_request
 
@@ -17,24 +18,26 @@ def test_replicas_in_lockstep_are_updated_together_or_refused(serve, ps, tmp_pat
     engines = [VllmEngine(server.url) for server in servers]
     a, b = (models.weights(tmp_path, seed) for seed in (A, B))
 
-    def answers():
-        return [server.answer() for server in servers]
+    weights, answer = [server.weights() for server in servers], servers[0].answer()
 
-    first = answers()
+    def are_as_at_first():
+        same_weights = [server.weights() for server in servers] == weights
+        return [same_weights, *(alike(server.answer(), answer) for server in servers)]
+
     with pytest.raises(UsageError, match="pause only together: pass rolling=2"):
         ps.publish("b", b, engines, rolling=1)
     with pytest.raises(UsageError, match="Pass all of them"):
         ps.publish("b", b, engines[1], skip_after=0)
     ps.publish("b", b, engines, rolling=2, timeout=60)
-    assert all(now != before for now, before in zip(answers(), first, strict=True))
+    assert are_as_at_first() == [False] * 3
     ps.publish("a", a, engines, timeout=60)
     with losing_one_answer(engines[1]), pytest.raises(RemoteError) as caught:
         ps.publish("b again", b, engines, timeout=60)
-    assert (str(caught.value).count("was restored to 'a', and serves"), answers()) == (2, first)
+    assert (str(caught.value).count("was restored to 'a', and serves"), are_as_at_first()) == (2, [True] * 3)
 
     with a_long_request(servers[0]):
         with pytest.raises(RemoteError, match="at step 'pause'"):
             ps.update("a", engines, timeout=2)
         wait_until(lambda: not any(server.get("/is_paused") for server in servers))
     ps.update("a", engines, timeout=60)
-    assert answers() == first
+    assert are_as_at_first() == [True] * 3
