@@ -166,7 +166,9 @@ class StandIn:
 def description(holding, device_id, **fields):
     plain = {"release": "0.32.0", "steps_on_demand": True, "asleep": False, "quantised": False, "multimodal": False}
     plain |= {"lockstep": None, "stale_connectors": [], "shared_connectors": [], "pauses_in_core": True}
-    return Description(holding=holding, device_id=device_id, **plain | fields).model_dump()
+    return Description(
+        holding=holding, is_torn=not holding.is_whole, device_id=device_id, **plain | fields
+    ).model_dump()
 
 
 def operation_in(request):

@@ -47,7 +47,12 @@ def judged(monkeypatch):
         ("LMCacheConnectorV1", {}, True, True),
         ("OffloadingConnector", {}, False, False),
         ("OffloadingConnector", {"spec_name": "TieringOffloadingSpec"}, False, False),
-        ("OffloadingConnector", {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [{"type": "fs"}]}, True, True),
+        (
+            "OffloadingConnector",
+            {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [{"type": "fs"}]},
+            True,
+            True,
+        ),
         ("OffloadingConnector", {"spec_name": "FSOffloadingSpec"}, True, True),
         ("SimpleCPUOffloadConnector", {}, False, False),
         ("MooncakeStoreConnector", {}, False, True),

@@ -11,6 +11,7 @@ from checkpoint_engine.engines.vllm.reload import Reload
 from tests.models import trainers
 from tests.support.jobs import Job, bucket_setting, free_port
 from tests.vllm import models, trained
+from tests.vllm.kernels import release
 from tests.vllm.objects import LONG, OPTIONS, alike, answer, sampling, start_llm, steps_of, with_descendants
 from tests.vllm.scene import A, B, cut_short, losing_one_answer
 from tests.vllm.servers import ENV
@@ -65,9 +66,10 @@ def test_an_llm_in_each_rank(actors, tmp_path):
     def fail_in_one_worker(state):
         before, weights = answer(state.llm), None if state.rank else models.weights(folder, A)
         state.ps.publish("before", None if state.rank else models.weights(folder, B), VllmEngine(state.llm))
-        load, calls = Reload.load, iter(range(10_000))
+        load, calls, core = Reload.load, iter(range(10_000)), state.llm.llm_engine.engine_core.engine_core
 
         def faulty(*args):
+            assert release() < 34 or core._kv_cache_reclaimable  # On a GPU, the load may then borrow the KV cache.
             load(*args)
             if state.rank and next(calls) == 5:
                 raise OSError("lost")
@@ -77,9 +79,28 @@ def test_an_llm_in_each_rank(actors, tmp_path):
         assert str(caught.value).count("was restored to 'before', and serves") == 2
         assert answer(state.llm) == before
 
+        calls = iter(range(10_000))
+        with patch.object(Reload, "load", faulty), pytest.raises(errors.WorkerError, match=r"(?s)lost.*stays paused"):
+            state.ps.publish("failing", weights, VllmEngine(state.llm), keep=1)
+        with pytest.raises(errors.WorkerError, match="an update has failed halfway"):
+            answer(state.llm)
+        state.ps.publish("whole", None if state.rank else models.weights(folder, B), VllmEngine(state.llm))
+        assert answer(state.llm) == before
+
+    def refuse_to_split_a_sample(state):
+        engine, weights = state.llm.llm_engine, None if state.rank else models.weights(folder, A)
+        engine.add_request("begun", {"prompt_token_ids": LONG}, sampling(20))
+        engine.step()
+        with pytest.raises(errors.RemoteError, match=r"(?s)cannot wait for them.*is unchanged, and serves"):
+            state.ps.publish("early", weights, VllmEngine(state.llm))
+        while engine.has_unfinished_requests():
+            engine.step()
+        state.ps.publish("in time", weights, VllmEngine(state.llm))
+
     job.each(start)
     job.each(life_of_an_llm, folder)
     job.each(fail_in_one_worker)
+    job.each(refuse_to_split_a_sample)
 
 
 def test_an_async_llm_with_replicas_and_an_adapter(actors, tmp_path):
@@ -103,8 +124,17 @@ def test_an_async_llm_with_replicas_and_an_adapter(actors, tmp_path):
                 ps.publish("other", other, engine)
             alone = await ask(tokens=100, data_parallel_rank=0)
             outputs = llm.generate({"prompt_token_ids": trained.PROMPT}, sampling(100), "long", data_parallel_rank=0)
-            begun = await anext(outputs)
-            report = await asyncio.to_thread(ps.publish, "other", other, engine, version="7")
+            begun, queued, load, loop = await anext(outputs), [], engine.load, asyncio.get_running_loop()
+
+            def ask_and_load(*args):
+                queued.append(asyncio.run_coroutine_threadsafe(ask(), loop))
+                with pytest.raises(TimeoutError):
+                    queued[0].result(1)
+                load(*args)
+
+            with patch.object(engine, "load", ask_and_load):
+                report = await asyncio.to_thread(ps.publish, "other", other, engine, version="7")
+            assert trained.distance(await asyncio.wrap_future(queued[0]), other) < 0.08
             assert steps_of([begun, *[output async for output in outputs]][-1])[-1].keys() == alone[-1].keys()
             assert (len(report.workers), await llm.get_weight_version()) == (2, "7")
             for replica in range(2):

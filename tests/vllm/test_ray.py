@@ -13,10 +13,10 @@ import torch
 
 from checkpoint_engine import ParameterServer, VllmEngine, errors
 from tests.replication.hosts import Host
-from tests.support.actors import Actors
+from tests.support.actors import Actors, wait_until
 from tests.vllm import models, tiny
 from tests.vllm.objects import LONG, OPTIONS, alike, answer, with_descendants
-from tests.vllm.scene import A, B
+from tests.vllm.scene import A, B, losing_one_answer
 from tests.vllm.servers import ENV
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "WANDB_MODE": "disabled"}
@@ -70,6 +70,11 @@ def test_an_actor_of_llm_generates_while_it_is_updated(cluster, tmp_path):
                 future.result()
             assert (alike(a, b), alike(ray.get(actor.answer.remote()), a)) == (False, True)
             assert all(alike(found, a) or alike(found, b) for found in answers)  # Never from a stale cache.
+            with losing_one_answer(engine), pytest.raises(errors.RemoteError, match="until an update succeeds"):
+                ps.publish("failing", models.weights(folder, B), engine, keep=1)
+            wait_until(lambda: "an update has failed halfway" in str(actor.answer.remote().future().exception()))
+            ps.publish("whole", models.weights(folder, A), engine)
+            assert alike(ray.get(actor.answer.remote()), a)
             ray.kill(actor)
             with pytest.raises(errors.PeerTimeoutError, match="it has died"):
                 ps.publish("dead", models.weights(folder, B), engine, skip_after=0)

@@ -24,10 +24,16 @@ CRAMPED = ("--num-gpu-blocks-override", "9", "--max-model-len", "1024", "--enabl
 answering = pytest.mark.skipif(not ANSWERS, reason="this release cannot answer without its kernels")
 
 
-@pytest.fixture(scope="module", params=["plug-in", "extension alone"][: 1 + ANSWERS])
+@pytest.fixture(scope="module", params=["plug-in", "extension alone"][: 1 + (release() >= 35)])
 def scene(request, serve, tmp_path_factory):
     folder, has_plugin = models.dense(tmp_path_factory.mktemp("model")), request.param == "plug-in"
-    flags = ("--dtype", "float32", *WITH_INSPECTOR, *WITH_BACKEND * (has_plugin and release() >= 26), *CRAMPED * ANSWERS)
+    flags = (
+        "--dtype",
+        "float32",
+        *WITH_INSPECTOR,
+        *WITH_BACKEND * (has_plugin and release() >= 26),
+        *CRAMPED * ANSWERS,
+    )
     (server,) = serve(folder, flags, **{} if has_plugin else {"VLLM_PLUGINS": "kernels,always_cpu"})
     return SimpleNamespace(folder=folder, server=server, has_plugin=has_plugin)
 

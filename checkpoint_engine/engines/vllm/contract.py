@@ -39,6 +39,7 @@ class Description(wire.Message):
     release: str
     device_id: str | None  # None on the CPU, where workers pair with ranks by position.
     holding: Holding
+    is_torn: bool  # Its weights are partly overwritten. Those that only await their commit are not.
     asleep: bool
     quantised: bool
     multimodal: bool

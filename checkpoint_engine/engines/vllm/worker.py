@@ -24,6 +24,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.record import State
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver, receive
 
@@ -68,6 +69,7 @@ class VllmColocateWorkerExtension:
             release=vllm.__version__,
             device_id=_device_id(self.device),
             holding=_receiver(self).record.holding,
+            is_torn=_receiver(self).record.state in (State.WRITING, State.TORN),
             asleep=lifecycle.Sleep.of(self).asleep,
             quantised=bool(model.quantization),
             multimodal=model.is_multimodal_model,
