@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from checkpoint_engine.fleet.vllm.engine import VllmEngine
 from checkpoint_engine.integrations import require_release
+from checkpoint_engine.models.rules import in_files_order
 from checkpoint_engine.ps import ParameterServer
 
 require_release("trl", trl.__version__)
@@ -57,9 +58,10 @@ class _Generation(vllm_generation.VLLMGeneration):
                 self.llm.wake_up(tags=["weights"])
         model = self.trainer.model  # FSDP1 replaces it when training begins.
         quantised = getattr(model, "is_loaded_in_4bit", False)  # Only TRL can merge adapters into such a base.
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._ps.publish(
             f"sync-{next(self._syncs)}",
-            self._iter_named_params() if quantised else model,
+            in_files_order(inner, self._iter_named_params()) if quantised else model,
             engines,
             keep=2 if self.mode == "server" else 0,
             version=str(self.trainer.state.global_step),

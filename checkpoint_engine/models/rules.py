@@ -1,7 +1,7 @@
 """transformers 5's rules for loading a model's files, and how they are run backwards."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from importlib import import_module
 from typing import Any
 
@@ -37,15 +37,30 @@ def renamed(model: Module, names: Collection[str]) -> dict[str, str]:
 
 def rearranged(model: Module, names: Collection[str], in_place: bool = False) -> list[str]:
     """Those of these tensors whose elements the files have in another order; with `in_place`, under the same name."""
-    found: list[str] = []
-    for rule in _rules_of(model) if apply_to(model) else ():
-        kinds = map(type, getattr(rule, "operations", ()))
-        if any(kind.__module__ == _LOADING and kind.__name__ not in _CUTS for kind in kinds):
-            backwards = _remade(rule, rule._original_target_patterns, rule._original_source_patterns, rule.operations)
-            for name in names:
-                stored, pattern = backwards.rename_source_key(name)
-                found += [name] * (pattern is not None and (stored == name or not in_place))
-    return found
+    rules = _rearranging(model)
+    return [name for name in names if any(_matches(backwards, name, in_place) for _, backwards in rules)]
+
+
+def in_files_order(model: Module, pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors under the module's names. One that the files have rearranged under that very name is made so."""
+    rules = _rearranging(model)
+    for name, tensor in pairs:
+        own = [_reversible(rule) for rule, backwards in rules if _matches(backwards, name, in_place=True)]
+        yield from _revert(model, own, {name: tensor}).items()
+
+
+def _rearranging(model: Module) -> list[tuple[Any, Any]]:
+    """Each rule that transposes or permutes, and one that matches the module's names as its reverse would."""
+    return [
+        (rule, _remade(rule, rule._original_target_patterns, rule._original_source_patterns, rule.operations))
+        for rule in (_rules_of(model) if apply_to(model) else ())
+        if any(k.__module__ == _LOADING and k.__name__ not in _CUTS for k in map(type, getattr(rule, "operations", ())))
+    ]
+
+
+def _matches(backwards: Any, name: str, in_place: bool) -> bool:
+    stored, pattern = backwards.rename_source_key(name)
+    return pattern is not None and (stored == name or not in_place)
 
 
 def _rules_of(model: Module) -> list[Any]:

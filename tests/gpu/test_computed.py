@@ -30,7 +30,7 @@ def pairs(device):
     delta = lora.Delta(whole_numbers(50, 4).to(device), whole_numbers(4, 40).to(device), 0.5, torch.float32)
     pieces = [Piece(weight[:21], (0, 0), weight.shape), Piece(weight[21:], (21, 0), weight.shape)]
     merged = Weight((50, 40), weight.dtype, pieces, weight.device).map(partial(lora._merged_piece, delta, None)).pieces
-    wide, formats = TensorSource(Holdings(), Options(), Replicas(0, 1)), {"q": Fp8Format(16, 16, "_scale")}
+    wide, formats = TensorSource(Holdings(), Options(), Replicas(0, 1)), {"q": Fp8Format(16, 16, "_scale", True)}
     wide.place(("q", piece) for piece in merged)
     _, quantised = fp8.quantise(fp8.LocalTensor.all_of(wide), formats, lambda blob: [blob], lambda done: None)
     return [*(("w", piece) for piece in merged), *quantised]
@@ -57,4 +57,5 @@ def test_the_worker_and_the_snapshot_get_the_same_values(rig, tmp_path, keep, tr
     exact = whole_numbers(50, 40) + whole_numbers(50, 4) @ whole_numbers(4, 40) / 2
     scales = got["q_scale"].repeat_interleave(16, 0).repeat_interleave(16, 1)[:50, :40]
     assert torch.equal(got["w"], exact)
+    assert (scales.frexp().mantissa == 0.5).all()
     torch.testing.assert_close(got["q"] * scales, exact, rtol=2**-4, atol=0)

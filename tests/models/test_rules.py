@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from checkpoint_engine import errors, model_tensors
+from checkpoint_engine.models.rules import in_files_order
 from tests.models import trainers
 from tests.support.tensors import fingerprints
 from tests.vllm import tiny
@@ -39,6 +40,7 @@ def as_released(model):
 def test_a_transpose_that_depends_on_shapes_is_always_undone(width):
     model = vision_experts(width)
     assert fingerprints(model_tensors(model)) == fingerprints(as_released(model))
+    assert fingerprints(in_files_order(model, model.state_dict().items())) == fingerprints(as_released(model))
     with_lora = trainers.adapted(model, trainers.EXPERTS)
     assert fingerprints(model_tensors(with_lora)) == fingerprints(as_released(trainers.merged(with_lora)))
 

@@ -64,10 +64,11 @@ def test_the_text_model_of_a_multimodal_checkpoint(ps, tmp_path):
 
 
 def test_a_layer_that_latent_attention_absorbs_is_refused_unless_vllm_adapts_it_there(ps, tmp_path):
-    tiny.write(tmp_path, "deepseek_v3")
+    dense = {"kind": "deepseek_v3", "first_k_dense_replace": 2}  # The CPU has no experts that take adapters.
+    tiny.write(tmp_path, **dense)
     worker = LoraWorker(tmp_path)
-    worker.take(ps, trainers.adapted(tiny.build("deepseek_v3"), {"target_modules": ["q_b_proj"]}))
-    model = trainers.adapted(tiny.build("deepseek_v3"), {"target_modules": ["kv_b_proj"]})
+    worker.take(ps, trainers.adapted(tiny.build(**dense), {"target_modules": ["q_b_proj"]}))
+    model = trainers.adapted(tiny.build(**dense), {"target_modules": ["kv_b_proj"]})
     if any(hasattr(layer, "_apply_lora_projection") for layer in worker.model.modules()):
         worker.take(ps, model)
         assert all(name.endswith("kv_b_proj") for name in worker.step())

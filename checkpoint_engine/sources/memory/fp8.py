@@ -29,6 +29,7 @@ from checkpoint_engine.sources.shards import Piece, Shards
 AllGather = Callable[[bytes], list[bytes]]
 
 _FP8 = torch.float8_e4m3fn
+_MANTISSA = (1 << 23) - 1  # The bits of a float32 that are zero in a power of two.
 _LEAST_MAXIMUM = 1e-4  # A block of zeros must not get a scale of zero.
 
 
@@ -148,8 +149,8 @@ class _BlockedWeight:
 
     def results(self) -> list[tuple[str, Piece | Stack]]:
         piece, scales = self._piece, self.maxima.clamp(min=_LEAST_MAXIMUM) / torch.finfo(_FP8).max
-        if self._format.powers_of_two:
-            scales = scales.log2().ceil().exp2()
+        if self._format.powers_of_two:  # Any bit of the mantissa carries into the exponent.
+            scales = ((scales.view(torch.int32) + _MANTISSA) & ~_MANTISSA).view(torch.float32)
         weight = Computed(piece.tensor, partial(self._quantised, 1.0 / scales), dtype=_FP8)
         first = [-(-start // length) for start, length in zip(piece.offset, self._block, strict=True)]
         own = Region.between(first, self._touched.stop)
