@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from tests.vllm.objects import OPTIONS, answer
 from tests.vllm.servers import ENV
 
 OURS, RELOAD, GATHER = "publish", "/dev/shm and reload_weights", "gather and load_weights"
+CHECKED, UNCHECKED = "step with the check of values", "with check_finite=False"
 
 
 def measure(dense: bool, folder: str, repeats: int) -> dict[str, tuple[float, float]]:
@@ -56,8 +58,8 @@ def measure(dense: bool, folder: str, repeats: int) -> dict[str, tuple[float, fl
         """vLLM takes both models under their modules' names, so nothing is converted."""
         return ((name, parameter.detach().full_tensor()) for name, parameter in model.named_parameters())
 
-    def publish() -> float:
-        return ps.publish(f"step-{next(steps)}", model, VllmEngine(llm)).pause_seconds
+    def publish(check_finite: bool = True) -> float:
+        return ps.publish(f"step-{next(steps)}", model, VllmEngine(llm), check_finite=check_finite).pause_seconds
 
     def paused(reload: Callable[[], object]) -> float:
         dist.barrier()
@@ -96,7 +98,10 @@ def measure(dense: bool, folder: str, repeats: int) -> dict[str, tuple[float, fl
         if theirs != ours and ps.rank == 0:
             print(f"{model.config.model_type} answers otherwise after {name} than after {OURS}")
     turns = [{name: step(way) for name, way in ways.items()} for _ in range(repeats)]
-    return {name: tuple(map(min, zip(*(turn[name] for turn in turns), strict=True))) for name in ways}
+    best = {name: tuple(map(min, zip(*(turn[name] for turn in turns), strict=True))) for name in ways}
+    # The check's cost is a small difference, so it gets more turns, with no other way's traces in the caches.
+    pairs = [(step(publish), step(partial(publish, check_finite=False))) for _ in range(4 * repeats)]
+    return best | dict(zip((CHECKED, UNCHECKED), map(min, zip(*pairs, strict=True)), strict=True))
 
 
 def rows(repeats: int) -> Iterator[Row]:
@@ -106,6 +111,7 @@ def rows(repeats: int) -> Iterator[Row]:
         for index, span in enumerate(("whole step", "pause")):
             for other in (RELOAD, GATHER):
                 yield Row(f"{label}: {span}", best[OURS][index], other, best[other][index], 2, higher_is_better=True)
+        yield Row(f"{label}: {CHECKED}", best[CHECKED][0], UNCHECKED, best[UNCHECKED][0], 1.1)
 
 
 if __name__ == "__main__":

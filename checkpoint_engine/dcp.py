@@ -207,7 +207,8 @@ class ServerReader(StorageReader):
             receive_into(state, paths[self._runtime.cluster.rank][1], strict=False)
 
         with self._runtime.in_use():
-            self._runtime.publisher.update(self._name, receive, UpdateOptions(self._timeout), FleetOptions())
+            options = UpdateOptions(self._timeout, check_finite=False)  # Loading restores whatever was saved.
+            self._runtime.publisher.update(self._name, receive, options, FleetOptions())
         for item, target in zip(items, targets, strict=True):
             planner.commit_tensor(item, target)
         for item in plan.items:

@@ -102,7 +102,8 @@ class ParameterServer:
                 here overrides the same name in `files`. Nested keys are joined by dots.
             use_shared_memory_pool: Reuse the memory of unregistered checkpoints. Files are then always copied.
             use_inplace_pin_memory: Map files that lie in memory, as under /dev/shm, instead of copying them.
-            replicated: All ranks pass the same tensors, so each need keep only a share.
+            replicated: All ranks pass the same tensors, so each need keep only a share. Workers get rank 0's values:
+                gathering fails if another rank's share differs from them.
             unlink_files: Remove the files that lie in memory once they are taken.
             dtype: Cast floating-point tensors of 16 bits or more to this. Or a function of a tensor's final name that
                 gives its dtype, or None to leave it.
@@ -145,6 +146,7 @@ class ParameterServer:
         only: Iterable[str] | None = None,
         verify: bool = False,
         strict: bool = False,
+        check_finite: bool = True,
         version: str | None = None,
         rolling: int | None = None,
         skip_after: Timeout = None,
@@ -159,11 +161,14 @@ class ParameterServer:
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
             strict: Refuse the update if a worker has parameters that it leaves out, unless by `only`.
+            check_finite: Refuse NaN, infinities other than constants such as a mask's, and values that are too large
+                for a float16 engine.
             version: What engines then report as their weight version, in place of the checkpoint's own.
             rolling: Update so many engines at a time, while the others serve. A failure halts the roll.
             skip_after: Leave out the engines that are not up within this time, and list them in `report.skipped`.
         """
-        options, asked = UpdateOptions(timeout, ranks, only, verify, strict), FleetOptions(version, rolling, skip_after)
+        options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
+        asked = FleetOptions(version, rolling, skip_after)
         with self._runtime.in_use():
             if (metas := self._runtime.replicator.loaded) is None:
                 return self._runtime.publisher.update(checkpoint_name, req_func, options, asked)
@@ -184,6 +189,7 @@ class ParameterServer:
         only: Iterable[str] | None = None,
         verify: bool = False,
         strict: bool = False,
+        check_finite: bool = True,
         version: str | None = None,
         rolling: int | None = None,
         skip_after: Timeout = None,
@@ -204,7 +210,7 @@ class ParameterServer:
         The source must not change until it returns. If it fails, the name is free again. Old checkpoints are dropped
         once nothing is left to refuse and before this one is copied, so a later failure with `keep=1` leaves none.
         """
-        options = UpdateOptions(timeout, ranks, only, verify, strict)
+        options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
         with self._runtime.in_use():
             return self._runtime.publisher.publish(checkpoint_name, source, asked, target, options)
@@ -221,6 +227,7 @@ class ParameterServer:
         only: Iterable[str] | None = None,
         verify: bool = False,
         strict: bool = False,
+        check_finite: bool = True,
         version: str | None = None,
         rolling: int | None = None,
         skip_after: Timeout = None,
@@ -233,7 +240,7 @@ class ParameterServer:
         and raised by the future. With `PS_MAX_PENDING_PUBLISHES` versions waiting, it warns and waits for the oldest.
         The server's other methods, except `save`, wait until none is left.
         """
-        options = UpdateOptions(timeout, ranks, only, verify, strict)
+        options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
         self._runtime.require_outside_req_func()
         return self._runtime.backlog.add(checkpoint_name, source, asked, target, options, self._runtime.in_use)

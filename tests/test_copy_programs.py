@@ -104,7 +104,7 @@ CUTS = {
 
 @pytest.mark.parametrize("dtypes", [*((d, d) for d in ALL_DTYPES), (torch.bfloat16, torch.float32)], ids=str)
 def test_every_list_keeps_the_rules_of_torchs_fused_kernel_and_all_arrives(dtypes):
-    source = noise((5, 6, 24), dtypes[1]) if dtypes[0] is dtypes[1] else torch.randn(5, 6, 24)
+    source = noise((5, 6, 24), dtypes[1], finite=False) if dtypes[0] is dtypes[1] else torch.randn(5, 6, 24)
     targets = [noise(source.shape, dtypes[0], seed=1) for _ in CUTS]
     pairs = [(cut(target), cut(source)) for target, cut in zip(targets, CUTS.values(), strict=True)]
     found = list(launches(pairs))

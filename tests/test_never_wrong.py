@@ -240,4 +240,4 @@ def test_a_folder_that_is_replaced_between_two_ranks_registers_is_not_mixed(job,
         save_file({**bulk, "a.norm": torch.ones(2) * rank, "c.norm": torch.ones(2) * rank, "d": noise((7000,))}, path)
         os.utime(path, ns=(rank, rank))
         actor.run(lambda state: state.ps.register_checkpoint("a", files=[tmp_path]))
-    assert all("given twice with different bytes" in str(e) for e in pair.errors(lambda s: s.ps.gather_metas("a")))
+    assert all(f"the copies of {tmp_path} differ" in str(e) for e in pair.errors(lambda s: s.ps.gather_metas("a")))

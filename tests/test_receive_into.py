@@ -18,10 +18,10 @@ def network(seed):
     return module
 
 
-def publish(ps, source, target, only=None, **options):
+def publish(ps, source, target, only=None, check_finite=True, **options):
     received = []
     ps.publish(
-        "a", source, lambda paths: received.append(receive_into(target, paths[0][1], **options)), keep=1, only=only
+        "a", source, lambda paths: received.append(receive_into(target, paths[0][1], **options)), keep=1, only=only, check_finite=check_finite
     )
     return received[0]
 

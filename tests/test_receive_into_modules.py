@@ -208,10 +208,10 @@ def test_tied_weights_must_come_equal(ps, route, view, names):
 
     whole, target = torch.rand(16, 16), tied(torch.zeros(16, 16, dtype=torch.bfloat16))
     whole[4, 4] = torch.nan
-    publish(ps, tied(whole), target)
+    publish(ps, tied(whole), target, check_finite=False)
     torch.testing.assert_close(target, tied(whole.bfloat16()), rtol=0, atol=0, equal_nan=True)
     with pytest.raises(errors.CheckpointEngineError, match=r"'[ab]' and '[ab]' are tied .*, but differ"):
-        publish(ps, tied(whole) | {names[0]: whole + 1}, target)
+        publish(ps, tied(whole) | {names[0]: whole + 1}, target, check_finite=False)
 
 
 def test_columns_of_one_matrix_are_not_tied(ps):

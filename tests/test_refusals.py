@@ -127,4 +127,4 @@ def test_ranks_with_one_model_hash_it_once_and_are_told_what_to_pass(job):
     four = job(4)
     assert four.each(publish, "a") == [(12, 1), (12, 0), (12, 0), (12, 0)]
     assert four.each(publish, "b") == [(12, 0)] * 4
-    assert four.each(publish, "c", replicated=True) == [(0, 0)] * 4
+    assert four.each(publish, "c", replicated=True) == [(9, 0), (3, 0), (3, 0), (3, 0)]

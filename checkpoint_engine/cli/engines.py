@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine", choices=_KEY_VARIABLES, default="vllm", help=f"its API key is taken from {variables}")
     add("--uds", help="a Unix socket through which to reach the engine")
     add("--wake", action="store_true", help="wake a sleeping vLLM: its weights before the update, and the rest after")
+    add("--no-check-finite", dest="check_finite", action="store_false", help="let NaN and infinities through")
 
 
 def engine_at(url: str, args: argparse.Namespace) -> Engine:

@@ -43,7 +43,7 @@ def _join(args: argparse.Namespace) -> None:
             joiner.follow()
         else:
             joiner.log(ps.fetch("joined", args.metas, timeout=args.timeout))
-            joiner.log(ps.update("joined", joiner.engines, args.timeout))
+            joiner.log(ps.update("joined", joiner.engines, args.timeout, check_finite=args.check_finite))
 
 
 class _Poll(wire.Message):
@@ -113,7 +113,8 @@ class _Joiner:
             write_metas(self._args.save_metas_file, self._ps.get_metas())
 
     def _update(self, version: str) -> None:
-        self.log(self._ps.update(self._names[version], self.engines, self._args.timeout))
+        name, args = self._names[version], self._args
+        self.log(self._ps.update(name, self.engines, args.timeout, check_finite=args.check_finite))
         self._served = version
         if os.environ.get("LOCAL_RANK", "0") == "0":
             self._reported = self._engine_versions() or [version] * len(self.engines)

@@ -76,7 +76,8 @@ def _update(args: argparse.Namespace) -> None:
         everyone = range(ps.world_size)
         rounds = {"broadcast": [everyone], "p2p": [first_group], "all": [everyone, first_group]}
         for ranks in rounds[args.update_method]:
-            say(ps.update(name, [engine] if ps.rank % group_size == 0 else [], timeout, ranks, verify=args.verify))
+            own = [engine] if ps.rank % group_size == 0 else []
+            say(ps.update(name, own, timeout, ranks, verify=args.verify, check_finite=args.check_finite))
         if args.sleep_time:
             say(f"staying for {args.sleep_time:g} s")
             time.sleep(args.sleep_time)

@@ -15,9 +15,11 @@ from checkpoint_engine.cluster.call import Call, Shared
 from checkpoint_engine.fleet.engine import Status
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.update.rank.listener import Listener
+from checkpoint_engine.update.rank.values import ValueNeeds
 from checkpoint_engine.update.record import Change, Content
 
 _MOST_ENGINES = 4096
+_MOST_LAYOUTS = 4
 
 
 class Served(wire.Message):
@@ -34,6 +36,7 @@ class Known(wire.Message):
     meant_at: int = 0  # The history's count of changes when `meant` was set. A higher one is newer.
     served: Served | None = None
     status: Status | None = None  # None once the engine may have died or restarted.
+    value_needs: dict[str, ValueNeeds] = Field(default_factory=dict)  # For the last few layouts. They go with `status`.
 
 
 class _Memory(wire.Message):
@@ -131,8 +134,15 @@ class History:
         """Note this rank's connections to an engine's workers. While they stay open, the engine has not restarted."""
         self._connections[label] = ends
 
+    def learn_value_needs(self, key: str, by_engine: Mapping[str, ValueNeeds]) -> None:
+        """Note what engines need of a layout's values, since a steady step does not ask them before the pause."""
+        learnt = {
+            label: {**self[label].value_needs, key: needs} for label, needs in by_engine.items() if self[label].status
+        }
+        self.change({k: {"value_needs": dict([*known.items()][-_MOST_LAYOUTS:])} for k, known in learnt.items()})
+
     def forget_statuses(self, labels: Collection[str]) -> None:
-        self.change({label: {"status": None} for label in labels})
+        self.change({label: {"status": None, "value_needs": {}} for label in labels})
         self._connections = {label: ends for label, ends in self._connections.items() if self[label].status}
 
     def served_by_living_engines(self, excluded: Collection[str]) -> set[str]:

@@ -30,6 +30,7 @@ from checkpoint_engine.update.messages import Commit
 from checkpoint_engine.update.rank.coordinator import Coordinator, Offer
 from checkpoint_engine.update.rank.options import UpdateOptions
 from checkpoint_engine.update.rank.target import Target
+from checkpoint_engine.update.rank.values import ValueNeeds
 from checkpoint_engine.update.record import Change, Content
 from checkpoint_engine.update.report import Report
 
@@ -112,10 +113,25 @@ class Rollout(Target):
             self._require_unmerged(manifest.mark.sample)
             fleet.step(fleet.living, lambda engine, status: engine.check_adapter(status, adapter, call.timeout_s))
         fits = [k for k, keys in fleet.fitting.items() if manifest.layout.key in keys and not self._selection]
-        if labels := [label for label in self._askable() if label not in fits]:
+        known = self._value_needs(offer)
+        if labels := [label for label in self._askable() if label not in fits or label not in known]:
             fleet.call_workers(labels, "check", _call_workers)
             self._coordinator.check(fleet.workers(labels), offer)
+            self._learn_value_needs(offer)
             fleet.require_any()
+
+    def _value_needs(self, offer: Offer) -> dict[str, ValueNeeds]:
+        """Of the engines that have told them, in this update or since they started."""
+        key, history = self._needs_key(offer), self._history
+        return {
+            label: history[label].value_needs[key] for label in self._fleet.living if key in history[label].value_needs
+        }
+
+    def _learn_value_needs(self, offer: Offer) -> None:
+        self._history.learn_value_needs(self._needs_key(offer), self._coordinator.value_needs)
+
+    def _needs_key(self, offer: Offer) -> str:
+        return offer.payload.gathered.manifest.layout.key + self._selection
 
     def _askable(self) -> list[str]:
         statuses = self._fleet.statuses
@@ -158,6 +174,8 @@ class Rollout(Target):
         change = None if self._is_adapter else written
         self._attempt.name, self._attempt.commit = manifest.name, Commit(change=change, label=offer.label)
         self._attempt.verify = offer.payload.verify
+        call.step = "check values"
+        self._coordinator.require_values(offer, self._value_needs(offer).values())
         self._prefetch(offer)
         *earlier, last = fleet.waves()
         reports = []
@@ -209,7 +227,10 @@ class Rollout(Target):
             fleet.step(labels, lambda engine, status: engine.set_version(status, INCOMPLETE, call.timeout_s))
         paused = time.perf_counter()
         fleet.call_workers(labels, "load", load)
-        report = self._coordinator.load(fleet.workers(labels), offer, "load", lambda sessions: None)
+        try:
+            report = self._coordinator.load(fleet.workers(labels), offer, "load", lambda sessions: None)
+        finally:
+            self._learn_value_needs(offer)
         loaded, call.headline = time.perf_counter(), f"The engines hold all of {attempt.name!r}, but may stay paused"
         attempt.loaded += [label for label in labels if label not in self._sessions.lost_by_all]
         fleet.commit(labels, attempt.commit)

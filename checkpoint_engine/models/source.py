@@ -29,6 +29,7 @@ class Opened(NamedTuple):
     stored_names: Callable[[Iterable[str]], dict[str, list[str]]] = lambda names: {}  # These two are `MergedModel`'s.
     gathers_among: int = 0
     read_early: Mapping[str, Tensor] = {}  # What `tensors` may take copies or shards of.
+    buffers: frozenset[str] = frozenset()  # The last parts of the names that only a module's buffers have.
 
 
 def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None, ranks: int) -> Opened:

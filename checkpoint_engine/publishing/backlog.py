@@ -29,6 +29,7 @@ from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.update.rank.options import UpdateOptions
 from checkpoint_engine.update.rank.resources import Resources
+from checkpoint_engine.update.rank.values import require_finite
 from checkpoint_engine.update.report import Report
 
 logger = logging.getLogger(__name__)
@@ -115,7 +116,8 @@ class Backlog:
                 layout = Gathering(self._cluster, device, call, name, Entry(part), self._layouts).join(call).layout
                 placed.options.selected(layout.catalogue)
                 call.step = "snapshot"
-                part.fill(call.progress)
+                part.fill(call.progress, find_flaws=options.check_finite)
+                require_finite(call, name, part, placed.options)
                 on_failure(partial(self._forfeit_if, call.next_round(), in_use))
                 call.barrier()
             nbytes = part.nbytes

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
+from operator import attrgetter
 from typing import Any, NamedTuple
+
+from torch.nn import Module
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
@@ -10,6 +13,7 @@ from checkpoint_engine.errors import UsageError, require_same_terms
 from checkpoint_engine.fleet.engine import Engine
 from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.models.source import Opened, Source, open_source
+from checkpoint_engine.models.tensors import ModelTensors
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.sources.memory.writes import WriteGuard, await_writes
 from checkpoint_engine.store.checkpoint import Checkpoint
@@ -58,7 +62,15 @@ def open_for(call: Call, source: Source, asked: PublishOptions, target: Destinat
     asked.fleet.require_valid()
     check_thread(target, background)
     renamed = asked.registering.get("rename") is not None
-    return open_source(source, for_engines, renamed, asked.adapter, len(call.members))
+    opened = open_source(source, for_engines, renamed, asked.adapter, len(call.members))
+    model = source.model if isinstance(source, ModelTensors) else source
+    return opened._replace(buffers=_buffers_of(model)) if isinstance(model, Module) else opened
+
+
+def _buffers_of(model: Module) -> frozenset[str]:
+    modules = list(model.modules())
+    buffers = frozenset[str]().union(*map(attrgetter("_buffers"), modules))
+    return buffers.difference(*map(attrgetter("_parameters"), modules))
 
 
 def check_thread(target: Destination, background: bool) -> None:
@@ -96,10 +108,9 @@ def place(
     stored = {name: names for rank in ranks for name, names in rank.stored_names.items()}
     options = options.with_only(lambda name: stored.get(name, [name]))
 
-    guard = WriteGuard()
+    part.buffers, guard = opened.buffers, WriteGuard()
     guard.watch(list(opened.read_early), list(opened.read_early.values()))
     await_writes(tensor.device for tensor in opened.read_early.values())
     registry.place(part, list(opened.paths), opened.tensors(), call.progress)
-    if part.uncopied:
-        part.uncopied.watch(guard)
+    part.watch(guard)
     return Placed(name, part, asked, options, any(r.is_iterator for r in ranks), any(r.in_memory for r in ranks))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.cluster.call import Call, Shared
 from checkpoint_engine.devices.lane import Lane
 from checkpoint_engine.errors import RemoteError, UsageError, require_same_terms
 from checkpoint_engine.fleet.engine import Engine
@@ -40,6 +40,7 @@ from checkpoint_engine.update.rank.req_func import ReqFuncTarget
 from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.rank.sessions import Sessions
 from checkpoint_engine.update.rank.target import Target
+from checkpoint_engine.update.rank.values import BeyondFloat16, require_finite, share_beyond_float16
 from checkpoint_engine.update.report import Report
 
 _STRAY_BYTES = 64 << 20  # So much host memory among a GPU's tensors is uploaded before the pause, and read there.
@@ -129,6 +130,9 @@ class Publisher:
             gathered = self._registry.find(name)
             manifest, offer = gathered.manifest, _offer(gathered, options, fleet)
             check_thread(given, background=False)
+            with gathered.lease():
+                require_finite(call, name, gathered.checkpoint, options)
+            beyond_float16 = share_beyond_float16(call, manifest.layout.catalogue, gathered.checkpoint, options)
             own = {"the checkpoint's name": name, "the checkpoint's version": manifest.version, **options.terms()}
             require_same_terms([reply.terms for reply in call.exchange(_Terms(terms=own))])
             target.meet(options, is_adapter=adapter_in(manifest.layout.catalogue.names) is not None)
@@ -136,7 +140,7 @@ class Publisher:
             watch.lap("ready" if target.engines else None)
             target.check(offer)
             watch.lap("dry_run" if target.engines else None)
-            return watch.added_to(target.deliver(offer)())
+            return watch.added_to(target.deliver(_knowing(offer, beyond_float16))())
 
     def publish(
         self, name: str, source: Source, asked: PublishOptions, given: Destination, options: UpdateOptions
@@ -149,6 +153,10 @@ class Publisher:
             part = registry.new_part(Options.of({"use_shared_memory_pool": pooled, **asked.registering}))
             until_the_end.enter_context(registry.claim(name, part, self._beyond_keep(asked.keep)))
             placed = place(call, registry, name, part, opened, asked, update.options)
+            # Tensors on the host are looked at more cheaply as they are copied, but by then the oldest checkpoint has
+            # been evicted. That must not be the last sound one.
+            if part.uncopied and (asked.keep < 2 or not part.uncopied.is_on_host):
+                require_finite(call, name, part, placed.options)
             update.target.meet(placed.options, is_adapter)
             return self._give(update, placed, watch.lap("register"), until_the_end)
 
@@ -194,6 +202,7 @@ class Publisher:
         if placed.in_memory and (formats := target.survey(unread)):
             call.step, call.headline = "quantise", headline
             watch.lap("dry_run")
+            require_finite(call, name, part, options)
             part.quantise(formats, partial(self._cluster.groups.all_gather, call), call.progress)
             gathering = registry.begin_gather(call, name, part).join(call)
             options = options.with_only(lambda n: [n, n + formats[n].suffix] if n in formats else [n])
@@ -210,7 +219,9 @@ class Publisher:
         )
         snapshot = None if from_snapshot else self._borrow(call, placed, until_the_end)
         if not part.borrowed:
-            part.fill(call.progress)
+            part.fill(call.progress, find_flaws=options.check_finite)
+        require_finite(call, name, part, options)
+        beyond_float16 = share_beyond_float16(call, gathering.layout.catalogue, part, options)
         watch.lap("register")
         version = placed.asked.fleet.version
         gathered = gathering.finish(call, registry.entries, label=None if version is None else str(version))
@@ -218,7 +229,8 @@ class Publisher:
             registry.commit(gathering, gathered, published=True)
         watch.lap("gather")
 
-        conclude = target.deliver(_offer(gathered, options, placed.asked.fleet, gathering.any_borrowed))
+        offer = _offer(gathered, options, placed.asked.fleet, gathering.any_borrowed)
+        conclude = target.deliver(_knowing(offer, beyond_float16))
         if not (keep and gathering.any_borrowed):
             return watch.added_to(conclude())
         watch.lap(None)
@@ -284,7 +296,11 @@ def _offer(gathered: Gathered, options: UpdateOptions, fleet: FleetOptions, borr
     )
 
 
+def _knowing(offer: Offer, beyond_float16: Shared[BeyondFloat16]) -> Offer:
+    return offer._replace(beyond_float16=tuple({rank.mask for rank in beyond_float16.replies}))
+
+
 def _unread_offer(gathering: Gathering, placed: Placed, options: UpdateOptions) -> Offer:
     """An offer of a layout whose bytes have yet to be read."""
-    manifest = Manifest(placed.name, "", "", gathering.layout, gathering.registrations, [], gathering.mark)
+    manifest = Manifest(placed.name, "", "", gathering.layout, gathering.registrations, [], gathering.mark, [])
     return _offer(Gathered(manifest, None), options, placed.asked.fleet)

@@ -12,7 +12,6 @@ from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster, Combination
-from checkpoint_engine.cluster.rendezvous import Member
 from checkpoint_engine.devices.host import file_key
 from checkpoint_engine.devices.interface import Device, SegmentRef
 from checkpoint_engine.errors import (
@@ -28,9 +27,9 @@ from checkpoint_engine.layout.boxes import Boxes
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.layout.layout import Layout, join
 from checkpoint_engine.registry.manifest import Gathered, Manifest
-from checkpoint_engine.sources.shards import Replicas
+from checkpoint_engine.registry.replicas import require_equal_replicas
 from checkpoint_engine.store.checkpoint import Checkpoint
-from checkpoint_engine.store.files import Folder
+from checkpoint_engine.store.files import Turn
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class _Registered(wire.Message):
     gathered: str | None  # The contents at its last gathering on this rank.
     failure: Failure | None
     replicated_digest: str | None
-    unread_folders: dict[str, str]  # From fingerprints to digests of the files' sizes and times of change.
+    unread_folders: dict[str, str]  # From each one's fingerprint to the copy that the sender has opened.
     shares: dict[str, tuple[int, int]]
     mark: MergeMark | None
 
@@ -64,6 +63,8 @@ class _Filled(wire.Message):
     segments: list[SegmentRef]
     borrowed: bool
     all_names: list[str]
+    aliases: dict[str, str]
+    replica_balance: int
 
 
 class Gathering:
@@ -101,7 +102,7 @@ class Gathering:
         self._saved_version = saved.pop() if len(saved) == 1 else None
         self._known = entry.manifest if all(reply.gathered == self._contents for reply in ranks) else None
         if part is not None and part.files.folders:
-            part.place_folders(_turns(ranks, call.members, call.rank))
+            part.place_folders(_turns(ranks, call.rank))
         call.step = "gather"
         if any(reply.unread_folders for reply in ranks):  # The ranks' shares of folders have only now been placed.
             self._holdings = self._share_holdings(call)
@@ -135,8 +136,12 @@ class Gathering:
             segments=[SegmentRef(owner=call.rank, fd=s.fd, handle=s.handle) for s in part.segments] if part else [],
             borrowed=bool(part and part.borrowed),
             all_names=[name for name, entry in entries.items() if entry.part],
+            aliases=part.aliases if part else {},
+            replica_balance=part.replica_digests.balance if part else 0,
         )
         replies = call.exchange(own)
+        balances = [reply.replica_balance for reply in replies]
+        require_equal_replicas(call, self._cluster.groups, part.replica_digests if part else None, balances)
         self.any_borrowed = any(reply.borrowed for reply in replies)
         self.registered_anywhere = {name for reply in replies for name in reply.all_names}
         segments = [ref for reply in replies for ref in reply.segments]
@@ -146,7 +151,8 @@ class Gathering:
         if self._known:
             version, label = self._known.version, self._known.label
         version = version or self._saved_version or self._contents
-        manifest = Manifest(self._name, version, label or version, self.layout, self.registrations, segments, self.mark)
+        aliases = [reply.aliases for reply in replies]
+        manifest = Manifest(self._name, version, label or version, self.layout, self.registrations, segments, self.mark, aliases)
         gathered = Gathered(manifest, part)
         if len(self.layout.twins) and not self._known:
             self._compare_twins(call, gathered)
@@ -197,7 +203,7 @@ def _registered(name: str, entry: Entry) -> _Registered:
         failure=entry.failure,
         mark=part.mark if part else None,
         replicated_digest=part.replicated_digest if part else None,
-        unread_folders={folder.fingerprint: _stamps(folder) for folder in part.files.folders} if part else {},
+        unread_folders={folder.fingerprint: folder.copy for folder in part.files.folders} if part else {},
         shares={key: (share.position, share.holders) for key, share in part.files.shares.items()} if part else {},
     )
 
@@ -239,16 +245,9 @@ def _check_agreement(ranks: list[_Registered]) -> None:
             raise DisagreementError("a rank has unregistered its share of a folder; register the folder there again")
 
 
-def _stamps(folder: Folder) -> str:
-    return wire.digest(repr([file.stamp for file in folder.files]))
-
-
-def _turns(ranks: list[_Registered], members: list[Member], rank: int) -> dict[str, Replicas]:
-    """If ranks of one host opened different files at one path, each reads all, and the bytes are compared."""
+def _turns(ranks: list[_Registered], rank: int) -> dict[str, Turn]:
     turns = {}
     for fingerprint in ranks[rank].unread_folders:
         readers = [other for other, reply in enumerate(ranks) if fingerprint in reply.unread_folders]
-        seen = {(members[other].host, ranks[other].unread_folders[fingerprint]) for other in readers}
-        alike = len(seen) == len({host for host, _ in seen})
-        turns[fingerprint] = Replicas(readers.index(rank), len(readers)) if alike else Replicas(0, 1)
+        turns[fingerprint] = Turn(readers.index(rank), [ranks[other].unread_folders[fingerprint] for other in readers])
     return turns

@@ -33,6 +33,7 @@ class Manifest:
     registrations: list[str | None]  # The id of each rank's part.
     segments: list[SegmentRef]
     mark: MergeMark
+    aliases: list[dict[str, str]]  # Those of each rank's part.
 
     @property
     def holders(self) -> list[int]:
@@ -63,10 +64,13 @@ class Gathered(NamedTuple):
 
     def own_digests(self, boxes: Boxes, rank: int, device: Device, progress: Progress) -> Ints:
         """The digests of those boxes that `rank`, which is this one, owns."""
-        own = boxes.take(boxes.owner == rank)
+        return device.digests(self.own_regions(boxes.take(boxes.owner == rank), rank, device), progress)
+
+    def own_regions(self, boxes: Boxes, rank: int, device: Device) -> Iterator[Tensor]:
+        """For each of these boxes of this rank's, a tensor that has its bytes in row-major order."""
         if self.borrowed:
-            return device.digests(delivered_regions(self.borrowed, own, device.callers_stream()), progress)
-        return device.digests(regions(own, self.manifest.memory_of(self.checkpoint, rank)), progress)
+            return delivered_regions(self.borrowed, boxes, device.callers_stream())
+        return regions(boxes, self.manifest.memory_of(self.checkpoint, rank))
 
     @contextmanager
     def lease(self) -> Iterator["Gathered"]:

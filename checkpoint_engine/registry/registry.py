@@ -135,7 +135,7 @@ class Registry:
         """Give a claimed part its sources. With `base=`, deltas are applied at once, while that is sure to be there."""
         options, everyone = part.options, Replicas(self._cluster.rank, self._cluster.world_size)
         if options.base is None:
-            part.place(paths, tensors, everyone)
+            part.place(paths, tensors, everyone, progress)
         elif not paths or tensors or options.dtype or options.rename or options.unlink_files:
             raise UsageError(
                 "base= takes one delta's folder or more, and no named_tensors, dtype, rename or unlink_files"

@@ -58,6 +58,7 @@ class UpdateBody(BaseModel):
     uds: str | None = None
     only: Strings | None = Field(None, description="deliver just the tensors of these names")
     verify: bool = False
+    check_finite: bool = Field(True, description="refuse NaN and infinities")
 
 
 class _Service:
@@ -107,7 +108,9 @@ class _Service:
                 request_inference_to_update(body.update_url, dict(group), Settings.read().seconds(timeout_s), body.uds)
 
         def update() -> Report:
-            self._report = self._ps.update(name, req_func, timeout_s, ranks(), only=body.only, verify=body.verify)
+            self._report = self._ps.update(
+                name, req_func, timeout_s, ranks(), only=body.only, verify=body.verify, check_finite=body.check_finite
+            )
             self._metrics.updated(self._report)
             return self._report
 

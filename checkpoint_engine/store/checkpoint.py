@@ -3,7 +3,7 @@
 import os
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,13 +19,16 @@ from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.files.stored import OpenFile
 from checkpoint_engine.sources.memory.fp8 import AllGather, LocalTensor
 from checkpoint_engine.sources.memory.tensors import NamedTensors, TensorSource
+from checkpoint_engine.sources.memory.writes import WriteGuard
 from checkpoint_engine.sources.nesting import Outline
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.store.files import FileSource
+from checkpoint_engine.store.files import FileSource, Turn
+from checkpoint_engine.store.flaws import Flaws, SegmentScreens, flaws_of_tensors
 from checkpoint_engine.store.pending import PendingState, PendingTensors
 from checkpoint_engine.store.pool import Pool
 from checkpoint_engine.store.quantising import place_as_fp8, snapshot_views
+from checkpoint_engine.store.replicas import ReplicaDigests
 from checkpoint_engine.store.segments import Arena, Segment
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
@@ -34,32 +37,38 @@ Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 class Checkpoint:
     """The pieces that one rank holds of one checkpoint, and the memory and files that they lie in.
 
-    `place` and `place_folders` decide where each piece goes, and read no tensor. Then `fill` copies them there, or
-    `borrow` leaves them in the caller's tensors. `PendingTensors` tracks those tensors meanwhile, and `FileSource` the
-    files. The memory is freed, or goes back to the pool, when its creator, the registry and every lease have released
-    the checkpoint.
+    `place` and `place_folders` decide where each piece goes, and read tensors only to compare replicas. Then `fill`
+    copies them there, or `borrow` leaves them in the caller's tensors. `PendingTensors` tracks those tensors meanwhile,
+    and `FileSource` the files. The memory is freed, or goes back to the pool, when its creator, the registry and every
+    lease have released the checkpoint.
 
     Attributes:
         saved_version: The version of a save, if the pieces are a share of what that save wrote, and nothing else.
         replicated_digest: With `replicated=True`, a digest of the tensors' names and sizes, for ranks to compare.
         from_memory: Whether any piece came from a caller's tensor.
         mark: What its source has said of adapters, if that was a PEFT model.
+        aliases: For each name that was given the same memory as an earlier one, that name.
+        buffers: If the source is a module, the last parts of its buffers' names. Their infinities are constants.
     """
 
     def __init__(self, device: Device, pool: Pool, options: Options) -> None:
         self.id = str(uuid.uuid4())
         self.options = options
         self.holdings = Holdings(segments=1)
-        self.files = FileSource(device, options)
+        self.replica_digests = ReplicaDigests(device)
+        self.files = FileSource(device, options, self.replica_digests)
         self.outline: Outline = {}
         self.saved_version: str | None = None
         self.replicated_digest: str | None = None
         self.from_memory = False
         self.mark: MergeMark | None = None
         self._marked: Marked | None = None  # A source that has its mark once it has been read to its end.
+        self.aliases: dict[str, str] = {}
+        self.buffers: Collection[str] = ()
+        self._flaws: Flaws | None = None
         self._device = device
         self._pool = pool
-        self._pending = PendingTensors()
+        self._pending = PendingTensors(self.replica_digests)
         self._arena: Arena | None = None
         self._unquantised: Arena | None = None  # The earlier arena, while its snapshot is quantised into `_arena`.
         self._end_bytes = 0
@@ -93,14 +102,18 @@ class Checkpoint:
         """The caller's tensors, while updates must read the pieces from those instead of the arena."""
         return self._pending.source_if(PendingState.BORROWED)
 
-    def place(self, paths: list[Path], tensors: NamedTensors, everyone: Replicas) -> None:
+    def place(self, paths: list[Path], tensors: NamedTensors, everyone: Replicas, progress: Progress) -> None:
         """Give an offset to every piece except those in folders, and those after an iterator's first tensor."""
         self.files.open(paths, everyone)  # Files are the likeliest to fail, so they are opened before any other work.
         source = TensorSource(self.holdings, self.options, everyone)
         self._marked = tensors if isinstance(tensors, Marked) else None
-        self._pending.place(source, tensors)
+        self.aliases = self._pending.place(source, tensors, progress)
         if not self.unconsumed:
             self._place_files(source)
+
+    def watch(self, guard: WriteGuard) -> None:
+        """The caller's tensors must not change until they have been copied."""
+        self._pending.watch(guard)
 
     def _place_files(self, source: TensorSource) -> None:
         """Files are placed after all tensors, because a tensor overrides one of the same name in a file."""
@@ -116,15 +129,16 @@ class Checkpoint:
             self.outline[key] = nesting.unrestore(merged)
         self._end_bytes = self.files.place(self.holdings, self._end_bytes, overridden)
 
-    def place_folders(self, turns: Mapping[str, Replicas]) -> None:
+    def place_folders(self, turns: Mapping[str, Turn]) -> None:
         """Place this rank's share of each folder."""
         self._end_bytes = self.files.place_folders(self.holdings, self._end_bytes, turns)
-        self._filled = False
+        self._filled, self._flaws = False, None
 
     def quantise(self, formats: Mapping[str, Fp8Format], all_gather: AllGather, progress: Progress) -> None:
         """Place the caller's tensors again, those named in `formats` as FP8 with scales. Collective.
 
-        A part that has files or no tensors only takes part in the exchange, and stays as it is.
+        A part that has files or no tensors only takes part in the exchange, and stays as it is. Flaws that were found
+        before still count: finite weights have finite scales and FP8 values.
         """
         if (source := self.uncopied) is not None:
             quantised = place_as_fp8(LocalTensor.all_of(source), formats, all_gather, progress)
@@ -161,21 +175,40 @@ class Checkpoint:
         self._arena.reserve(aligned(self._end_bytes))
         return self._arena
 
-    def fill(self, progress: Progress) -> None:
-        """Copy the placed tensors and read the placed files into the arena. A failed read may be tried again."""
+    def fill(self, progress: Progress, find_flaws: bool = False) -> None:
+        """Copy the placed tensors and read the placed files into the arena. A failed read may be tried again.
+
+        With `find_flaws`, tensors are looked at now, where that is cheapest: on their GPU, or else as they are copied.
+        """
         if self._filled:
             return
+        if find_flaws and self.uncopied and not self.uncopied.is_on_host:
+            self.flaws(progress)
         if self._pending.state is PendingState.STREAMING:
             self._place_files(self._pending.consume(self.allocate, self._device.callers_stream(), progress))
         arena = self._reserve()
         if self._pending.state is PendingState.PLACED:
-            self._pending.copy(arena, self._device.callers_stream(), progress)
+            unseen = find_flaws and self.uncopied and self._flaws is None
+            screens = SegmentScreens(self.holdings, [arena.memory]) if unseen else None
+            self._pending.copy(arena, self._device.callers_stream(), progress, screens.screens[0] if screens else None)
+            if screens:
+                self._flaws = screens.flaws(self.buffers, progress)
             self._give_back_unquantised()
         self.files.read(arena.memory, progress)
         if not self.files.folders:
             arena.pin()
         self.files.close_finished()
         self._filled = True
+
+    def flaws(self, progress: Progress) -> Flaws:
+        """What is wrong with the pieces' values. They are looked at once, in the caller's tensors or the segments."""
+        if self._flaws is None and (source := self.uncopied or self.borrowed):
+            self._flaws = flaws_of_tensors(source, self.buffers, self._device.callers_stream(), progress)
+        elif self._flaws is None:
+            self.fill(progress)
+            screens = SegmentScreens(self.holdings, [segment.memory for segment in self.segments])
+            self._flaws = screens.flaws(self.buffers, progress)
+        return self._flaws
 
     def borrow(self, with_arena: bool) -> None:
         """Leave the `uncopied` tensors where they are. `with_arena` makes room for `copy_borrowed`."""

@@ -1,6 +1,8 @@
 """Files as the source of a rank's part: which of their tensors it holds, and whether each is mapped or read."""
 
 import logging
+import os
+import re
 from collections.abc import Collection, Mapping
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +14,7 @@ from torch import Tensor
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.descriptors import reserve_descriptors
+from checkpoint_engine.base.process import host_id
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout import dtypes
@@ -25,11 +28,13 @@ from checkpoint_engine.sources.files.reading import read_all
 from checkpoint_engine.sources.files.stored import Index, OpenFile, Read, StoredPiece
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
-from checkpoint_engine.store.segments import MappedFile, in_memory
+from checkpoint_engine.store.replicas import ReplicaDigests
+from checkpoint_engine.store.segments import MappedFile, file_system, in_memory
 
 logger = logging.getLogger(__name__)
 
 _DESCRIPTORS_TO_MAP = 4  # For each file: one here, one in a peer, one in a worker, and one being sent.
+_SHARED = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|wekafs|panfs|cifs|smb3|virtiofs|fuse(\.(?!.*(overlay|squash)).*)?")
 
 
 class Folder(NamedTuple):
@@ -38,6 +43,15 @@ class Folder(NamedTuple):
     fingerprint: str
     tensors: list[StoredPiece]
     files: list[OpenFile]
+    path: str
+    copy: str  # Equal on ranks that are sure to read the same bytes.
+
+
+class Turn(NamedTuple):
+    """How the ranks that named a folder divide it."""
+
+    position: int  # This rank's among them.
+    copies: list[str]  # The copy that each has opened.
 
 
 class FileSource:
@@ -47,13 +61,15 @@ class FileSource:
     Placing adds rows to the holdings and reads no tensor. A file in memory is mapped; any other gets room in the arena.
     """
 
-    def __init__(self, device: Device, options: Options) -> None:
+    def __init__(self, device: Device, options: Options, replica_digests: ReplicaDigests) -> None:
         self.mapped: list[MappedFile] = []
         self.folders: list[Folder] = []
         self.shares: dict[str, Replicas] = {}  # Which share of each folder this rank has taken.
         self.saved_version: str | None = None  # Set if the files are one whole save, with no rename or cast.
         self._device = device
         self._options = options
+        self._replica_digests = replica_digests
+        self._uncompared: list[tuple[str, list[StoredPiece], bool]] = []  # The arguments of `add_stored`.
         self._files: list[OpenFile] = []
         self._indexed: list[tuple[Path, Index, list[OpenFile]]] = []
         self._unread: list[tuple[StoredPiece, torch.dtype, int]] = []  # Each with its dtype and offset in the arena.
@@ -112,17 +128,22 @@ class FileSource:
             listed = [tensor for tensor in index.tensors if tensor.name not in overridden]
             if index.divisible:
                 casts = repr([*map(self._cast, listed)]) if self._options.dtype else ""
-                self.folders.append(Folder(wire.digest(folder.fingerprint(path, listed), casts), listed, files))
+                fingerprint = wire.digest(folder.fingerprint(path, listed), casts)
+                self.folders.append(Folder(fingerprint, listed, files, str(path), _copy_id(index, files)))
             else:
                 undivided += listed
         return self._place(undivided, holdings, end_bytes)
 
-    def place_folders(self, holdings: Holdings, end_bytes: int, turns: Mapping[str, Replicas]) -> int:
+    def place_folders(self, holdings: Holdings, end_bytes: int, turns: Mapping[str, Turn]) -> int:
         """Place this rank's share of each folder. Returns the new end of the arena."""
-        distinct = {fingerprint: tensors for fingerprint, tensors, _ in self.folders}
-        mine = [t for key, tensors in distinct.items() for t in folder.share(tensors, *turns[key][:2])]
+        distinct = {found.fingerprint: found for found in self.folders}
+        shares = {key: Replicas(turns[key].position, len(turns[key].copies)) for key in distinct}
+        mine = [
+            t for key, own in shares.items() for t in folder.share(distinct[key].tensors, [own.position], own.holders)
+        ]
         end_bytes = self._place(mine, holdings, end_bytes)
-        self.shares, self.folders = {key: turns[key] for key in distinct}, []
+        self._uncompared += [(found.path, *_to_compare(found.tensors, turns[key])) for key, found in distinct.items()]
+        self.shares, self.folders = shares, []
         return end_bytes
 
     def _place(self, tensors: list[StoredPiece], holdings: Holdings, end_bytes: int) -> int:
@@ -173,6 +194,9 @@ class FileSource:
 
     def read(self, arena: Tensor, progress: Progress) -> None:
         """Read what has been placed in the arena, and check what is mapped. It may be tried again after a failure."""
+        while self._uncompared:
+            self._replica_digests.add_stored(*self._uncompared[-1], progress)
+            self._uncompared.pop()
         if not (self._unread or self._unchecked):
             return
         view, reads = arena.numpy().data, [Read(tensor, tensor.region, None) for tensor in self._unchecked]
@@ -191,7 +215,7 @@ class FileSource:
     def close_finished(self) -> None:
         """Close the files that have been read. Mapped files stay open, as do those of folders not yet divided."""
         mapped = {segment.file for segment in self.mapped}
-        for file in set(self.open_files).difference(*(files for _, _, files in self.folders)):
+        for file in set(self.open_files).difference(*(found.files for found in self.folders)):
             if self._options.unlink_files and in_memory(file.fd):
                 file.unlink()
             if file not in mapped:
@@ -212,7 +236,36 @@ class FileSource:
     def close(self) -> None:
         mapped = self.mapped
         self.mapped, self.folders, self._indexed, self._unread, self._unchecked = [], [], [], [], []
+        self._uncompared = []
         for segment in mapped:
             segment.close()
         for file in self._files:
             file.close()
+
+
+def _copy_id(index: Index, files: list[OpenFile]) -> str:
+    """A digest that is equal only for the same files, or for copies of one save, which are checked as they are read.
+
+    Two hosts see the same files only through a network file system. Copies can be given the same times of modification,
+    but not of change.
+    """
+    if index.version and all(tensor.digests or tensor.chain or not tensor.nbytes for tensor in index.tensors):
+        return index.version
+    statuses = [os.fstat(file.fd) for file in files]
+    stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
+    if all(_SHARED.fullmatch(file_system(device)) for device in {status.st_dev for status in statuses}):
+        return wire.digest(repr(stamps))
+    return wire.digest(host_id(), repr([(status.st_dev, status.st_ino) for status in statuses]), repr(stamps))
+
+
+def _to_compare(tensors: list[StoredPiece], turn: Turn) -> tuple[list[StoredPiece], bool]:
+    """The pieces that this rank hashes, and whether it has the first copy of their folder.
+
+    A reader of another copy hashes its own share. The readers of the first copy divide all those shares among them.
+    """
+    position, copies = turn
+    if copies[position] != copies[0]:
+        return folder.share(tensors, [position], len(copies)), False
+    firsts = [reader for reader, copy in enumerate(copies) if copy == copies[0]]
+    of_others = folder.share(tensors, [reader for reader, copy in enumerate(copies) if copy != copies[0]], len(copies))
+    return of_others and folder.share(of_others, [firsts.index(position)], len(firsts)), True

@@ -19,8 +19,11 @@ from typing import Any
 
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.devices.interface import Stream
+from checkpoint_engine.devices.screening import HostScreen
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.sources.memory.tensors import NamedTensors, TensorSource
+from checkpoint_engine.sources.memory.writes import WriteGuard
+from checkpoint_engine.store.replicas import ReplicaDigests
 from checkpoint_engine.store.segments import Arena
 from checkpoint_engine.store.snapshot import copy_latest, copy_tensors
 
@@ -39,7 +42,8 @@ class PendingState(Enum):
 class PendingTensors:
     """The work that a checkpoint has left to do on tensors in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, replica_digests: ReplicaDigests) -> None:
+        self._replica_digests = replica_digests
         self.state = PendingState.IDLE
         self._source: TensorSource | None = None
         self._iterator: Iterator[Any] = iter(())
@@ -52,8 +56,11 @@ class PendingTensors:
         assert self.state is state and self._source is not None, f"the tensors are {self.state}, not {state}"
         return self._source
 
-    def place(self, source: TensorSource, tensors: NamedTensors) -> None:
-        """Give `tensors` their offsets through `source`. Only the first tensor of an iterator is taken."""
+    def place(self, source: TensorSource, tensors: NamedTensors, progress: Progress) -> dict[str, str]:
+        """Give `tensors` their offsets through `source`, and return their aliases.
+
+        Only the first tensor of an iterator is taken. It has no aliases, since it may reuse its memory.
+        """
         self.replace(source)
         if isinstance(tensors, Mapping):
             source.place_all(tensors)
@@ -63,6 +70,20 @@ class PendingTensors:
             self.state, self._iterator = PendingState.STREAMING, iter(tensors)
             source.place(map(_pair, islice(self._iterator, 1)))
         source.await_writes()
+        aliases = {} if self.state is PendingState.STREAMING else source.given.aliases()
+        self._hash_replicated(source, progress)
+        return aliases
+
+    def _hash_replicated(self, source: TensorSource, progress: Progress) -> None:
+        self._replica_digests.add_tensors(source.to_compare, progress)
+        source.forget_given()
+
+    def watch(self, guard: WriteGuard) -> None:
+        """Fail the copy if the tensors are written to before it ends."""
+        if source := self.source_if(PendingState.STREAMING):
+            source.guard = guard
+        elif source := self.source_if(PendingState.PLACED):
+            source.watch(guard)
 
     def replace(self, source: TensorSource) -> None:
         """Make the tensors that `source` has placed the pending ones."""
@@ -75,23 +96,25 @@ class PendingTensors:
         """
         source, copied_bytes, placed = self._require(PendingState.STREAMING), 0, True
         while placed:
+            source.guard.watch_for_steps(*source.inputs())
             copy_latest(source, copied_bytes, allocate(source.nbytes).memory, stream, progress)
             copied_bytes = source.nbytes
             source.drop_tensors()
             progress(1)
             pairs = list(islice(self._iterator, 1))
             source.place(map(_pair, pairs))
+            self._hash_replicated(source, progress)
             placed = bool(pairs)
             del pairs
         self.state, self._iterator = PendingState.PLACED, iter(())
         return source
 
-    def copy(self, arena: Arena, stream: Stream, progress: Progress) -> None:
-        """Copy the placed tensors into `arena`, and drop them."""
+    def copy(self, arena: Arena, stream: Stream, progress: Progress, screen: HostScreen | None) -> None:
+        """Copy the placed tensors into `arena`, and drop them. `screen` is as for `copy_tensors`."""
         source = self._require(PendingState.PLACED)
         if source.tensors and source.tensors[0].is_cuda:
             arena.pin()
-        _snapshot(source, arena, stream, progress)
+        _snapshot(source, arena, stream, progress, screen)
         self.drop()
 
     def borrow(self) -> None:
@@ -109,8 +132,10 @@ class PendingTensors:
         self.state, self._source, self._iterator = PendingState.IDLE, None, iter(())
 
 
-def _snapshot(source: TensorSource, arena: Arena, stream: Stream, progress: Progress) -> None:
-    copy_tensors(source, arena.memory, stream, progress)
+def _snapshot(
+    source: TensorSource, arena: Arena, stream: Stream, progress: Progress, screen: HostScreen | None = None
+) -> None:
+    copy_tensors(source, arena.memory, stream, progress, screen)
     source.guard.require_unchanged()
 
 

@@ -103,7 +103,11 @@ Segment = Arena | MappedFile
 
 def in_memory(file: int | Path) -> bool:
     """Whether a file lies on a tmpfs."""
-    device = os.stat(file).st_dev
-    number = f"{os.major(device)}:{os.minor(device)}".encode()
-    mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    return any(line.split()[2] == number and b" - tmpfs " in line for line in mounts)
+    return file_system(os.stat(file).st_dev) == "tmpfs"
+
+
+def file_system(device: int) -> str:
+    """The type of the file system that is mounted from this device, such as "ext4", or "" if it is not listed."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+    return next((line.partition(" - ")[2].split()[0] for line in mounts if line.split()[2] == number), "")

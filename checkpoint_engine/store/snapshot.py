@@ -1,6 +1,7 @@
 """Copy a caller's tensors into an arena."""
 
 import ctypes
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.devices.interface import Stream
+from checkpoint_engine.devices.screening import CACHED_BYTES, HostScreen
 from checkpoint_engine.devices.tensors import Typed
 from checkpoint_engine.layout.boxes import aligned, group_starts
 from checkpoint_engine.sources.memory.computed import Computed, read, tiles
@@ -52,8 +54,14 @@ def _compile(forms: Forms) -> tuple[list[_Window], ReadProgram]:
     )
 
 
-def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress: Progress) -> None:
-    """Copy all of a source's tensors to their offsets in `memory`. They have arrived when it returns."""
+def copy_tensors(
+    source: TensorSource, memory: Tensor, stream: Stream, progress: Progress, screen: HostScreen | None = None
+) -> None:
+    """Copy all of a source's tensors to their offsets in `memory`. They have arrived when it returns.
+
+    A `screen` of that memory is advanced behind the copies, while their bytes are in the cache. It needs a source on
+    the host, whose copies are done at once.
+    """
     if not source.tensors:
         return
     forms, arena = source.forms, Typed(memory)
@@ -62,7 +70,11 @@ def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress:
         for batch, (first, low, high, compiled) in enumerate(windows):
             form = forms.distinct[forms.numbers[first]]
             if not compiled:
-                _copy_alone(form, source.readable([first])[0], low, arena, stream, progress)
+                for nbytes in _copy_alone(form, source.readable([first])[0], low, arena, stream, screen is not None):
+                    low += nbytes
+                    if screen:
+                        screen.advance(low)
+                    progress(nbytes)
                 continue
             if form.device == memory.device:
                 program.run(batch, source, Typed(memory[low:high]), stream)
@@ -72,6 +84,8 @@ def copy_tensors(source: TensorSource, memory: Tensor, stream: Stream, progress:
                     program.run(batch, source, Typed(packed), stream)
                     stream.copy(memory[low:high], packed)
                     del packed
+            if screen:
+                screen.advance(high)
             progress(high - low)
     finally:
         stream.finish()
@@ -89,7 +103,8 @@ def copy_latest(source: TensorSource, low_bytes: int, memory: Tensor, stream: St
                 ctypes.memmove(memory.data_ptr() + low_bytes, tensor.data_ptr(), nbytes)
                 low_bytes += aligned(nbytes)
             else:
-                _copy_alone(form, tensor, low_bytes, Typed(memory), stream, progress)
+                for copied_bytes in _copy_alone(form, tensor, low_bytes, Typed(memory), stream):
+                    progress(copied_bytes)
                 low_bytes += form.room_bytes
     finally:
         stream.finish()
@@ -100,23 +115,31 @@ def _is_delivered_as_it_lies(form: Form, tensor: Tensor) -> bool:
     return plain and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-@torch.no_grad()
 def _copy_alone(
-    form: Form, tensor: Tensor, offset_bytes: int, arena: Typed, stream: Stream, progress: Progress
-) -> None:
+    form: Form, tensor: Tensor, offset_bytes: int, arena: Typed, stream: Stream, within_cache: bool = False
+) -> Iterator[int]:
+    """Copy a tensor a block at a time, in the arena's order. Yields the bytes of each block once it is queued."""
     if not (nbytes := tensor.nbytes):
         return
     target = form.in_arena(offset_bytes).cut(arena[form.kind.dtype])
     if isinstance(tensor, Computed):
         for tile in tiles(tensor):
-            with stream.current():
+            with torch.no_grad(), stream.current():
                 stream.copy(target[tile.slices], read(tensor, tile))
-            progress(tile.numel * target.itemsize)
+            yield tile.numel * target.itemsize
         return
-    blocks = [(target, tensor)]
-    if nbytes > BLOCK_BYTES and tensor.device != target.device and form.strides is not None:
-        rows = max(1, len(tensor) * BLOCK_BYTES // nbytes)
-        blocks = list(zip(target.split(rows), tensor.split(rows), strict=True))
-    for into, block in blocks:
-        stream.copy(into, block)
-        progress(block.nbytes)
+    within_cache &= torch.get_num_threads() == 1  # With more threads, torch divides a whole tensor among them.
+    if within_cache and _is_delivered_as_it_lies(form, tensor):
+        into, address = target.data_ptr(), tensor.data_ptr()
+        for low in range(0, nbytes, CACHED_BYTES):
+            ctypes.memmove(into + low, address + low, length := min(CACHED_BYTES, nbytes - low))
+            yield length
+        return
+    blocks, most_bytes = [(target, tensor)], 2 * CACHED_BYTES if within_cache else BLOCK_BYTES
+    if nbytes > most_bytes and (within_cache or tensor.device != target.device) and form.strides is not None:
+        rows = max(1, len(tensor) * most_bytes // nbytes)
+        blocks = list(zip(target.split(rows), tensor.detach().split(rows), strict=True))
+    for block_target, block in blocks:
+        with torch.no_grad():
+            stream.copy(block_target, block)
+        yield block_target.nbytes

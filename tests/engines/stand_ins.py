@@ -15,6 +15,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, PAUSE, Description, Lockstep, state_of
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
+from checkpoint_engine.layout.masks import mask_of
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.transports.needs import Choice, Needs
 from checkpoint_engine.update.worker.loader import Loader
@@ -80,6 +81,8 @@ class StandIn:
         self.on_answer = {}
         self.on_bucket = lambda worker, weights: None
         self.wants = [None] * workers
+        self.float16 = []  # The tensors that its workers say they cast to float16, and the pairs that they tie.
+        self.tied = ()
         self.version = "default"
         self.paused = False
         self.written_while_serving = False
@@ -142,7 +145,8 @@ class StandIn:
         def choose(catalogue, only):
             fills_all = self._parameters and only is None and self._parameters <= set(catalogue.names)
             want = self.wants[worker] and Want.of(catalogue, self.wants[worker])
-            return Choice(want, Needs(fills_all=fills_all))
+            float16 = mask_of(catalogue.find(self.float16))
+            return Choice(want, Needs(fills_all=fills_all, float16=float16, tied=self.tied))
 
         def run(bucket):
             self.written_while_serving |= not self.paused

@@ -139,10 +139,10 @@ def test_a_partial_sum_is_refused(four):
 
 def test_a_missing_replica_shows_as_a_gap(four):
     def run(state):
-        source = {name: place(state, torch.ones(4), [Replicate()]) for name in "abcd"}
+        source = {name: place(state, torch.ones(4, 2), [Replicate()]) for name in "abcd"}
         state.ps.publish("a", source if state.rank < 3 else None, print)
 
-    assert all("no rank holds region [0:4] of tensor 'd'" in str(error) for error in four.errors(run))
+    assert all("no rank holds region [0:4, 0:2] of tensor 'd'" in str(error) for error in four.errors(run))
 
 
 def network(seed):

@@ -11,11 +11,16 @@ ALL_DTYPES = list(dtypes.CODE)
 FILE_DTYPES = [dtype for dtype in ALL_DTYPES if dtype != torch.complex128]
 
 
-def noise(shape, dtype=torch.float32, seed=0):
-    """Every bit pattern occurs, NaNs included."""
+def noise(shape, dtype=torch.float32, seed=0, finite=True):
+    """Random bits. Floats are below 2 in magnitude, or without `finite` have every bit pattern, NaNs included."""
     generator = torch.Generator().manual_seed(seed)
     count = math.prod(shape) * dtype.itemsize
     raw = torch.randint(2 if dtype == torch.bool else 256, (count,), generator=generator, dtype=torch.uint8)
+    if finite and (dtype.is_floating_point or dtype.is_complex):
+        width = dtype.itemsize // (1 + dtype.is_complex)
+        raw[width - 1 :: width] &= 0xBF  # The exponent's highest bit.
+        if width == 1:
+            raw[raw == 0x80] = 0  # It is NaN in some 8-bit floats.
     return raw.view(dtype).view(shape) if count else torch.empty(shape, dtype=dtype)
 
 

@@ -57,10 +57,12 @@ def filled(shapes: Shapes, value: float, device: str = "cpu") -> dict[str, Tenso
 
 
 def random_weights(scale: float, seed: int = 0) -> dict[str, Tensor]:
-    """Those of `qwen`, with random bits, which no codec can make smaller."""
-    bits = np.random.SFC64(seed)
+    """Those of `qwen`, with random bits that are finite, so that no codec can save more than a sixteenth."""
+    bits, finite = np.random.SFC64(seed), np.uint64(0xBFFF_BFFF_BFFF_BFFF)
     return {
-        name: torch.from_numpy(bits.random_raw(prod(shape) // 4 + 1)).view(torch.bfloat16)[: prod(shape)].view(shape)
+        name: torch.from_numpy(bits.random_raw(prod(shape) // 4 + 1) & finite)
+        .view(torch.bfloat16)[: prod(shape)]
+        .view(shape)
         for name, shape in qwen(scale).items()
     }
 

@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
 from pathlib import Path, PureWindowsPath
 from typing import Any
+
+import numpy as np
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import SourceError, VerificationError, name_some
@@ -84,7 +86,7 @@ def read_json(path: Path) -> Any:
 
 
 def fingerprint(folder: Path, tensors: list[StoredPiece]) -> str:
-    """A digest that is equal on ranks that see the same folder, and so may divide the reading.
+    """A digest that is equal on ranks that seem to see the same folder, and so divide the reading.
 
     Hosts can each have their own files at one path, so samples of the bytes count too.
     """
@@ -94,12 +96,12 @@ def fingerprint(folder: Path, tensors: list[StoredPiece]) -> str:
     return wire.digest(str(folder.resolve()), json.dumps(places), *samples)
 
 
-def share(tensors: list[StoredPiece], position: int, count: int) -> list[StoredPiece]:
-    """The tensors that fall to one of `count` readers, in the files' order."""
-    if count == 1:
-        return tensors
+def share(tensors: list[StoredPiece], positions: Sequence[int], count: int) -> list[StoredPiece]:
+    """The tensors that fall to some of `count` readers, in the files' order."""
+    if len(positions) in (0, count):
+        return tensors if positions else []
     holders = deal_runs([tensor.name for tensor in tensors], [tensor.nbytes for tensor in tensors], count)
-    return list(compress(tensors, holders == position))
+    return list(compress(tensors, np.isin(holders, positions)))
 
 
 def weight_map(document: Any, index: Path) -> dict[str, set[str]]:

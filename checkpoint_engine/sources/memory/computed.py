@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources.memory.forms import Form
 
@@ -64,6 +65,18 @@ def tile_elements(device: torch.device) -> int:
 def tiles(tensor: Tensor | Form) -> Iterator[Region]:
     """Small regions that cover a tensor in row-major order, and depend only on its shape and kind of device."""
     return Region.whole(tensor.shape).blocks(1, tile_elements(tensor.device))
+
+
+def values_by_tile(tensor: Tensor) -> Iterator[Tensor]:
+    """The values of any tensor as plain ones, of a size that is cheap to copy. They must not be written to."""
+    if type(tensor) not in (*PLAIN_TENSORS, Computed):
+        tensor = copied_out(tensor)
+    return (read(tensor, tile) for tile in tiles(tensor))
+
+
+def copied_out(tensor: Tensor) -> Tensor:
+    """A plain tensor with the values of one of a tensor subclass."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def evaluated(tensor: Tensor) -> Tensor:

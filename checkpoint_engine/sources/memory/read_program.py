@@ -23,7 +23,7 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import Boxes, aligned, group_starts, padded, row_major, spans
 from checkpoint_engine.layout.copies import Copies, Copy, Strided, compile_copies, views
 from checkpoint_engine.layout.regions import Region, dense_strides
-from checkpoint_engine.sources.memory.computed import Computed, read, tile_elements, tiles
+from checkpoint_engine.sources.memory.computed import Computed, copied_out, read, tile_elements, tiles
 from checkpoint_engine.sources.memory.forms import Form, Forms
 from checkpoint_engine.sources.memory.tensors import TensorSource
 
@@ -115,7 +115,7 @@ def _materialise(temporary: _Temporary, source: TensorSource) -> Tensor:
     (tensor,) = tensors
     if isinstance(tensor, Computed):
         return read(tensor, temporary.tile).contiguous()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return copied_out(tensor)
 
 
 def _per_form(forms: Forms, width: int, values: Callable[[Form], tuple[int, ...]]) -> Ints:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, count, pairwise, repeat
+from itertools import accumulate, chain, count, pairwise, repeat
 from math import prod
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from checkpoint_engine.layout.holdings import MAX_TENSORS, Holdings
 from checkpoint_engine.layout.shares import Dealer
 from checkpoint_engine.sources import nesting
 from checkpoint_engine.sources.kinds import kind_of
+from checkpoint_engine.sources.memory.aliases import GivenTensors
 from checkpoint_engine.sources.memory.computed import Computed, evaluated, inputs_of
 from checkpoint_engine.sources.memory.forms import Form, Forms
 from checkpoint_engine.sources.memory.stacks import Stack, entries, runs
@@ -31,6 +32,7 @@ from checkpoint_engine.sources.shards import Piece, Replicas, Shards, is_sharded
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
 _HIGH_ADDRESS = 1 << 40  # A lower `data_ptr` may be just an offset into a freed storage.
+_LONGEST_VECTOR = 1 << 20
 _DESCRIBE = attrgetter("dtype", "shape", "device")
 
 
@@ -40,6 +42,16 @@ class _KnownForm(NamedTuple):
     number: int
     kind_number: int
     piece_room_bytes: int
+
+
+class ReplicatedPiece(NamedTuple):
+    """A piece that a later replica keeps, as that replica or the first has it. The two must be equal."""
+
+    name: str
+    start: tuple[int, ...]
+    tensor: Tensor
+    dtype: torch.dtype  # The delivered one.
+    on_first_replica: bool
 
 
 class TensorSource:
@@ -64,6 +76,8 @@ class TensorSource:
         self.tensors: list[Tensor] = []
         self.names: list[str] = []  # A stack goes by the name of its first entry.
         self.guard = WriteGuard()
+        self.given = GivenTensors()  # This and the next hold tensors until `forget_given`.
+        self.to_compare: list[ReplicatedPiece] = []
         self.left_to_others: list[str] = []
         self.outline: nesting.Outline = {}
         self.nbytes = 0
@@ -97,6 +111,7 @@ class TensorSource:
         self._form_numbers.frombytes(numbers.tobytes())
         self.tensors += tensors
         self.names += names
+        self.given.add_whole(names, tensors)
         return True
 
     def place(self, items: Iterable[tuple[str, Any]]) -> None:
@@ -119,9 +134,13 @@ class TensorSource:
                 self._place_shards(name, value)
                 continue
             known = self._form_of(name, value)
+            self.given.add_whole([name], [value])
             if everyone is not None:
-                self._replicated.append((name, nbytes := self._distinct_forms[known.number].kind.nbytes))
-                if not self._my_turn(everyone, name, nbytes):
+                kind = self._distinct_forms[known.number].kind
+                self._replicated.append((name, kind.nbytes))
+                keeper = self._keeper(everyone, name, kind.shape, kind.nbytes)
+                self._compare(everyone, keeper, name, kind.start, value)
+                if keeper != everyone.position:
                     self.left_to_others.append(name)
                     continue
             self._add(name, value, known)
@@ -139,17 +158,23 @@ class TensorSource:
         if hasattr(value, "device_mesh"):
             self._dtensors.append((name, value))
         first = pieces[0]
+        for piece in pieces:
+            self.given.add_piece(name, piece)
         # A scalar has no empty region, so every replica keeps it.
-        if replicas is not None and first.full_shape and not self._my_turn(replicas, name, prod(first.full_shape)):
-            # An empty piece declares the tensor, so that a gap shows if the replica that holds it is absent.
-            pieces = [Piece.nothing(first.tensor.dtype, first.full_shape, first.tensor.device)]
+        if replicas is not None and first.full_shape:
+            keeper = self._keeper(replicas, name, first.full_shape, prod(first.full_shape))
+            for piece in pieces:
+                self._compare(replicas, keeper, name, piece.offset, piece.tensor)
+            if keeper != replicas.position:
+                # An empty piece declares the tensor, so that a gap shows if the replica that holds it is absent.
+                pieces = [Piece.nothing(first.tensor.dtype, first.full_shape, first.tensor.device)]
         for piece in pieces:
             self._add(name, piece.tensor, self._form_of(name, piece.tensor, piece.offset, piece.full_shape))
 
     def _place_stack(self, stack: Stack) -> None:
         """Runs of entries that `rename=` keeps and `dtype=` treats alike stay stacked."""
         options, everyone = self._options, None if isinstance(stack.value, Shards) else self._everyone
-        replicas = stack.value.replicas if isinstance(stack.value, Shards) else everyone
+        replicas = (stack.value.replicas if isinstance(stack.value, Shards) else everyone) or Replicas(0, 1)
         for given, piece in stack.pieces():
             names: Sequence[Any] = given if options.rename is None else list(map(options.final_name, given))
             dtype, shape = piece.tensor.dtype, piece.full_shape[1:]
@@ -161,8 +186,12 @@ class TensorSource:
             for rows in (rows for cast, rows in runs(casts) if cast is not None):
                 if everyone is not None:
                     self._replicated.append((wire.digest("\0".join(names[rows])), prod(shape)))
-                for mine, share in self._shares(replicas, names, rows, weight):
-                    if mine or not (shape or everyone):
+                for keeper, share in self._shares(replicas, names, rows, shape, weight):
+                    if keeper:
+                        self._compare(
+                            replicas, keeper, names[share.start], piece.offset[1:], entries(piece.tensor, share)
+                        )
+                    if keeper == replicas.position or not (shape or everyone):
                         self._add_stack(names[share], entries(piece.tensor, share), piece.offset[1:], shape)
                     elif everyone is not None:
                         self.left_to_others += names[share]
@@ -172,24 +201,32 @@ class TensorSource:
                         self._add_stack(names[share], nothing, zeros, shape)
 
     def _shares(
-        self, replicas: Replicas | None, names: Sequence[str], rows: slice, weight: int
-    ) -> Iterator[tuple[bool, slice]]:
-        """Divide some entries of a stack into a run for each replica. Yields whether each run is this rank's."""
-        if replicas is None:
-            yield True, rows
-            return
+        self, replicas: Replicas, names: Sequence[str], rows: slice, shape: tuple[int, ...], weight: int
+    ) -> Iterator[tuple[int, slice]]:
+        """Divide some entries of a stack into runs. Yields the replica that keeps each."""
         length = rows.stop - rows.start
         shares = min(length, replicas.holders)
         edges = [rows.start + length * share // shares for share in range(shares + 1)]
-        turns = [self._my_turn(replicas, names[low], weight * (high - low)) for low, high in pairwise(edges)]
-        yield from ((mine, slice(edges[run.start], edges[run.stop])) for mine, run in runs(turns))
+        keepers = [self._keeper(replicas, names[low], shape, weight * (high - low)) for low, high in pairwise(edges)]
+        yield from ((keeper, slice(edges[run.start], edges[run.stop])) for keeper, run in runs(keepers))
 
-    def _my_turn(self, replicas: Replicas, name: str, weight: int) -> bool:
-        if replicas.holders == 1:
-            return True
+    def _keeper(self, replicas: Replicas, name: str, shape: tuple[int, ...], weight: int) -> int:
+        """The position of the replica that keeps a tensor.
+
+        Norms, biases and counters are small, and often drift apart between replicas. So they all come from the first.
+        """
+        if replicas.holders == 1 or (len(shape) < 2 and prod(shape) <= _LONGEST_VECTOR):
+            return 0
         if replicas.family not in self._dealers:
             self._dealers[replicas.family] = Dealer(replicas.holders)
-        return self._dealers[replicas.family].deal(name, weight) == replicas.position
+        return self._dealers[replicas.family].deal(name, weight)
+
+    def _compare(self, replicas: Replicas, keeper: int, name: str, start: tuple[int, ...], tensor: Tensor) -> None:
+        """Have a piece hashed, if a later replica keeps it and this rank is that replica or the first."""
+        if keeper and replicas.position in (0, keeper):
+            _require_dense(name, tensor)
+            dtype = self._options.final_dtype(name, tensor.dtype)
+            self.to_compare.append(ReplicatedPiece(name, start, tensor, dtype, replicas.position == 0))
 
     def _form_of(
         self,
@@ -200,8 +237,7 @@ class TensorSource:
         stacked: bool = False,
     ) -> _KnownForm:
         """Raises for a tensor that cannot be read. Without `start` and `full_shape`, the tensor is whole."""
-        if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
-            _refuse(name, tensor)
+        _require_dense(name, tensor)
         if indirect := type(tensor) not in PLAIN_TENSORS and (is_wrapper(tensor) or has_torch_function([tensor])):
             require_readable(name, tensor)
         dtype, shape, device = described = _DESCRIBE(tensor)
@@ -240,9 +276,17 @@ class TensorSource:
     def devices(self) -> set[torch.device]:
         return {form.device for form in self._distinct_forms}
 
+    @property
+    def is_on_host(self) -> bool:
+        return all(device.type == "cpu" for device in self.devices)
+
     def held(self) -> Iterator[tuple[Form, Tensor]]:
         """Each tensor that has not been dropped, with its form."""
         return zip(map(self._distinct_forms.__getitem__, self._form_numbers), self.tensors, strict=True)
+
+    def forget_given(self) -> None:
+        """Hold no tensor but those that are yet to be copied."""
+        self.given, self.to_compare = GivenTensors(), []
 
     def drop_tensors(self) -> None:
         self.tensors, self.names, self._form_numbers, self._dtensors = [], [], array("q"), []
@@ -252,16 +296,23 @@ class TensorSource:
 
         They are detached, so that they keep their memory and their forms even if a parameter is moved.
         """
+        self.readable(range(len(self.tensors)))
+        guard.sample(*self.inputs())
         if any(form.strides is None for form in self._distinct_forms):
             self.tensors = [tensor if type(tensor) is Computed else tensor.detach() for tensor in self.tensors]
-            for name, tensor in zip(self.names, self.tensors, strict=True):
-                guard.watch([name] * len(inputs := inputs_of(tensor)), inputs)
         else:
             self.tensors = list(map(Tensor.detach, self.tensors))
-            guard.watch(self.names, self.tensors)
+        guard.watch(*(inputs := self.inputs()))
+        guard.watch_for_steps(*inputs)
         guard.watch([name for name, _ in self._dtensors], [dtensor for _, dtensor in self._dtensors])
         self.guard = guard
-        self.readable(range(len(self.tensors)))
+
+    def inputs(self) -> tuple[list[str], list[Tensor]]:
+        """The tensors whose memory is read, each with the name that it is read for."""
+        if not any(form.is_computed for form in self._distinct_forms):
+            return self.names, self.tensors
+        inputs = list(map(inputs_of, self.tensors))
+        return [name for name, own in zip(self.names, inputs, strict=True) for _ in own], list(chain(*inputs))
 
     def readable(self, numbers: Sequence[int]) -> list[Tensor]:
         """The tensors with these numbers. Raises if the storage of one has been freed."""
@@ -307,8 +358,9 @@ def require_data(name: str, tensor: Tensor) -> None:
             raise SourceError(f"tensor {name!r} has no data: its storage has been freed")
 
 
-def _refuse(name: str, tensor: Tensor) -> None:
+def _require_dense(name: str, tensor: Tensor) -> None:
     if tensor.is_meta:
         raise SourceError(f"tensor {name!r} is on the meta device, so it has no data")
-    layout = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
-    raise SourceError(f"tensor {name!r} is {layout}; make it dense first")
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        layout = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"
+        raise SourceError(f"tensor {name!r} is {layout}; make it dense first")

@@ -1,24 +1,61 @@
-"""Notice writes to a trainer's tensors while they are being published, as far as torch's version counters show them."""
+"""Notice writes to a trainer's tensors while they are being published.
 
+No one sign shows all writes. Torch's version counters show those of ordinary operations. A fused optimiser's kernel may
+leave them alone, but every `torch.optim.Optimizer` calls torch's hooks. Samples of the values show a step of any other
+kind, such as one through `.data` or in a CUDA graph, since a step changes all over the model.
+"""
+
+import weakref
 from collections.abc import Iterable, Sequence
-from itertools import compress
+from functools import cache
+from itertools import compress, count
 from operator import attrgetter, ne, not_
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from checkpoint_engine.devices.digests import dense_bytes
+from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import SourceError
+from checkpoint_engine.sources.memory.subclasses import inner_tensors, is_wrapper
+
+_SAMPLED_TENSORS = 24
+_SAMPLED_ELEMENTS = 2048  # A step with a small learning rate changes only a few in a hundred of bfloat16's.
 
 _version = attrgetter("_version")
+_requires_grad = attrgetter("requires_grad")
+_clock = count()
+_last_steps: dict[int, tuple[weakref.ref[Optimizer], int]] = {}  # By each optimiser's id, with the time on `_clock`.
+
+
+def _note_step(optimizer: Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _last_steps[id(optimizer)] = weakref.ref(optimizer), next(_clock)
+
+
+@cache
+def _hook_optimizers() -> None:
+    """The hooks are never removed: torch raises if they change while a step on another thread is calling them."""
+    register_optimizer_step_pre_hook(_note_step)
+    register_optimizer_step_post_hook(_note_step)
 
 
 class WriteGuard:
-    """Remembers the versions of tensors from the moment that each is watched."""
+    """Watches for an optimiser's step from its creation on, and for other writes to a tensor once that is watched."""
 
     def __init__(self) -> None:
+        _hook_optimizers()
+        self._since = next(_clock)
         self._names: list[str] = []
         self._tensors: list[Tensor] = []
         self._versions: list[int] = []
+        self._names_at: list[str] = []  # One for each address.
+        self._addresses: list[int] = []
+        self._sampled: list[tuple[str, Tensor]] = []
+        self._samples: list[bytes | None] = []
 
     def watch(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         counted = list(map(not_, map(Tensor.is_inference, tensors)))  # An inference tensor has no version counter.
@@ -26,9 +63,70 @@ class WriteGuard:
         self._tensors += compress(tensors, counted)
         self._versions += map(_version, compress(tensors, counted))
 
+    def watch_for_steps(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+        """Notice only an optimiser's step, and hold no tensor, as an iterator needs."""
+        plain = list(map(PLAIN_TENSORS.__contains__, map(type, tensors)))
+        self._names_at += compress(names, plain)
+        self._addresses += map(Tensor.data_ptr, compress(tensors, plain))
+
+    def sample(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
+        """Remember some values of a few of these tensors, and of a few of those that require gradients."""
+        rows = range(len(tensors))
+        trained = list(compress(rows, map(_requires_grad, tensors)))
+        chosen = dict.fromkeys(row for some in (rows, trained) for row in _spread(some))
+        self._sampled = [(names[row], tensors[row].detach()) for row in chosen if type(tensors[row]) in PLAIN_TENSORS]
+        self._samples = _read_samples([tensor for _, tensor in self._sampled])
+
     def require_unchanged(self) -> None:
-        for name in compress(self._names, map(ne, map(_version, self._tensors), self._versions)):
-            raise SourceError(f"tensor {name!r} was written to while publish was reading it")
+        for name in self._written():
+            raise SourceError(
+                f"tensor {name!r} was written to while publish was reading it, so workers could get a mix of two "
+                "steps. Let publish return before the optimiser's next step, or use publish_async"
+            )
+
+    def _written(self) -> Iterable[str]:
+        yield from compress(self._names, map(ne, map(_version, self._tensors), self._versions))
+        for reference, time in _last_steps.copy().values():
+            if time > self._since and (optimizer := reference()) is not None:
+                yield from self._stepped_by(optimizer)
+        samples = _read_samples([tensor for _, tensor in self._sampled])
+        for (name, _), before, now in zip(self._sampled, self._samples, samples, strict=True):
+            if now not in (before, None):
+                yield name
+
+    def _stepped_by(self, optimizer: Optimizer) -> Iterable[str]:
+        """The watched tensors that are this optimiser's parameters, or lie in their memory."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        yield from compress(self._names, map(set(map(id, parameters)).__contains__, map(id, self._tensors)))
+        inner = (
+            t for parameter in parameters for t in (inner_tensors(parameter) if is_wrapper(parameter) else [parameter])
+        )
+        storages = (t.untyped_storage() for t in inner if type(t) in PLAIN_TENSORS and t.layout is torch.strided)
+        spans = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+        starts, ends = np.sort(np.array(spans, np.int64).reshape(-1, 2), 0).T
+        inside = np.searchsorted(starts, self._addresses, "right") > np.searchsorted(ends, self._addresses, "right")
+        yield from compress(self._names_at, inside)
+
+
+def _spread(rows: Sequence[int]) -> Iterable[int]:
+    """Some of the rows at even distances, with the first and the last."""
+    return (rows[at] for at in np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLED_TENSORS)).astype(int).tolist())
+
+
+def _read_samples(tensors: list[Tensor]) -> list[bytes | None]:
+    """Each tensor's first elements, or None if it has no memory. Each GPU is waited for once."""
+    samples: list[bytes | None] = [None] * len(tensors)
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+    for row, tensor in enumerate(tensors):
+        if tensor.numel() and tensor.untyped_storage().nbytes():
+            length, step = (tensor.numel(), 1) if tensor.is_contiguous() else (tensor.shape[-1], tensor.stride(-1))
+            run = tensor.as_strided((min(length, _SAMPLED_ELEMENTS),), (step,))
+            by_device.setdefault(tensor.device, {})[row] = dense_bytes(run)
+    for runs in by_device.values():
+        data, low = torch.cat(list(runs.values())).cpu().numpy().tobytes(), 0
+        for row, run in runs.items():
+            samples[row], low = data[low : low + run.numel()], low + run.numel()
+    return samples
 
 
 def await_writes(devices: Iterable[torch.device]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -35,7 +35,8 @@ from checkpoint_engine.update.rank.outcome import Outcome, report_of
 from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.rank.session import Session, Ticket
 from checkpoint_engine.update.rank.sessions import Sessions
-from checkpoint_engine.update.rank.tied import require_equal
+from checkpoint_engine.update.rank.tied import Pair, require_equal
+from checkpoint_engine.update.rank.values import ValueNeeds, require_fit_float16
 from checkpoint_engine.update.report import Report, WorkerReport, common
 
 logger = logging.getLogger(__name__)
@@ -62,10 +63,12 @@ class Offer(NamedTuple):
     label: str  # The version that workers and the report tell.
     strict: bool
     merged: str = ""  # For the workers' records: `Change.merged`.
+    beyond_float16: tuple[str, ...] = ()  # Masks of the tensors that have a value too large for float16.
 
 
 class _Answers(wire.Message):
     needs: list[Needs]
+    value_needs: dict[str, ValueNeeds]  # By engine.
     notes: dict[str, dict[str, list[str]]]  # By transport, and then by engine.
     any_post_hook: bool
 
@@ -83,7 +86,9 @@ class Coordinator:
     def __init__(self, resources: Resources, sessions: Sessions) -> None:
         self.sessions, self.cluster = sessions, resources.cluster
         self.has_begun_writing = False
+        self.value_needs: dict[str, ValueNeeds] = {}  # Of each engine that has answered a check or a load.
         self._resources = resources
+        self._found_equal: set[tuple[str, Pair]] = set()  # Tied tensors, each with their checkpoint's version.
         self._workers = Workers([], [])
         self._senders: list[Sender] = []
         self._presumed: Callable[[], WorkerState] = lambda: "untouched"  # Of the workers of ranks that cannot say.
@@ -118,6 +123,15 @@ class Coordinator:
         self._call.step, choices = "dry run", self._choose(workers, offer)
         self._require_fit(self._agree(self._ask(workers, offer, "check", choices), choices), offer, choices)
         self._await_requests()
+
+    def require_values(self, offer: Offer, several: Iterable[ValueNeeds]) -> None:
+        """Refuse values that are too large for a worker's float16, and tensors that differ but which it ties."""
+        gathered, needs = offer.payload.gathered, ValueNeeds.joined(several)
+        manifest = gathered.manifest
+        require_fit_float16(manifest.name, manifest.layout.catalogue, offer.beyond_float16, needs)
+        unknown = [pair for pair in needs.tied if (manifest.version, pair) not in self._found_equal]
+        require_equal(self._call, self._resources.device, gathered, unknown)
+        self._found_equal.update((manifest.version, pair) for pair in unknown)
 
     def prefetch(self, workers: Workers, offer: Offer) -> int | None:
         """Move bytes while the engines serve. Returns how many reached this rank's workers, or None if none could.
@@ -184,6 +198,7 @@ class Coordinator:
                 self._senders.append(transport.sender(call, offer.payload, placements, requests))
             answers = self._agree(wanted, choices)
             missing = self._require_fit(answers, offer, choices)
+            self.require_values(offer, (ValueNeeds.of(needs) for answer in answers for needs in answer.needs))
             for sender in self._senders:
                 sender.prepare()
             self._agree_to_write()
@@ -277,7 +292,12 @@ class Coordinator:
                 by_engine.setdefault(session.ticket.engine or f"rank {self._call.rank}", []).append(reply.note)
         needs = list(dict.fromkeys(reply.needs for reply, _ in wanted.values()))
         any_post_hook = any(reply.has_post_hook for reply, _ in wanted.values())
-        answers = self._call.share(_Answers(needs=needs, notes=notes, any_post_hook=any_post_hook))
+        value_needs: dict[str, ValueNeeds] = {}
+        for session, (reply, _) in wanted.items():
+            if engine := session.ticket.engine:
+                _add(value_needs, engine, ValueNeeds.of(reply.needs))
+        own = _Answers(needs=needs, value_needs=value_needs, notes=notes, any_post_hook=any_post_hook)
+        answers = self._call.share(own)
         self.sessions.agree()
         return answers.replies
 
@@ -287,6 +307,8 @@ class Coordinator:
         for transport in choices:
             of_ranks = (answer.notes.get(transport.name, {}) for answer in answers)
             transport.remember(manifest.layout.key, {k: notes for found in of_ranks for k, notes in found.items()})
+        for engine, value_needs in dict.fromkeys(item for answer in answers for item in answer.value_needs.items()):
+            _add(self.value_needs, engine, value_needs)
         missing = list(dict.fromkeys(name for of_worker in needs for name in of_worker.missing))
         if any(of_worker.is_engine for of_worker in needs) and not any(of_worker.takes_any for of_worker in needs):
             offered = name_some(manifest.layout.catalogue.names, 3)
@@ -294,8 +316,6 @@ class Coordinator:
             raise MismatchError(f"the engine takes nothing of {manifest.name!r}: {why}")
         if missing and offer.strict:
             raise MismatchError(f"with strict=True, but {manifest.name!r} has nothing for {name_some(missing)}")
-        tied = (pair for of_worker in needs for pair in of_worker.tied)
-        require_equal(self._call, self._resources, offer.payload.gathered, tied)
         if self._call.rank == 0 and tuple(missing) not in ((), self._resources.warned_missing):
             self._resources.warned_missing = tuple(missing)
             text = "%r has nothing for %s, which keep their weights (see report.missing)"
@@ -373,3 +393,7 @@ class Coordinator:
         for sender in senders:
             sender.abandon(stuck)
         return verdict
+
+
+def _add(by_engine: dict[str, ValueNeeds], engine: str, needs: ValueNeeds) -> None:
+    by_engine[engine] = ValueNeeds.joined([by_engine.get(engine, needs), needs])

@@ -22,6 +22,7 @@ class UpdateOptions:
     only: Iterable[str] | None = None
     verify: bool = False
     strict: bool = False
+    check_finite: bool = True
 
     def checked(self, world_size: int) -> "UpdateOptions":
         """The same options, with `ranks` and `only` as sorted lists. The methods below need them so."""
@@ -33,9 +34,9 @@ class UpdateOptions:
             raise UsageError(f"ranks={ranks}, but the ranks of this job are 0 to {world_size - 1}")
         only = [self.only] if isinstance(self.only, str) else self.only
         only = None if only is None else sorted(set(only), key=str)
-        return replace(
-            self, ranks=ranks or range(world_size), only=only, verify=bool(self.verify), strict=bool(self.strict)
-        )
+        verify, strict, finite = bool(self.verify), bool(self.strict), bool(self.check_finite)
+        ranks_or_all = ranks or range(world_size)
+        return replace(self, ranks=ranks_or_all, only=only, verify=verify, strict=strict, check_finite=finite)
 
     def with_only(self, names_for: Callable[[str], list[str]]) -> "UpdateOptions":
         """The same, with other names in place of each in `only`."""
@@ -63,4 +64,5 @@ class UpdateOptions:
             "ranks= or only=": wire.digest(ascii((self.targets, self.only)))[:8],
             "verify=": str(self.verify),
             "strict=": str(self.strict),
+            "check_finite=": str(self.check_finite),
         }
