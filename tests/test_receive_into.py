@@ -21,7 +21,12 @@ def network(seed):
 def publish(ps, source, target, only=None, check_finite=True, **options):
     received = []
     ps.publish(
-        "a", source, lambda paths: received.append(receive_into(target, paths[0][1], **options)), keep=1, only=only, check_finite=check_finite
+        "a",
+        source,
+        lambda paths: received.append(receive_into(target, paths[0][1], **options)),
+        keep=1,
+        only=only,
+        check_finite=check_finite,
     )
     return received[0]
 

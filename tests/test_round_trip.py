@@ -52,7 +52,9 @@ def region(tensor, start, size):
 )
 def test_any_layout_goes_to_any_wants(lasting_job, forms, bucket_bytes, route, seed):
     job, rng, size = lasting_job, random.Random(seed), len(lasting_job.ranks)
-    tensors = {f"t{index}": noise(shape, dtype, seed + index, False) for index, (shape, dtype) in enumerate(forms)}
+    tensors = {
+        f"t{index}": noise(shape, dtype, seed + index, finite=False) for index, (shape, dtype) in enumerate(forms)
+    }
     held = [[] for _ in range(size)]
     for name, tensor in tensors.items():
         # A second tiling makes replicas, and pieces that overlap in part.
@@ -69,7 +71,9 @@ def test_any_layout_goes_to_any_wants(lasting_job, forms, bucket_bytes, route, s
 
     def register(state):
         os.environ.update(bucket_setting(bucket_bytes), PS_ROUTE=route)
-        whole = {f"t{index}": noise(shape, dtype, seed + index, False) for index, (shape, dtype) in enumerate(forms)}
+        whole = {
+            f"t{index}": noise(shape, dtype, seed + index, finite=False) for index, (shape, dtype) in enumerate(forms)
+        }
         pieces = [(name, Piece(region(whole[name], *box), box[0], whole[name].shape)) for name, box in held[state.rank]]
         state.ps.register_checkpoint("a", named_tensors=pieces, use_shared_memory_pool=seed % 2 == 0)
         state.ps.gather_metas("a")
@@ -80,7 +84,7 @@ def test_any_layout_goes_to_any_wants(lasting_job, forms, bucket_bytes, route, s
     ]
     try:
         job.each(register)
-        got = job.update("a", slices, ranks=targets, verify=seed % 3 == 0)
+        got = job.update("a", slices, ranks=targets, verify=seed % 3 == 0, check_finite=False)
     finally:
         job.each(lambda state: state.ps.unregister_checkpoint("a"))
     for rank, want in enumerate(wants):

@@ -152,7 +152,9 @@ class Gathering:
             version, label = self._known.version, self._known.label
         version = version or self._saved_version or self._contents
         aliases = [reply.aliases for reply in replies]
-        manifest = Manifest(self._name, version, label or version, self.layout, self.registrations, segments, self.mark, aliases)
+        manifest = Manifest(
+            self._name, version, label or version, self.layout, self.registrations, segments, self.mark, aliases
+        )
         gathered = Gathered(manifest, part)
         if len(self.layout.twins) and not self._known:
             self._compare_twins(call, gathered)
