@@ -14,6 +14,7 @@ from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.errors import MismatchError, SourceError
 from tests.engines.stand_ins import Fp8Vllm
 from tests.engines.support import client_of
+from tests.support.actors import wait_until
 from tests.support.files import write_folder
 from tests.support.tensors import fingerprints, noise
 
@@ -57,6 +58,13 @@ def test_an_engine_that_answers_only_when_paused_is_paused_for_a_refusal_just_on
     refused(server, MismatchError, "above 65504", lambda: ps.publish("x", weights(w=7e4), engine))
 
 
+def is_connected(ps):
+    """Whether the rank can still reach any worker. A stand-in's connections close a moment after it does."""
+    listener, connections = ps._runtime.resources.listener, ps._runtime.publisher._history._connections
+    with listener._in_use:
+        return any(listener.reaches(*end) for ends in connections.values() for end in ends)
+
+
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 def test_what_an_engine_needed_is_forgotten_when_it_restarts(ps, request, kind):
     start = request.getfixturevalue(kind)
@@ -64,6 +72,7 @@ def test_what_an_engine_needed_is_forgotten_when_it_restarts(ps, request, kind):
     server.float16 = ["w"]
     ps.publish("a", weights(), engine)
     server.close()
+    wait_until(lambda: not is_connected(ps))
     server = start(port=urlsplit(server.url).port)
     ps.publish("b", weights(w=7e4), engine)
     assert server.weights == [fingerprints(weights(w=7e4))]
