@@ -18,14 +18,21 @@ from tests.vllm.servers import ENV
 CPU = torch.device("cpu")
 
 
+def import_vllm():
+    """It starts no thread, so the process may still fork."""
+    os.environ.update(ENV)
+    import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
+    kernels.install()
+    for name in ("engine.arg_utils", "model_executor.model_loader", "model_executor.models.qwen3_moe"):
+        import_module(f"vllm.{name}")
+
+
 @cache
 def _start():
-    os.environ.update(ENV)
+    import_vllm()
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 
-    import_module("vllm.v1.worker.cpu.shm")  # It stands in for what torch has only with an accelerator.
-    kernels.install()
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         initialize_model_parallel(1, 1)

@@ -18,6 +18,17 @@ def fingerprints_in_use(model, prefix=""):
     return {name: fingerprint(tensor) for name, tensor in found.items()}
 
 
+def tensors_in_use(model):
+    """Those fingerprints, and the ones of buffers and of tensors that layers keep as plain attributes."""
+    found = {
+        f"{path}.{name}": fingerprint(value.data.contiguous())
+        for path, layer in model.named_modules()
+        for name, value in (vars(layer) | layer._buffers).items()
+        if isinstance(value, torch.Tensor) and value.numel() and not value.is_meta
+    }
+    return found | fingerprints_in_use(model)
+
+
 class Extension(VllmColocateWorkerExtension):
     def delay_each_step(self, seconds):
         """Makes a request outlast a timeout on any machine."""
