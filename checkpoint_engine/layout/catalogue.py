@@ -1,7 +1,7 @@
-"""The names, dtypes and shapes of a checkpoint's tensors: all that a worker needs to say what it wants."""
+"""The names, dtypes and shapes of a checkpoint's tensors, and its config: all that a worker needs to choose."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -11,11 +11,13 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import MismatchError, ProtocolError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout import names as naming
+from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.layout.regions import Region
 
 
 class _Header(wire.Message):
     names: list[str]
+    config: ModelConfig = ModelConfig()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class Catalogue:
     dtype: Ints
     ndim: Ints
     shape: Ints
+    config: ModelConfig = field(default_factory=ModelConfig)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -91,7 +94,7 @@ class Catalogue:
 
     @cached_property
     def encoded(self) -> bytes:
-        header = _Header.model_construct(names=self.names)
+        header = _Header.model_construct(names=self.names, config=self.config)
         return wire.pack(header, dtype=self.dtype, ndim=self.ndim, shape=self.shape)
 
     @cached_property
@@ -111,4 +114,4 @@ class Catalogue:
             or (np.log2(np.maximum(shape, 1)).sum(1) >= 56).any()
         ):
             raise ProtocolError("malformed catalogue")
-        return cls(header.names, dtype, ndim, shape)
+        return cls(header.names, dtype, ndim, shape, header.config)

@@ -10,6 +10,7 @@ from pydantic import NonNegativeInt
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout.config import ModelConfig
 
 MAX_TENSORS = 2_000_000
 MAX_DIMS = 32
@@ -36,6 +37,7 @@ class _Header(wire.Message):
     names: list[str]
     kinds: list[Kind]
     segments: NonNegativeInt
+    config: ModelConfig
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Holdings:
     offset: list[int] = field(default_factory=list)
     kinds: dict[Kind, int] = field(default_factory=dict)
     segments: int = 0
+    config: ModelConfig = field(default_factory=ModelConfig)
 
     def number(self, kind: Kind) -> int:
         return self.kinds.setdefault(kind, len(self.kinds))
@@ -66,7 +69,9 @@ class Holdings:
         self.offset += offsets_bytes
 
     def encode(self) -> bytes:
-        header = _Header.model_construct(names=self.names, kinds=list(self.kinds), segments=self.segments)
+        header = _Header.model_construct(
+            names=self.names, kinds=list(self.kinds), segments=self.segments, config=self.config
+        )
         return wire.pack(header, kind=self.kind, segment=self.segment, offset=self.offset)
 
     @classmethod
@@ -82,7 +87,9 @@ class Holdings:
             or ((segment < 0) | (segment >= header.segments)).any()
         ):
             raise ProtocolError("malformed table of pieces")
-        return cls(header.names, kind.tolist(), segment.tolist(), offset.tolist(), kinds, header.segments)
+        return cls(
+            header.names, kind.tolist(), segment.tolist(), offset.tolist(), kinds, header.segments, header.config
+        )
 
 
 def _is_sound(kind: Kind) -> bool:

@@ -14,6 +14,7 @@ from checkpoint_engine.errors import ProtocolError, SourceError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import Boxes, padded, row_major
 from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.layout.holdings import MAX_TENSORS, Holdings, Kind
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.tiling import Tiling, tile
@@ -77,6 +78,7 @@ def join(key: str, holdings: Sequence[Holdings]) -> Layout:
         dtype=dtype[first],
         ndim=np.array([len(kind.shape) for kind in kinds], np.int64)[first],
         shape=padded([kind.shape for kind in kinds], width, 1)[first],
+        config=next((held.config for held in holdings if held.config != ModelConfig()), ModelConfig()),
     )
     return Layout(key, catalogue, *_resolve(catalogue, held_pieces, kind, kinds))
 

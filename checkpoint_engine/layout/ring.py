@@ -17,6 +17,11 @@ _MIN_BUCKET_BYTES = 1 << 26
 _MAX_GPU_BUCKET_BYTES = 1 << 32
 
 
+def room_bytes(limit_bytes: int, spare_bytes: int) -> int:
+    """Keep within what the loader leaves spare, but no lower than small buckets need: an engine may yet make room."""
+    return min(limit_bytes, max(spare_bytes, STAGES * _MIN_BUCKET_BYTES))
+
+
 def bucket_bytes(total_bytes: int, room_bytes: int, setting_bytes: int | None, on_gpu: bool = False) -> int:
     """Many buckets keep the pipeline's filling and draining short; large ones keep the cost of each small.
 

@@ -14,6 +14,7 @@ from checkpoint_engine.errors import MismatchError, UsageError, name_some
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.copies import Strided
+from checkpoint_engine.layout.masks import mask_of
 from checkpoint_engine.layout.regions import Region, dense_strides
 from checkpoint_engine.layout.wants import Want, fragment_mask
 from checkpoint_engine.loaders.load_program import LoadProgram, Move
@@ -51,6 +52,8 @@ class Filler:
         self._takes_dense: dict[object, bool] = {}  # Whether each form of wrapper subclass accepts a plain tensor.
         self._program = LoadProgram([], [], [])
         self._places: list[Tensor] = []  # The program's targets.
+        self._place_names: list[str] = []
+        self._in_float16: list[int] = []  # The tensors that are cast to float16 here.
         self._unloadable: set[str] = set()
         # Regions of unloadable entries yet to come. Writes are held back until all have come unchanged.
         self._checks_due = 0
@@ -68,6 +71,8 @@ class Filler:
                 self.unexpected.append(name)
             elif mismatch := self._take(name, entry, shape, dtype):
                 unfit.append(f"{name!r} {mismatch}")
+            elif dtype is not torch.float16 and _is_float16(entry):
+                self._in_float16.append(number)
         taken = [*self._whole, *self._parts]
         if selected is None and (absent := [name for name in target.entries if name not in catalogue.index]):
             filled = {_identity(target.entries[name]) for name in taken}
@@ -80,7 +85,7 @@ class Filler:
         self._ties = Ties([*self._whole.items(), *shards])
         self._unloadable = target.unloadable(taken)
         self._checks_due = sum(len(self._regions_of(name)) for name in self._unloadable)
-        needs = Needs(missing=tuple(self.missing), tied=self._tied_pairs(catalogue))
+        needs = Needs(missing=tuple(self.missing), tied=self._tied_pairs(catalogue), float16=mask_of(self._in_float16))
         in_fragments = fragment_mask(catalogue, self._compile(catalogue, taken).assembled)
         if not (self._parts or self.unexpected):
             return Choice(None, needs, in_fragments)
@@ -108,6 +113,7 @@ class Filler:
                     )
                     moves.append(Move(number, region, view, len(self._places), into, dtype))
                     self._places.append(place.detach())
+                    self._place_names.append(name)
         handed = np.setdiff1d(numbers, [move.tensor for move in moves])
         self._program = _load_program(catalogue.key, tuple(moves), handed.tobytes())
         return self._program
@@ -190,6 +196,10 @@ class Filler:
             pairs = [
                 pair for copies in step.copies.values() for pair in self._program.pairs(bucket, copies, self._places)
             ]
+            if bucket.read_back:
+                names = [self._place_names[copy.target] for copies in step.copies.values() for copy in copies]
+                bucket.read_back.expect((name, *pair) for name, pair in zip(names, pairs, strict=True))
+                bucket.read_back.expect(write for write in writes if type(write[1]) in PLAIN_TENSORS)
             for name, place, tensor in writes:
                 if name in self._ties.names:
                     self._ties.write(name, place, tensor)
@@ -199,6 +209,8 @@ class Filler:
                     pairs.append((place, tensor))
             bucket.copy(pairs)
         if bucket.is_last:
+            if bucket.read_back:  # The module's own hooks may change its tensors.
+                bucket.read_back.check()
             self._target.load({*self._whole, *self._parts})
 
     def _after_checks(self, writes: list[_Write]) -> list[_Write]:
@@ -223,6 +235,12 @@ def _load_program(layout: str, moves: tuple[Move, ...], handed: bytes) -> LoadPr
 
 def _some(names: list[str]) -> str:
     return name_some(list(map(repr, names)))
+
+
+def _is_float16(entry: Tensor | Shards) -> bool:
+    if isinstance(entry, Shards):
+        return any(piece.tensor.dtype is torch.float16 for piece in entry.pieces)
+    return entry.dtype is torch.float16
 
 
 def _identity(entry: Tensor | Shards) -> object:

@@ -11,11 +11,12 @@ from torch.nn import Embedding, Module
 
 from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.layout.adapters import Marked, MergeMark, ending
+from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models import conversions
 from checkpoint_engine.models.marking import merged_sample
 from checkpoint_engine.models.merging import Merger
 from checkpoint_engine.models.shadows import StandIns, child_path
-from checkpoint_engine.models.unwrapping import Unwrapper, is_pretrained, without
+from checkpoint_engine.models.unwrapping import Unwrapper, without
 from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.sources.memory.computed import evaluated
 from checkpoint_engine.sources.memory.stacks import Stack
@@ -87,7 +88,7 @@ class MergedModel:
         unwrapper, merger = Unwrapper(stand_ins, ranks), Merger(stand_ins)
         unwrapped = unwrapper.unwrap(model)
         self._model = without(merger.merge(unwrapped), exclude)
-        self._adapted, self._merges = merger.changed, merger.merges
+        self._merges = merger.merges
         self._state = _state_of(self._model)
         self._tied = _tied(self._model, keep_unknown_ties)
         skipped = {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())}
@@ -131,20 +132,15 @@ class MergedModel:
         own = set(names) - {name for stored in self._files for name in stored.names}
         return {name: found for name in own if (found := made.get(self._tied.get(name, name)))}
 
-    def require_ties_kept(self) -> None:
-        """An engine that ties the head to the embedding skips the head's tensor, whatever it holds."""
-        model: Any = self._model
-        if not (self._adapted and is_pretrained(model) and getattr(model.config, "tie_word_embeddings", False)):
-            return
-        pair = model.get_input_embeddings(), model.get_output_embeddings()
-        paths = [path for path, module in model.named_modules() if module in pair]
-        adapted = any(f".{changed}".endswith(f".{path}") for path in paths for changed in self._adapted)
-        if adapted and len(paths) == 2 and pair[0].weight is not pair[1].weight:
-            raise SourceError(
-                f"the adapter makes {paths[0]!r} and {paths[1]!r} differ, but the model's config ties them, so an "
-                "engine would use the first for both. Set tie_word_embeddings to false, in model.config and for the "
-                "engine. (PEFT's ensure_weight_tying keeps them equal only until the adapter is cast or sharded.)"
-            )
+    @property
+    def config(self) -> ModelConfig:
+        """The parameters show whether the head is tied. The config may say so of one that no longer is."""
+
+        def is_embedding(name: str) -> bool:
+            return isinstance(self._model.get_submodule(name.rpartition(".")[0]), Embedding)
+
+        ties_head = any(is_embedding(kept) and not is_embedding(dropped) for dropped, kept in self._tied.items())
+        return ModelConfig.of(getattr(self._model, "config", None), ties_head)
 
 
 def _state_of(model: Module) -> dict[str, Any]:

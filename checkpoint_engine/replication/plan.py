@@ -37,7 +37,7 @@ def plan_fetch(layout: BlockLayout, base: BlockLayout | None, rank: int, world_s
     room = aligned(layout.nbytes[mine])
     offset = np.zeros(len(taker), np.int64)
     offset[mine] = room.cumsum() - room
-    holdings, catalogue = Holdings(segments=1), layout.catalogue
+    holdings, catalogue = Holdings(segments=1, config=layout.catalogue.config), layout.catalogue
     for row, place in zip(mine.tolist(), offset[mine].tolist(), strict=True):
         name, kind = layout.regions[row]
         holdings.add(name, holdings.number(kind), 0, place)

@@ -13,6 +13,7 @@ from checkpoint_engine.devices.interface import Device, Stream
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.adapters import Marked, MergeMark
 from checkpoint_engine.layout.boxes import aligned
+from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.layout.holdings import Holdings
 from checkpoint_engine.sources import nesting
@@ -105,6 +106,8 @@ class Checkpoint:
     def place(self, paths: list[Path], tensors: NamedTensors, everyone: Replicas, progress: Progress) -> None:
         """Give an offset to every piece except those in folders, and those after an iterator's first tensor."""
         self.files.open(paths, everyone)  # Files are the likeliest to fail, so they are opened before any other work.
+        if paths:
+            self.holdings.config = ModelConfig.beside(paths[0], whole=self.options.rename is None)
         source = TensorSource(self.holdings, self.options, everyone)
         self._marked = tensors if isinstance(tensors, Marked) else None
         self.aliases = self._pending.place(source, tensors, progress)
@@ -150,6 +153,7 @@ class Checkpoint:
         else:
             place_as_fp8([], formats, all_gather, progress)
             return
+        quantised.holdings.config = self.holdings.config
         self.holdings, self._end_bytes = quantised.holdings, quantised.nbytes
         self._pending.replace(quantised)
 

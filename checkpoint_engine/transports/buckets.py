@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from checkpoint_engine.base.deadline import Waiter
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.devices.tensors import Typed
@@ -16,6 +17,7 @@ from checkpoint_engine.errors import MismatchError, ProtocolError
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.table import Table
+from checkpoint_engine.transports.read_back import ReadBack
 
 Weights = list[tuple[str, Tensor]]
 
@@ -93,6 +95,8 @@ class Bucket(NamedTuple):
     number: int
     memories: Mapping[int, Typed]
     device: Device
+    waiter: Waiter | None = None  # The update, for a loader that must wait for other workers.
+    read_back: ReadBack | None = None  # With `verify=True`, a loader tells it what it writes in place.
 
     @property
     def tensors(self) -> Ints:

@@ -18,14 +18,24 @@ class Budget(NamedTuple):
     totals: Totals
     settings: Settings
     rings: Rings
-    room_bytes: int = sizing.UNLIMITED
+    reserve_bytes: int = 0  # What the worker's loader may need of the free memory.
+    free_bytes: int = sizing.UNLIMITED
 
     def measured(self) -> "Budget":
         """The same, limited to a share of the memory that is free now. Asking the device for that takes time."""
         # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
         small = sizing.bucket_bytes(self.totals.total_bytes, sizing.UNLIMITED, self.settings.bucket_bytes)
         needed = sizing.STAGES * max(small, self.totals.largest_bytes)
-        return self._replace(room_bytes=int(self._fraction * self.rings.free_bytes(int(needed / self._fraction))))
+        return self._replace(free_bytes=self.rings.free_bytes(int(needed / self._fraction) + self.reserve_bytes))
+
+    @property
+    def limit_bytes(self) -> int:
+        return int(self._fraction * self.free_bytes)
+
+    @property
+    def room_bytes(self) -> int:
+        """The ring takes more than this only for a tensor that needs it."""
+        return sizing.room_bytes(self.limit_bytes, self.free_bytes - self.reserve_bytes)
 
     @property
     def _fraction(self) -> float:
@@ -40,9 +50,9 @@ class Budget(NamedTuple):
         return sizing.ring_budget_bytes(self.totals.largest_bytes, bucket_bytes, self.room_bytes)
 
     def require_room_for(self, plan: Plan) -> None:
-        if plan.ring_bytes > self.room_bytes:
+        if plan.ring_bytes > self.limit_bytes:
             name = self.totals.layout.catalogue.names[np.argmax(self.totals.bundle_bytes)]
             raise ResourceError(
-                f"tensor {name!r} needs a ring of {plan.ring_bytes:,} bytes, but only {self.room_bytes:,} may be used "
+                f"tensor {name!r} needs a ring of {plan.ring_bytes:,} bytes, but only {self.limit_bytes:,} may be used "
                 f"on {self.rings.device.torch_device} (PS_MEM_FRACTION={self._fraction:g} of what is free)"
             )

@@ -17,6 +17,8 @@ class Needs(wire.Message):
     fills_all: bool | None = None  # Whether the update overwrites every parameter. None if the worker cannot tell.
     tied: tuple[tuple[str, str], ...] = ()  # Pairs of tensors that go to the same memory, and so must be equal.
     float16: str = ""  # A `mask_of` the tensors that the worker casts to float16 from a dtype with a wider range.
+    differences: tuple[str, ...] = ()  # How the engine's config differs from the checkpoint's.
+    reserve_bytes: int = 0  # The device memory that the worker's loader may need beside the ring.
     fp8: tuple[Fp8Tensors, ...] = ()  # The answer to a survey.
 
 

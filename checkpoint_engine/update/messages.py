@@ -11,7 +11,7 @@ Each time that the engine calls its worker, the worker sends `Called`, which nam
     open        nothing more. The session stays open, and a thread of the worker's answers between calls.
     survey      <- Contents [catalogue, selected tensors]    Wanted ->
     check       <- Contents [catalogue, selected tensors]    Wanted [the transport's frames] ->
-    load        as check; then the transport's own messages; then    <- Finish    Ack ->
+    load        as check; then the transport's own messages; then    <- Finish    Finished ->
     restore     as load. It is the only operation that is allowed after a failure.
     update      as load, in a session of its own, which ends with    <- Commit
 
@@ -99,6 +99,7 @@ class Contents(Message):
     version: str  # What the worker's caller is told that it holds.
     catalogue: str
     partial: bool
+    verify: bool
     transport: str
 
 
@@ -110,6 +111,10 @@ class Wanted(Message):
 
 class Finish(Message):
     """All workers have loaded all buckets, so the post-hook may run."""
+
+
+class Finished(Message):
+    proved_bytes: int
 
 
 class Prefetch(Message):

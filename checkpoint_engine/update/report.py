@@ -18,6 +18,7 @@ class WorkerReport:
     delivered_bytes: int
     load_seconds: float
     engine: str | None = None  # Of a remote worker. Its `rank` is then the one that spoke to that engine.
+    proved_bytes: int = 0  # With `verify=True`: the delivered bytes that it has read back from its own tensors.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Report:
     ignored: tuple[str, ...] = ()  # The checkpoint's tensors that no worker took.
     spans: dict[int, list[Span]] = field(default_factory=dict, repr=False, compare=False)  # By rank.
     skipped: tuple[str, ...] = ()  # The engines that `skip_after` left out.
+
+    @property
+    def proved_share(self) -> float:
+        """The share of the delivered bytes that workers have read back from their own tensors, from 0 to 1."""
+        return sum(worker.proved_bytes for worker in self.workers) / (self.delivered_bytes or 1)
 
     @classmethod
     def joined(cls, waves: "Sequence[Report]") -> "Report":
@@ -68,6 +74,8 @@ class Report:
             *(f"  {stage:<10} {seconds:8.3f} s" for stage, seconds in self.stages.items()),
             f"  {'paused':<10} {self.pause_seconds:8.3f} s",
         ]
+        if any(worker.verified for worker in self.workers):
+            lines.append(f"  {'proved':<10} {self.proved_share:8.1%} of the delivered bytes, by reading them back")
         lists = {"missing": self.missing, "ignored": self.ignored, "skipped": self.skipped}
         lines += [f"  {label:<10} {name_some(list(names))}" for label, names in lists.items() if names]
         width = max((len(worker.device_id) for worker in self.workers), default=0) + 1

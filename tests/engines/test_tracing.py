@@ -25,6 +25,7 @@ class Model(torch.nn.Module):
         self._loader = loader
 
     model = property(lambda self: self)
+    stock_loaders = ()
 
     def stand_ins(self, layer):
         return {"weight": torch.nn.Parameter(torch.empty(4, 6, device="meta"), requires_grad=False)}
@@ -120,7 +121,7 @@ def test_staging_is_skipped_only_if_the_engine_keeps_none_of_it(keeps):
 
     def process(layer, tensors):
         tensors["weight"].copy_(tensors["weight"])  # As vLLM does to experts that need no padding.
-        calls.append(layer.weight.copy_(tensors["weight"]))
+        calls.append(model.weight.copy_(tensors["weight"]))
         kept[:] = [tensors["weight"]] * keeps
 
     trace = traced(model)

@@ -45,7 +45,8 @@ class Layerwise:
 @pytest.fixture
 def worker(monkeypatch):
     modules = {
-        "vllm": SimpleNamespace(),
+        "vllm": SimpleNamespace(__version__="0.32.0"),
+        "vllm.distributed": SimpleNamespace(get_pp_group=None),
         "vllm.config": SimpleNamespace(set_current_vllm_config=nullcontext),
         "vllm.model_executor.layers.vocab_parallel_embedding": SimpleNamespace(UnquantizedEmbeddingMethod=()),
         "vllm.model_executor.model_loader.reload.layerwise": Layerwise(),
@@ -58,7 +59,7 @@ def worker(monkeypatch):
     worker.rank, worker.device = 0, torch.device("cpu")
     worker.model_runner = SimpleNamespace(get_model=lambda: target, drafter=SimpleNamespace(model=Model()))
     worker.vllm_config = SimpleNamespace(
-        model_config=SimpleNamespace(model="target"),
+        model_config=SimpleNamespace(model="target", runner_type="pooling", hf_config=None),
         load_config=SimpleNamespace(load_format="auto"),
         speculative_config=SimpleNamespace(draft_model_config=SimpleNamespace(model="target")),
         parallel_config=SimpleNamespace(world_size=1, data_parallel_rank=0, distributed_executor_backend="mp"),

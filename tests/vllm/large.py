@@ -63,7 +63,7 @@ def trace_of(folder, large, layers=None, **place):
     offered = [Offered(n, name, tensors[name].shape, dtypes.TORCH[tensors[name].dtype]) for n, name in enumerate(names)]
     with worker.posing():
         reloader = Reloader(worker.model, worker.vllm_config.model_config, CPU)
-        return trace_loader(reloader, worker.vllm_config, offered, None).trace, names
+        return trace_loader(reloader, offered, None)[0].trace, names
 
 
 def config_of(large, layers):

@@ -4,6 +4,7 @@ import re
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
 LAYERS, VOCABULARY = 4, 512
@@ -24,7 +25,37 @@ _SIZES = {
     "q_lora_rank|head_dim|hidden_size_per_layer_input|kv_channels": 64,
     "num_nextn_predict_layers|num_kv_shared_layers": 0,
 }
-_CHANGES = {}
+_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_LFM = {"block_dim": 256, "conv_dim": 256, "block_ff_dim": 128, "layer_types": ["conv", "full_attention"] * 2}
+_CHANGES = {  # By model type: settings that released configs have and vLLM reads, or that must fit each other.
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": _ROUTER,
+    "falcon": {"ffn_hidden_size": 1024},
+    "glm4_moe": {"head_dim": 64},
+    "glm4_moe_lite": {"first_k_dense_replace": 1, **_ROUTER},
+    "glm4v_moe_text": {"head_dim": 128},
+    "glm_ocr_vision": {"intermediate_size": 768},
+    "granite_speech_encoder": {"hidden_dim": 128, "max_pos_emb": 256},
+    "hunyuan_v1_dense": {"head_dim": 64},
+    "hunyuan_v1_moe": {"head_dim": 64},
+    "hy_v3": {"first_k_dense_replace": 1, "qk_norm": True, "route_norm": True, "expert_hidden_dim": 128},
+    "lfm2": _LFM,
+    "lfm2_moe": _LFM,
+    "llama4_text": {"moe_layers": [0, 1, 2, 3], "no_rope_layers": [1, 1, 1, 0]},
+    "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
+    "mamba2": {"num_heads": 8},
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "nemotron": {"num_key_value_heads": 4},
+    "nemotron_h": {"layers_block_type": ["mamba", "mlp", "attention", "mlp"]},
+}
+# Rotary embeddings may fit only the default size of a head, so some sizes are kept if the smallest config fails.
+KEPT_SIZES = ((), ("head_dim",), ("head_dim", "hidden_size", "num_attention_heads", "num_heads"))
+# transformers renames these parts of released checkpoints as it loads them, and vLLM knows only the released names.
+_RELEASED_NAMES = {
+    r"^vision_tower\.(?=embeddings|encoder|head|p\w+_lay)": "vision_tower.vision_model.",
+    r"^model\.vision_tower\.(?=embeddings|encoder|head|p\w+_lay)": "model.vision_tower.vision_model.",
+    r"^language_model\.model\.model\.": "language_model.model.",
+}
 
 
 def architectures():
@@ -39,6 +70,8 @@ def _shrunk(settings, kept):
     small = {}
     for key, value in settings.items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
+        if key in ("per_layer_config", "_name_or_path", "output_attentions"):
+            continue
         if isinstance(value, dict) and key.endswith("config"):
             value = _shrunk(value, kept)
         elif key in kept:
@@ -55,18 +88,19 @@ def _shrunk(settings, kept):
     if "mamba_d_head" in small or "mamba_head_dim" in small:
         inner = small.get("mamba_d_ssm") or small.get("mamba_expand", small.get("expand", 2)) * small["hidden_size"]
         small |= {key: inner // 4 for key in ("mamba_d_head", "mamba_head_dim") if key in small}
-    return small
+    return small | _CHANGES.get(settings.get("model_type"), {})
 
 
-def configs(kind):
-    """Tiny configs to try in turn. Rotary embeddings may fit only the default size of a head."""
-    changes = _CHANGES.get(kind, {})
-    default = transformers.AutoConfig.for_model(kind, **changes)
-    for kept in ((), ("head_dim",), ("head_dim", "hidden_size", "num_attention_heads", "num_heads")):
-        yield lambda kept=kept: type(default)(**_shrunk(default.to_dict(), {*kept, *changes}))
+def save(kind, folder, seed, kept=()):
+    default = transformers.AutoConfig.for_model(kind)
+    _build(architectures()[kind], type(default)(**_shrunk(default.to_dict(), kept)), seed).save_pretrained(folder)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for pattern, released in _RELEASED_NAMES.items():
+        tensors = {re.sub(pattern, released, name): tensor for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
 
 
-def build(name, config, seed):
+def _build(name, config, seed):
     """A model in which every stored tensor depends on the seed."""
     model_class = getattr(transformers, name)
     with torch.device("meta"):

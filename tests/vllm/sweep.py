@@ -13,6 +13,8 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -22,6 +24,7 @@ from checkpoint_engine import ParameterServer, model_tensors
 from checkpoint_engine.errors import CheckpointEngineError
 from tests.support.jobs import bucket_setting
 from tests.vllm import in_process, shrinking
+from tests.vllm.in_process import Worker
 from tests.vllm.inspector import tensors_in_use
 
 RIGHT, REFUSED, WRONG, UNBUILT = "right", "refused beforehand", "WRONG", "cannot be built tiny"
@@ -32,66 +35,75 @@ def _last_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
 
 
-def _prepared(kind, name, root):
-    """Two saved models, and the first config with which vLLM loads them."""
-    errors = []
-    for make_config in shrinking.configs(kind):
-        try:
-            for seed in (1, 2):
-                shrinking.build(name, make_config(), seed).save_pretrained(root / str(seed))
-            return in_process.Worker(root / "2")
-        except Exception as error:
-            errors.append(error)
-    raise errors[0]
+def _expected(folder, **place):
+    """What a normal load leaves in a worker, without the scratch memory that differs from one load to the next."""
+    first, second = (tensors_in_use(Worker(folder, **place).model) for _ in range(2))
+    return dict(first.items() & second.items())
 
 
 def _differing(worker, expected):
     found = tensors_in_use(worker.model)
-    return [name for name in expected if name not in found or found[name] != expected[name]]
+    return sorted(name for name in expected if found.get(name) != expected[name])
 
 
-def outcome_of(kind, name, root):
-    """A module goes to an engine that started on other weights, and to one on dummy weights. Then its folder does."""
+def outcome_of(kind, root, kept=()):
+    """A module is published, then other weights, then the module's folder.
+
+    They go to an engine that started on the other weights, and to the second of two workers on dummy weights.
+    """
     try:
-        expected = tensors_in_use(_prepared(kind, name, root).model)
-        again = tensors_in_use(in_process.Worker(root / "2").model)
-        model = getattr(transformers, name).from_pretrained(root / "2")
+        for seed in (1, 2):
+            shrinking.save(kind, root / str(seed), seed, kept)
+        model = getattr(transformers, shrinking.architectures()[kind]).from_pretrained(root / "2")
+        engines = {"from files": (Worker(root / "1"), _expected(root / "2"))}
     except Exception as error:
         return UNBUILT, _last_line(error)
-    expected = {key: mark for key, mark in expected.items() if again[key] == mark}  # The others are scratch memory.
-    refusals, notes = [], []
+    for place in ({"rank": 1, "tp": 2}, {}):
+        with suppress(Exception):
+            engines["on dummies"] = Worker(root / "1", load="dummy", **place), _expected(root / "2", **place)
+            break
+    refusals, note = [], ""
     with ParameterServer(device="cpu", timeout=60) as ps:
-        for load in ("auto", "dummy"):
+        for start, (worker, expected) in engines.items():
             try:
-                worker = in_process.Worker(root / "1", load=load)
-            except Exception:
-                continue
-            try:
-                for step, source in enumerate([model, root / "1", root / "2"]):
+                for step, source in enumerate([model_tensors(model), root / "1", root / "2"]):
                     before = tensors_in_use(worker.model)
-                    tensors = source if isinstance(source, Path) else model_tensors(source)
-                    report = ps.publish(f"{load} {step}", tensors, worker.req_func, verify=True)
+                    report = ps.publish(f"{start} {step}", source, worker.req_func, verify=True)
                     if step != 1 and (wrong := _differing(worker, expected)):
-                        return WRONG, f"{load}, step {step}: {wrong[:4]}"
-                notes = [f"missing {report.missing[:3]}"] * bool(report.missing)
+                        return WRONG, f"{start}, step {step}: {wrong[:4]}"
+                note = f"{report.delivered_bytes / report.total_bytes:.0%} of the bytes {start}"
             except CheckpointEngineError as error:
                 if set(error.workers.values()) - {"untouched"} or _differing(worker, before):
-                    return WRONG, f"{load}, step {step}: {_last_line(error)}"
-                refusals.append(f"{load}, step {step}: {_last_line(error)}")
-    return (REFUSED, refusals[0]) if refusals else (RIGHT, " ".join(notes))
+                    return WRONG, f"{start}, step {step}: {_last_line(error)}"
+                refusals.append(f"{start}, step {step}: {str(error).splitlines()[0][-400:]}")
+    return (REFUSED, refusals[0]) if refusals else (RIGHT, note)
 
 
-def _report(kind, name, pipe):
-    heard = []
-    handler = logging.Handler(logging.WARNING)
+def _report(kind, kept, pipe):
+    """In a child process, since vLLM patches some of transformers' classes. The package's warnings join the note."""
+    heard, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("checkpoint_engine")
     handler.emit = lambda record: heard.append(record.getMessage()[:200]) if record.levelname == "WARNING" else None
-    logging.getLogger("checkpoint_engine").handlers, logging.getLogger("checkpoint_engine").propagate = [handler], False
+    logger.handlers, logger.propagate = [handler], False
     with tempfile.TemporaryDirectory() as root:
         try:
-            verdict, note = outcome_of(kind, name, Path(root))
+            verdict, note = outcome_of(kind, Path(root), kept)
         except Exception:
             verdict, note = WRONG, traceback.format_exc()
-    pipe.send((verdict, " ".join([note, *dict.fromkeys(heard)])))
+    pipe.send((verdict, "; ".join([note, *dict.fromkeys(heard)])))
+
+
+def _in_a_child(kind, kept):
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=_report, args=(kind, kept, writer))
+    child.start()
+    writer.close()
+    try:
+        return reader.recv() if reader.poll(_LIMIT_S) else (WRONG, "it hung")
+    except EOFError:
+        return WRONG, "it crashed"
+    finally:
+        child.kill()
+        child.join()
 
 
 def main(kinds):
@@ -103,19 +115,15 @@ def main(kinds):
     in_process.import_vllm()
     from vllm import ModelRegistry
 
+    for name in ("gelu_new", "gelu_quick", "gelu_fast", "gelu_and_mul", "gelu_tanh_and_mul"):
+        setattr(torch.ops._C, name, None)  # They are looked up, but not called.
+
     known, counts = ModelRegistry.get_supported_archs(), Counter()
     for kind, name in sorted(shrinking.architectures().items()):
         if name in known and (kind in kinds or not kinds):
-            reader, writer = multiprocessing.Pipe(duplex=False)
-            child = multiprocessing.get_context("fork").Process(target=_report, args=(kind, name, writer))
-            child.start()
-            writer.close()
-            try:
-                verdict, note = reader.recv() if reader.poll(_LIMIT_S) else (WRONG, "it hung")
-            except EOFError:
-                verdict, note = WRONG, "it crashed"
-            child.kill()
-            child.join()
+            tries = (_in_a_child(kind, kept) for kept in shrinking.KEPT_SIZES)
+            first = next(tries)
+            verdict, note = next((found for found in chain([first], tries) if found[0] != UNBUILT), first)
             counts[verdict] += 1
             print(f"{kind:32} {verdict:22} {note}", flush=True)
     print(dict(counts))

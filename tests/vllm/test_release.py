@@ -2,6 +2,7 @@
 
 import pytest
 
+from checkpoint_engine.engines.vllm import contract
 from checkpoint_engine.errors import WorkerError
 from tests.support.jobs import bucket_setting
 from tests.vllm import models
@@ -16,9 +17,10 @@ def folder(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("traced", [True, False])
-def test_updates_equal_a_normal_load(ps, folder, traced):
+def test_updates_equal_a_normal_load(ps, folder, traced, monkeypatch):
     expected, worker = Worker(folder, rank=1, tp=2).weights(), Worker(folder, rank=1, tp=2, load="dummy")
-    worker.vllm_config.parallel_config.enable_eplb = not traced  # Then all goes whole, through the model's loader.
+    if not traced:  # In a release newer than any that was tested, all goes whole, through the model's loader.
+        monkeypatch.setattr(contract, "NEWEST_TESTED", (0, 2))
     for step in range(2):
         ps.publish(f"b {step}", models.weights(folder, 1), worker.req_func)
         assert expected.items().isdisjoint(worker.weights().items())

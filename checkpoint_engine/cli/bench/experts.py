@@ -62,6 +62,8 @@ def _publish(ps: ParameterServer, model: "_Experts", engine: PipedEngine, keep: 
 class _Experts(Module):
     """Layers of fused experts, with the names of Qwen3-MoE's checkpoint and a loader like an engine's."""
 
+    stock_loaders: tuple[str, ...] = ()
+
     def __init__(self, layers: int, experts: int, hidden: int, inner: int, device: str, fp8: bool, value: int) -> None:
         super().__init__()
         self.layers = torch.nn.ModuleList(Module() for _ in range(layers))

@@ -1,9 +1,8 @@
 """An SGLang model, made fit for a dry run of its loader."""
 
 import re
-import threading
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -12,23 +11,31 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_engine.engines.tracing.effects import replaced_on_this_thread
 from checkpoint_engine.engines.tracing.recorder import NeedsValues
+from checkpoint_engine.engines.tracing.vocabulary import HeadFromEmbedding
 
 _ABOUT_SHAPES = re.compile(r"shape|size|length|dimension|out of (range|bounds)", re.IGNORECASE)
 _ABOUT_MEMORY = re.compile(r"meta|device|storage", re.IGNORECASE)
 
 
 class LoadableModel:
-    """What `dry_run` needs of a model. It also notes what the latest run did besides writing tensors.
+    """What `dry_run` needs of a model.
 
     Attributes:
-        effects: The changes to layers' and parameters' attributes.
-        unpaired: Tensors that the loader kept for a partner that never came, and would drop.
+        unpaired: Tensors that the latest run kept for a partner that never came, and would drop.
     """
 
-    def __init__(self, model: Module) -> None:
-        self.model = model
-        self.effects: set[Hashable] = set()
+    stock_loaders = tuple(
+        f"sglang.srt.{module}."
+        for module in (
+            *("layers.linear", "layers.parameter", "layers.vocab_parallel_embedding", "layers.utils"),
+            *("layers.moe.fused_moe_triton.layer", "model_loader.weight_utils"),
+        )
+    )
+
+    def __init__(self, model: Module, head: HeadFromEmbedding) -> None:
+        self.model, self._head = model, head
         self.unpaired: list[str] = []
         # The stand-ins for the coming run, by the live parameter's id, so that tied parameters stay tied.
         self._made: dict[int, Tensor] = {}
@@ -46,30 +53,18 @@ class LoadableModel:
         self._made = {}
         # The loader then starts a new store of pending halves, and leaves the live model's alone.
         self._discard_halves()
-        before = self._attributes()
         try:
-            with _pools_inline(), _assignments() as assigned:
-                self.model.load_weights(weights)  # type: ignore[operator]
+            with _pools_inline():
+                self.model.load_weights(self._head(weights))  # type: ignore[operator]
         except Exception as error:
             if _would_recur(error):
                 raise
             raise NeedsValues(repr(error)) from error
-        self.effects = assigned | (self._attributes() - before)
         self.unpaired = self._discard_halves()
 
     def _discard_halves(self) -> list[str]:
         discards = (getattr(layer, "discard_pending_weight_halves", list) for layer in self.model.modules())
         return [name for discard in discards for name in discard()]
-
-    def _attributes(self) -> set[Hashable]:
-        """All that a loader can change without an assignment to a layer."""
-        found: set[Hashable] = set()
-        for layer in self.model.modules():
-            found.update((layer, name, len(v)) for name, v in vars(layer).items() if isinstance(v, dict | list | set))
-        for name, parameter in self.model.named_parameters():
-            found.add((name, parameter.shape, parameter.stride()))
-            found.update((name, attribute, id(value)) for attribute, value in vars(parameter).items())
-        return found
 
 
 def _would_recur(error: Exception) -> bool:
@@ -90,36 +85,5 @@ def _pools_inline() -> Iterator[None]:
         done.set_result(work(*args, **kwargs))
         return done
 
-    with _replaced_on_this_thread(ThreadPoolExecutor, "submit", submit):
+    with replaced_on_this_thread(ThreadPoolExecutor, "submit", submit):
         yield
-
-
-@contextmanager
-def _assignments() -> Iterator[set[Hashable]]:
-    """Collect each layer and attribute that is assigned to.
-
-    An unchanged value counts: it may be a cache being reset.
-    """
-    assigned: set[Hashable] = set()
-    assign = Module.__setattr__
-
-    def noting(layer: Module, name: str, value: Any) -> None:
-        assigned.add((layer, name))
-        assign(layer, name, value)
-
-    with _replaced_on_this_thread(Module, "__setattr__", noting):
-        yield assigned
-
-
-@contextmanager
-def _replaced_on_this_thread(owner: type, name: str, replacement: Callable[..., object]) -> Iterator[None]:
-    original, thread = getattr(owner, name), threading.get_ident()
-
-    def method(*args: Any, **kwargs: Any) -> object:
-        return (replacement if threading.get_ident() == thread else original)(*args, **kwargs)
-
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

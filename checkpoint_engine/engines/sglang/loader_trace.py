@@ -1,6 +1,5 @@
 """Trace an SGLang model's loader on a checkpoint, to learn whether it fits and which slices the worker needs."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from math import prod
@@ -8,34 +7,32 @@ from math import prod
 from torch.nn import Module, Parameter
 
 from checkpoint_engine.engines.sglang.loadable import LoadableModel
-from checkpoint_engine.engines.tracing.coverage import check_coverage, partly_filled
+from checkpoint_engine.engines.tracing.coverage import check_coverage, partly_filled, unfilled_buffers
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable, dry_run
-from checkpoint_engine.engines.tracing.trace import CheckedTrace, Trace
+from checkpoint_engine.engines.tracing.trace import CheckedTrace, Trace, replay_of
+from checkpoint_engine.engines.tracing.vocabulary import HeadFromEmbedding
 from checkpoint_engine.errors import MismatchError, name_some
 
-logger = logging.getLogger(__name__)
 
-
-def trace_loader(model: Module, offered: Sequence[Offered], may_slice: bool) -> CheckedTrace:
+def trace_loader(
+    model: Module, offered: Sequence[Offered], head: HeadFromEmbedding, may_slice: bool
+) -> tuple[CheckedTrace, Recording | None]:
     """Trace the model's loader, and raise if the checkpoint does not fit."""
-    loadable = LoadableModel(model)
+    loadable = LoadableModel(model, head)
     try:
         recording = dry_run(loadable, offered)
         if recording.opaque and not recording.recorder.written:
             raise Untraceable("it does not write to the model's parameters as it finds them")
     except Untraceable as error:
-        return CheckedTrace.untraced(offered, error)
+        return CheckedTrace.untraced(offered, error), None
     if loadable.unpaired:
         raise MismatchError(f"the engine fuses {name_some(loadable.unpaired)} with a tensor that the checkpoint lacks")
-    missing = _missing(model, recording, offered)
-    if not may_slice:
-        return CheckedTrace(Trace.all_whole(offered), missing)
-    sliced = _sliced_layers(recording, offered)
-    trace = Trace.of(recording, offered, lambda t: t.layer in sliced and recording.targets[t].is_meta, set())
-    if not _loader_can_do_without(loadable, recording, offered, trace):
-        logger.warning("the model's loader does more with its tensors than copy them: all are taken whole")
-        return CheckedTrace(Trace.all_whole(offered), missing)
-    return CheckedTrace(trace, missing)
+    missing, trace = _missing(model, recording, offered), Trace.all_whole(offered)
+    if may_slice:
+        sliced = _sliced_layers(recording, offered)
+        trace = replay_of(loadable, recording, offered, lambda t: t.layer in sliced and recording.targets[t].is_meta)
+    buffers = unfilled_buffers(recording, dict(model.named_modules()))
+    return CheckedTrace(trace, missing, unfilled_buffers=buffers), recording
 
 
 def _missing(model: Module, recording: Recording, offered: Sequence[Offered]) -> list[str]:
@@ -65,20 +62,3 @@ def _sliced_layers(recording: Recording, offered: Sequence[Offered]) -> set[str]
         read[tensor] += view.numel
     in_part = {tensor.number for tensor in offered if read[tensor.number] < prod(tensor.shape)}
     return {copy.target.layer for copy in copies if copy.source.tensor in in_part}
-
-
-def _loader_can_do_without(loadable: LoadableModel, whole: Recording, offered: Sequence[Offered], trace: Trace) -> bool:
-    """Whether the tensors left to the loader make it do all that the `whole` checkpoint does, but for the replay.
-
-    It may, say, zero a layer's padding on seeing a tensor of which it reads nothing.
-    """
-    rest, effects = [tensor for tensor in offered if tensor.number in trace.for_loader], loadable.effects
-    if len(rest) == len(offered):
-        return True
-    try:
-        part = dry_run(loadable, rest).recorder
-    except (Untraceable, MismatchError):
-        return False
-    writes = {target: views for target, views in whole.recorder.written.items() if target.layer not in trace.replayed}
-    same_writes = writes == part.written and whole.recorder.computed_layers <= part.computed_layers
-    return same_writes and effects <= loadable.effects

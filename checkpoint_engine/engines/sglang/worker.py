@@ -2,10 +2,11 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, partial
-from typing import Any, TypeGuard
+from functools import cache
+from itertools import chain
+from typing import Any, NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,19 +18,19 @@ from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.engines.sglang.loader_trace import trace_loader
-from checkpoint_engine.engines.tracing.coverage import require_quantised
+from checkpoint_engine.engines.tracing.coverage import cast_to_float16, looks_dummy, require_quantised
 from checkpoint_engine.engines.tracing.dry_run import offered_of
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer, parameter_forms
-from checkpoint_engine.engines.tracing.trace import CheckedTrace, demands_of
+from checkpoint_engine.engines.tracing.trace import CheckedTrace, Trace, demands_of
+from checkpoint_engine.engines.tracing.vocabulary import HeadFromEmbedding, Vocabulary
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.layout.masks import mask_of
 from checkpoint_engine.transports.buckets import Bucket, Weights
 from checkpoint_engine.transports.needs import Choice, Needs
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import Receiver
 
-_DUMMY_BOUND = 1.01e-3  # SGLang draws dummy weights from within this.
 _RUNNER_ATTRIBUTES = ("model", "load_config", "is_draft_worker", "eplb_manager", "enable_elastic_ep")
 
 
@@ -54,17 +55,8 @@ def traced_loader(run: Callable[[Weights], object], post_hook: Callable[[], obje
         return None
     if not Settings.read().sglang_trace or runner.is_draft_worker:
         return None
-    if not _is_plain(runner.model):
-        return Loader(partial(_choose_untraced, runner), lambda bucket: run(bucket.weights()), post_hook)
     update = _Update(runner, post_hook)
     return Loader(update.choose, update.load, update.finish)
-
-
-def _choose_untraced(runner: Any, catalogue: Catalogue, selected: Ints | None) -> Choice:
-    """SGLang would cast wide floats into a quantised checkpoint's parameters, and keep the old scales."""
-    if getattr(getattr(runner.model, "config", None), "quantization_config", None):
-        require_quantised(dict(runner.model.named_parameters()), offered_of(catalogue, selected))
-    return Choice()
 
 
 def _runner_behind(post_hook: Callable[[], object] | None) -> Any:
@@ -85,11 +77,19 @@ def _is_plain(model: Module) -> bool:
     )
 
 
+class _Traced(NamedTuple):
+    """What a worker caches for one layout."""
+
+    checked: CheckedTrace
+    head: HeadFromEmbedding
+    choice: Choice
+
+
 class _State:
     """What a worker keeps of a model for as long as that lives."""
 
     def __init__(self, dummy: bool) -> None:
-        self.traces: Recent[str, tuple[CheckedTrace, Want, bytes]] = Recent()
+        self.traces: Recent[str, _Traced] = Recent()
         self.dummy = dummy  # Whether it started with dummy weights, and has had no update here since.
 
 
@@ -99,10 +99,13 @@ _states: WeakKeyDictionary[Module, _State] = WeakKeyDictionary()
 class _Update:
     """One update of a worker's main model: slices by plain copies, and all other tensors by the model's own loader."""
 
-    _replay: Replay  # Set by `choose`.
+    _replay: Replay  # This and the next are set by `choose`.
+    _head: HeadFromEmbedding
 
     def __init__(self, runner: Any, post_hook: Callable[[], object]) -> None:
         self._model, self._post_hook = runner.model, post_hook
+        self._config = getattr(self._model, "config", None)
+        self._generates = getattr(runner, "is_generation", True)
         self._experts_move = runner.eplb_manager is not None or runner.enable_elastic_ep
         self._state = _states.setdefault(self._model, _State(runner.load_config.load_format == "dummy"))
 
@@ -110,42 +113,51 @@ class _Update:
         """Raises, with nothing written, unless the checkpoint fits."""
         layers = dict(self._model.named_modules())
         key = wire.digest(catalogue.key, parameter_forms(layers), "all" if selected is None else selected.tobytes())
-        checked, want, in_fragments = self._state.traces.get(key, lambda: self._trace(catalogue, selected))
-        if self._state.dummy and len(want.tensor):
-            self._require_real(checked.missing)
+        checked, self._head, choice = self._state.traces.get(key, lambda: self._trace(layers, catalogue, selected))
+        if self._state.dummy and choice.needs.takes_any:
+            self._require_real([*checked.missing, *checked.unfilled_buffers])
         no_staging = Replayer(torch.device("meta"))  # SGLang loads in place, and processes in its post-hook.
         self._replay = Replay(checked.trace, no_staging, layers, None)
+        return choice
+
+    def _trace(self, layers: Mapping[str, Module], catalogue: Catalogue, selected: Ints | None) -> _Traced:
+        model, offered, vocabulary = self._model, offered_of(catalogue, selected), Vocabulary(layers, catalogue)
+        head = vocabulary.head_to_fill()
+        if _is_plain(model):
+            checked, recording = trace_loader(model, offered, head, may_slice=not self._experts_move)
+        else:
+            # SGLang would cast wide floats into a quantised checkpoint's parameters, and keep the old scales.
+            if getattr(self._config, "quantization_config", None):
+                require_quantised(dict(model.named_parameters()), offered)
+            checked, recording = CheckedTrace(Trace.all_whole(offered), [], is_checked=False), None
+        want, in_fragments = demands_of(catalogue, [checked.trace])
         needs = Needs(
             is_engine=True,
             takes_any=len(want.tensor) > 0,
             missing=tuple(checked.missing) if selected is None else (),
             fills_all=checked.fills_all(selected is not None),
+            tied=vocabulary.tied(recording, self._config) if self._generates else (),
+            float16=mask_of(cast_to_float16(model, recording, offered)),
+            differences=catalogue.config.differences(self._config),
         )
-        return Choice(want, needs, in_fragments)
+        return _Traced(checked, head, Choice(want, needs, in_fragments))
 
-    def _trace(self, catalogue: Catalogue, selected: Ints | None) -> tuple[CheckedTrace, Want, bytes]:
-        found = trace_loader(self._model, offered_of(catalogue, selected), may_slice=not self._experts_move)
-        return found, *demands_of(catalogue, [found.trace])
-
-    def _require_real(self, missing: list[str]) -> None:
-        """The parameters' values decide, since one of SGLang's other routes may have loaded them."""
-        live = dict(self._model.named_parameters(remove_duplicate=False))
-        if unreal := [name for name in missing if name in live and _looks_dummy(live[name].data)]:
+    def _require_real(self, unfilled: list[str]) -> None:
+        """The tensors' values decide, since one of SGLang's other routes may have loaded them."""
+        model = self._model
+        live = dict(chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)))
+        if unreal := [name for name in unfilled if name in live and looks_dummy(live[name])]:
             raise MismatchError(
                 f"{name_some(unreal)} would be left without real weights: the engine was started with "
-                "--load-format dummy. Send all tensors, or start it with PS_SGLANG_TRACE=0 if it never uses these"
+                "--load-format dummy. Send all tensors. If no checkpoint has these, start the engine from files"
             )
 
     def load(self, bucket: Bucket) -> None:
         self._replay.load(bucket)
         if ready := self._replay.for_loader(bucket):
-            self._model.load_weights(ready)
+            self._model.load_weights(self._head(ready))
 
     def finish(self) -> None:
         self._replay.require_finished()
         self._post_hook()
         self._state.dummy = False
-
-
-def _looks_dummy(weight: Tensor) -> bool:
-    return weight.is_floating_point() and 0 < max(abs(float(end)) for end in weight.aminmax()) <= _DUMMY_BOUND

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, pattern
 from checkpoint_engine.engines.tracing.recorder import ParameterName, RecordedCopy
@@ -13,6 +14,7 @@ from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.dtypes import is_wide
 
+DUMMY_BOUND = 1.01e-3  # Both engines draw dummy weights that are no larger in magnitude than this.
 _QUANTISED = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
 ONLY_FP8 = (
     "publish quantises a module or a dict of tensors for vLLM, but only to FP8 in blocks or by channel, with dynamic "
@@ -24,6 +26,10 @@ _UNQUANTISED = f"the engine keeps {{}} quantised, and cannot quantise it on load
 
 def filled_count(recording: Recording, target: ParameterName) -> int:
     return sum(view.numel for view in recording.recorder.written.get(target, ()))
+
+
+def unfilled(recording: Recording, targets: Iterable[ParameterName]) -> list[ParameterName]:
+    return [t for t in targets if not filled_count(recording, t) and str(t) not in recording.claimed]
 
 
 def check_coverage(
@@ -38,10 +44,11 @@ def check_coverage(
     `tp_size_of` gives the most workers that a layer's tensors are split among, on the worker with the largest share.
     Without `whole_layers`, the engine loads in place, and a layer may get only some of its tensors.
     """
-    empty = [t for t in required if not filled_count(recording, t) and str(t) not in recording.claimed]
+    empty = unfilled(recording, required)
     by_number = {tensor.number: tensor for tensor in offered}
     # What is not reloaded from the meta device, such as a bias, keeps its values and may be left out.
     begun = {target.layer for target in recording.recorder.written if recording.targets[target].is_meta}
+    begun |= {target.layer for target in recording.replaced}
     lacking = [str(target) for target in empty if target.layer in begun and recording.targets[target].is_meta]
     problems = {
         "it fills only part of {}: a layer needs all its tensors or none (q, k and v are one; so are all experts)": [
@@ -113,6 +120,32 @@ def require_quantised(parameters: Mapping[str, Tensor | None], offered: Sequence
     quantised = {name for name, held in parameters.items() if held is not None and held.dtype in _QUANTISED}
     if wide := [repr(tensor.name) for tensor in offered if tensor.name in quantised and is_wide(tensor.dtype)]:
         raise MismatchError(_UNQUANTISED.format(name_some(wide)))
+
+
+def cast_to_float16(model: Module, recording: Recording | None, offered: Sequence[Offered]) -> list[int]:
+    """The tensors that may overflow as they are loaded. Where the trace cannot tell, the model's dtype does."""
+    found: set[int] = set()
+    if any(parameter.dtype is torch.float16 for parameter in model.parameters()):
+        found |= recording.opaque if recording else {tensor.number for tensor in offered}
+    if recording:
+        copies, targets = recording.recorder.copies, recording.targets
+        found -= {copy.source.tensor for copy in copies}
+        found |= {c.source.tensor for c in copies if torch.float16 in (c.source.cast, targets[c.target].dtype)}
+    return [t.number for t in offered if t.number in found and is_wide(t.dtype) and t.dtype is not torch.float16]
+
+
+def looks_dummy(weight: Tensor) -> bool:
+    """Whether a tensor's values are as `--load-format dummy` draws them."""
+    if not (is_wide(weight.dtype) and weight.numel()) or weight.is_meta:
+        return False
+    return 0 < max(abs(float(end)) for end in weight.data.aminmax()) <= DUMMY_BOUND
+
+
+def unfilled_buffers(recording: Recording, layers: Mapping[str, Module]) -> list[str]:
+    """The stored buffers that get nothing. Some are in no checkpoint, so that is a fault only if they hold dummies."""
+    buffers = (t for t, tensor in recording.targets.items() if not isinstance(tensor, torch.nn.Parameter))
+    stored = (t for t in buffers if t.attribute not in layers[t.layer]._non_persistent_buffers_set)
+    return list(map(str, unfilled(recording, stored)))
 
 
 def _too_large(

@@ -1,7 +1,7 @@
 """Run a model's loader on a whole checkpoint with no memory behind either, and leave the model as it was."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from copy import copy
 from functools import wraps
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.engines.tracing.effects import DeviceQuestions, changes_to
 from checkpoint_engine.engines.tracing.recorder import NeedsValues, ParameterName, Recorder
 from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.layout import dtypes
@@ -41,6 +42,9 @@ def offered_of(catalogue: Catalogue, selected: Ints | None) -> list[Offered]:
 class Loadable(Protocol):
     """What a dry run needs of an engine's model."""
 
+    stock_loaders: tuple[str, ...]
+    """The modules, each with a dot at its end, whose loaders are known to make the same copies on every device."""
+
     @property
     def model(self) -> Module: ...
 
@@ -56,6 +60,8 @@ class Recording(NamedTuple):
     targets: dict[ParameterName, Tensor]
     opaque: set[int]  # The tensors that only the loader itself can load.
     claimed: set[str]  # The parameters that the loader says it has loaded.
+    replaced: set[ParameterName]  # The tensors that the loader has made itself, or has given other memory.
+    effects: set[Hashable]  # Its changes to the attributes of layers and parameters.
 
 
 class Untraceable(Exception):
@@ -109,21 +115,24 @@ def _attempt(loadable: Loadable, offered: Sequence[Offered], with_values: Set[st
                 recorder.has_values = len(drawn) > 1 and drawn[-2].number in opaque  # A loader may look one ahead.
                 yield tensor.name, recorder.stand_in(tensor.number, tensor.shape, tensor.dtype)
 
+    def on_assignment() -> None:
+        opaque.update(tensor.number for tensor in drawn[-2:])  # A loader may look one ahead.
+
     with _on_meta(loadable) as targets:
         recorder = Recorder(targets)
         storages = {target: tensor.untyped_storage() for target, tensor in targets.items()}
         for target, tensor in targets.items():
             if tensor.is_meta and callable(loader := getattr(tensor, "weight_loader", None)):
                 tensor.weight_loader = _watched(loader, recorder, target.layer)  # type: ignore[attr-defined]
-        with torch.no_grad(), recorder:
+        questions = DeviceQuestions(loadable.stock_loaders, recorder.asked_for_device)
+        with changes_to(loadable.model, on_assignment) as effects, torch.no_grad(), recorder, questions:
             claimed = set(loadable.load_weights(weights()) or ())
         now = _tensors_of(loadable.model)
-        for target, storage in storages.items():  # Assigning to a parameter or its `data` is no operator.
-            if target not in now or now[target].untyped_storage() is not storage:
-                recorder.computed_layers.add(target.layer)
-                claimed.add(str(target))
+        # Assigning to a parameter or its `data` is no operator.
+        replaced = {t for t in {*targets, *now} if t not in now or now[t].untyped_storage() is not storages.get(t)}
+        recorder.computed_layers.update(target.layer for target in replaced)
         opaque |= recorder.computed_from | recorder.still_held()
-    return Recording(recorder, targets, opaque, claimed)
+    return Recording(recorder, targets, opaque, claimed | set(map(str, replaced)), replaced, effects)
 
 
 def _watched(loader: Callable[..., Any], recorder: Recorder, layer: str) -> Callable[..., Any]:

@@ -65,6 +65,10 @@ class Recorder(TorchDispatchMode):
         self.computed_layers: set[str] = set()  # Layers whose tensors were used in other ways than a plain copy.
         self.combined: set[frozenset[int]] = set()  # Tensors that go into one result.
         self.reads_of_arguments: Counter[tuple[int, Strided, str]] = Counter()  # See `loader_call`.
+        # The layers whose stand-ins were used outside their parameters' own loaders: at all, and by more than a copy.
+        self.reached_directly: set[str] = set()
+        self.computed_directly: set[str] = set()
+        self._in_loader = False
         self.has_values = False  # Whether the loader's current tensor has made-up values.
         self._targets = targets
         self._target_of = {tensor.untyped_storage(): target for target, tensor in targets.items() if tensor.numel()}
@@ -87,10 +91,29 @@ class Recorder(TorchDispatchMode):
     def loader_call(self, layer: str, argument: object) -> Iterator[None]:
         """Around a call of a parameter's own loader: counts how much it copies of the view that it is given."""
         source, first = self._source_of(argument), len(self.copies)
-        yield
+        was_in_loader, self._in_loader = self._in_loader, True
+        try:
+            yield
+        finally:
+            self._in_loader = was_in_loader
         if source is not None and isinstance(argument, Tensor):
             read = sum(view.numel for view in {copy.view for copy in self.copies[first:]})
             self.reads_of_arguments[source.tensor, Strided.of(argument), layer] += read
+
+    def asked_for_device(self, tensor: Tensor) -> None:
+        """The loader may treat this tensor otherwise when it is real, so its part in the load cannot be replayed."""
+        storage = tensor.untyped_storage()
+        if target := self._target_of.get(storage):
+            self.computed_layers.add(target.layer)
+            self._reached(target)
+        elif source := self._sources.get(storage):
+            self.computed_from.add(source.tensor)
+
+    def _reached(self, target: ParameterName, computed: bool = False) -> None:
+        if not self._in_loader and self._targets[target].is_meta:
+            self.reached_directly.add(target.layer)
+            if computed:
+                self.computed_directly.add(target.layer)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -121,6 +144,7 @@ class Recorder(TorchDispatchMode):
             return False
         self.copies.append(RecordedCopy(source, Strided.of(view), *place))
         self.written[place[0]].add(place[1])
+        self._reached(place[0])
         return True
 
     def _duplicate(self, view: Tensor, dtype: torch.dtype | None) -> Tensor | None:
@@ -158,6 +182,7 @@ class Recorder(TorchDispatchMode):
                 inputs |= {source.tensor}
             elif (target := self._target_of.get(tensor.untyped_storage())) and _is_weight(self._targets[target]):
                 self.computed_layers.add(target.layer)
+                self._reached(target, computed=True)
         self.computed_from |= inputs
         if len(inputs) > 1:
             self.combined.add(inputs)

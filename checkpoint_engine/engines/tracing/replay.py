@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,13 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from checkpoint_engine.engines.tracing.trace import Trace
+from checkpoint_engine.engines.tracing.trace import ReplayedLayer, Trace
 from checkpoint_engine.errors import ProtocolError, name_some
 from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.transports.buckets import Bucket, Weights
 
-Process = Callable[[Module, Mapping[str, Tensor]], None]
-"""Repacks a layer's new tensors, given in the checkpoint's form, into what the kernels use, as at start-up."""
+Process = Callable[[str, Mapping[str, Tensor]], None]
+"""Repacks the named layer's new tensors, given in the checkpoint's form, into what the kernels use, as at start-up."""
 
 # vLLM's parameters have a `__torch_function__`, which makes it several times slower to read their attributes.
 _plain_attributes = torch._C.DisableTorchFunctionSubclass
@@ -58,10 +58,10 @@ class Replay:
 
     def __init__(self, trace: Trace, replayer: Replayer, layers: Mapping[str, Module], process: Process | None) -> None:
         """Without `process`, all layers are loaded in place."""
-        self._trace, self._replayer, self._layers, self._process = trace, replayer, layers, process
+        self._trace, self._replayer, self._process = trace, replayer, process
         self._names = list(trace.replayed)
         # Taken before the engine moves any layer to the meta device.
-        self._live = {name: _own_tensors(layers[name]) for name in trace.replayed}
+        self._live = {name: own_tensors(layers[name]) for name in trace.replayed}
         with _plain_attributes():
             self.staged = {name for name in trace.replayed if process and not self._in_place(name)}
         self._left = set(trace.replayed)
@@ -75,8 +75,7 @@ class Replay:
         # The engine kept the staging memory, so a kernel may read it.
         if any(storage() is not None for storage in only_copied.get(name, ())):
             del only_copied[name]
-        same_forms = all(_alike(self._live[name].get(attribute), like) for attribute, like in layer.tensors.items())
-        return name in only_copied and layer.written <= layer.filled and same_forms
+        return name in only_copied and layer.written <= layer.filled and _same_forms(self._live[name], layer)
 
     @property
     def unfinished(self) -> list[str]:
@@ -101,8 +100,21 @@ class Replay:
             for name in (self._names[group] for group in groups if self._names[group] not in self._open):
                 self._begin(name)
             bucket.copy(program.pairs(bucket, [copy for group in groups for copy in step.copies[group]], self._targets))
-            for group in (group for group in groups if group in step.finished):
-                self._end(self._names[group])
+            if bucket.read_back:
+                bucket.read_back.expect(write for group in groups for write in self._writes_in_place(bucket, group))
+            for name in (self._names[group] for group in groups if group in step.finished):
+                self._end(name)
+                if bucket.read_back and name in self.staged and name not in self._replayer.only_copied:
+                    bucket.read_back.withdraw(name)
+
+    def _writes_in_place(self, bucket: Bucket, group: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Where a layer's copies of this bucket end in its live tensors, unless the engine is known to repack them."""
+        name, program = self._names[group], self._trace.program
+        traced, live = self._trace.replayed[name], self._live[name]
+        may_only_copy = name in self._replayer.only_copied or name not in self._replayer.examined
+        if name not in self.staged or (may_only_copy and _same_forms(live, traced)):
+            places = {number: live[attribute].data for attribute, number in traced.targets.items()}
+            yield from ((name, *pair) for pair in program.pairs(bucket, program.step(bucket).copies[group], places))
 
     def for_loader(self, bucket: Bucket) -> Weights:
         """The bucket's tensors that the loader can have now. One that it combines with others waits for them."""
@@ -111,8 +123,11 @@ class Replay:
         pairs = zip(offered, bucket.weights(handed), strict=True)
         # A smaller region of such a tensor is one that another of the worker's models has asked for.
         present = earlier | {whole.name: tensor for whole, (_, tensor) in pairs if tensor.shape == whole.shape}
-        early = {name for name in present if not self._trace.partners.get(name, set()) <= present.keys()}
-        self._waiting = {name: earlier[name] if name in earlier else present[name].clone() for name in early}
+        groups = {id(group): group for name in present if (group := self._trace.partners.get(name))}
+        early = {name for group in groups.values() if not group <= present.keys() for name in group}
+        self._waiting = {
+            name: earlier[name] if name in earlier else t.clone() for name, t in present.items() if name in early
+        }
         return [(name, tensor) for name, tensor in present.items() if name not in early]
 
     def _begin(self, name: str) -> None:
@@ -123,7 +138,7 @@ class Replay:
                 tensors[attribute] = live[attribute].data if attribute in live else stand_in
                 continue
             staged = tensors[attribute] = self._replayer.staging(stand_in)
-            if attribute not in traced.written and _alike(live.get(attribute), stand_in):
+            if attribute not in traced.written and alike(live.get(attribute), stand_in):
                 staged.copy_(live[attribute])
             elif attribute not in traced.filled:
                 staged.zero_()
@@ -139,11 +154,11 @@ class Replay:
         if self._process is None or name not in self.staged:
             return
         staged = {attribute: tensors[attribute] for attribute, like in traced.tensors.items() if like.is_meta}
-        if name in self._replayer.examined or not all(_alike(live.get(a), like) for a, like in traced.tensors.items()):
-            self._process(self._layers[name], staged)
+        if name in self._replayer.examined or not _same_forms(live, traced):
+            self._process(name, staged)
             return
         with _OnlyCopies(tensors, live) as watch:
-            self._process(self._layers[name], staged)
+            self._process(name, staged)
         self._replayer.examined.add(name)
         if watch.copied >= {attribute for attribute in staged if staged[attribute].numel()} and not watch.other_use:
             self._replayer.only_copied[name] = [weakref.ref(tensor.untyped_storage()) for tensor in staged.values()]
@@ -181,13 +196,17 @@ def parameter_forms(layers: Mapping[str, Module]) -> str:
         return repr([(path, name, t.dtype, *t.shape, t.stride()) for path, name, t in held if t is not None])
 
 
-def _own_tensors(layer: Module) -> dict[str, Tensor]:
+def own_tensors(layer: Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in (layer._parameters | layer._buffers).items() if tensor is not None}
 
 
-def _alike(one: Tensor | None, other: Tensor) -> bool:
+def _same_forms(live: Mapping[str, Tensor], traced: ReplayedLayer) -> bool:
+    return all(alike(live.get(attribute), like) for attribute, like in traced.tensors.items())
+
+
+def alike(one: Tensor | None, other: Tensor) -> bool:
     return one is not None and (one.dtype, one.shape, one.stride()) == (other.dtype, other.shape, other.stride())
 
 
 def _same(one: object, other: Tensor) -> bool:
-    return isinstance(one, Tensor) and _alike(one, other) and one.data_ptr() == other.data_ptr()
+    return isinstance(one, Tensor) and alike(one, other) and one.data_ptr() == other.data_ptr()

@@ -3,15 +3,18 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
 
 from checkpoint_engine.engines.tracing.coverage import filled_count
-from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable
+from checkpoint_engine.engines.tracing.dry_run import Loadable, Offered, Recording, Untraceable, dry_run
 from checkpoint_engine.engines.tracing.geometry import merged, spanned, within
 from checkpoint_engine.engines.tracing.recorder import ParameterName, RecordedCopy
+from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.layout import names as naming
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.copies import Strided
@@ -30,6 +33,7 @@ class ReplayedLayer:
     filled: set[str] = field(default_factory=set)  # The attributes that are written with no gaps.
     written: set[str] = field(default_factory=set)
     zeroed: list[tuple[str, Strided]] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)  # The checkpoint's tensors that fill it.
     targets: dict[str, int] = field(default_factory=dict)  # The program's number for each tensor that it writes.
 
 
@@ -44,12 +48,19 @@ class Trace:
     loader_layers: set[str] | None  # The layers that the loader fills, or None if they are not known.
     # For a tensor, all that the loader must get in the same call.
     partners: dict[str, set[str]] = field(default_factory=dict)
+    # The layers that the loader reaches into, and not only through their parameters' own loaders.
+    reached_directly: Set[str] = frozenset()
 
     @classmethod
     def all_whole(cls, offered: Sequence[Offered]) -> "Trace":
         for_loader = {tensor.number: tensor for tensor in offered}
         regions = [(tensor.number, Region.whole(tensor.shape)) for tensor in offered]
         return cls(regions, LoadProgram([], [], list(for_loader)), {}, for_loader, None)
+
+    @classmethod
+    def of_loader_alone(cls, recording: Recording, offered: Sequence[Offered]) -> "Trace":
+        """All tensors go whole to the loader."""
+        return replace(cls.all_whole(offered), partners=_partners(recording, offered))
 
     @classmethod
     def of(
@@ -82,6 +93,41 @@ class Trace:
         return cls(regions, program, replayed, whole.for_loader, layers - ignored, _partners(recording, offered))
 
 
+def replay_of(
+    loadable: Loadable,
+    recording: Recording,
+    offered: Sequence[Offered],
+    replayable: Callable[[ParameterName], bool],
+    ignored: Set[str] = frozenset(),
+) -> Trace:
+    """`Trace.of`, if the tensors that it leaves to the loader make that do all the rest. Otherwise nothing is replayed.
+
+    A loader may, say, zero a layer's padding on seeing a tensor of which it reads nothing.
+    """
+    trace = Trace.of(recording, offered, replayable, ignored)
+    if recording.effects and not trace.for_loader and trace.regions:  # The loader must be called at least once.
+        smallest = min(
+            (number for number, _ in trace.regions), key={t.number: prod(t.shape) for t in offered}.__getitem__
+        )
+        trace = Trace.of(recording._replace(opaque={smallest}), offered, replayable, ignored)
+    rest = list(trace.for_loader.values())
+    if len(rest) in (0, len(offered)):
+        return trace
+    with suppress(Untraceable, MismatchError):
+        whole, part = recording.recorder, dry_run(loadable, rest)
+        unreplayed = {target: views for target, views in whole.written.items() if target.layer not in trace.replayed}
+        differing = {
+            t.layer for t in {*unreplayed, *part.recorder.written} if unreplayed.get(t) != part.recorder.written.get(t)
+        }
+        if (
+            differing | (whole.computed_layers - part.recorder.computed_layers) <= ignored
+            and recording.effects <= part.effects
+        ):
+            return trace
+    logger.warning("the model's loader does more with its tensors than copy them: all are taken whole")
+    return Trace.of_loader_alone(recording, offered)
+
+
 def demands_of(catalogue: Catalogue, traces: Sequence[Trace]) -> tuple[Want, bytes]:
     """What a worker with these traces wants, and the mask of the tensors that it can take in fragments."""
     want = Want.of_regions(catalogue, (region for trace in traces for region in trace.regions))
@@ -94,6 +140,7 @@ class CheckedTrace(NamedTuple):
     trace: Trace
     missing: list[str]  # Parameters that keep all or part of their old values.
     is_checked: bool = True  # False if the loader could not be traced, and so nothing is known to be missing.
+    unfilled_buffers: Sequence[str] = ()
 
     def fills_all(self, is_subset: bool) -> bool | None:
         """Whether the checkpoint overwrites every parameter, or None if that is not known."""
@@ -151,6 +198,9 @@ def _replayed(recording: Recording, targets: Mapping[ParameterName, int]) -> dic
                 layer.written.add(target.attribute)
             if count == tensor.numel():
                 layer.filled.add(target.attribute)
+    for copy in recording.recorder.copies:
+        if layer := layers.get(copy.target.layer):
+            layer.sources.append(copy.source.tensor)
     for target, view in recording.recorder.zeroed:
         if layer := layers.get(target.layer):
             layer.zeroed.append((target.attribute, view))

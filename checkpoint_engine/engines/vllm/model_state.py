@@ -9,41 +9,55 @@ import torch
 from torch.nn import Module
 
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.engines.tracing.coverage import DUMMY_BOUND, looks_dummy
 from checkpoint_engine.engines.tracing.replay import Replayer
 from checkpoint_engine.engines.vllm.loader_trace import is_quantised
 from checkpoint_engine.errors import MismatchError, name_some
-
-_DUMMY_BOUND = 1.01e-3  # vLLM's dummy weights are no larger in magnitude than this.
 
 
 class ModelState:
     """The cached traces and staging memory of one model, and whether its weights are dummies."""
 
-    def __init__(self, model: Module, config: Any, device: torch.device) -> None:
+    def __init__(self, model: Module, config: Any, device: torch.device, load_config: Any = None) -> None:
+        self.quantised = [path for path, layer in model.named_modules() if is_quantised(layer)]
         # Processing a quantised layer may launch kernels that torch does not see, or keep its scales.
-        self.replayer = Replayer(device, (name for name, layer in model.named_modules() if is_quantised(layer)))
+        self.replayer = Replayer(device, self.quantised)
         self.traces: Recent[str, Any] = Recent()
-        self.dummy = config.load_config.load_format == "dummy"  # True until the model's first whole update.
+        self.dummy = (load_config or config.load_config).load_format == "dummy"  # True until its first whole update.
         self._kept_in_sleep: Sequence[str] = getattr(config.model_config, "sleep_preserve_parameter_names", None) or ()
 
     @classmethod
-    def of(cls, model: Module, config: Any, device: torch.device) -> "ModelState":
+    def of(cls, model: Module, config: Any, device: torch.device, load_config: Any = None) -> "ModelState":
         if model not in _states:
-            _states[model] = cls(model, config, device)
+            _states[model] = cls(model, config, device, load_config)
         return _states[model]
 
-    def require_real(self, model: Module, names: list[str], discarded: bool) -> None:
-        """Raises unless these parameters, which an update leaves out, hold real weights."""
-        if discarded and (lost := [n for n in names if not any(fnmatch(n, kept) for kept in self._kept_in_sleep)]):
-            names, reason = lost, "a sleep at level 2 has discarded them"
-        elif self.dummy and names and not _loaded_otherwise(model, names):
+    def require_real(self, model: Module, names: list[str], discarded: bool, buffers: Sequence[str] = ()) -> None:
+        """Raises unless these parameters and buffers, which an update leaves out, hold real weights."""
+        if lost := self.unreal(model, names, discarded, buffers):
+            raise MismatchError(f"{lost}. Send all tensors" + ", buffers too" * bool(buffers))
+
+    def unreal(
+        self, model: Module, names: list[str], discarded: bool, buffers: Sequence[str] = (), prefix: str = ""
+    ) -> str | None:
+        """A phrase for those of them that hold none. A sleep keeps buffers, and knows a draft's names with `prefix`."""
+        lost = [n for n in names if discarded and not any(fnmatch(prefix + n, kept) for kept in self._kept_in_sleep)]
+        reason = "a sleep at level 2 has discarded them"
+        if self.dummy and not lost:
+            lost = names if names and not _loaded_otherwise(model, names) else []
+            lost = lost + [name for name in buffers if looks_dummy(_buffer(model, name))]
             reason = "the engine was started with --load-format dummy"
-        else:
-            return
-        raise MismatchError(f"{name_some(names)} would be left without real weights: {reason}. Send all tensors")
+        return f"{name_some([prefix + n for n in lost])} would be left without real weights: {reason}" if lost else None
 
 
 _states: WeakKeyDictionary[Module, ModelState] = WeakKeyDictionary()
+
+
+def _buffer(model: Module, name: str) -> torch.Tensor:
+    """It is empty if the engine has dropped the buffer since its start."""
+    path, _, attribute = name.rpartition(".")
+    found = model.get_submodule(path)._buffers.get(attribute)
+    return torch.empty(0) if found is None else found
 
 
 def _loaded_otherwise(model: Module, names: list[str]) -> bool:
@@ -52,4 +66,4 @@ def _loaded_otherwise(model: Module, names: list[str]) -> bool:
     plain = [live[name] for name in names if name in live and live[name].ndim == 1 and live[name].itemsize > 1]
     # Newer releases draw nothing for some, such as norms, and fill them with a constant that the parameter names.
     offsets = (tensor - (getattr(tensor, "dummy_weight_value", None) or 0) for tensor in plain)
-    return any(offset.is_floating_point() and bool((offset.abs() > _DUMMY_BOUND).any()) for offset in offsets)
+    return any(offset.is_floating_point() and bool((offset.abs() > DUMMY_BOUND).any()) for offset in offsets)

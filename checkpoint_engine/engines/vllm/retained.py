@@ -1,12 +1,13 @@
 """Find the tensors of a bucket that vLLM has kept. They lie in the ring, which the next bucket overwrites."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import wraps
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.transports.buckets import Weights
 
 
@@ -17,8 +18,9 @@ class RetainedTensors:
     `load_weights` may keep a tensor in an attribute, as until its scale has come.
     """
 
-    def __init__(self, layers: Iterable[Module], infos: Iterable[Any]) -> None:
-        """`infos` are layerwise reload's records of the layers."""
+    def __init__(self, layers: Iterable[Module], infos: Iterable[Any], reached: Collection[Module]) -> None:
+        """`infos` are layerwise reload's records of the layers. The loader may give `reached` layers new parameters."""
+        self._reached = reached
         self._calls: list[tuple[Any, Any]] = []
         self._modules: set[Module] = set()
         self._replaced: list[tuple[Module, Any]] = []
@@ -41,7 +43,7 @@ class RetainedTensors:
         """After `load_weights`: replace each view of these tensors that is still kept with a copy."""
         borrowed = {tensor.untyped_storage().data_ptr() for _, tensor in weights}
         kept = [call.arguments for info, call in self._calls if info.loaded_weights]
-        for tensor in _tensors_in([*kept, *map(vars, self._modules)]):
+        for tensor in _tensors_in([*kept, *map(vars, [*self._modules, *self._reached])]):
             if tensor.untyped_storage().data_ptr() in borrowed:
                 tensor.data = tensor.clone()
         self._calls.clear()
@@ -68,8 +70,9 @@ class _ReportingList(list[Any]):
 
 
 def _tensors_in(value: object, depth: int = 5) -> Iterator[torch.Tensor]:
-    if type(value) is torch.Tensor and value.layout == torch.strided:
-        yield value
+    if isinstance(value, torch.Tensor):
+        if type(value) in PLAIN_TENSORS and value.layout == torch.strided and value.numel() and not value.is_meta:
+            yield value
     elif depth and isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(item, depth - 1)

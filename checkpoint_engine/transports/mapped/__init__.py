@@ -59,7 +59,7 @@ class MappedTransport(RingTransport):
 
     def find_route(self, call: Call, key: str, wanted: Demand, constraints: Constraints) -> Routing:
         resources = self.resources
-        budget = Budget(wanted.totals, call.settings, resources.rings).measured()
+        budget = Budget(wanted.totals, call.settings, resources.rings, constraints.reserve_bytes).measured()
         sizes = budget.bucket_bytes, budget.ring_bytes(budget.bucket_bytes)
         plan = resources.planner.plans.get((key, *sizes), lambda: direct_plan(wanted, *sizes))
         return Routing(plan, Network(resources.cluster.groups.lane), False, budget)

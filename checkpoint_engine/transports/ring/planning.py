@@ -29,6 +29,7 @@ class Constraints(wire.Message):
 
     holds_layers: bool  # The worker's loader keeps a layer's tensors until it has them all.
     in_lockstep: bool  # The worker's rank should run no transfer while the worker loads.
+    reserve_bytes: int = 0
 
 
 class Inputs(NamedTuple):
@@ -124,7 +125,7 @@ class Planner:
     def stream(self, call: Call, key: str, wanted: Demand, own: Constraints) -> Routing:
         """The `Router` of the streamed route."""
         network = self._network(call, key, wanted)  # This comes first: NCCL takes memory, which the ring cannot have.
-        budget = Budget(wanted.totals, call.settings, self._rings).measured()
+        budget = Budget(wanted.totals, call.settings, self._rings, own.reserve_bytes).measured()
         replies = call.exchange(_Budget(bucket_bytes=budget.bucket_bytes, constraints=own))
         bucket, merged = min(reply.bucket_bytes for reply in replies), Merging(steps=1, layers=0)
         holds_layers = any(reply.constraints.holds_layers for reply in replies)
@@ -171,8 +172,8 @@ def _still_holds(routing: Routing, constraints: Constraints) -> bool:
         return budget.bucket_bytes, budget.ring_bytes(budget.bucket_bytes), lone_slot
 
     then = routing.budget
-    was_ample = sizes(then) == sizes(then._replace(room_bytes=sizing.UNLIMITED))
+    was_ample = sizes(then) == sizes(then._replace(free_bytes=sizing.UNLIMITED))
     if was_ample and routing.plan.ring_bytes <= then.rings.held_bytes:
         return True
     now = then.measured()
-    return sizes(now) == sizes(then) and routing.plan.ring_bytes <= now.room_bytes
+    return sizes(now) == sizes(then) and routing.plan.ring_bytes <= now.limit_bytes

@@ -88,7 +88,9 @@ class RingSender(Sender):
         # unless all ranks use the two in the same order.
         shares_process = worker is not None and worker.process == Process.current()
         uses_nccl = self._resources.device.backend_name == "nccl" and len(call.members) > 1
-        constraints = Constraints(holds_layers=needs.holds_layers, in_lockstep=shares_process and uses_nccl)
+        constraints = Constraints(
+            holds_layers=needs.holds_layers, in_lockstep=shares_process and uses_nccl, reserve_bytes=needs.reserve_bytes
+        )
         inputs = Inputs(payload.gathered.manifest.layout, payload.only, targets, frames[0], frames[1], constraints)
         self._agree = self._resources.planner.propose(call, inputs, transport.route, transport.find_route)
 

@@ -99,7 +99,7 @@ class Feeder:
         encoded = b"" if want is None else want.encoded
         key = wire.digest(local.layout.key, encoded, in_fragments, "all" if only is None else only.tobytes())
         wanted = self._demands.get(key, lambda: demand(local.layout, {(0,): encoded}, 0, only, in_fragments))
-        budget = Budget(wanted.totals, settings, self._rings).measured()
+        budget = Budget(wanted.totals, settings, self._rings, needs.reserve_bytes).measured()
         bucket_bytes, ring_bytes = budget.bucket_bytes, budget.ring_bytes(budget.bucket_bytes)
         direct = self._device.torch_device.type == "cpu" and settings.route != "streamed"
 

@@ -30,7 +30,7 @@ from checkpoint_engine.transports.base import (
 )
 from checkpoint_engine.transports.needs import Needs
 from checkpoint_engine.update.address import Operation
-from checkpoint_engine.update.messages import Abort, Ack, Contents, Finish, Prefetch, Wanted
+from checkpoint_engine.update.messages import Abort, Contents, Finish, Finished, Prefetch, Wanted
 from checkpoint_engine.update.rank.outcome import Outcome, report_of
 from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.rank.session import Session, Ticket
@@ -220,9 +220,10 @@ class Coordinator:
                 buckets=loaded[session].buckets,
                 delivered_bytes=loaded[session].delivered_bytes,
                 load_seconds=loaded[session].seconds,
+                proved_bytes=min(proved_bytes, loaded[session].delivered_bytes),
                 engine=None if session.ticket.address.paired else session.ticket.engine,
             )
-            for session in finished
+            for session, proved_bytes in finished.items()
         ]
         sizes = sum(one.network_bytes for one in sent), max((one.ring_bytes for one in sent), default=0)
         outcome = outcome.with_load(reports, *sizes, spans + [span for one in sent for span in one.spans])
@@ -264,7 +265,11 @@ class Coordinator:
         def show(session: Session) -> None:
             transport = self._transport_of(session, choices).name
             contents = Contents(
-                version=offer.label, catalogue=layout.key, partial=only is not None, transport=transport
+                version=offer.label,
+                catalogue=layout.key,
+                partial=only is not None,
+                verify=offer.payload.verify,
+                transport=transport,
             )
             catalogue = b"" if layout.key in session.cached else layout.catalogue.encoded
             session.send(contents, catalogue, b"" if only is None else only.tobytes())
@@ -316,11 +321,22 @@ class Coordinator:
             raise MismatchError(f"the engine takes nothing of {manifest.name!r}: {why}")
         if missing and offer.strict:
             raise MismatchError(f"with strict=True, but {manifest.name!r} has nothing for {name_some(missing)}")
+        self._require_same_config(needs, offer)
         if self._call.rank == 0 and tuple(missing) not in ((), self._resources.warned_missing):
             self._resources.warned_missing = tuple(missing)
             text = "%r has nothing for %s, which keep their weights (see report.missing)"
             logger.warning(text, manifest.name, name_some(missing))
         return missing
+
+    def _require_same_config(self, needs: list[Needs], offer: Offer) -> None:
+        """Without `strict=True` a difference is only logged: an engine's longer context, say, may be meant."""
+        if differences := list(dict.fromkeys(text for of_worker in needs for text in of_worker.differences)):
+            text = f"an engine's answers will differ from the model's, whose config has {name_some(differences)}"
+            if offer.strict:
+                raise MismatchError(f"with strict=True, but {text}. Start the engine with the same config")
+            if self._call.rank == 0 and text not in self._resources.warned_differences:
+                self._resources.warned_differences.add(text)
+                logger.warning(text)
 
     def _agree_to_write(self) -> None:
         """No weight has changed yet, and none does unless every worker is ready."""
@@ -329,16 +345,16 @@ class Coordinator:
         self.has_begun_writing = True
         self._call.barrier()
 
-    def _run_post_hooks(self, workers: Workers) -> list[Session]:
-        """Returns the sessions whose workers have now loaded everything."""
+    def _run_post_hooks(self, workers: Workers) -> dict[Session, int]:
+        """Returns the sessions whose workers have now loaded everything, and how many bytes each has read back."""
         sessions = [session for ticket in self.sessions.living(workers.tickets) for session in ticket.served]
         for session in sessions:
             session.begin_writing()
             session.send(Finish())
-        finished = {session for session, _ in replies(sessions, Ack, "its post_hook did not return")}
+        finished = dict(replies(sessions, Finished, "its post_hook did not return"))
         for ticket in self.sessions.living(workers.tickets):
             ticket.state = "partly written" if ticket.waiting else "complete"
-        return [session for session in sessions if session in finished and session.ticket.state != "untouched"]
+        return {s: finished[s].proved_bytes for s in sessions if s in finished and s.ticket.state != "untouched"}
 
     def _await_requests(self, unless: Callable[[], object] = lambda: False) -> None:
         """Wait until this rank's requests have returned. An expendable engine whose request does not is lost."""

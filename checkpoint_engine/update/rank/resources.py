@@ -19,3 +19,4 @@ class Resources:
         self.transports = Transports(cluster, device, mem_fraction, replicator)
         self.in_req_func = ContextVar("in_req_func", default=False)  # True where this server's `req_func` runs.
         self.warned_missing: tuple[str, ...] = ()
+        self.warned_differences: set[str] = set()

@@ -19,6 +19,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.base import Order
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.transports.read_back import ReadBack
 from checkpoint_engine.update import messages
 from checkpoint_engine.update.address import Address, Operation
 from checkpoint_engine.update.messages import Abort, Ack, Called, Commit, Confirm, Contents, Letter, ResumePlan, Wanted
@@ -186,6 +187,7 @@ class Session:
         contents, order = self._choose(loader, operation)
         self._others_may_be_written = True
         changes_weights = adapter_in(order.catalogue.names) is None
+        read_back = ReadBack(self._device, self._rank) if contents.verify else None
 
         def begin_writing() -> None:
             if changes_weights:
@@ -198,10 +200,12 @@ class Session:
                 self._written.add(order.catalogue, bucket.tensors)
             try:
                 with record_function("checkpoint_engine.load"):
-                    loader.run(bucket)
+                    loader.run(bucket._replace(waiter=self._rank, read_back=read_back))
             except Exception:
                 self._written.loader_raised(order.catalogue, bucket.tensors)
                 raise
+            if read_back and bucket.is_last:
+                read_back.check()
             self._device.callers_stream().finish()  # The bucket's memory is reused as soon as this returns.
 
         self._link.inlet(contents.transport, self._device).load(self._rank, order, run)
@@ -215,9 +219,9 @@ class Session:
             self._record.apply(self, Event.FINISH)
         self._rank.state = "complete"
         self._loaded.add(operation)
-        if order.only is None and not order.choice.needs.missing:
+        if order.only is None and not (order.choice.needs.missing or order.choice.needs.differences):
             self._link.fitting.add(order.layout_key)
-        self._rank.send(Ack())
+        self._rank.send(messages.Finished(proved_bytes=read_back.proved_bytes if read_back else 0))
         return contents.version
 
     def _commit(self, commit: Commit) -> None:

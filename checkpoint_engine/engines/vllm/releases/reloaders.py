@@ -1,6 +1,6 @@
 """Reload some layers of a vLLM model, through the layerwise reload of its release."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from importlib import import_module
@@ -11,11 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_engine.engines.tracing.replay import alike, own_tensors
+from checkpoint_engine.engines.tracing.vocabulary import HeadFromEmbedding
+from checkpoint_engine.engines.vllm import contract
+from checkpoint_engine.engines.vllm.collectives import CollectiveLayers
 from checkpoint_engine.engines.vllm.releases.lifecycle import optional
 
 _RELOAD = "vllm.model_executor.model_loader.reload"
 _HOOK = "process_weights_after_loading"
 _hooked: WeakSet[Module] = WeakSet()  # The models whose `load_weights` ends by calling their own `_HOOK`.
+
+
+def is_tested_release() -> bool:
+    """Whether it is known how this release's loaders work inside, on which replaying them rests."""
+    return contract.release_numbers(import_module("vllm").__version__) <= contract.NEWEST_TESTED
 
 
 class Reloader:
@@ -25,7 +34,18 @@ class Reloader:
     processes them as at start-up and copies the result into the memory that the kernels use.
     """
 
+    stock_loaders = tuple(
+        f"vllm.{module}."
+        for module in (
+            *("model_executor.layers.linear", "model_executor.layers.vocab_parallel_embedding"),
+            *("model_executor.layers.fused_moe.layer", "model_executor.layers.fused_moe.routed_experts"),
+            *("model_executor.parameter", "model_executor.model_loader.weight_utils", "model_executor.utils"),
+        )
+    )
+
     def __init__(self, model: Module, model_config: Any, device: torch.device) -> None:
+        self.head = HeadFromEmbedding()
+        self.collectives = CollectiveLayers({})
         self.model, self._model_config, self._device = model, model_config, device
         self.layers = dict(model.named_modules())  # Listed once, since walking a large model is slow.
         self._layerwise: Any = import_module(f"{_RELOAD}.layerwise")
@@ -33,6 +53,7 @@ class Reloader:
         self._never_on_meta = import_module(f"{_RELOAD}.meta").SKIP_TENSORS
         self._begun = _SomeLayers(model, [])
         self._processed: set[Module] = set()
+        self._in_memory: list[Module] = []
         self._expert_kernels: list[tuple[Any, object]] = []
 
     def require_reloadable(self) -> None:
@@ -49,10 +70,11 @@ class Reloader:
         # Processing may have added parameters, such as scales, which a loader must not see.
         derived = (name for name, _ in layer.named_parameters(recurse=False) if name not in self._never_on_meta)
         made: dict[str, Tensor | None] = dict.fromkeys(derived if parameters else ())
+        for tensor in (*parameters.values(), *buffers.values(), *layer.parameters(recurse=False)):
+            _name_loader(tensor)
         for name, kept in (parameters | buffers).items():
             fresh = _with_data(kept, torch.empty_strided(kept.shape, kept.stride(), dtype=kept.dtype, device="meta"))
-            if hasattr(fresh, "weight_loader"):  # An earlier reload has left its wrapper on it.
-                fresh.weight_loader = self._layerwise._get_original_loader(fresh)
+            fresh.weight_loader = self._layerwise._get_original_loader(fresh)  # A reload leaves its wrapper there.
             made[name] = self._sanitize.restore_layer_refs(fresh, layer)
         return made
 
@@ -63,12 +85,26 @@ class Reloader:
             for model in self._models_with_hook:  # The hook would find layers on the meta device. `finish` calls it.
                 stack.enter_context(_replaced(model, _HOOK, partial(_hooked.add, model)))
             stack.enter_context(_only_a_part())
-            return self.model.load_weights(weights)  # type: ignore[operator]
+            stack.enter_context(self._processing_through(self.collectives.submit))
+            return self.model.load_weights(self.head(weights))  # type: ignore[operator]
+
+    def _processing_through(self, gate: Callable[[Module, Callable[[], None]], None]) -> AbstractContextManager[None]:
+        """Within the block, vLLM hands the processing of a complete layer to `gate`."""
+        if not self.collectives:
+            return nullcontext()
+        process = self._layerwise._layerwise_process
+        return _replaced(self._layerwise, process.__name__, lambda *args: gate(args[0], partial(process, *args)))
 
     @cached_property
     def _models_with_hook(self) -> list[Any]:
         models = (layer for layer in self._layers_with(_HOOK) if hasattr(type(layer), "load_weights"))
         return [model for model in models if not hasattr(model, "quant_method")]
+
+    @property
+    def largest_layer_bytes(self) -> int:
+        """In the checkpoint's form, in which a layer is staged."""
+        metadata = (self._layerwise.get_layerwise_info(layer).restore_metadata for layer in self.layers.values())
+        return max(sum(tensor.nbytes for held in both for tensor in held.values()) for both in metadata)
 
     def is_attention(self, layer: Module) -> bool:
         """Whether a layer's parameters are scales that checkpoints may lack, and it is processed after all others."""
@@ -92,6 +128,22 @@ class Reloader:
                 self._expert_kernels.append((method, method.moe_kernel))
                 method.moe_kernel = None
 
+    def put_in_memory(self, layers: Iterable[Module]) -> None:
+        """Let the loader find real tensors in these begun layers, as at start-up. `finish` processes them.
+
+        Layerwise reload sees only calls of parameters' own loaders. Other writes would be lost on the meta device.
+        """
+        for layer in layers:
+            if _is_open(info := self._layerwise.get_layerwise_info(layer)) and not self.is_attention(layer):
+                live = info.kernel_tensors[0] | info.kernel_tensors[1]
+                for name, tensor in own_tensors(layer).items():
+                    if tensor.is_meta:
+                        fits = alike(live.get(name), tensor)
+                        data = live[name].data if fits else torch.zeros_like(tensor.data, device=self._device)
+                        setattr(layer, name, _with_data(tensor, data))
+                    getattr(layer, name).weight_loader = self._layerwise._get_original_loader(tensor)
+                self._in_memory.append(layer)
+
     def records(self) -> list[Any]:
         """vLLM's records of the layers being reloaded, in which it keeps the arguments of their loaders."""
         infos = map(self._layerwise.get_layerwise_info, self._begun.modules())
@@ -103,13 +155,22 @@ class Reloader:
             return  # The layer opts out of layerwise reload, and was loaded in place.
         for name, data in tensors.items():
             setattr(layer, name, _with_data(getattr(layer, name), data))
-        # The layer already has its memory, which some releases' `materialize_layer` would replace.
-        with _replaced(self._layerwise, "materialize_layer", lambda *args: None):
-            self._layerwise._layerwise_process(layer, info)
-        self._processed.add(layer)
+
+        def run() -> None:
+            # The layer already has its memory, which some releases' `materialize_layer` would replace.
+            with _replaced(self._layerwise, "materialize_layer", lambda *args: None):
+                self._layerwise._layerwise_process(layer, info)
+            self._processed.add(layer)
+
+        self.collectives.submit(layer, run)
+
+    def process_those_in_memory(self) -> None:
+        for layer in self._in_memory:
+            self.process(layer, {})
 
     def finish(self) -> None:
-        self._layerwise.finalize_layerwise_reload(self._begun, self._model_config)
+        with self._processing_through(self.collectives.run):
+            self._layerwise.finalize_layerwise_reload(self._begun, self._model_config)
         # Releases that have this function call the models' hooks themselves.
         if not hasattr(self._layerwise, "finalize_model_weights"):
             for model in filter(_hooked.__contains__, self._models_with_hook):
@@ -158,6 +219,12 @@ def _with_data(like: Tensor, data: Tensor) -> Any:
     made = Tensor._make_subclass(type(like), data)
     vars(made).update(vars(like))
     return made
+
+
+def _name_loader(tensor: Tensor) -> None:
+    """Layerwise reload reads the `__name__` of every loader, which a `functools.partial` lacks."""
+    if not hasattr(loader := getattr(tensor, "weight_loader", len), "__name__"):
+        loader.__name__ = type(loader).__name__
 
 
 def _is_open(info: Any) -> bool:

@@ -1,0 +1,69 @@
+"""What a checkpoint tells of its model's config: the settings that change answers without changing a tensor's shape."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from checkpoint_engine.base import wire
+
+_ROTARY = ("rope_parameters", "rope_scaling")  # Older configs keep the first one's entries beside it, or in the second.
+_DECISIVE = re.compile(
+    r"rope_(theta|type|local_base_freq)|\w*rotary_(factor|pct|dim|emb_base)|\w*norm_eps(ilon)?|\w*_softcapping"
+    r"|hidden_act(ivation)?|activation_function|sliding_window|layer_types|\w+_multiplier|logits?_scal(e|ing)"
+    r"|query_pre_attn_scalar|num_(attention|key_value)_heads|num_experts_per_tok|norm_topk_prob|n_group|topk_group"
+    r"|routed_scaling_factor|scoring_func|swiglu_limit|attention_chunk_size|clip_qkv"
+)
+_SYNONYMS = {"mrope": "default", "su": "longrope", "swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
+
+
+class ModelConfig(wire.Message):
+    settings: dict[str, str] = {}  # noqa: RUF012
+    ties_head: bool = False  # The output head is the embedding, so the checkpoint may have no tensor for it.
+
+    @classmethod
+    def of(cls, config: object, ties_head: bool = False) -> "ModelConfig":
+        """From one of transformers' configs, or from the contents of a `config.json`."""
+        return cls(settings=dict(sorted(_settings(_entries(config), ""))), ties_head=ties_head)
+
+    @classmethod
+    def beside(cls, path: Path, whole: bool) -> "ModelConfig":
+        """That of a folder, or of a file's folder. Only if all its tensors are sent does a missing head mean a tie."""
+        with suppress(OSError, ValueError):
+            entries = _entries(json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes()))
+            tie = entries.get("tie_word_embeddings", _entries(entries.get("text_config")).get("tie_word_embeddings"))
+            return cls.of(entries, whole and path.is_dir() and tie is True)
+        return cls()
+
+    def differences(self, engines: object) -> tuple[str, ...]:
+        """A phrase for each setting to which an engine's config gives another value."""
+        theirs = ModelConfig.of(engines).settings if self.settings else {}
+        differing = (key for key, value in self.settings.items() if theirs.get(key, value) != value)
+        return tuple(f"{key} ({self.settings[key][:60]}, but {theirs[key][:60]} in the engine)" for key in differing)
+
+
+def _entries(config: object) -> Mapping[str, Any]:
+    return config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+
+
+def _settings(entries: Mapping[str, Any], prefix: str, is_rotary: bool = False) -> Iterator[tuple[str, str]]:
+    """Each setting under one name and in one spelling, whichever release of transformers wrote it."""
+    if "rope_theta" in entries and not any(entries.get(key) for key in (*_ROTARY, "type", "rope_type")):
+        yield f"{prefix}rope_type", "default"
+    for key, value in entries.items():
+        if not isinstance(key, str) or (key == "sliding_window" and entries.get("use_sliding_window") is False):
+            continue
+        if key in _ROTARY or (is_rotary and isinstance(value, Mapping)):
+            yield from _settings(_entries(value), prefix if key in _ROTARY else f"{prefix}{key}.", True)
+        elif key.endswith("_config") and key != "quantization_config":
+            yield from _settings(_entries(value), prefix if key == "text_config" else f"{prefix}{key}.")
+        elif (is_rotary or _DECISIVE.fullmatch(key)) and value is not None:
+            yield prefix + ("rope_type" if key == "type" else key), _spelt(value)
+
+
+def _spelt(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_spelt, value))}]"
+    return f"{value:.7g}" if type(value) in (int, float) else _SYNONYMS.get(str(value), str(value))

@@ -1,0 +1,51 @@
+"""For `verify=True`: a worker's proof that its own tensors hold what it was given."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from checkpoint_engine.base.deadline import Waiter
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import VerificationError, name_some
+
+
+class _Written(NamedTuple):
+    place: Tensor
+    digest: int
+    delivered_bytes: int
+
+
+class ReadBack:
+    """Keeps a digest of each write's values, since a bucket's memory is reused.
+
+    All places are read after the last bucket, which also finds one that a later write has overwritten.
+    """
+
+    def __init__(self, device: Device, waiter: Waiter) -> None:
+        self.proved_bytes = 0
+        self._device, self._waiter = device, waiter
+        self._written: dict[str, list[_Written]] = {}
+
+    def expect(self, writes: Iterable[tuple[str, Tensor, Tensor]]) -> None:
+        """Each write is a name for errors, a place in the worker's tensors, and the delivered values that go there."""
+        listed = [write for write in writes if write[1].numel()]
+        digests = self._digests(values.to(place.dtype) for _, place, values in listed)
+        for (name, place, values), digest in zip(listed, digests, strict=True):
+            self._written.setdefault(name, []).append(_Written(place, digest, values.nbytes))
+
+    def withdraw(self, name: str) -> None:
+        """The engine has repacked what was written under this name."""
+        self._written.pop(name, None)
+
+    def check(self) -> None:
+        """Raises unless all that is expected is in its place."""
+        listed, self._written = [(name, write) for name, of in self._written.items() for write in of], {}
+        found = self._digests(write.place for _, write in listed)
+        if wrong := {name: None for (name, write), digest in zip(listed, found, strict=True) if digest != write.digest}:
+            raise VerificationError(f"the values read back from {name_some(list(wrong))} differ from those written")
+        self.proved_bytes += sum(write.delivered_bytes for _, write in listed)
+
+    def _digests(self, tensors: Iterable[Tensor]) -> list[int]:
+        found: list[int] = self._device.digests(tensors, lambda nbytes: self._waiter.progress()).tolist()
+        return found
