@@ -45,8 +45,7 @@ class Merger:
     def __init__(self, stand_ins: StandIns) -> None:
         self._stand_ins = stand_ins
         self._factors = Prefetcher(stand_ins)
-        self.changed: set[str] = set()  # The modules whose weights are no longer the base model's.
-        self.merges: list[Merge] = []  # Those, and the layers that PEFT has merged in place.
+        self.merges: list[Merge] = []  # The layers whose weights are no longer the base model's.
 
     def merge(self, module: Any, path: str = "") -> Module:
         module = shadow(module, changed_children(module, path, self.merge))
@@ -59,7 +58,6 @@ class Merger:
             self.merges += [Merge(path, base, module, tuple(module.merged_adapters))] * module.merged
             return base
         _require_plain(base, path)
-        self.changed.add(path.removesuffix(".token_adapter"))
         if (attribute := lora.adapted_attribute(module, adapters)) is not None:
             self._factors.expect(path, (tensor for adapter in adapters for tensor in lora.tensors_of(module, adapter)))
             made = {attribute: partial(self._merged_on_shards, module, attribute, adapters, path)}
@@ -81,7 +79,6 @@ class Merger:
         chosen: Any = children.get("token_adapter", children.get("original_module"))
         saved = children.get("modules_to_save", ())
         if not wrapper.disable_adapters and (active := [name for name in wrapper.active_adapters if name in saved]):
-            self.changed.add(path)
             chosen = saved[active[0]]
             self.merges.append(Merge(path, chosen))
         return chosen  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Embedding, Module
 
-from checkpoint_engine.errors import SourceError, UsageError
+from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.adapters import Marked, MergeMark, ending
 from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models import conversions

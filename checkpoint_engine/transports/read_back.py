@@ -11,9 +11,11 @@ from checkpoint_engine.errors import VerificationError, name_some
 
 
 class _Written(NamedTuple):
+    name: str
     place: Tensor
     digest: int
     delivered_bytes: int
+    may_differ: bool
 
 
 class ReadBack:
@@ -25,26 +27,28 @@ class ReadBack:
     def __init__(self, device: Device, waiter: Waiter) -> None:
         self.proved_bytes = 0
         self._device, self._waiter = device, waiter
-        self._written: dict[str, list[_Written]] = {}
+        self._written: list[_Written] = []
 
-    def expect(self, writes: Iterable[tuple[str, Tensor, Tensor]]) -> None:
-        """Each write is a name for errors, a place in the worker's tensors, and the delivered values that go there."""
+    def expect(self, writes: Iterable[tuple[str, Tensor, Tensor]], may_differ: bool = False) -> None:
+        """Each write is a name for errors, a place in the worker's tensors, and the delivered values that go there.
+
+        With `may_differ`, the engine may repack the values on their way. They are then merely not proved.
+        """
         listed = [write for write in writes if write[1].numel()]
         digests = self._digests(values.to(place.dtype) for _, place, values in listed)
         for (name, place, values), digest in zip(listed, digests, strict=True):
-            self._written.setdefault(name, []).append(_Written(place, digest, values.nbytes))
-
-    def withdraw(self, name: str) -> None:
-        """The engine has repacked what was written under this name."""
-        self._written.pop(name, None)
+            self._written.append(_Written(name, place, digest, values.nbytes, may_differ))
 
     def check(self) -> None:
         """Raises unless all that is expected is in its place."""
-        listed, self._written = [(name, write) for name, of in self._written.items() for write in of], {}
-        found = self._digests(write.place for _, write in listed)
-        if wrong := {name: None for (name, write), digest in zip(listed, found, strict=True) if digest != write.digest}:
+        listed, self._written, wrong = self._written, [], dict[str, None]()
+        for write, digest in zip(listed, self._digests(write.place for write in listed), strict=True):
+            if digest == write.digest:
+                self.proved_bytes += write.delivered_bytes
+            elif not write.may_differ:
+                wrong[write.name] = None
+        if wrong:
             raise VerificationError(f"the values read back from {name_some(list(wrong))} differ from those written")
-        self.proved_bytes += sum(write.delivered_bytes for _, write in listed)
 
     def _digests(self, tensors: Iterable[Tensor]) -> list[int]:
         found: list[int] = self._device.digests(tensors, lambda nbytes: self._waiter.progress()).tolist()

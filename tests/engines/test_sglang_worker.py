@@ -57,7 +57,32 @@ class NeedsMemory(Model):
         assert self.get_parameter(name).is_cpu
 
 
-def update(ps, model, module):
+class CopiesAsideOffMeta(Model):
+    def load(self, name, tensor):
+        super().load(name, tensor)
+        if name == "proj.weight" and not self.proj.weight.is_meta:
+            self.cache = tensor.clone()
+
+
+class VocabParallelEmbedding(torch.nn.Embedding):
+    org_vocab_size = 4
+
+
+class Tied(Model):
+    """It has no layer for its head, and skips the head's tensor."""
+
+    config = SimpleNamespace(tie_word_embeddings=True)
+
+    def __init__(self):
+        super().__init__()
+        self.embed_tokens = VocabParallelEmbedding(4, 4)
+
+    def load(self, name, tensor):
+        if name != "lm_head.weight":
+            super().load(name, tensor)
+
+
+def update(ps, model, module, tensors=TENSORS):
     """As SGLang's hook does, if the post-hook's `module` is one of its own. Returns the report."""
     config = SimpleNamespace(load_format="dummy")
     runner = SimpleNamespace(
@@ -71,7 +96,7 @@ def update(ps, model, module):
     post_hook.__module__ = module
     report = ps.publish(
         "a",
-        TENSORS,
+        tensors,
         lambda paths: update_weights_from_ipc(None, paths[0][1], run=model.load_weights, post_hook=post_hook),
     )
     assert self.hooks == 1
@@ -86,6 +111,7 @@ def update(ps, model, module):
         (Model, "another.engine", WHOLE),
         (Quantised, "sglang.hook", WHOLE),
         (DropsACache, "sglang.hook", WHOLE),
+        (CopiesAsideOffMeta, "sglang.hook", WHOLE),
         (KeepsItsParameters, "sglang.hook", WHOLE),
         (NeedsMemory, "sglang.hook", WHOLE),
     ],
@@ -103,3 +129,19 @@ def test_wide_floats_are_not_cast_into_a_quantised_checkpoints_parameters(ps):
     with pytest.raises(errors.WorkerError, match=r"keeps 'proj\.weight', 'norm\.weight' quantised"):
         update(ps, model, "sglang.hook")
     assert torch.equal(model.proj.weight.float(), before)
+
+
+@pytest.mark.parametrize("bases", [(Tied,), (Tied, Quantised)])
+def test_a_head_that_the_loader_skips_must_equal_the_embedding(ps, bases):
+    model, tensors = type("Model", bases, {})(), {**TENSORS, "embed_tokens.weight": torch.eye(4)}
+    with pytest.raises(errors.MismatchError, match=r"'embed_tokens\.weight' and 'lm_head\.weight'"):
+        update(ps, model, "sglang.hook", {**tensors, "lm_head.weight": -torch.eye(4)})
+    update(ps, model, "sglang.hook", {**tensors, "lm_head.weight": torch.eye(4)})
+    assert torch.equal(model.embed_tokens.weight, torch.eye(4))
+
+
+def test_a_stored_buffer_may_not_keep_dummy_values(ps):
+    model = Model()
+    model.register_buffer("scalar", torch.tensor([3e-4]))
+    with pytest.raises(errors.WorkerError, match="scalar would be left without real weights"):
+        update(ps, model, "sglang.hook")

@@ -9,7 +9,7 @@ from checkpoint_engine import ParameterServer, Piece
 from checkpoint_engine.engines.tracing.dry_run import Offered, dry_run
 from checkpoint_engine.engines.tracing.replay import Replay, Replayer, parameter_forms
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
-from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.errors import CheckpointEngineError, MismatchError
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import receive
@@ -176,3 +176,20 @@ def test_tensors_that_the_loader_combines_reach_it_together(monkeypatch):
 def test_a_copy_that_would_fail_names_the_tensor():
     with pytest.raises(MismatchError, match=r"'w' of shape \[8, 6\].*shape probably does not fit"):
         traced(Model(lambda into, tensor: into.copy_(tensor)))
+
+
+@pytest.mark.parametrize("overwritten", [False, True])
+def test_verifying_reads_back_what_was_written_in_place(overwritten):
+    model = Model(lambda into, tensor: into.copy_(tensor[2:6].bfloat16()))
+    trace = traced(model)
+    replay = Replay(trace, Replayer(CPU), {"": model}, None)
+
+    def take(bucket):
+        replay.load(bucket)
+        model.weight[3, 5] += overwritten
+
+    if overwritten:
+        with pytest.raises(CheckpointEngineError, match="differ from those written"):
+            delivered(trace, in_quarters(SOURCE), take, verify=True)
+    else:
+        assert delivered(trace, in_quarters(SOURCE), take, verify=True).proved_share == 1

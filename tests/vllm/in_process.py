@@ -1,6 +1,8 @@
 """vLLM's real models and loaders in this process, which poses as any one worker of a parallel engine."""
 
+import atexit
 import os
+import shutil
 import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -33,7 +35,8 @@ def _start():
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel, parallel_state
 
-    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(VllmConfig()):
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    with set_current_vllm_config(VllmConfig()):
         init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         initialize_model_parallel(1, 1)
     return parallel_state

@@ -67,11 +67,8 @@ def test_a_value_head_is_refused_with_the_way_to_leave_it_out(ps, llama):
     assert llama.answer() == expected
 
 
-def test_an_adapter_that_parts_a_tied_head_is_refused(ps, llama):
+def test_an_adapter_may_part_a_tied_head_for_an_engine_that_does_not_tie_it(ps, llama):
     model = trainers.adapted(tiny.build("llama", tie_word_embeddings=True), {"modules_to_save": ["lm_head"]})
-    with pytest.raises(errors.SourceError, match="'lm_head' differ, but the model's config ties them"):
-        publish(ps, model, llama)
-    model.config.tie_word_embeddings = False
     assert not publish(ps, model, llama, strict=True).ignored
 
 

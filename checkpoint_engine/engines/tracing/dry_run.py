@@ -222,6 +222,8 @@ def _likely_cause(name: str, error: Exception, model: Module) -> str:
         return f": {wrapper}; pass the module itself to publish, or model_tensors(model)"
     if any(part.startswith("lora_") for part in parts):
         return ": it is a LoRA adapter's; pass the module itself to publish, which merges it"
+    if parts[-2:] == ["lm_head", "weight"] and not any(path.endswith("lm_head") for path, _ in model.named_modules()):
+        return ": the engine uses its embedding as its head; tie them in the trainer too, with model.tie_weights()"
     if parts[-1].endswith(("scale", "scales", "scale_inv", "qweight", "qzeros")):
         return ": the checkpoint may be quantised otherwise than the engine's"
     if isinstance(error, AssertionError | RuntimeError | IndexError) or "shape" in str(error)[:200]:

@@ -101,18 +101,16 @@ class Replay:
                 self._begin(name)
             bucket.copy(program.pairs(bucket, [copy for group in groups for copy in step.copies[group]], self._targets))
             if bucket.read_back:
-                bucket.read_back.expect(write for group in groups for write in self._writes_in_place(bucket, group))
-            for name in (self._names[group] for group in groups if group in step.finished):
-                self._end(name)
-                if bucket.read_back and name in self.staged and name not in self._replayer.only_copied:
-                    bucket.read_back.withdraw(name)
+                writes = (write for group in groups for write in self._writes_to_live(bucket, group))
+                bucket.read_back.expect(writes, may_differ=groups is not in_place)
+            for group in (group for group in groups if group in step.finished):
+                self._end(self._names[group])
 
-    def _writes_in_place(self, bucket: Bucket, group: int) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Where a layer's copies of this bucket end in its live tensors, unless the engine is known to repack them."""
+    def _writes_to_live(self, bucket: Bucket, group: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Where a layer's copies of this bucket would end in its live tensors, if those have the checkpoint's form."""
         name, program = self._names[group], self._trace.program
         traced, live = self._trace.replayed[name], self._live[name]
-        may_only_copy = name in self._replayer.only_copied or name not in self._replayer.examined
-        if name not in self.staged or (may_only_copy and _same_forms(live, traced)):
+        if name not in self.staged or _same_forms(live, traced):
             places = {number: live[attribute].data for attribute, number in traced.targets.items()}
             yield from ((name, *pair) for pair in program.pairs(bucket, program.step(bucket).copies[group], places))
 
