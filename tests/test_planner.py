@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given, settings
@@ -20,6 +21,7 @@ from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES, place
 from checkpoint_engine.layout.steps import Merging, merged_steps, merging, streamed_steps
 from checkpoint_engine.layout.transfers import Topology, links
 from checkpoint_engine.layout.wants import Want, fragment_mask
+from checkpoint_engine.transports.budget import Budget
 from tests.test_round_trip import SHAPES, cut, region
 
 
@@ -239,3 +241,16 @@ def test_steps_are_merged_as_far_as_each_ranks_slices_fit_a_bucket():
     steps = streamed_plan(wanted, Topology("a" * 8, False), step_of // count, 1 << 30).steps
     assert count >= 4
     assert 3000 < max(step.slot.nbytes for step in steps) <= 4096
+
+
+def test_the_ring_leaves_the_loader_what_it_needs_but_never_shrinks_to_nothing():
+    def ring_bytes(free_bytes, reserve_bytes):
+        totals = SimpleNamespace(total_bytes=100 << 30, largest_bytes=1 << 20)
+        gpu = SimpleNamespace(torch_device=SimpleNamespace(type="cuda"))
+        rings = SimpleNamespace(mem_fraction=0.9, device=gpu, free_bytes=lambda wanted: free_bytes)
+        budget = Budget(totals, SimpleNamespace(bucket_bytes=None), rings, reserve_bytes).measured()
+        return budget.ring_bytes(budget.bucket_bytes)
+
+    assert ring_bytes(10 << 30, 0) > 6 << 30
+    assert 1 << 30 <= ring_bytes(10 << 30, 8 << 30) <= 2 << 30
+    assert ring_bytes(10 << 30, 12 << 30) == 192 << 20

@@ -95,3 +95,11 @@ def test_a_wrong_want_is_refused(ps, want, cause):
     with pytest.raises(errors.WorkerError) as raised:
         delivered(ps, "a", want)
     assert cause in str(causes(raised.value)[0])
+
+
+def test_verifying_reads_back_all_that_was_written(ps, route):
+    source = {"large": torch.randn(600, 512), "small": torch.randn(3), "empty": torch.empty(0)}
+    target = {"large": torch.zeros(512, 600, dtype=torch.bfloat16).T, "small": torch.zeros(3), "empty": torch.empty(0)}
+    report = ps.publish("a", source, lambda paths: receive_into(target, paths[0][1]), verify=True)
+    assert report.proved_share == 1
+    assert "100.0% of the delivered bytes" in str(report)

@@ -14,7 +14,7 @@ _DECISIVE = re.compile(
     r"rope_(theta|type|local_base_freq)|\w*rotary_(factor|pct|dim|emb_base)|\w*norm_eps(ilon)?|\w*_softcapping"
     r"|hidden_act(ivation)?|activation_function|sliding_window|layer_types|\w+_multiplier|logits?_scal(e|ing)"
     r"|query_pre_attn_scalar|num_(attention|key_value)_heads|num_experts_per_tok|norm_topk_prob|n_group|topk_group"
-    r"|routed_scaling_factor|scoring_func|swiglu_limit|attention_chunk_size|clip_qkv"
+    r"|routed_scaling_factor|scoring_func|swiglu_limit|attention_chunk_size|clip_qkv|num_hidden_layers"
 )
 _SYNONYMS = {"mrope": "default", "su": "longrope", "swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
 

@@ -198,8 +198,9 @@ class Filler:
             ]
             if bucket.read_back:
                 names = [self._place_names[copy.target] for copies in step.copies.values() for copy in copies]
-                bucket.read_back.expect((name, *pair) for name, pair in zip(names, pairs, strict=True))
-                bucket.read_back.expect(write for write in writes if type(write[1]) in PLAIN_TENSORS)
+                moved = [(name, *pair) for name, pair in zip(names, pairs, strict=True)]
+                plain = (write for write in (*moved, *writes) if type(write[1]) in PLAIN_TENSORS)
+                bucket.read_back.expect((name, (place, values, None)) for name, place, values in plain)
             for name, place, tensor in writes:
                 if name in self._ties.names:
                     self._ties.write(name, place, tensor)

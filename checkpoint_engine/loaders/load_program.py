@@ -18,6 +18,7 @@ from checkpoint_engine.layout.boxes import matches, padded, region_labels
 from checkpoint_engine.layout.copies import Bases, Copies, Copy, Strided, compile_copies
 from checkpoint_engine.layout.regions import Region, dense_strides
 from checkpoint_engine.transports.buckets import Bucket, Selection, Views
+from checkpoint_engine.transports.read_back import Write
 
 
 class Move(NamedTuple):
@@ -77,11 +78,14 @@ class LoadProgram:
 
     def pairs(self, bucket: Bucket, copies: list[Copy], targets: Bases) -> Iterator[tuple[Tensor, Tensor]]:
         """The target and the source of each of these copies of the bucket's step."""
+        for target, view, cast in self.writes(bucket, copies, targets):
+            yield target, view if cast is None else view.to(cast)
+
+    def writes(self, bucket: Bucket, copies: list[Copy], targets: Bases) -> Iterator[Write]:
         sources = self._for(bucket.views).sources
         for source, read, target, write in copies:
             memory, dtype, cast = sources[source]
-            view = read.cut(bucket.memories[memory][dtype])
-            yield write.cut(targets[target]), view if cast is None else view.to(cast)
+            yield write.cut(targets[target]), read.cut(bucket.memories[memory][dtype]), cast
 
     def _for(self, views: Views) -> _Compiled:
         with self._lock:

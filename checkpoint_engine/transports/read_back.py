@@ -3,11 +3,15 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from checkpoint_engine.base.deadline import Waiter
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import VerificationError, name_some
+
+Write = tuple[Tensor, Tensor, torch.dtype | None]
+"""A place in a worker's tensors, the delivered values that go there, and a dtype that they are rounded to first."""
 
 
 class _Written(NamedTuple):
@@ -29,14 +33,14 @@ class ReadBack:
         self._device, self._waiter = device, waiter
         self._written: list[_Written] = []
 
-    def expect(self, writes: Iterable[tuple[str, Tensor, Tensor]], may_differ: bool = False) -> None:
-        """Each write is a name for errors, a place in the worker's tensors, and the delivered values that go there.
+    def expect(self, writes: Iterable[tuple[str, Write]], may_differ: bool = False) -> None:
+        """Each write comes with a name for errors.
 
         With `may_differ`, the engine may repack the values on their way. They are then merely not proved.
         """
-        listed = [write for write in writes if write[1].numel()]
-        digests = self._digests(values.to(place.dtype) for _, place, values in listed)
-        for (name, place, values), digest in zip(listed, digests, strict=True):
+        listed = [(name, place, values, cast) for name, (place, values, cast) in writes if place.numel()]
+        digests = self._digests(values.to(cast or place.dtype).to(place.dtype) for _, place, values, cast in listed)
+        for (name, place, values, _), digest in zip(listed, digests, strict=True):
             self._written.append(_Written(name, place, digest, values.nbytes, may_differ))
 
     def check(self) -> None:

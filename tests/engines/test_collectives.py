@@ -19,7 +19,10 @@ def member(store, rank, size):
 def test_a_worker_that_comes_alone_times_out_and_leaves_no_trace():
     store, waiter = dist.HashStore(), SimpleNamespace(timeout_s=0.05, progress=lambda: None)
     for rank in range(2):
-        with pytest.raises(PeerTimeoutError, match="did not reach mlp"), all_present(member(store, rank, 2), "mlp", waiter):
+        with (
+            pytest.raises(PeerTimeoutError, match="did not reach mlp"),
+            all_present(member(store, rank, 2), "mlp", waiter),
+        ):
             pytest.fail("it went on alone")
 
 

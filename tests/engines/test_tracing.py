@@ -137,7 +137,7 @@ def test_a_parameter_that_the_engine_has_changed_is_not_written_in_place(change)
     trace, forms = traced(model), {parameter_forms({"": model})}
 
     def process(layer, tensors):
-        layer.weight.copy_(tensors["weight"])
+        model.weight.copy_(tensors["weight"])
 
     for step, staged in enumerate([{""}, set(), {""}]):
         if step == 2:

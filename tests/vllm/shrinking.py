@@ -29,12 +29,14 @@ _ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _LFM = {"block_dim": 256, "conv_dim": 256, "block_ff_dim": 128, "layer_types": ["conv", "full_attention"] * 2}
 _CHANGES = {  # By model type: settings that released configs have and vLLM reads, or that must fit each other.
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "cosmos3_edge_text": {"head_dim": 128},
     "deepseek_v3": _ROUTER,
+    "gemma4": {"vision_config": {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}},
     "falcon": {"ffn_hidden_size": 1024},
     "glm4_moe": {"head_dim": 64},
     "glm4_moe_lite": {"first_k_dense_replace": 1, **_ROUTER},
-    "glm4v_moe_text": {"head_dim": 128},
-    "glm_ocr_vision": {"intermediate_size": 768},
+    "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
+    "glm_ocr_text": {"intermediate_size": 768},
     "granite_speech_encoder": {"hidden_dim": 128, "max_pos_emb": 256},
     "hunyuan_v1_dense": {"head_dim": 64},
     "hunyuan_v1_moe": {"head_dim": 64},

@@ -16,6 +16,7 @@ from checkpoint_engine.engines.tracing.trace import ReplayedLayer, Trace
 from checkpoint_engine.errors import ProtocolError, name_some
 from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.transports.buckets import Bucket, Weights
+from checkpoint_engine.transports.read_back import Write
 
 Process = Callable[[str, Mapping[str, Tensor]], None]
 """Repacks the named layer's new tensors, given in the checkpoint's form, into what the kernels use, as at start-up."""
@@ -106,13 +107,13 @@ class Replay:
             for group in (group for group in groups if group in step.finished):
                 self._end(self._names[group])
 
-    def _writes_to_live(self, bucket: Bucket, group: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _writes_to_live(self, bucket: Bucket, group: int) -> Iterator[tuple[str, Write]]:
         """Where a layer's copies of this bucket would end in its live tensors, if those have the checkpoint's form."""
         name, program = self._names[group], self._trace.program
         traced, live = self._trace.replayed[name], self._live[name]
         if name not in self.staged or _same_forms(live, traced):
             places = {number: live[attribute].data for attribute, number in traced.targets.items()}
-            yield from ((name, *pair) for pair in program.pairs(bucket, program.step(bucket).copies[group], places))
+            yield from ((name, write) for write in program.writes(bucket, program.step(bucket).copies[group], places))
 
     def for_loader(self, bucket: Bucket) -> Weights:
         """The bucket's tensors that the loader can have now. One that it combines with others waits for them."""
