@@ -24,7 +24,6 @@ from checkpoint_engine import ParameterServer, model_tensors
 from checkpoint_engine.errors import CheckpointEngineError
 from tests.support.jobs import bucket_setting
 from tests.vllm import in_process, shrinking
-from tests.vllm.in_process import Worker
 from tests.vllm.inspector import tensors_in_use
 
 RIGHT, REFUSED, WRONG, UNBUILT = "right", "refused beforehand", "WRONG", "cannot be built tiny"
@@ -35,9 +34,14 @@ def _last_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[-400:]}"
 
 
+def _worker(folder, **options):
+    """Some hybrid models can be configured only with the prefix cache."""
+    return in_process.Worker(folder, enable_prefix_caching=True, **options)
+
+
 def _expected(folder, **place):
     """What a normal load leaves in a worker, without the scratch memory that differs from one load to the next."""
-    first, second = (tensors_in_use(Worker(folder, **place).model) for _ in range(2))
+    first, second = (tensors_in_use(_worker(folder, **place).model) for _ in range(2))
     return dict(first.items() & second.items())
 
 
@@ -55,12 +59,12 @@ def outcome_of(kind, root, kept=()):
         for seed in (1, 2):
             shrinking.save(kind, root / str(seed), seed, kept)
         model = getattr(transformers, shrinking.architectures()[kind]).from_pretrained(root / "2")
-        engines = {"from files": (Worker(root / "1"), _expected(root / "2"))}
+        engines = {"from files": (_worker(root / "1"), _expected(root / "2"))}
     except Exception as error:
         return UNBUILT, _last_line(error)
     for place in ({"rank": 1, "tp": 2}, {}):
         with suppress(Exception):
-            engines["on dummies"] = Worker(root / "1", load="dummy", **place), _expected(root / "2", **place)
+            engines["on dummies"] = _worker(root / "1", load="dummy", **place), _expected(root / "2", **place)
             break
     refusals, note = [], ""
     with ParameterServer(device="cpu", timeout=60) as ps:

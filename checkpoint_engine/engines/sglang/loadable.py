@@ -30,7 +30,7 @@ class LoadableModel:
         f"sglang.srt.{module}."
         for module in (
             *("layers.linear", "layers.parameter", "layers.vocab_parallel_embedding", "layers.utils"),
-            *("layers.moe.fused_moe_triton.layer", "model_loader.weight_utils"),
+            *("layers.moe.fused_moe_triton.layer", "model_loader.weight_utils", "model_loader.utils"),
         )
     )
 
