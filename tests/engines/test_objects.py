@@ -22,7 +22,8 @@ NEWER = {"release": "9.9.0", "pauses_in_core": False}
     ("wrap", "fields", "calls"),
     [
         (lambda llm: llm, {}, ["pause wait"]),
-        (lambda llm: llm, NEWER, ["sleep 0 keep", "drained", "reset"]),
+        (lambda llm: llm, NEWER, ["sleep 0 keep", "reset"]),
+        (lambda llm: llm, NEWER | {"steps_on_demand": False}, ["sleep 0 wait", "drained", "reset"]),
         (Actor, {}, ["load unpaused wait"]),
         (Actor, NEWER, ["reset"]),
     ],
@@ -58,6 +59,17 @@ def test_an_async_llm_is_never_given_a_pause_that_rejects_new_requests(ps, field
     with event_loop() as run:
         ps.publish("a", model(), run(engine_of(llm)))
     assert (llm.llm.calls, llm.llm.paused, llm.llm.weights) == (calls, False, fingerprints(model()))
+
+
+@pytest.mark.parametrize("wrap", [lambda llm: llm, Actor])
+def test_requests_that_a_newer_release_cannot_wait_for_get_no_second_version(ps, wrap):
+    llm = Llm(**NEWER)
+    llm.get_num_unfinished_requests = lambda: 1
+    with pytest.raises(errors.RemoteError, match=r"(?s)cannot wait for them.*is unchanged, and serves"):
+        ps.publish("a", model(), VllmEngine(wrap(llm)))
+    assert (llm.weights, llm.paused) == ({}, False)
+    ps.publish("a", model(), VllmEngine(wrap(llm), pause="keep"))
+    assert llm.weights == fingerprints(model())
 
 
 def test_an_async_actor_must_be_able_to_pause(ps):

@@ -1,4 +1,4 @@
-"""The bookkeeping kernels of vLLM 0.35's CPU runner in plain torch: for greedy sampling, with no draft model."""
+"""The bookkeeping kernels of vLLM's CPU runner since 0.35, in plain torch: for greedy sampling, with no draft."""
 
 from unittest.mock import patch
 

@@ -55,6 +55,9 @@ def test_updates_refusals_and_a_rollback(scene):
         assert (state(), engine.status(60).version) == (b, version)
         assert "until an update succeeds" in str(ranks.error(A, server, fails_at=MIDWAY, keep=1))
         assert not engine.status(60).serving
+        if scene.has_plugin:
+            assert "an update has failed halfway" in server.http.post("/resume").text
+            assert server.get("/is_paused")
         ranks.publish(A, server)
     assert state() == a
     assert engine.status(60).serving
@@ -87,6 +90,30 @@ def test_a_request_that_comes_in_the_pause_queues(scene, ps, monkeypatch):
         monkeypatch.setattr(engine, "load", ask_and_load)
         ps.publish("a", scene.folder, engine, version="new")
         assert asked[0].result() == ["new"]
+
+
+def test_a_server_that_someone_else_resumes_is_not_written(scene, ps, monkeypatch):
+    if not scene.has_plugin:
+        pytest.skip("only the plug-in sees whether the scheduler is paused")
+    server, engine = scene.server, VllmEngine(scene.server.url)
+    load, before = engine.load, server.weights()
+    monkeypatch.setattr(engine, "load", lambda *args: server.post("/resume") and load(*args))
+    with pytest.raises(RemoteError, match=r"(?s)someone else has resumed it.*is unchanged, and serves"):
+        ps.publish("b", models.weights(scene.folder, B), engine)
+    assert server.weights() == before
+
+
+@answering
+def test_requests_that_a_sleep_has_kept_get_a_second_version_only_if_that_is_asked_for(scene, ps):
+    if not scene.has_plugin:
+        pytest.skip("only the plug-in sees the requests that a sleep has kept")
+    server = scene.server
+    with a_long_request(server):
+        server.http.post("/sleep?level=1&mode=keep").raise_for_status()
+        with pytest.raises(RemoteError, match=r"(?s)pass pause=.keep.*stays paused, as it was before"):
+            ps.publish("a", scene.folder, VllmEngine(server.url, wake=True))
+        ps.publish("a", scene.folder, VllmEngine(server.url, wake=True, pause="keep"))
+        assert not server.get("/is_paused")
 
 
 @answering

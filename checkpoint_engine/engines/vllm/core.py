@@ -5,14 +5,19 @@ Neither waits for preempted requests. The core passes each `collective_rpc` on t
 code in the same way in a server, an `LLM` and an `AsyncLLM`.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
+from checkpoint_engine.api import Handles
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, LOAD_UNPAUSED, PAUSE
 from checkpoint_engine.engines.vllm.releases.lifecycle import optional
-from checkpoint_engine.engines.vllm.releases.scheduling import Drain, require_none_begun
-from checkpoint_engine.errors import RemoteError
+from checkpoint_engine.engines.vllm.releases.scheduling import Drain, count_begun, require_none_begun
+from checkpoint_engine.errors import CheckpointEngineError, RemoteError
+from checkpoint_engine.update.address import Address
+
+_UPDATE, _DESCRIBE = "update_weights_from_ipc", "checkpoint_engine_describe"
 
 
 def install(core_class: Any) -> None:
@@ -20,76 +25,133 @@ def install(core_class: Any) -> None:
 
     @wraps(call_workers)
     def collective_rpc(core: Any, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None) -> Any:
+        is_ours = method in (DISPATCHER, PAUSE, _UPDATE, _DESCRIBE)  # vLLM makes some calls before it has a scheduler.
+        if not (is_ours and isinstance(core.scheduler, optional("v1.core.sched.scheduler", "Scheduler"))):
+            return call_workers(core, method, timeout, args, kwargs)
+
+        def call(name: str, *arguments: object) -> Any:
+            """Call the workers in the way that this call came: through the dispatcher, or the extension."""
+            named = (method, timeout, (name, *arguments)) if method == DISPATCHER else (name, timeout, arguments)
+            return call_workers(core, *named)
+
         name, *arguments = args if method == DISPATCHER else (method, *args)
-        if name == PAUSE:
-            return _pause(core, *arguments)
-        if name == LOAD_UNPAUSED:
-            mode, handles = arguments
-            load = partial(call_workers, core, method, timeout, ("update_weights_from_ipc", handles), kwargs)
-            return _load_unpaused(core, mode, load)
-        results = call_workers(core, method, timeout, args, kwargs)
-        if name == "checkpoint_engine_describe":
-            is_stock = isinstance(core.scheduler, optional("v1.core.sched.scheduler", "Scheduler"))
-            return [{**description, "pauses_in_core": is_stock} for description in results]
-        return results
+        if name == _DESCRIBE:
+            return [{**description, "pauses_in_core": True} for description in call(name)]
+        try:
+            if name == PAUSE:
+                return _Control.of(core, call).pause(*arguments)
+            if name == LOAD_UNPAUSED:
+                return _Control.of(core, call).load_unpaused(*arguments)
+            if name == _UPDATE and not core.is_scheduler_paused() and any(map(_follows_a_pause, arguments)):
+                raise RemoteError("someone else has resumed it since this update paused it")
+        except CheckpointEngineError as error:
+            return _as_results(core, error)
+        return call_workers(core, method, timeout, args, kwargs)
 
     core_class.collective_rpc = collective_rpc
 
 
-def _pause(core: Any, mode: str) -> "Future[None] | None":
-    """Queue new requests, deal with those in flight as `mode` says, and empty the caches."""
-    is_serving, drain = not core.is_sleeping(), Drain.of(core.scheduler)
-    if mode == "wait" and not isinstance(core, optional("v1.engine.core", "EngineCoreProc")):
-        if is_serving:
-            require_none_begun(core.scheduler)
-        mode = "keep"
-    # Requests that an earlier pause has kept must not run now, when the weights may be asleep or partly written.
-    drain.is_active = mode == "wait" and (is_serving or drain.is_active)
-
-    def finish() -> None:
-        drain.is_active = False
-        if not core.is_scheduler_paused():
-            raise RemoteError("it was resumed while its requests were finishing")
-        _empty_caches(core)
-
-    if (stopping := core.pause_scheduler(mode, False)) is None:
-        finish()
-        return None
-    paused = Future[None]()
-
-    def stopped(stopping: "Future[None]") -> None:
-        try:
-            stopping.result()
-            finish()
-        except Exception as error:
-            paused.set_exception(error)
-        else:
-            paused.set_result(None)
-
-    stopping.add_done_callback(stopped)
-    return paused
+def _as_results(core: Any, error: Exception) -> list[dict[str, str]]:
+    """A server hides the text of an exception. But of data-parallel replicas, only the first one's results arrive."""
+    if getattr(core.vllm_config.parallel_config, "data_parallel_index", 0):
+        raise error
+    return [{"error": str(error)}]
 
 
-def _load_unpaused(core: Any, mode: str, load: "partial[Any]") -> Any:
-    """For an engine that must not be left paused between two calls. No step runs during this one."""
-    if mode == "wait" and not core.is_sleeping():
-        require_none_begun(core.scheduler)
-    _empty_caches(core)
+def _follows_a_pause(handles: Any) -> bool:
+    """A `req_func` asks for another operation, and need not pause. The workers report malformed addresses."""
     try:
-        return load()
-    finally:
-        _offer_kv_cache(core, False)
+        return any(Address.parse(address).operation in ("load", "restore") for address in dict(handles).values())
+    except (TypeError, ValueError):
+        return False
 
 
-def _empty_caches(core: Any) -> None:
-    """The cache of multimodal inputs stays: it owes nothing to the weights, and queued requests may need it."""
-    if not core.reset_prefix_cache(True, True):
-        raise RemoteError("it could not reset its prefix cache, or its KV connector's")
-    core.reset_encoder_cache()
-    _offer_kv_cache(core, True)
+class _Control:
+    """The pauses of one engine core. It also keeps anyone from resuming weights that an update left partly written."""
 
+    def __init__(self, core: Any, call_workers: Callable[..., Any]) -> None:
+        self._core, self._call_workers, self._drain = core, call_workers, Drain(core.scheduler)
+        self._is_held = False  # An update has paused it, and has dealt with the requests that had begun.
+        self._resume_scheduler, core.resume_scheduler = core.resume_scheduler, self._resume
 
-def _offer_kv_cache(core: Any, offered: bool) -> None:
-    """Tell the workers whether a load may borrow the KV cache's memory. vLLM withdraws the offer when it resumes."""
-    if hasattr(core, "_set_kv_cache_reclaimable"):
-        core._set_kv_cache_reclaimable(offered)
+    @classmethod
+    def of(cls, core: Any, call_workers: Callable[..., Any]) -> "_Control":
+        if "_checkpoint_engine_control" not in vars(core):
+            core._checkpoint_engine_control = cls(core, call_workers)
+        control: _Control = core._checkpoint_engine_control
+        return control
+
+    def pause(self, mode: str) -> object:
+        """Queue new requests, deal with those in flight as `mode` says, and empty the caches.
+
+        Returns results like those of workers, or a future of them.
+        """
+        core = self._core
+        if mode == "wait" and self._is_held:  # Requests that an earlier update has kept must not run on torn weights.
+            mode = "keep"
+        if mode == "wait" and not self._can_drain:
+            require_none_begun(core.scheduler)
+            mode = "keep"
+        self._drain.is_active = mode == "wait"
+        if (stopping := core.pause_scheduler(mode, False)) is None:
+            return self._hold(mode)
+        paused = Future[Any]()
+
+        def stopped(stopping: "Future[None]") -> None:
+            try:
+                stopping.result()
+                paused.set_result(self._hold(mode))
+            except Exception as error:
+                paused.set_exception(error)
+
+        stopping.add_done_callback(stopped)
+        return paused
+
+    @property
+    def _can_drain(self) -> bool:
+        """A core in its client's process steps only within the client's calls."""
+        has_own_loop = isinstance(self._core, optional("v1.engine.core", "EngineCoreProc"))
+        return has_own_loop and not self._core.model_executor.is_sleeping
+
+    def _hold(self, mode: str) -> list[dict[str, str]]:
+        """The scheduler has stopped, perhaps because someone else has paused or resumed it meanwhile."""
+        core, self._drain.is_active = self._core, False
+        try:
+            if not core.is_scheduler_paused() or (mode == "wait" and count_begun(core.scheduler)):
+                raise RemoteError("its pause was cut short while requests were finishing")
+            self._is_held = True
+            self._empty_caches()
+        except RemoteError as error:
+            return _as_results(core, error)
+        return []
+
+    def _resume(self) -> None:
+        core = self._core
+        # Replicas in lockstep would hang if only some refused. Early releases resume as soon as the weights are woken.
+        may_refuse = core.vllm_config.parallel_config.data_parallel_size == 1 and not core.model_executor.is_sleeping
+        if self._is_held and may_refuse and any(worker["is_torn"] for worker in self._call_workers(_DESCRIBE)):
+            raise RemoteError("an update has failed halfway, so the engine stays paused until one succeeds")
+        self._resume_scheduler()
+        self._is_held = False
+
+    def load_unpaused(self, mode: str, handles: Handles) -> Any:
+        """For an engine that must not be left paused between two calls. No step runs during this one."""
+        if mode == "wait":
+            require_none_begun(self._core.scheduler)
+        self._empty_caches()
+        try:
+            return self._call_workers(_UPDATE, handles)
+        finally:
+            self._offer_kv_cache(False)
+
+    def _empty_caches(self) -> None:
+        """The cache of multimodal inputs stays: it owes nothing to the weights, and queued requests may need it."""
+        if not self._core.reset_prefix_cache(True, True):
+            raise RemoteError("it could not reset its prefix cache, or its KV connector's")
+        self._core.reset_encoder_cache()
+        self._offer_kv_cache(True)
+
+    def _offer_kv_cache(self, offered: bool) -> None:
+        """Tell the workers whether a load may borrow the KV cache's memory. vLLM withdraws the offer as it resumes."""
+        if hasattr(self._core, "_set_kv_cache_reclaimable"):
+            self._core._set_kv_cache_reclaimable(offered)

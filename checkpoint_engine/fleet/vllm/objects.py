@@ -18,7 +18,8 @@ _STATES = ["is_paused", "is_sleeping"]
 _VERSION_SETTERS = {"update_weight_version": "new_version", "set_weight_version": "weight_version"}
 _PAUSING = ["pause_generation", "resume_generation"]
 _SLEEPING = ["sleep", "wake_up"]
-_METHODS = ["reset_prefix_cache", "reset_encoder_cache", *_STATES, *_VERSION_SETTERS, *_PAUSING, *_SLEEPING]
+_COUNTING = "get_num_unfinished_requests"
+_METHODS = ["reset_prefix_cache", "reset_encoder_cache", _COUNTING, *_STATES, *_VERSION_SETTERS, *_PAUSING, *_SLEEPING]
 _DEATHS = {"EngineDeadError", "RayActorError"}
 
 
@@ -104,18 +105,29 @@ class ObjectClient(Engine):
             if status.version == INCOMPLETE:  # Waking one with no memory left asleep makes it serve.
                 steps.append(("sleep", {"level": 1, "mode": "keep"}))
             steps.append(("wake_up", {"tags": ["weights"]}))
-        if self._can_pause:
-            steps += [_rpc(PAUSE, self._pause)] if PAUSES_IN_CORE in status.features else self._sleeping(status)
-        self._call(timeout_s, *steps)
+        if PAUSES_IN_CORE in status.features:
+            steps += [_rpc(PAUSE, self._pause)] * self._can_pause
+        else:
+            steps += self._sleeping(status, timeout_s)
+        for (method, _), results in zip(steps, self._call(timeout_s, *steps), strict=True):
+            if method == "collective_rpc":
+                api.rpc_results({"results": results})
 
-    def _sleeping(self, status: Status) -> list[Step]:
+    def _sleeping(self, status: Status, timeout_s: float) -> list[Step]:
         """The steps of a pause by vLLM's own methods. An engine that steps only within `generate` cannot wait."""
-        cannot_wait = _STEPS_ON_DEMAND in status.features and not self._caller.is_async
-        mode = "keep" if self._pause == "wait" and cannot_wait else self._pause
+        is_async, mode = self._caller.is_async, self._pause
+        if mode == "wait" and not (is_async or (self._can_pause and _STEPS_ON_DEMAND not in status.features)):
+            if _COUNTING in status.features and self._call(timeout_s, (_COUNTING, {}))[0]:
+                raise UsageError(
+                    "it has unfinished requests, and cannot wait for them: finish them, or pass pause='keep'"
+                )
+            mode = "keep"
         steps: list[Step] = [("sleep", {"level": 0, "mode": mode})]
-        if self._pause == "wait" and status.serving:
+        if mode == "wait" and status.version != INCOMPLETE:
             steps.append(_rpc("checkpoint_engine_drained"))
-        return [*steps, ("pause_generation", {"mode": "keep"})] if self._caller.is_async else steps
+        if is_async:
+            steps.append(("pause_generation", {"mode": "keep"}))
+        return steps if self._can_pause else []
 
     def stop_draining(self, timeout_s: float) -> None:
         if self._caller.is_async:

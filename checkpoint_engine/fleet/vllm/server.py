@@ -137,13 +137,13 @@ class ServerClient(Engine):
             steps.append(_rpc_step(dispatched, PAUSE, self._pause))
         else:
             steps.append(HttpStep(route=f"POST /sleep?level=0&mode={self._pause}"))
-            if self._pause == "wait" and status.serving:
+            if self._pause == "wait" and status.version != INCOMPLETE:
                 steps.append(_rpc_step(dispatched, "checkpoint_engine_drained"))
             steps.append(HttpStep(route="POST /pause?mode=keep&clear_cache=true"))
         stopped_before = self._drains_stopped
         for step in steps:
             if self._drains_stopped == stopped_before:  # Or this step could pause the engine after its resume.
-                self._http.take([step], timeout_s)
+                api.rpc_results(self._http.send(step.route, timeout_s, step.body))
 
     def stop_draining(self, timeout_s: float) -> None:
         self._drains_stopped += 1

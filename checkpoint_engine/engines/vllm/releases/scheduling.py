@@ -12,14 +12,18 @@ from checkpoint_engine.errors import UsageError
 _OTHER_PAUSES = "pass pause='keep' to let them go on with the new weights, or pause='abort' to end them"
 
 
-def has_begun(request: Any) -> bool:
+def _has_begun(request: Any) -> bool:
     loads_kv = request.status.name == "WAITING_FOR_REMOTE_KVS"
     return bool(request.num_computed_tokens or request.num_preemptions or loads_kv) and not request.is_finished()
 
 
+def count_begun(scheduler: Any) -> int:
+    return sum(map(_has_begun, scheduler.requests.values()))
+
+
 def require_none_begun(scheduler: Any) -> None:
-    """For an engine that cannot be drained, since only its client's own calls make it step."""
-    if count := sum(map(has_begun, scheduler.requests.values())):
+    """For an engine that cannot be drained, since it sleeps, or only its client's own calls make it step."""
+    if count := count_begun(scheduler):
         raise UsageError(f"{count} requests have begun, and it cannot wait for them: finish them, or {_OTHER_PAUSES}")
 
 
@@ -33,13 +37,6 @@ class Drain:
         scheduler.schedule = self._schedule_preempted
         scheduler.get_num_unfinished_requests = lambda: self._count_unfinished() or self._count_preempted()
 
-    @classmethod
-    def of(cls, scheduler: Any) -> "Drain":
-        if "_checkpoint_engine_drain" not in vars(scheduler):
-            scheduler._checkpoint_engine_drain = cls(scheduler)
-        drain: Drain = scheduler._checkpoint_engine_drain
-        return drain
-
     def _count_preempted(self) -> int:
         if not self.is_active or self._scheduler.pause_state.name != "PAUSED_NEW":
             return 0
@@ -52,7 +49,7 @@ class Drain:
             return self._schedule(*args, **kwargs)
         scheduler, paused = self._scheduler, self._scheduler.pause_state
         queues = [value for value in vars(scheduler).values() if isinstance(value, type(scheduler.waiting))]
-        held = [(queue, [request for request in queue if not has_begun(request)]) for queue in queues]
+        held = [(queue, [request for request in queue if not _has_begun(request)]) for queue in queues]
         for queue, requests in held:
             queue.remove_requests(requests)
         scheduler._pause_state = type(paused).UNPAUSED  # Its setter would log a line for each step.
