@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.layout.config import ModelConfig
 
 SCALING = "lora_scaling"
 """Beside each layer's two factors: the bits of a float64, as an int64."""
@@ -61,9 +62,10 @@ class MergeMark(wire.Message):
 
 
 class Marked:
-    """A base class for tensors that have a `mark` once they have been read to their end."""
+    """A base class for a module's tensors, which have these attributes once they have been read to their end."""
 
     mark: MergeMark | None = None
+    config = ModelConfig()
 
 
 def ending(name: str) -> str:

@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.layout.adapters import Marked, MergeMark
+from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.layout.dtypes import is_wide
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.models import lora
@@ -22,9 +23,11 @@ _SAMPLE_ELEMENTS = 1 << 14
 class MarkedPairs(list[tuple[str, Any]], Marked):
     """A module's tensors, all at once."""
 
-    def __init__(self, pairs: Iterable[tuple[str, Any]], mark: MergeMark | None = None) -> None:
+    def __init__(
+        self, pairs: Iterable[tuple[str, Any]], mark: MergeMark | None, config: ModelConfig = Marked.config
+    ) -> None:
         super().__init__(pairs)
-        self.mark = mark
+        self.mark, self.config = mark, config
 
 
 class Merge(NamedTuple):

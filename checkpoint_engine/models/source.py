@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.errors import SourceError, UsageError
+from checkpoint_engine.layout.adapters import Marked
 from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models.adapter import AdapterAlone
 from checkpoint_engine.models.marking import MarkedPairs
@@ -31,7 +32,6 @@ class Opened(NamedTuple):
     gathers_among: int = 0
     read_early: Mapping[str, Tensor] = {}  # What `tensors` may take copies or shards of.
     buffers: frozenset[str] = frozenset()  # The last parts of the names that only a module's buffers have.
-    config: ModelConfig = ModelConfig()
 
 
 def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None, ranks: int) -> Opened:
@@ -49,19 +49,23 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
     if not isinstance(model, Module):
         return _not_a_module(source)
     if exclude is None and (renamed or not for_engines):
-        return Opened(tensors=partial(_own_tensors, model), config=ModelConfig.of(getattr(model, "config", None)))
+        return Opened(tensors=partial(_own_tensors, model))
     merged = MergedModel(model, exclude or [], keep_unknown_ties=exclude is None, ranks=ranks)
     return Opened(
-        tensors=lambda: MarkedPairs(list(merged.pairs()), merged.mark()),
+        tensors=lambda: MarkedPairs(list(merged.pairs()), merged.mark(), merged.config),
         stored_names=merged.stored_names,
         gathers_among=merged.gathers_among,
         read_early=dict(model.named_parameters()),
-        config=merged.config,
     )
 
 
+class _StateDict(dict[str, Any], Marked):
+    pass
+
+
 def _own_tensors(model: Module) -> NamedTensors:
-    state = model.state_dict()
+    state = _StateDict(model.state_dict())
+    state.config = ModelConfig.of(getattr(model, "config", None))
     if any(not value.numel() for value in state.values() if type(value) is Tensor):
         for name, parameter in model.named_parameters():
             if is_zero_placeholder(parameter):

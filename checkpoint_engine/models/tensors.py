@@ -59,7 +59,7 @@ class ModelTensors(Iterator[tuple[str, Tensor | Piece]], Marked):
     def _read(self) -> Iterator[tuple[str, Tensor | Piece]]:
         merged = MergedModel(self.model, self.exclude)
         yield from _evaluated(merged.pairs())
-        self.mark = merged.mark()
+        self.mark, self.config = merged.mark(), merged.config
 
 
 def _evaluated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor | Piece]]:

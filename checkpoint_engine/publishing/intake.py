@@ -111,7 +111,6 @@ def place(
     part.buffers, guard = opened.buffers, WriteGuard()
     guard.watch(list(opened.read_early), list(opened.read_early.values()))
     await_writes(tensor.device for tensor in opened.read_early.values())
-    part.holdings.config = opened.config
     registry.place(part, list(opened.paths), opened.tensors(), call.progress)
     part.watch(guard)
     return Placed(name, part, asked, options, any(r.is_iterator for r in ranks), any(r.in_memory for r in ranks))

@@ -122,7 +122,8 @@ class Checkpoint:
         """Files are placed after all tensors, because a tensor overrides one of the same name in a file."""
         self.replicated_digest, self.outline = source.replicated_digest, source.outline
         self._end_bytes, self.from_memory = source.nbytes, bool(self.holdings.names)
-        self.mark, self._marked = None if self._marked is None else self._marked.mark, None
+        if self._marked is not None:
+            self.mark, self.holdings.config, self._marked = self._marked.mark, self._marked.config, None
         if not self.files:
             return
         overridden = {*self.holdings.names, *source.left_to_others}

@@ -60,14 +60,19 @@ def test_a_stage_without_the_head_and_a_pooling_model_tie_nothing(ps, llama):
 
 
 @pytest.mark.parametrize("place", [{"rank": 1, "tp": 2}, {"rank": 1, "pp": 2}])
-@pytest.mark.parametrize("source", ["module", "folder"])
+@pytest.mark.parametrize("source", ["module", "registered", "folder"])
 def test_a_tied_trainer_fills_a_head_of_the_engines_own(ps, llama, tmp_path, source, place):
     tied, untied = trained("llama", tie_word_embeddings=True), trained("llama")
     untied.load_state_dict(tied.state_dict())
     tied.save_pretrained(tmp_path / "tied")
     untied.save_pretrained(tmp_path / "untied")
     worker = Worker(llama.folder, **place)
-    ps.publish("a", model_tensors(tied) if source == "module" else tmp_path / "tied", worker.req_func, strict=True)
+    if source == "registered":
+        ps.register_checkpoint("a", named_tensors=model_tensors(tied))
+        ps.gather_metas("a")
+        ps.update("a", worker.req_func, strict=True)
+    else:
+        ps.publish("a", model_tensors(tied) if source == "module" else tmp_path / "tied", worker.req_func, strict=True)
     assert worker.weights() == Worker(tmp_path / "untied", **place).weights()
 
 
