@@ -1,6 +1,8 @@
 """When a worker that SGLang's hook calls takes slices, with loaders of kinds that tests/sglang cannot start."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from checkpoint_engine import errors, update_weights_from_ipc
 
 TENSORS = {"proj.weight": torch.arange(32.0).view(8, 4), "norm.weight": torch.arange(4.0)}
 WHOLE, SLICED = 36 * 4, 20 * 4
+STEPS = count()
 
 
 class Model(torch.nn.Module):
@@ -82,7 +85,7 @@ class Tied(Model):
             super().load(name, tensor)
 
 
-def update(ps, model, module, tensors=TENSORS):
+def update(ps, model, module, tensors=TENSORS, **options):
     """As SGLang's hook does, if the post-hook's `module` is one of its own. Returns the report."""
     config = SimpleNamespace(load_format="dummy")
     runner = SimpleNamespace(
@@ -92,12 +95,17 @@ def update(ps, model, module, tensors=TENSORS):
 
     def post_hook():
         self.hooks += 1
+        try:
+            getattr(model, "post_load_weights", list)()
+        except OSError as error:
+            logging.getLogger(module).warning("it failed: %s", error)
 
     post_hook.__module__ = module
     report = ps.publish(
-        "a",
+        f"step {next(STEPS)}",
         tensors,
         lambda paths: update_weights_from_ipc(None, paths[0][1], run=model.load_weights, post_hook=post_hook),
+        **options,
     )
     assert self.hooks == 1
     return report
@@ -145,3 +153,28 @@ def test_a_stored_buffer_may_not_keep_dummy_values(ps):
     model.register_buffer("scalar", torch.tensor([3e-4]))
     with pytest.raises(errors.WorkerError, match="scalar would be left without real weights"):
         update(ps, model, "sglang.hook")
+
+
+@pytest.mark.parametrize("traced", ["0", "1"])
+def test_an_error_that_the_post_hook_only_logs_fails_the_update(ps, monkeypatch, caplog, traced):
+    def fail():
+        raise OSError("no memory to repack")
+
+    model = Model()
+    model.post_load_weights = fail
+    monkeypatch.setenv("PS_SGLANG_TRACE", traced)
+    with caplog.at_level(logging.ERROR), pytest.raises(errors.WorkerError, match="no memory to repack"):
+        update(ps, model, "sglang.hook")
+
+
+@pytest.mark.parametrize("kind", [Model, Quantised])
+def test_weights_that_the_engine_has_discarded_may_not_be_left_out(ps, kind):
+    model = kind()
+    update(ps, model, "sglang.hook")
+    update(ps, model, "sglang.hook", only=["proj.weight"])
+    for parameter in model.parameters():
+        parameter.data.fill_(9)
+    with pytest.raises(errors.WorkerError, match=r"leaves out norm\.weight.*discarded"):
+        update(ps, model, "sglang.hook", only=["proj.weight"])
+    update(ps, model, "sglang.hook")
+    assert torch.equal(model.norm.weight, TENSORS["norm.weight"])

@@ -12,7 +12,7 @@ from tests.support.tensors import fingerprint
 def fingerprints_in_use(model, prefix=""):
     found = {name: tensor for name, tensor in model.named_parameters(prefix) if tensor.numel()}
     for name, layer in model.named_modules(prefix=prefix):
-        if "cpu_linear" in vars(layer):  # Its weight is only to be had by multiplying.
+        if "cpu_linear" in vars(layer) and not layer.weight.is_meta:  # Its weight is only to be had by multiplying.
             width = getattr(layer, "input_size_per_partition", getattr(layer, "input_size", 0)) or layer.embedding_dim
             found[name] = layer.quant_method.apply(layer, torch.eye(width, dtype=layer.weight.dtype), None)
     return {name: fingerprint(tensor) for name, tensor in found.items()}

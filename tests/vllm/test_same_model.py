@@ -189,8 +189,7 @@ def test_a_reward_head_with_a_bias(ps, tmp_path):
     worker = Worker(tmp_path / "0", runner="pooling")
     ps.publish("a", model_tensors(model), worker.req_func, strict=True)
     assert torch.equal(worker.model.score.bias, model.score.bias)
-    expected = Worker(tmp_path / "1", runner="pooling").weights()
-    assert without(worker.weights(), "lm_head") == without(expected, "lm_head")  # vLLM never loads a pooling model's.
+    assert worker.weights() == Worker(tmp_path / "1", runner="pooling").weights()
     without_bias = Worker(tmp_path / "0", runner="pooling", load="dummy")
     assert "would add score.bias" in refusal(ps, without_bias, model_tensors(model))
 

@@ -1,10 +1,12 @@
 """The loader in an SGLang worker. SGLang's hook passes only two functions, and the model is found from those."""
 
 import inspect
+import logging
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeGuard
 from weakref import WeakKeyDictionary
@@ -17,6 +19,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.engines.sglang.kept_weights import KeptWeights
 from checkpoint_engine.engines.sglang.loader_trace import trace_loader
 from checkpoint_engine.engines.tracing.coverage import cast_to_float16, looks_dummy, require_quantised
 from checkpoint_engine.engines.tracing.dry_run import offered_of
@@ -28,7 +31,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.masks import mask_of
 from checkpoint_engine.transports.buckets import Bucket, Weights
 from checkpoint_engine.transports.needs import Choice, Needs
-from checkpoint_engine.update.worker.loader import Loader
+from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver
 
 _RUNNER_ATTRIBUTES = ("model", "load_config", "is_draft_worker", "eplb_manager", "enable_elastic_ep")
@@ -54,7 +57,7 @@ def traced_loader(run: Callable[[Weights], object], post_hook: Callable[[], obje
     if runner is None or post_hook is None or run != runner.model.load_weights:
         return None
     if not Settings.read().sglang_trace or runner.is_draft_worker:
-        return None
+        return NO_LOADER._replace(run=lambda bucket: run(bucket.weights()), post_hook=partial(_run_raising, post_hook))
     update = _Update(runner, post_hook)
     return Loader(update.choose, update.load, update.finish)
 
@@ -91,6 +94,7 @@ class _State:
     def __init__(self, dummy: bool) -> None:
         self.traces: Recent[str, _Traced] = Recent()
         self.dummy = dummy  # Whether it started with dummy weights, and has had no update here since.
+        self.kept = KeptWeights()
 
 
 _states: WeakKeyDictionary[Module, _State] = WeakKeyDictionary()
@@ -99,7 +103,8 @@ _states: WeakKeyDictionary[Module, _State] = WeakKeyDictionary()
 class _Update:
     """One update of a worker's main model: slices by plain copies, and all other tensors by the model's own loader."""
 
-    _replay: Replay  # This and the next are set by `choose`.
+    _replay: Replay  # This and the next two are set by `choose`.
+    _missing: list[str]
     _head: HeadFromEmbedding
 
     def __init__(self, runner: Any, post_hook: Callable[[], object]) -> None:
@@ -116,6 +121,9 @@ class _Update:
         checked, self._head, choice = self._state.traces.get(key, lambda: self._trace(layers, catalogue, selected))
         if self._state.dummy and choice.needs.takes_any:
             self._require_real([*checked.missing, *checked.unfilled_buffers])
+        if checked.is_checked or selected is not None:
+            self._state.kept.require_unchanged(self._model, checked.missing if checked.is_checked else None)
+        self._missing = checked.missing
         no_staging = Replayer(torch.device("meta"))  # SGLang loads in place, and processes in its post-hook.
         self._replay = Replay(checked.trace, no_staging, layers, None)
         return choice
@@ -153,11 +161,34 @@ class _Update:
             )
 
     def load(self, bucket: Bucket) -> None:
+        self._state.kept.forget()
         self._replay.load(bucket)
         if ready := self._replay.for_loader(bucket):
             self._model.load_weights(self._head(ready))
 
     def finish(self) -> None:
         self._replay.require_finished()
-        self._post_hook()
+        _run_raising(self._post_hook)
         self._state.dummy = False
+        self._state.kept.remember(dict(self._model.named_parameters()), self._missing)
+
+
+def _run_raising(post_hook: Callable[[], object]) -> None:
+    """SGLang's post-hook logs its errors and returns, which would leave a model that is half processed serving."""
+    logger, errors = logging.getLogger(post_hook.__module__), list[BaseException]()
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING and (error := sys.exc_info()[1]) not in (None, handled):
+            errors.append(error)
+        return True
+
+    level, handled = logger.level, sys.exc_info()[1]
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+    logger.addFilter(note)
+    try:
+        post_hook()
+    finally:
+        logger.removeFilter(note)
+        logger.setLevel(level)
+    if errors:
+        raise errors[0]

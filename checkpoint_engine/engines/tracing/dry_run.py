@@ -62,6 +62,7 @@ class Recording(NamedTuple):
     claimed: set[str]  # The parameters that the loader says it has loaded.
     replaced: set[ParameterName]  # The tensors that the loader has made itself, or has given other memory.
     effects: set[Hashable]  # Its changes to the attributes of layers and parameters.
+    at_assignments: set[int]  # The tensors that it had last drawn whenever it assigned to one of those attributes.
 
 
 class Untraceable(Exception):
@@ -102,7 +103,7 @@ def pattern(name: str) -> str:
 
 
 def _attempt(loadable: Loadable, offered: Sequence[Offered], with_values: Set[str], drawn: list[Offered]) -> Recording:
-    opaque: set[int] = set()
+    opaque, at_assignments = set[int](), set[int]()
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for tensor in offered:
@@ -116,7 +117,7 @@ def _attempt(loadable: Loadable, offered: Sequence[Offered], with_values: Set[st
                 yield tensor.name, recorder.stand_in(tensor.number, tensor.shape, tensor.dtype)
 
     def on_assignment() -> None:
-        opaque.update(tensor.number for tensor in drawn[-2:])  # A loader may look one ahead.
+        at_assignments.update(tensor.number for tensor in drawn[-2:])  # A loader may look one ahead.
 
     with _on_meta(loadable) as targets:
         recorder = Recorder(targets)
@@ -132,7 +133,7 @@ def _attempt(loadable: Loadable, offered: Sequence[Offered], with_values: Set[st
         replaced = {t for t in {*targets, *now} if t not in now or now[t].untyped_storage() is not storages.get(t)}
         recorder.computed_layers.update(target.layer for target in replaced)
         opaque |= recorder.computed_from | recorder.still_held()
-    return Recording(recorder, targets, opaque, claimed | set(map(str, replaced)), replaced, effects)
+    return Recording(recorder, targets, opaque, claimed | set(map(str, replaced)), replaced, effects, at_assignments)
 
 
 def _watched(loader: Callable[..., Any], recorder: Recorder, layer: str) -> Callable[..., Any]:

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
@@ -100,32 +99,36 @@ def replay_of(
     replayable: Callable[[ParameterName], bool],
     ignored: Set[str] = frozenset(),
 ) -> Trace:
-    """`Trace.of`, if the tensors that it leaves to the loader make that do all the rest. Otherwise nothing is replayed.
-
-    A loader may, say, zero a layer's padding on seeing a tensor of which it reads nothing.
-    """
+    """A trace that leaves the loader enough tensors to make it do all that the replay does not."""
     trace = Trace.of(recording, offered, replayable, ignored)
-    if recording.effects and not trace.for_loader and trace.regions:  # The loader must be called at least once.
-        smallest = min(
-            (number for number, _ in trace.regions), key={t.number: prod(t.shape) for t in offered}.__getitem__
-        )
-        trace = Trace.of(recording._replace(opaque={smallest}), offered, replayable, ignored)
-    rest = list(trace.for_loader.values())
-    if len(rest) in (0, len(offered)):
+    if len(trace.for_loader) == len(offered) or _loader_does_the_rest(loadable, recording, trace, ignored):
         return trace
-    with suppress(Untraceable, MismatchError):
-        whole, part = recording.recorder, dry_run(loadable, rest)
-        unreplayed = {target: views for target, views in whole.written.items() if target.layer not in trace.replayed}
-        differing = {
-            t.layer for t in {*unreplayed, *part.recorder.written} if unreplayed.get(t) != part.recorder.written.get(t)
-        }
-        if (
-            differing | (whole.computed_layers - part.recorder.computed_layers) <= ignored
-            and recording.effects <= part.effects
-        ):
+    if recording.effects and trace.regions:
+        sizes = {tensor.number: prod(tensor.shape) for tensor in offered}
+        smallest = min(
+            (number for number, _ in trace.regions), key=sizes.__getitem__
+        )  # It makes the loader run at all.
+        opaque = {*recording.opaque, *recording.at_assignments, smallest}
+        trace = Trace.of(recording._replace(opaque=opaque), offered, replayable, ignored)
+        if _loader_does_the_rest(loadable, recording, trace, ignored):
             return trace
     logger.warning("the model's loader does more with its tensors than copy them: all are taken whole")
     return Trace.of_loader_alone(recording, offered)
+
+
+def _loader_does_the_rest(loadable: Loadable, whole: Recording, trace: Trace, ignored: Set[str]) -> bool:
+    """A second dry run shows it. A loader may, say, zero a layer's padding on seeing a tensor that it does not read."""
+    if not trace.for_loader:
+        return not (whole.effects and trace.regions)
+    try:
+        part = dry_run(loadable, list(trace.for_loader.values()))
+    except (Untraceable, MismatchError):
+        return False
+    due = {target: views for target, views in whole.recorder.written.items() if target.layer not in trace.replayed}
+    done = part.recorder.written
+    differing = {target.layer for target in {*due, *done} if due.get(target, set()) != done.get(target, set())}
+    uncomputed = whole.recorder.computed_layers - part.recorder.computed_layers
+    return differing | uncomputed <= ignored and whole.effects <= part.effects
 
 
 def demands_of(catalogue: Catalogue, traces: Sequence[Trace]) -> tuple[Want, bytes]:
