@@ -38,6 +38,8 @@ _CHANGES = {  # By model type: settings that released configs have and vLLM read
     "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
     "glm_ocr_text": {"intermediate_size": 768},
     "granite_speech_encoder": {"hidden_dim": 128, "max_pos_emb": 256},
+    "granite_speech_plus_encoder": {"hidden_dim": 128, "max_pos_emb": 256},
+    "hunyuan_vl_text": {"head_dim": 128},
     "hunyuan_v1_dense": {"head_dim": 64},
     "hunyuan_v1_moe": {"head_dim": 64},
     "hy_v3": {"first_k_dense_replace": 1, "qk_norm": True, "route_norm": True, "expert_hidden_dim": 128},
@@ -51,13 +53,14 @@ _CHANGES = {  # By model type: settings that released configs have and vLLM read
     "nemotron_h": {"layers_block_type": ["mamba", "mlp", "attention", "mlp"]},
 }
 # Rotary embeddings may fit only the default size of a head, so some sizes are kept if the smallest config fails.
-KEPT_SIZES = ((), ("head_dim",), ("head_dim", "hidden_size", "num_attention_heads", "num_heads"))
+_KEPT_SIZES = ((), ("head_dim",), ("head_dim", "hidden_size", "num_attention_heads", "num_heads"))
 # transformers renames these parts of released checkpoints as it loads them, and vLLM knows only the released names.
 _RELEASED_NAMES = {
     r"^vision_tower\.(?=embeddings|encoder|head|p\w+_lay)": "vision_tower.vision_model.",
     r"^model\.vision_tower\.(?=embeddings|encoder|head|p\w+_lay)": "model.vision_tower.vision_model.",
     r"^language_model\.model\.model\.": "language_model.model.",
 }
+VARIANTS = [(kept, renames) for kept in _KEPT_SIZES for renames in (False, True)]
 
 
 def architectures():
@@ -93,11 +96,11 @@ def _shrunk(settings, kept):
     return small | _CHANGES.get(settings.get("model_type"), {})
 
 
-def save(kind, folder, seed, kept=()):
+def save(kind, folder, seed, kept=(), renames=False):
     default = transformers.AutoConfig.for_model(kind)
     _build(architectures()[kind], type(default)(**_shrunk(default.to_dict(), kept)), seed).save_pretrained(folder)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    for pattern, released in _RELEASED_NAMES.items():
+    for pattern, released in _RELEASED_NAMES.items() if renames else ():
         tensors = {re.sub(pattern, released, name): tensor for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors")
 

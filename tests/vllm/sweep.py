@@ -2,7 +2,7 @@
 
     scripts/with_vllm.sh python -m tests.vllm.sweep [MODEL_TYPE ...]
 
-It exits with 1 if any is left wrong, or fails after a weight has changed.
+It exits with 1 if any is left wrong, or fails otherwise than by a refusal.
 """
 
 import logging
@@ -22,6 +22,7 @@ import transformers
 
 from checkpoint_engine import ParameterServer, model_tensors
 from checkpoint_engine.errors import CheckpointEngineError
+from checkpoint_engine.fleet.rollout import is_refusal
 from tests.support.jobs import bucket_setting
 from tests.vllm import in_process, shrinking
 from tests.vllm.inspector import tensors_in_use
@@ -50,14 +51,14 @@ def _differing(worker, expected):
     return sorted(name for name in expected if found.get(name) != expected[name])
 
 
-def outcome_of(kind, root, kept=()):
+def outcome_of(kind, root, variant=()):
     """A module is published, then other weights, then the module's folder.
 
     They go to an engine that started on the other weights, and to the second of two workers on dummy weights.
     """
     try:
         for seed in (1, 2):
-            shrinking.save(kind, root / str(seed), seed, kept)
+            shrinking.save(kind, root / str(seed), seed, *variant)
         model = getattr(transformers, shrinking.architectures()[kind]).from_pretrained(root / "2")
         engines = {"from files": (_worker(root / "1"), _expected(root / "2"))}
     except Exception as error:
@@ -77,28 +78,28 @@ def outcome_of(kind, root, kept=()):
                         return WRONG, f"{start}, step {step}: {wrong[:4]}"
                 note = f"{report.delivered_bytes / report.total_bytes:.0%} of the bytes {start}"
             except CheckpointEngineError as error:
-                if set(error.workers.values()) - {"untouched"} or _differing(worker, before):
+                if not is_refusal(error) or _differing(worker, before):
                     return WRONG, f"{start}, step {step}: {_last_line(error)}"
                 refusals.append(f"{start}, step {step}: {str(error).splitlines()[0][-400:]}")
     return (REFUSED, refusals[0]) if refusals else (RIGHT, note)
 
 
-def _report(kind, kept, pipe):
+def _report(kind, variant, pipe):
     """In a child process, since vLLM patches some of transformers' classes. The package's warnings join the note."""
     heard, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("checkpoint_engine")
     handler.emit = lambda record: heard.append(record.getMessage()[:200]) if record.levelname == "WARNING" else None
     logger.handlers, logger.propagate = [handler], False
     with tempfile.TemporaryDirectory() as root:
         try:
-            verdict, note = outcome_of(kind, Path(root), kept)
+            verdict, note = outcome_of(kind, Path(root), variant)
         except Exception:
             verdict, note = WRONG, traceback.format_exc()
     pipe.send((verdict, "; ".join([note, *dict.fromkeys(heard)])))
 
 
-def _in_a_child(kind, kept):
+def _in_a_child(kind, variant):
     reader, writer = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=_report, args=(kind, kept, writer))
+    child = multiprocessing.get_context("fork").Process(target=_report, args=(kind, variant, writer))
     child.start()
     writer.close()
     try:
@@ -125,7 +126,7 @@ def main(kinds):
     known, counts = ModelRegistry.get_supported_archs(), Counter()
     for kind, name in sorted(shrinking.architectures().items()):
         if name in known and (kind in kinds or not kinds):
-            tries = (_in_a_child(kind, kept) for kept in shrinking.KEPT_SIZES)
+            tries = (_in_a_child(kind, variant) for variant in shrinking.VARIANTS)
             first = next(tries)
             verdict, note = next((found for found in chain([first], tries) if found[0] != UNBUILT), first)
             counts[verdict] += 1

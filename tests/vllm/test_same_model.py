@@ -10,7 +10,7 @@ import transformers
 from checkpoint_engine import model_tensors
 from checkpoint_engine.engines.vllm import contract
 from tests.support.jobs import bucket_setting
-from tests.vllm import tiny
+from tests.vllm import sweep, tiny
 from tests.vllm.in_process import Worker
 from tests.vllm.test_coverage import refusal, without
 
@@ -232,3 +232,8 @@ def test_what_lies_in_place_is_proved(ps, llama):
         report = ps.publish(f"step {step}", llama.tensors, worker.req_func, verify=True)
         assert report.proved_share == in_place / report.total_bytes
     assert ps.publish("unverified", llama.tensors, worker.req_func).proved_share == 0
+
+
+@pytest.mark.parametrize("kind", ["minimax_m2"])
+def test_what_the_sweep_of_architectures_has_found(tmp_path, kind):
+    assert sweep.outcome_of(kind, tmp_path)[0] == sweep.RIGHT

@@ -54,7 +54,7 @@ def trace_loader(
         layer = layers[name]
         if getattr(layer, "tp_rank", None) != 0 or hasattr(layer, "moe_config"):
             return None
-        return int(layer.tp_size)
+        return getattr(layer, "tp_size", None)
 
     def replayable(target: ParameterName) -> bool:
         """Only parameters outside attention are replayed: vLLM must see its own loader fill a buffer."""
