@@ -18,6 +18,7 @@ YARN = {"rope_parameters": {"rope_theta": 1e6, "rope_type": "yarn", "factor": 4.
         ({"rope_theta": 1e6, "rope_scaling": {"type": "mrope"}}, {"text_config": NEW}, []),
         ({"sliding_window": 4096, "use_sliding_window": False}, {"sliding_window": 128}, []),
         ({"vision_config": {"rms_norm_eps": 1e-5}}, NEW, []),
+        (YARN, {"rope_parameters": {**YARN["rope_parameters"], "rope_type": "deepseek_yarn"}}, []),
         ({"rope_theta": 1e4}, NEW, ["rope_theta (10000, but 1000000 in the engine)"]),
         ({"rope_theta": 1e6}, YARN, ["rope_type (default, but yarn in the engine)"]),
         ({"text_config": {"rms_norm_eps": 1e-5}}, NEW, ["rms_norm_eps (1e-05, but 1e-06 in the engine)"]),

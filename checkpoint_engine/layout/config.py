@@ -13,10 +13,13 @@ _ROTARY = ("rope_parameters", "rope_scaling")  # Older configs keep the first on
 _DECISIVE = re.compile(
     r"rope_(theta|type|local_base_freq)|\w*rotary_(factor|pct|dim|emb_base)|\w*norm_eps(ilon)?|\w*_softcapping"
     r"|hidden_act(ivation)?|activation_function|sliding_window|layer_types|\w+_multiplier|logits?_scal(e|ing)"
-    r"|query_pre_attn_scalar|num_(attention|key_value)_heads|num_experts_per_tok|norm_topk_prob|n_group|topk_group"
+    r"|query_pre_attn_scalar|num_attention_heads|num_experts_per_tok|norm_topk_prob|n_group|topk_group"
     r"|routed_scaling_factor|scoring_func|swiglu_limit|attention_chunk_size|clip_qkv|num_hidden_layers"
 )
-_SYNONYMS = {"mrope": "default", "su": "longrope", "swish": "silu", "gelu_new": "gelu_pytorch_tanh"}
+_SYNONYMS = {  # Engines put some of these into their own configs as they start.
+    **{"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn", "deepseek_llama_scaling": "yarn"},
+    **{"swish": "silu", "geglu": "gelu", "gelu_new": "gelu_pytorch_tanh"},
+}
 
 
 class ModelConfig(wire.Message):
@@ -53,7 +56,7 @@ def _settings(entries: Mapping[str, Any], prefix: str, is_rotary: bool = False) 
     if "rope_theta" in entries and not any(entries.get(key) for key in (*_ROTARY, "type", "rope_type")):
         yield f"{prefix}rope_type", "default"
     for key, value in entries.items():
-        if not isinstance(key, str) or (key == "sliding_window" and entries.get("use_sliding_window") is False):
+        if not isinstance(key, str) or _says_nothing(key, entries, prefix):
             continue
         if key in _ROTARY or (is_rotary and isinstance(value, Mapping)):
             yield from _settings(_entries(value), prefix if key in _ROTARY else f"{prefix}{key}.", True)
@@ -61,6 +64,15 @@ def _settings(entries: Mapping[str, Any], prefix: str, is_rotary: bool = False) 
             yield from _settings(_entries(value), prefix if key == "text_config" else f"{prefix}{key}.")
         elif (is_rotary or _DECISIVE.fullmatch(key)) and value is not None:
             yield prefix + ("rope_type" if key == "type" else key), _spelt(value)
+
+
+def _says_nothing(key: str, entries: Mapping[str, Any], prefix: str) -> bool:
+    """Whether a setting is switched off, or engines change it without changing their answers."""
+    return (
+        (key == "sliding_window" and entries.get("use_sliding_window") is False)
+        or (key == "num_hidden_layers" and bool(prefix))  # A vision tower's last layers may be unused.
+        or (key == "topk_group" and entries.get("model_type") == "deepseek_v4")
+    )
 
 
 def _spelt(value: object) -> str:

@@ -65,6 +65,12 @@ def two_runs_of_rows(into, tensor):
     into[2:].copy_(tensor[4:6])
 
 
+def padded_by_a_copy(into, tensor):
+    """As gpt-oss's loader fills a bias on all workers but the first."""
+    into[:3].copy_(tensor[5:])
+    into[3].copy_(torch.zeros_like(tensor[0]))
+
+
 def padded(into, tensor):
     into[:3].copy_(tensor[5:])
     into[3:].fill_(0)
@@ -80,6 +86,7 @@ def padded(into, tensor):
         (lambda into, tensor: into.copy_(tensor.flatten()[3:27].view(4, 6)), 30),
         (two_runs_of_rows, 24),
         (padded, 18),
+        (padded_by_a_copy, 18),
     ],
 )
 @pytest.mark.parametrize("keep", [0, 1])

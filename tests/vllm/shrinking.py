@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers.models.auto import modeling_auto
 
 LAYERS, VOCABULARY = 4, 512
-_MOST_PARAMETERS = 60_000_000
+_MOST_PARAMETERS = 150_000_000
 
 _DEPTH = "num_hidden_layers|n_layers?|num_layers|depth|num_blocks|(en|de)coder_layers|conf_num_hidden_layers"
 _SIZES = {
@@ -49,6 +49,8 @@ _CHANGES = {  # By model type: settings that released configs have and vLLM read
     "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_type": "identity"},
     "mamba2": {"num_heads": 8},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "zamba2": {"attention_hidden_size": 512, "attention_head_dim": 128, "hybrid_layer_ids": [3], "n_mamba_heads": 8},
     "nemotron": {"num_key_value_heads": 4},
     "nemotron_h": {"layers_block_type": ["mamba", "mlp", "attention", "mlp"]},
 }

@@ -11,12 +11,14 @@ from tests.vllm import kernels, tiny
 from tests.vllm.in_process import CPU, Worker
 from tests.vllm.test_coverage import refusal, without
 
+_CPU_LIMITS = "_get_standalone_cpu_model_runner_unsupported_features"
 MOVED = torch.tensor([[3, 2, 1, 0, 3, 2], [1, 0, 0, 2, 0, 3]])  # For each layer and slot, an expert.
 
 
 def balancing(folder, rank):
     """One of two workers, which has three of the six slots for four experts."""
     Worker(folder, load="meta")
+    from vllm.config import VllmConfig
     from vllm.distributed import parallel_state
     from vllm.distributed.eplb import eplb_state
     from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
@@ -26,6 +28,7 @@ def balancing(folder, rank):
     with ExitStack() as stack:
         stack.enter_context(patch.object(type(current_platform), "is_cuda_alike", return_value=True))
         stack.enter_context(patch.object(type(current_platform), "supports_eplb", create=True, return_value=True))
+        stack.enter_context(patch.object(VllmConfig, _CPU_LIMITS, create=True, return_value=[]))
         stack.enter_context(patch.object(UnquantizedFusedMoEMethod, "supports_eplb", True))
         stack.enter_context(patch.object(torch.accelerator, "max_memory_allocated", return_value=0))
         stack.enter_context(patch.object(eplb_state, "create_eplb_communicator"))
@@ -61,6 +64,14 @@ def test_the_router_finds_each_experts_new_weights(ps, tmp_path, rank):
         assert len(found) == 3
         assert all(torch.equal(w, tensors[f"model.layers.{layer}.mlp.experts.{e}.down_proj.weight"]) for e, w in found)
     assert report.delivered_bytes < 0.7 * report.total_bytes
+
+
+def test_experts_that_come_without_their_routers_bias(ps, tmp_path):
+    """transformers keeps the bias in a buffer, and vLLM in a parameter beside the experts."""
+    tensors = tiny.write(tmp_path, "deepseek_v3", first_k_dense_replace=0)
+    worker, state = balancing(tmp_path, 0)
+    assert ps.publish("a", without(tensors, "e_score_correction_bias"), worker.req_func).missing
+    assert state.physical_to_logical_map.tolist() == [[0, 1, 2, 3, 0, 1]] * 2
 
 
 def test_a_move_that_is_under_way_is_dropped_before_the_maps_change(ps, tmp_path):

@@ -24,9 +24,9 @@ def small_buckets(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def llama(tmp_path_factory):
+def dense(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    return SimpleNamespace(folder=folder, tensors={name: -t for name, t in tiny.write(folder, "llama").items()})
+    return SimpleNamespace(folder=folder, tensors={name: -t for name, t in tiny.write(folder, "qwen3").items()})
 
 
 def trained(kind, **changes):
@@ -53,20 +53,20 @@ def test_so_must_one_that_the_engine_has_no_layer_for(ps, tmp_path):
     assert "model.tie_weights()" in refusal(ps, Worker(tmp_path), model_tensors(untied))
 
 
-def test_a_stage_without_the_head_and_a_pooling_model_tie_nothing(ps, llama):
+def test_a_stage_without_the_head_and_a_pooling_model_tie_nothing(ps, dense):
     for options in ({"pp": 2}, {"runner": "pooling"}):
-        report = ps.publish(str(options), llama.tensors, Worker(llama.folder, **options).req_func, strict=True)
+        report = ps.publish(str(options), dense.tensors, Worker(dense.folder, **options).req_func, strict=True)
         assert "lm_head.weight" in report.ignored
 
 
 @pytest.mark.parametrize("place", [{"rank": 1, "tp": 2}, {"rank": 1, "pp": 2}])
 @pytest.mark.parametrize("source", ["module", "registered", "folder"])
-def test_a_tied_trainer_fills_a_head_of_the_engines_own(ps, llama, tmp_path, source, place):
-    tied, untied = trained("llama", tie_word_embeddings=True), trained("llama")
+def test_a_tied_trainer_fills_a_head_of_the_engines_own(ps, dense, tmp_path, source, place):
+    tied, untied = trained("qwen3", tie_word_embeddings=True), trained("qwen3")
     untied.load_state_dict(tied.state_dict())
     tied.save_pretrained(tmp_path / "tied")
     untied.save_pretrained(tmp_path / "untied")
-    worker = Worker(llama.folder, **place)
+    worker = Worker(dense.folder, **place)
     if source == "registered":
         ps.register_checkpoint("a", named_tensors=model_tensors(tied))
         ps.gather_metas("a")
@@ -76,8 +76,8 @@ def test_a_tied_trainer_fills_a_head_of_the_engines_own(ps, llama, tmp_path, sou
     assert worker.weights() == Worker(tmp_path / "untied", **place).weights()
 
 
-def test_another_config_is_told_once_and_refused_if_strict(ps, llama, caplog):
-    worker, model = Worker(llama.folder), trained("llama", rope_theta=500_000.0)
+def test_another_config_is_told_once_and_refused_if_strict(ps, dense, caplog):
+    worker, model = Worker(dense.folder), trained("qwen3", rope_theta=500_000.0)
     expected = "rope_theta (500000, but 10000 in the engine)"
     assert expected in refusal(ps, worker, model_tensors(model), strict=True)
     for step in range(2):
@@ -85,27 +85,27 @@ def test_another_config_is_told_once_and_refused_if_strict(ps, llama, caplog):
     assert sum(expected in record.message for record in caplog.records if record.levelname == "WARNING") == 1
 
 
-def test_a_value_too_large_for_a_float16_engine_is_refused(ps, llama):
-    tensors = {**llama.tensors, NORM: torch.full((128,), 70_000.0)}
-    assert NORM in refusal(ps, Worker(llama.folder, dtype="float16"), tensors)
-    assert ps.publish("fits", tensors, Worker(llama.folder).req_func).missing == ()
+def test_a_value_too_large_for_a_float16_engine_is_refused(ps, dense):
+    tensors = {**dense.tensors, NORM: torch.full((128,), 70_000.0)}
+    assert NORM in refusal(ps, Worker(dense.folder, dtype="float16"), tensors)
+    assert ps.publish("fits", tensors, Worker(dense.folder).req_func).missing == ()
 
 
-def with_own_norm(monkeypatch, llama, change, **options):
+def with_own_norm(monkeypatch, dense, change, **options):
     """A worker whose final norm was changed as the model was made."""
-    Worker(llama.folder, load="meta")
-    from vllm.model_executor.models.llama import LlamaModel
+    Worker(dense.folder, load="meta")
+    from vllm.model_executor.models.qwen3 import Qwen3Model
 
-    def make(model, *args, make=LlamaModel.__init__, **kwargs):
+    def make(model, *args, make=Qwen3Model.__init__, **kwargs):
         make(model, *args, **kwargs)
         change(model.norm)
 
-    monkeypatch.setattr(LlamaModel, "__init__", make)
-    return Worker(llama.folder, **options)
+    monkeypatch.setattr(Qwen3Model, "__init__", make)
+    return Worker(dense.folder, **options)
 
 
 @pytest.mark.parametrize("is_real", [lambda p: not p.is_meta, lambda p: p.device.type != "meta"])
-def test_what_a_loader_does_only_off_the_meta_device_is_done(ps, llama, monkeypatch, is_real):
+def test_what_a_loader_does_only_off_the_meta_device_is_done(ps, dense, monkeypatch, is_real):
     """Kimi-K3's decode kernel reads such a float32 copy."""
     side_copy = torch.zeros(128)
 
@@ -114,22 +114,22 @@ def test_what_a_loader_does_only_off_the_meta_device_is_done(ps, llama, monkeypa
         if is_real(param):
             side_copy.copy_(param.data)
 
-    worker = with_own_norm(monkeypatch, llama, lambda norm: setattr(norm.weight, "weight_loader", load), tp=2)
+    worker = with_own_norm(monkeypatch, dense, lambda norm: setattr(norm.weight, "weight_loader", load), tp=2)
     for step in range(1, 4):
-        report = ps.publish(f"step {step}", {**llama.tensors, NORM: llama.tensors[NORM] * step}, worker.req_func)
-        assert torch.equal(side_copy, (llama.tensors[NORM] * step).float())
+        report = ps.publish(f"step {step}", {**dense.tensors, NORM: dense.tensors[NORM] * step}, worker.req_func)
+        assert torch.equal(side_copy, (dense.tensors[NORM] * step).float())
     assert report.delivered_bytes < 0.52 * report.total_bytes
 
 
-def test_a_loader_may_be_a_partial(ps, llama, monkeypatch):
+def test_a_loader_may_be_a_partial(ps, dense, monkeypatch):
     """As MiniMax-M2's are."""
 
     def load(param, loaded_weight, factor):
         param.data.copy_(loaded_weight * factor)
 
-    worker = with_own_norm(monkeypatch, llama, lambda n: setattr(n.weight, "weight_loader", partial(load, factor=2)))
-    ps.publish("a", llama.tensors, worker.req_func)
-    assert torch.equal(worker.model.model.norm.weight, 2 * llama.tensors[NORM])
+    worker = with_own_norm(monkeypatch, dense, lambda n: setattr(n.weight, "weight_loader", partial(load, factor=2)))
+    ps.publish("a", dense.tensors, worker.req_func)
+    assert torch.equal(worker.model.model.norm.weight, 2 * dense.tensors[NORM])
 
 
 def writes_by_itself(model, tensor):
@@ -142,39 +142,39 @@ def assigns(model, tensor):
 
 @pytest.mark.parametrize("newest_tested", [contract.NEWEST_TESTED, (0, 2)])
 @pytest.mark.parametrize("load_norm", [writes_by_itself, assigns, None])
-def test_a_loader_may_reach_into_its_layers(ps, llama, monkeypatch, load_norm, newest_tested):
+def test_a_loader_may_reach_into_its_layers(ps, dense, monkeypatch, load_norm, newest_tested):
     """Without `load_norm` it doubles the norm at the end of each call, so it must be called only once."""
-    worker = Worker(llama.folder)
-    load_weights = type(worker.model).load_weights
+    worker = Worker(dense.folder)
+    model, load_weights = worker.model, worker.model.load_weights
 
-    def load(model, weights):
+    def load(weights):
         weights = dict(weights)
         if load_norm and NORM in weights:
             load_norm(model, weights.pop(NORM))
-        loaded = load_weights(model, weights.items())
+        loaded = load_weights(weights.items())
         if not load_norm:
             model.model.norm.weight.data.mul_(2)
         return loaded
 
-    monkeypatch.setattr(type(worker.model), "load_weights", load)
+    model.load_weights = load
     monkeypatch.setattr(contract, "NEWEST_TESTED", newest_tested)
     for step in range(2):
-        ps.publish(f"step {step}", llama.tensors, worker.req_func, strict=True)
-        assert torch.equal(worker.model.model.norm.weight, 2 * llama.tensors[NORM])
+        ps.publish(f"step {step}", dense.tensors, worker.req_func, strict=True)
+        assert torch.equal(worker.model.model.norm.weight, 2 * dense.tensors[NORM])
 
 
-def test_a_cache_that_the_loader_drops_is_dropped(ps, llama, monkeypatch):
-    worker = Worker(llama.folder, tp=2)
-    load_weights = type(worker.model).load_weights
+def test_a_cache_that_the_loader_drops_is_dropped(ps, dense):
+    worker = Worker(dense.folder, tp=2)
+    model, load_weights = worker.model, worker.model.load_weights
 
-    def load(model, weights):
+    def load(weights):
         model.cache = None
-        return load_weights(model, weights)
+        return load_weights(weights)
 
-    monkeypatch.setattr(type(worker.model), "load_weights", load)
+    model.load_weights = load
     for step in range(2):
         worker.model.cache = "from the old weights"
-        report = ps.publish(f"step {step}", llama.tensors, worker.req_func)
+        report = ps.publish(f"step {step}", dense.tensors, worker.req_func)
         assert worker.model.cache is None
     assert report.delivered_bytes < 0.52 * report.total_bytes
 
@@ -194,19 +194,19 @@ def test_a_reward_head_with_a_bias(ps, tmp_path):
     assert "would add score.bias" in refusal(ps, without_bias, model_tensors(model))
 
 
-def test_a_stored_buffer_may_not_keep_dummy_values(ps, llama, monkeypatch):
+def test_a_stored_buffer_may_not_keep_dummy_values(ps, dense, monkeypatch):
     """Gemma 4's `layer_scalar` is one, which `named_parameters` leaves out."""
-    worker = with_own_norm(monkeypatch, llama, lambda n: n.register_buffer("scalar", torch.ones(1)), load="dummy")
-    assert "model.norm.scalar would be left without real weights" in refusal(ps, worker, llama.tensors)
-    ps.publish("a", {**llama.tensors, "model.norm.scalar": torch.tensor([0.5])}, worker.req_func)
-    ps.publish("b", llama.tensors, worker.req_func, strict=True)
+    worker = with_own_norm(monkeypatch, dense, lambda n: n.register_buffer("scalar", torch.ones(1)), load="dummy")
+    assert "model.norm.scalar would be left without real weights" in refusal(ps, worker, dense.tensors)
+    ps.publish("a", {**dense.tensors, "model.norm.scalar": torch.tensor([0.5])}, worker.req_func)
+    ps.publish("b", dense.tensors, worker.req_func, strict=True)
     assert worker.model.model.norm.scalar.item() == 0.5
 
 
 @pytest.mark.parametrize("cause", ["--load-format dummy", "a sleep at level 2"])
-def test_nor_may_a_draft_model(ps, llama, cause):
+def test_nor_may_a_draft_model(ps, dense, cause):
     load = "dummy" if "dummy" in cause else "auto"
-    worker, draft = Worker(llama.folder, load=load), Worker(llama.folder, load=load)
+    worker, draft = Worker(dense.folder, load=load), Worker(dense.folder, load=load)
     draft.model.lm_head = worker.model.lm_head
     draft.vllm_config.model_config.model = "a checkpoint of its own"
     worker.model_runner.drafter = draft
@@ -214,26 +214,32 @@ def test_nor_may_a_draft_model(ps, llama, cause):
     if load == "auto":
         worker.sleep(level=2)
         worker.wake_up()
-    drafts = {f"draft.{name}": tensor for name, tensor in without(llama.tensors, "lm_head").items()}
-    for tensors in (llama.tensors, {**llama.tensors, **without(drafts, "embed_tokens")}):
+    drafts = {f"draft.{name}": tensor for name, tensor in without(dense.tensors, "lm_head").items()}
+    for tensors in (dense.tensors, {**dense.tensors, **without(drafts, "embed_tokens")}):
         text = refusal(ps, worker, tensors)
         assert "the draft model's draft.model.embed_tokens.weight" in text
         assert cause in text
-    ps.publish("both", {**llama.tensors, **drafts}, worker.req_func)
-    ps.publish("the model alone", llama.tensors, worker.req_func)
+    ps.publish("both", {**dense.tensors, **drafts}, worker.req_func)
+    ps.publish("the model alone", dense.tensors, worker.req_func)
     assert draft.weights() == worker.weights()
 
 
-def test_what_lies_in_place_is_proved(ps, llama):
+def test_what_lies_in_place_is_proved(ps, dense):
     """On the CPU, vLLM repacks linear layers, so only the embedding, the head and the norms lie as they came."""
-    worker = Worker(llama.folder)
-    in_place = sum(tensor.nbytes for name, tensor in llama.tensors.items() if "proj" not in name)
+    worker = Worker(dense.folder)
+    in_place = sum(tensor.nbytes for name, tensor in dense.tensors.items() if "proj" not in name)
     for step in range(2):
-        report = ps.publish(f"step {step}", llama.tensors, worker.req_func, verify=True)
+        report = ps.publish(f"step {step}", dense.tensors, worker.req_func, verify=True)
         assert report.proved_share == in_place / report.total_bytes
-    assert ps.publish("unverified", llama.tensors, worker.req_func).proved_share == 0
+    assert ps.publish("unverified", dense.tensors, worker.req_func).proved_share == 0
 
 
-@pytest.mark.parametrize("kind", ["minimax_m2"])
+def test_a_drafts_own_head_is_not_tied_with_the_models(ps, tmp_path):
+    tensors = tiny.write(tmp_path, "qwen2")
+    drafts = {"draft.embed_tokens.weight": torch.zeros(500, 128), "draft.lm_head.weight": torch.ones(500, 128)}
+    assert ps.publish("a", {**tensors, **drafts}, Worker(tmp_path).req_func, strict=True).ignored == tuple(drafts)
+
+
+@pytest.mark.parametrize("kind", ["minimax_m2", "gpt_oss"])
 def test_what_the_sweep_of_architectures_has_found(tmp_path, kind):
     assert sweep.outcome_of(kind, tmp_path)[0] == sweep.RIGHT

@@ -34,7 +34,7 @@ class KeptWeights:
         if changed := [name for name in sorted(names) if _sample(model.get_parameter(name)) != self._samples[name]]:
             raise MismatchError(
                 f"the update leaves out {name_some(changed)}, which the engine has discarded or replaced since the "
-                "last update. Send all tensors, or start the engine with --enable-weights-cpu-backup"
+                "last update. Send all tensors. If it releases its memory, start it with --enable-weights-cpu-backup"
             )
 
 

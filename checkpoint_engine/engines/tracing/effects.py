@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
+_BOOKKEEPING = ("loaded_shard_ids",)  # vLLM notes there which parts of a fused layer it has seen.
 _PROPERTIES = ("is_meta", "device", "is_cpu", "is_cuda")
 _QUESTIONS = {Tensor.get_device, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)}
 
@@ -54,7 +55,8 @@ def _attributes(model: Module) -> set[Hashable]:
     """All that a loader can change without an assignment to a layer."""
     found: set[Hashable] = set()
     for layer in model.modules():
-        found.update((layer, name, len(v)) for name, v in vars(layer).items() if isinstance(v, dict | list | set))
+        containers = ((name, value) for name, value in vars(layer).items() if isinstance(value, dict | list | set))
+        found.update((layer, name, len(value)) for name, value in containers if name not in _BOOKKEEPING)
     for name, parameter in model.named_parameters():
         found.add((name, parameter.shape, parameter.stride()))
         found.update((name, attribute, id(value)) for attribute, value in vars(parameter).items())

@@ -16,6 +16,8 @@ from checkpoint_engine.layout.copies import Strided
 
 _aten = torch.ops.aten
 _ZEROING = (_aten.fill_.Scalar, _aten.zero_.default)
+_MAKING_ZEROS = (_aten.zeros_like.default, _aten.zeros.default, _aten.new_zeros.default)
+_OVERWRITING = (_aten.copy_.default, *_ZEROING)
 _DUPLICATING = (_aten.clone.default, _aten._to_copy.default)
 
 
@@ -65,7 +67,7 @@ class Recorder(TorchDispatchMode):
         self.computed_layers: set[str] = set()  # Layers whose tensors were used in other ways than a plain copy.
         self.combined: set[frozenset[int]] = set()  # Tensors that go into one result.
         self.reads_of_arguments: Counter[tuple[int, Strided, str]] = Counter()  # See `loader_call`.
-        # The layers whose stand-ins were used outside their parameters' own loaders: at all, and by more than a copy.
+        # The layers whose stand-ins were used outside their parameters' own loaders, and those that were read there.
         self.reached_directly: set[str] = set()
         self.computed_directly: set[str] = set()
         self._in_loader = False
@@ -76,6 +78,7 @@ class Recorder(TorchDispatchMode):
         # For each operator's result, the checkpoint's tensors that went into it.
         self._inputs: WeakKeyDictionary[UntypedStorage, frozenset[int]] = WeakKeyDictionary()
         self._temporaries: WeakSet[UntypedStorage] = WeakSet()
+        self._zeros: WeakSet[UntypedStorage] = WeakSet()  # The temporaries that hold nothing else.
 
     def stand_in(self, tensor: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """What the loader is given for a checkpoint's tensor."""
@@ -123,14 +126,25 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if func in _DUPLICATING and (duplicate := self._duplicate(args[0], kwargs.get("dtype"))) is not None:
             return duplicate
-        if func in _ZEROING and not (self.has_values or any(args[1:])) and (place := self._place_of(args[0])):
+        if func in _MAKING_ZEROS and not self.has_values:
+            made = func(*args, **kwargs)
+            self._zeros.add(made.untyped_storage())
+            self._temporaries.add(made.untyped_storage())
+            return made
+        if self._only_zeroes(func, args) and (place := self._place_of(args[0])):
             # A replay zeroes before it copies, which would be the wrong order here.
             if place[1] in self.written[place[0]]:
                 self.computed_layers.add(place[0].layer)
             self.zeroed.append(place)
             self.written[place[0]].add(place[1])
+            self._reached(place[0])
             return args[0]
         return self._compute(func, args, kwargs)
+
+    def _only_zeroes(self, func: Any, args: Sequence[Any]) -> bool:
+        if func is _aten.copy_.default:
+            return isinstance(args[1], Tensor) and args[1].untyped_storage() in self._zeros
+        return func in _ZEROING and not (self.has_values or any(args[1:]))
 
     def _record_copy(self, into: Tensor, view: object) -> bool:
         if not isinstance(view, Tensor):
@@ -182,7 +196,7 @@ class Recorder(TorchDispatchMode):
                 inputs |= {source.tensor}
             elif (target := self._target_of.get(tensor.untyped_storage())) and _is_weight(self._targets[target]):
                 self.computed_layers.add(target.layer)
-                self._reached(target, computed=True)
+                self._reached(target, computed=not (func in _OVERWRITING and tensor is args[0]))
         self.computed_from |= inputs
         if len(inputs) > 1:
             self.combined.add(inputs)
@@ -190,6 +204,7 @@ class Recorder(TorchDispatchMode):
             raise NeedsValues
         changed = _tensors([pick(args, kwargs) for pick in _written_arguments(func)])
         for tensor in changed:
+            self._zeros.discard(tensor.untyped_storage())
             if target := self._target_of.get(tensor.untyped_storage()):
                 self.computed_layers.add(target.layer)
                 place = self._place_of(tensor)

@@ -144,6 +144,7 @@ class CheckedTrace(NamedTuple):
     missing: list[str]  # Parameters that keep all or part of their old values.
     is_checked: bool = True  # False if the loader could not be traced, and so nothing is known to be missing.
     unfilled_buffers: Sequence[str] = ()
+    loaded_stacks: Set[str] = frozenset()  # The layers in which a stack of experts is written.
 
     def fills_all(self, is_subset: bool) -> bool | None:
         """Whether the checkpoint overwrites every parameter, or None if that is not known."""

@@ -21,7 +21,8 @@ _EMBEDDING = re.compile(r"(embed(?!_out)|tok_emb|wte|shared)[^.]*\.weight$")
 class Vocabulary:
     """A model's embeddings and heads, and those of a checkpoint's tensors that have their shape."""
 
-    def __init__(self, layers: Mapping[str, Module], catalogue: Catalogue) -> None:
+    def __init__(self, layers: Mapping[str, Module], catalogue: Catalogue, not_its_own: tuple[str, ...] = ()) -> None:
+        """Tensors whose names start with one of `not_its_own` are another model's."""
         found: dict[str, Any] = {
             path: layer for path, layer in layers.items() if _is_a(layer, "VocabParallelEmbedding")
         }
@@ -31,7 +32,8 @@ class Vocabulary:
         self._tied_heads = {path for path, head in self._heads.items() if memory & _addresses(head)}
         shapes = {(layer.org_vocab_size, layer.embedding_dim) for layer in found.values()}
         outside_layers = np.flatnonzero(catalogue.layer == 0).tolist() if shapes else []
-        self._numbers = {catalogue.names[n]: n for n in outside_layers if catalogue.shapes[n] in shapes}
+        fitting = ((catalogue.names[n], n) for n in outside_layers if catalogue.shapes[n] in shapes)
+        self._numbers = {name: number for name, number in fitting if not name.startswith(not_its_own)}
         self._source_ties = catalogue.config.ties_head
 
     def _pairs(self) -> Iterator[tuple[str | None, str]]:

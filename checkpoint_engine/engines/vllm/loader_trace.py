@@ -73,7 +73,8 @@ def trace_loader(
     plain = {path for path, layer in layers.items() if not (is_quantised(layer) or reloader.is_attention(layer))}
     buffers = [name for name in unfilled_buffers(recording, layers) if name.rpartition(".")[0] in plain - ignored]
     trace = _with_direct_access(trace, recording, ignored)
-    return CheckedTrace(trace, list(map(str, empty)), unfilled_buffers=buffers), recording
+    stacks = {target.layer for target in recording.recorder.written if recording.targets[target].ndim >= 3}
+    return CheckedTrace(trace, list(map(str, empty)), True, buffers, stacks), recording
 
 
 def _require_nothing_new(recording: Recording, layers: Mapping[str, Module]) -> None:

@@ -102,9 +102,7 @@ class Models:
         for model, found in zip(self._models, traced.traces, strict=True):
             if len(catalogue):
                 self._require_real(model, found)
-            self._placements.plan(
-                model.reloader.layers, found.missing if found.is_checked or selected is None else None
-            )
+            self._placements.plan(model.reloader.layers, found, is_subset=selected is not None)
             model.reloader.collectives = self._collectives
             self._reloads.append(Reload(model.reloader, found.trace, model.state.replayer, model.shared))
         return traced.choice
@@ -154,7 +152,7 @@ class Models:
 
     def _trace(self, catalogue: Catalogue, selected: Ints | None) -> _LayoutTraces:
         first, settings = self._models[0], self._config.model_config
-        vocabulary = Vocabulary(first.reloader.layers if self._target else {}, catalogue)
+        vocabulary = Vocabulary(first.reloader.layers if self._target else {}, catalogue, not_its_own=(DRAFT,))
         first.reloader.head = vocabulary.head_to_fill()
         traces, recordings, float16 = [], [], []
         for model, offered in self._tensors_by_model(catalogue, selected):

@@ -3,7 +3,7 @@
 So after a layer's experts are loaded, its router is told that they lie as at start-up, and balancing starts anew.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.base.deadline import Waiter
+from checkpoint_engine.engines.tracing.trace import CheckedTrace
 from checkpoint_engine.engines.vllm.collectives import all_present
 from checkpoint_engine.engines.vllm.releases.lifecycle import optional
 from checkpoint_engine.errors import UsageError
@@ -25,18 +26,15 @@ class Placements:
         self._balancer: Any = getattr(runner, "eplb_state", None)
         self._resets: list[tuple[Any, int, Tensor]] = []  # A model's state, a layer's number, and its start-up map.
 
-    def plan(self, layers: Mapping[str, Module], missing: Collection[str] | None) -> None:
-        """Note the layers whose experts are loaded. Raises if their maps cannot be reset.
-
-        Args:
-            missing: The parameters that get nothing, or None if there may be some that are not known.
-        """
-        paths = {layer: path for path, layer in layers.items()}
-        left_out = {name.rpartition(".")[0] for name in missing or ()}
+    def plan(self, layers: Mapping[str, Module], found: CheckedTrace, is_subset: bool) -> None:
+        """Note the layers of a model whose experts are loaded. Raises if their maps cannot be reset."""
+        if self._balancer is None:
+            return
+        loaded = {layers[path] for path in (found.loaded_stacks if found.is_checked else layers)}
         for state, number, experts in self._expert_layers():
-            if experts not in paths or paths[experts] in left_out:
+            if loaded.isdisjoint(experts.modules()):
                 continue
-            if missing is None:
+            if is_subset and not found.is_checked:
                 raise UsageError("the engine balances its experts, and its loader cannot be traced: send all tensors")
             start, now = _at_start(state.model)[number], state.physical_to_logical_map[number]
             if start.shape != now.shape or bool((now < 0).any()):
@@ -51,9 +49,9 @@ class Placements:
             self._resets.append((state, number, start))
 
     def _expert_layers(self) -> Iterator[tuple[Any, int, Module]]:
-        for state in self._balancer.model_states.values() if self._balancer else ():
+        for state in self._balancer.model_states.values():
             for number, layer in enumerate(state.model.moe_layers):
-                yield state, number, getattr(layer, "routed_experts", layer)
+                yield state, number, layer
 
     def reset(self, waiter: Waiter | None) -> None:
         """A collective of all workers that share the experts."""
