@@ -10,7 +10,7 @@ import transformers
 from checkpoint_engine import model_tensors
 from checkpoint_engine.engines.vllm import contract
 from tests.support.jobs import bucket_setting
-from tests.vllm import sweep, tiny
+from tests.vllm import shrinking, tiny
 from tests.vllm.in_process import Worker
 from tests.vllm.test_coverage import refusal, without
 
@@ -240,6 +240,8 @@ def test_a_drafts_own_head_is_not_tied_with_the_models(ps, tmp_path):
     assert ps.publish("a", {**tensors, **drafts}, Worker(tmp_path).req_func, strict=True).ignored == tuple(drafts)
 
 
-@pytest.mark.parametrize("kind", ["minimax_m2", "gpt_oss"])
-def test_what_the_sweep_of_architectures_has_found(tmp_path, kind):
-    assert sweep.outcome_of(kind, tmp_path)[0] == sweep.RIGHT
+def test_minimax_m2_whose_norms_do_not_tell_how_they_are_split(ps, tmp_path):
+    shrinking.save("minimax_m2", tmp_path, seed=1)
+    worker = Worker(tmp_path, load="dummy", tp=2)
+    ps.publish("a", tmp_path, worker.req_func, strict=True)
+    assert worker.weights() == Worker(tmp_path, tp=2).weights()
