@@ -98,11 +98,10 @@ def test_each_flawed_tensor_is_named(ps, way, value):
     assert found == dict.fromkeys(names, "1 NaN" if value != value else "1 infinite")
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_a_copy_that_stays_within_the_cache_is_exact(ps, dtype):
+def test_a_copy_that_stays_within_the_cache_is_exact(ps):
     tensors = {"large": noise((1100, 1001)), "strided": noise((1100, 1001), seed=1).T}
     with patch("torch.get_num_threads", return_value=1):
-        assert published(ps, tensors, dtype=dtype) == fingerprints({k: t.to(dtype) for k, t in tensors.items()})
+        assert published(ps, tensors) == fingerprints(tensors)
 
 
 @pytest.mark.parametrize("keep", [0, 2])

@@ -118,7 +118,10 @@ def _is_delivered_as_it_lies(form: Form, tensor: Tensor) -> bool:
 def _copy_alone(
     form: Form, tensor: Tensor, offset_bytes: int, arena: Typed, stream: Stream, within_cache: bool = False
 ) -> Iterator[int]:
-    """Copy a tensor a block at a time, in the arena's order. Yields the bytes of each block once it is queued."""
+    """Copy a tensor a block at a time, in the arena's order. Yields the bytes of each block once it is queued.
+
+    With `within_cache`, blocks of host memory are small enough to be read again from the cache.
+    """
     if not (nbytes := tensor.nbytes):
         return
     target = form.in_arena(offset_bytes).cut(arena[form.kind.dtype])
@@ -128,16 +131,16 @@ def _copy_alone(
                 stream.copy(target[tile.slices], read(tensor, tile))
             yield tile.numel * target.itemsize
         return
-    within_cache &= torch.get_num_threads() == 1  # With more threads, torch divides a whole tensor among them.
-    if within_cache and _is_delivered_as_it_lies(form, tensor):
+    # With more threads than one, torch's own copy is faster, since it divides the tensor among them.
+    if within_cache and torch.get_num_threads() == 1 and _is_delivered_as_it_lies(form, tensor):
         into, address = target.data_ptr(), tensor.data_ptr()
         for low in range(0, nbytes, CACHED_BYTES):
             ctypes.memmove(into + low, address + low, length := min(CACHED_BYTES, nbytes - low))
             yield length
         return
-    blocks, most_bytes = [(target, tensor)], 2 * CACHED_BYTES if within_cache else BLOCK_BYTES
-    if nbytes > most_bytes and (within_cache or tensor.device != target.device) and form.strides is not None:
-        rows = max(1, len(tensor) * most_bytes // nbytes)
+    blocks = [(target, tensor)]
+    if nbytes > BLOCK_BYTES and tensor.device != target.device and form.strides is not None:
+        rows = max(1, len(tensor) * BLOCK_BYTES // nbytes)
         blocks = list(zip(target.split(rows), tensor.detach().split(rows), strict=True))
     for block_target, block in blocks:
         with torch.no_grad():

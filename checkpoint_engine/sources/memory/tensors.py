@@ -302,8 +302,7 @@ class TensorSource:
             self.tensors = [tensor if type(tensor) is Computed else tensor.detach() for tensor in self.tensors]
         else:
             self.tensors = list(map(Tensor.detach, self.tensors))
-        guard.watch(*(inputs := self.inputs()))
-        guard.watch_for_steps(*inputs)
+        guard.watch(*self.inputs())
         guard.watch([name for name, _ in self._dtensors], [dtensor for _, dtensor in self._dtensors])
         self.guard = guard
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import compress, count
-from operator import attrgetter, ne, not_
+from operator import attrgetter, itemgetter, ne, not_
 
 import numpy as np
 import torch
@@ -52,8 +52,7 @@ class WriteGuard:
         self._names: list[str] = []
         self._tensors: list[Tensor] = []
         self._versions: list[int] = []
-        self._names_at: list[str] = []  # One for each address.
-        self._addresses: list[int] = []
+        self._passed: list[tuple[str, int]] = []  # The name and the address of each tensor that is not held.
         self._sampled: list[tuple[str, Tensor]] = []
         self._samples: list[bytes | None] = []
 
@@ -65,9 +64,7 @@ class WriteGuard:
 
     def watch_for_steps(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         """Notice only an optimiser's step, and hold no tensor, as an iterator needs."""
-        plain = list(map(PLAIN_TENSORS.__contains__, map(type, tensors)))
-        self._names_at += compress(names, plain)
-        self._addresses += map(Tensor.data_ptr, compress(tensors, plain))
+        self._passed += _addresses(names, tensors)
 
     def sample(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         """Remember some values of a few of these tensors, and of a few of those that require gradients."""
@@ -104,8 +101,15 @@ class WriteGuard:
         storages = (t.untyped_storage() for t in inner if type(t) in PLAIN_TENSORS and t.layout is torch.strided)
         spans = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
         starts, ends = np.sort(np.array(spans, np.int64).reshape(-1, 2), 0).T
-        inside = np.searchsorted(starts, self._addresses, "right") > np.searchsorted(ends, self._addresses, "right")
-        yield from compress(self._names_at, inside)
+        watched = [*_addresses(self._names, self._tensors), *self._passed]
+        addresses = np.fromiter(map(itemgetter(1), watched), np.int64)
+        inside = np.searchsorted(starts, addresses, "right") > np.searchsorted(ends, addresses, "right")
+        yield from map(itemgetter(0), compress(watched, inside))
+
+
+def _addresses(names: Sequence[str], tensors: Sequence[Tensor]) -> Iterable[tuple[str, int]]:
+    plain = list(map(PLAIN_TENSORS.__contains__, map(type, tensors)))
+    return zip(compress(names, plain), map(Tensor.data_ptr, compress(tensors, plain)), strict=True)
 
 
 def _spread(rows: Sequence[int]) -> Iterable[int]:
