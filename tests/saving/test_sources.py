@@ -156,3 +156,12 @@ BAD_FILES = {
 def test_bad_torch_files(ps, tmp_path, cause):
     BAD_FILES[cause](path := tmp_path / "bad.pt")
     assert_refused(ps, [str(path), cause], files=path)
+
+
+def test_the_files_of_ranks_that_the_job_lacks_are_read_too(ps, tmp_path):
+    for rank in range(3):
+        torch.save(
+            {"generator": torch.tensor(rank), **model(rank, 2, prefix=f"{rank}.")}, tmp_path / f"checkpoint_{rank}.pt"
+        )
+    whole = {name: tensor for rank in range(3) for name, tensor in model(rank, 2, prefix=f"{rank}.").items()}
+    assert round_trip(ps, files=tmp_path) == fingerprints({"generator": torch.tensor(0), **whole})

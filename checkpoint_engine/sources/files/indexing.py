@@ -1,6 +1,5 @@
 """Tell what lies at a path, and index it. Registering, reading and inspecting all start here."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -10,8 +9,6 @@ from checkpoint_engine.sources.files import candidates, folder, rank_files, safe
 from checkpoint_engine.sources.files.chain import index_chain
 from checkpoint_engine.sources.files.deltas import Delta
 from checkpoint_engine.sources.files.stored import Index, OpenFile
-
-logger = logging.getLogger(__name__)
 
 
 def index_paths(
@@ -58,10 +55,7 @@ def _index_path(
     kind, paths, document = candidates.choose(path)
     match kind:
         case "ranks":
-            last = max(int(file.stem.rpartition("_")[2]) for file in paths)
-            if world_size is not None and last >= world_size and rank == 0:
-                logger.warning("%s has files up to rank %d; those from %d on are left out", path, last, world_size)
-            return index_file(path / f"checkpoint_{rank}.pt")
+            return rank_files.index_own(paths, index_file, rank, world_size)
         case "dcp":
             from checkpoint_engine.sources.files import dcp_folder  # Importing DCP is slow.
 

@@ -1,4 +1,4 @@
-"""Checkpoints of which each rank wrote its shards to a file: verl's, and those of DCP's Hugging Face writer."""
+"""Checkpoints of which each rank wrote its shards to a file: plain ones, verl's, and those of DCP's Hugging Face writer."""
 
 import re
 from collections.abc import Callable
@@ -18,6 +18,19 @@ from checkpoint_engine.sources.files.reading import plan_reads, read_all
 from checkpoint_engine.sources.files.stored import Index, OpenFile, StoredPiece
 
 OF_DCP_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+
+
+def index_own(paths: list[Path], index_file: Callable[[Path], Index], rank: int, world_size: int | None) -> Index:
+    """A rank's own `checkpoint_{rank}.pt`. Ranks take turns at the files of those that the job lacks, for the pieces
+    that their own files do not have."""
+    own = index_file(paths[0].with_name(f"checkpoint_{rank}.pt"))
+    kept = {(stored.name, stored.kind): stored for stored in own.tensors}
+    numbered = sorted((int(path.stem.rpartition("_")[2]), path) for path in paths)
+    if not (spare := [path for number, path in numbered if world_size and rank == number % world_size != number]):
+        return own
+    for stored in (stored for path in spare for stored in index_file(path).tensors):
+        kept.setdefault((stored.name, stored.kind), stored)
+    return own._replace(tensors=list(kept.values()))
 
 
 def index_verl(paths: list[Path], index_file: Callable[[Path], Index]) -> Index:

@@ -53,8 +53,7 @@ class WriteGuard:
         self._tensors: list[Tensor] = []
         self._versions: list[int] = []
         self._passed: list[tuple[str, int]] = []  # The name and the address of each tensor that is not held.
-        self._sampled: list[tuple[str, Tensor]] = []
-        self._samples: list[bytes | None] = []
+        self._samples: list[_Samples] = []
 
     def watch(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         counted = list(map(not_, map(Tensor.is_inference, tensors)))  # An inference tensor has no version counter.
@@ -70,9 +69,12 @@ class WriteGuard:
         """Remember some values of a few of these tensors, and of a few of those that require gradients."""
         rows = range(len(tensors))
         trained = list(compress(rows, map(_requires_grad, tensors)))
-        chosen = dict.fromkeys(row for some in (rows, trained) for row in _spread(some))
-        self._sampled = [(names[row], tensors[row].detach()) for row in chosen if type(tensors[row]) in PLAIN_TENSORS]
-        self._samples = _read_samples([tensor for _, tensor in self._sampled])
+        by_device: dict[torch.device, list[tuple[str, Tensor]]] = {}
+        for row in dict.fromkeys(row for some in (rows, trained) for row in _spread(some)):
+            if type(tensor := tensors[row]) in PLAIN_TENSORS and tensor.numel():
+                by_device.setdefault(tensor.device, []).append((names[row], tensor.detach()))
+        self._samples = list(map(_Samples, by_device.values()))
+        await_writes(by_device)  # The samples are compared on another stream.
 
     def require_unchanged(self) -> None:
         for name in self._written():
@@ -86,10 +88,8 @@ class WriteGuard:
         for reference, time in _last_steps.copy().values():
             if time > self._since and (optimizer := reference()) is not None:
                 yield from self._stepped_by(optimizer)
-        samples = _read_samples([tensor for _, tensor in self._sampled])
-        for (name, _), before, now in zip(self._sampled, self._samples, samples, strict=True):
-            if now not in (before, None):
-                yield name
+        for samples in self._samples:
+            yield from samples.changed()
 
     def _stepped_by(self, optimizer: Optimizer) -> Iterable[str]:
         """The watched tensors that are this optimiser's parameters, or lie in their memory."""
@@ -117,20 +117,35 @@ def _spread(rows: Sequence[int]) -> Iterable[int]:
     return (rows[at] for at in np.linspace(0, len(rows) - 1, min(len(rows), _SAMPLED_TENSORS)).astype(int).tolist())
 
 
-def _read_samples(tensors: list[Tensor]) -> list[bytes | None]:
-    """Each tensor's first elements, or None if it has no memory. Each GPU is waited for once."""
-    samples: list[bytes | None] = [None] * len(tensors)
-    by_device: dict[torch.device, dict[int, Tensor]] = {}
-    for row, tensor in enumerate(tensors):
-        if tensor.numel() and tensor.untyped_storage().nbytes():
-            length, step = (tensor.numel(), 1) if tensor.is_contiguous() else (tensor.shape[-1], tensor.stride(-1))
-            run = tensor.as_strided((min(length, _SAMPLED_ELEMENTS),), (step,))
-            by_device.setdefault(tensor.device, {})[row] = dense_bytes(run)
-    for runs in by_device.values():
-        data, low = torch.cat(list(runs.values())).cpu().numpy().tobytes(), 0
-        for row, run in runs.items():
-            samples[row], low = data[low : low + run.numel()], low + run.numel()
-    return samples
+class _Samples:
+    """The first elements of a few tensors of one device. They are kept there, and compared there."""
+
+    def __init__(self, tensors: list[tuple[str, Tensor]]) -> None:
+        self._tensors = tensors
+        self._before = torch.cat([_first_bytes(tensor) for _, tensor in tensors])
+
+    def changed(self) -> Iterable[str]:
+        """A tensor whose memory has been freed counts as unchanged, since reading it fails by itself."""
+        lengths = [_run_of(tensor)[0] * tensor.itemsize for _, tensor in self._tensors]
+        before = self._before.split(lengths)
+        now = [
+            _first_bytes(tensor) if tensor.untyped_storage().nbytes() else old
+            for (_, tensor), old in zip(self._tensors, before, strict=True)
+        ]
+        if not (torch.cat(now) != self._before).sum():
+            return []
+        return (name for (name, _), old, new in zip(self._tensors, before, now, strict=True) if (old != new).sum())
+
+
+def _run_of(tensor: Tensor) -> tuple[int, int]:
+    """The length and the stride of a tensor's sample."""
+    length, stride = (tensor.numel(), 1) if tensor.is_contiguous() else (tensor.shape[-1], tensor.stride(-1))
+    return min(length, _SAMPLED_ELEMENTS), stride
+
+
+def _first_bytes(tensor: Tensor) -> Tensor:
+    length, stride = _run_of(tensor)
+    return dense_bytes(tensor.as_strided((length,), (stride,)))
 
 
 def await_writes(devices: Iterable[torch.device]) -> None:
