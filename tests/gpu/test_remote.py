@@ -57,12 +57,12 @@ class GpuVllm(Vllm):
         self.processes = [rig.process({**bucket_setting(BUCKET_BYTES), **DELAYED}) for _ in gpus]
         self.each(lambda state: gc.disable())  # A full collection is rare in an engine.
         self.each(lambda state: setattr(state, "receiver", Receiver()))
-        self.described = len(gpus)  # Of data-parallel replicas, only the first one's workers answer.
+        self.answering = len(gpus)  # Of data-parallel replicas, only the first one's workers answer.
         super().__init__(len(gpus))
 
     def _workers(self):
         holdings = self.each(lambda state: state.receiver.record.holding)
-        return [(holdings[n], cuda_stub.GPU_IDS[gpu]) for n, gpu in enumerate(self.gpus[: self.described])]
+        return [(holdings[n], cuda_stub.GPU_IDS[gpu]) for n, gpu in enumerate(self.gpus[: self.answering])]
 
     def _load(self, handles):
         midway = None
@@ -145,7 +145,7 @@ def test_workers_with_no_rank_load_from_pinned_memory_and_are_restored_after_a_f
 def test_a_worker_on_the_ranks_gpu_takes_the_ring_while_its_neighbour_fetches(rig, vllm, tells_its_gpus):
     job, server = trainer(rig), vllm(TRAINERS, OTHER)
     if not tells_its_gpus:
-        server.described = 1
+        server.answering = 1
     for seed, keep in enumerate([0, 2]):
         (report,) = job.each(publish, seed, VllmEngine(server.url), keep=keep, verify=True)
         assert server.served[-1] == [fingerprints(model(seed))] * 2
