@@ -1,4 +1,4 @@
-"""Checkpoints of which each rank wrote its shards to a file: plain ones, verl's, and those of DCP's Hugging Face writer."""
+"""Checkpoints of which each rank wrote a file: plain ones, verl's, and those of DCP's Hugging Face writer."""
 
 import re
 from collections.abc import Callable
