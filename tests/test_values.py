@@ -100,8 +100,12 @@ def test_each_flawed_tensor_is_named(ps, way, value):
 
 def test_a_copy_that_stays_within_the_cache_is_exact(ps):
     tensors = {"large": noise((1100, 1001)), "strided": noise((1100, 1001), seed=1).T}
+    names, halves = [f"expert.{n}" for n in range(5)], noise((5, 2, 701, 333), seed=2)[:, 1]
+    source = [*tensors.items(), (names[0], Stack(names, halves))]
     with patch("torch.get_num_threads", return_value=1):
-        assert published(ps, tensors) == fingerprints(tensors)
+        assert published(ps, source) == fingerprints(tensors | dict(zip(names, halves, strict=True)))
+        halves[4, -1, -1] = halves[1, 0, 0] = nan
+        assert flaws(ps, source) == {"expert.1": "1 NaN", "expert.4": "1 NaN"}
 
 
 @pytest.mark.parametrize("keep", [0, 2])

@@ -115,6 +115,13 @@ def _is_delivered_as_it_lies(form: Form, tensor: Tensor) -> bool:
     return plain and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def _has_long_runs(form: Form, tensor: Tensor) -> bool:
+    """Whether each of the tensor's pieces is one run of bytes, and long enough to be worth a call of its own."""
+    if form.strides is None or form.kind.nbytes < CACHED_BYTES // 2:
+        return False
+    return _is_delivered_as_it_lies(form._replace(entries=None), tensor if form.entries is None else tensor[0])
+
+
 def _copy_alone(
     form: Form, tensor: Tensor, offset_bytes: int, arena: Typed, stream: Stream, within_cache: bool = False
 ) -> Iterator[int]:
@@ -132,11 +139,12 @@ def _copy_alone(
             yield tile.numel * target.itemsize
         return
     # With more threads than one, torch's own copy is faster, since it divides the tensor among them.
-    if within_cache and torch.get_num_threads() == 1 and _is_delivered_as_it_lies(form, tensor):
-        into, address = target.data_ptr(), tensor.data_ptr()
-        for low in range(0, nbytes, CACHED_BYTES):
-            ctypes.memmove(into + low, address + low, length := min(CACHED_BYTES, nbytes - low))
-            yield length
+    if within_cache and torch.get_num_threads() == 1 and _has_long_runs(form, tensor):
+        for target_piece, piece in [(target, tensor)] if form.entries is None else zip(target, tensor, strict=True):
+            into, address, piece_bytes = target_piece.data_ptr(), piece.data_ptr(), piece.nbytes
+            for low in range(0, piece_bytes, CACHED_BYTES):
+                ctypes.memmove(into + low, address + low, length := min(CACHED_BYTES, piece_bytes - low))
+                yield length
         return
     blocks = [(target, tensor)]
     if nbytes > BLOCK_BYTES and tensor.device != target.device and form.strides is not None:
