@@ -11,13 +11,13 @@ from tests.support.tensors import noise
 
 
 def stepped(tensors, fraction=0.01, seed=0):
-    """New tensors, in which about a fraction of the elements have arbitrary other bits."""
+    """New tensors, in which about a fraction of the elements have other random bits."""
     generator, result = torch.Generator().manual_seed(seed), {}
     for index, (name, tensor) in enumerate(tensors.items()):
         result[name] = tensor.clone()
         if tensor.numel():
             raw = result[name].view(-1).view(torch.uint8).view(-1, tensor.itemsize)
-            other = noise(raw.shape, torch.bool if tensor.dtype == torch.bool else torch.uint8, seed * 1009 + index + 7)
+            other = noise((len(raw), 1), tensor.dtype, seed * 1009 + index + 7)
             chosen = torch.rand(len(raw), generator=generator) < fraction
             raw[chosen] = other.view(torch.uint8)[chosen]
     return result
