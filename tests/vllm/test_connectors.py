@@ -73,6 +73,16 @@ def test_members_and_subclasses_are_judged_each_for_itself(judged):
     assert judged(None) == []
 
 
+def test_an_encoders_connector_is_trusted_only_where_vllm_calls_its_reset(judged, monkeypatch):
+    from vllm.distributed.ec_transfer import ec_transfer_state
+    from vllm.distributed.ec_transfer.ec_connector.example_connector import ECExampleConnector
+
+    resetting = type("Resetting", (ECExampleConnector,), {"reset": lambda self: None})
+    for kind, stale in [(ECExampleConnector, True), (resetting, kernels.release() == 32)]:
+        monkeypatch.setattr(ec_transfer_state, "_EC_CONNECTOR_AGENT", object.__new__(kind))
+        assert judged(None) == [(stale, True)]
+
+
 def test_an_engine_that_would_answer_from_the_old_weights_cache_is_refused(actors, tmp_path):
     def refused(state):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -1,5 +1,7 @@
 """Two data-parallel replicas of a mixture of experts, each with a server, as behind an external load balancer."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from checkpoint_engine import VllmEngine
@@ -40,4 +42,11 @@ def test_replicas_in_lockstep_are_updated_together_or_refused(serve, ps, tmp_pat
             ps.update("a", engines, timeout=2)
         wait_until(lambda: not any(server.get("/is_paused") for server in servers))
     ps.update("a", engines, timeout=60)
+    assert are_as_at_first() == [True] * 3
+
+    with a_long_request(servers[0]), ThreadPoolExecutor() as pool:  # Only the first replica has cause to refuse.
+        list(pool.map(lambda server: server.http.post("/sleep?level=1&mode=keep").raise_for_status(), servers))
+        with pytest.raises(RemoteError, match="1 requests have begun"):
+            ps.update("a", [VllmEngine(server.url, wake=True) for server in servers], timeout=20)
+        ps.update("a", [VllmEngine(server.url, wake=True, pause="keep") for server in servers], timeout=20)
     assert are_as_at_first() == [True] * 3

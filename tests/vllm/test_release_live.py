@@ -116,6 +116,16 @@ def test_requests_that_a_sleep_has_kept_get_a_second_version_only_if_that_is_ask
         assert not server.get("/is_paused")
 
 
+def test_a_server_whose_kv_cache_sleeps_is_resumed_only_by_waking_that(scene, ps):
+    server = scene.server
+    server.http.post("/sleep?level=1").raise_for_status()
+    server.http.post("/wake_up?tags=weights").raise_for_status()
+    ps.publish("a", scene.folder, VllmEngine(server.url))
+    assert server.get("/is_paused")
+    server.http.post("/wake_up?tags=kv_cache").raise_for_status()
+    assert not server.get("/is_paused")
+
+
 @answering
 def test_a_preempted_request_never_gets_two_versions(scene, ps, monkeypatch):
     server, engine, stop = scene.server, VllmEngine(scene.server.url), threading.Event()

@@ -27,7 +27,8 @@ def connectors_of(vllm_config: Any) -> list[Connector]:
     """Those of the worker in this process, for the KV cache and for the cache of a multimodal encoder."""
     found = [_kv_connector(connector) for connector in _members(_instance("kv_transfer", "kv_transfer_group"))]
     if (encoder := _instance("ec_transfer", "ec_transfer")) is not None:
-        resets = _definer(encoder, "reset") not in (None, "ECConnectorBase")
+        is_called = hasattr(optional("distributed.ec_transfer.ec_connector.base", "ECConnectorBase"), "reset")
+        resets = is_called and _definer(encoder, "reset") != "ECConnectorBase"
         found.append(Connector(type(encoder).__name__, goes_stale=not resets, is_shared=True))
     configured = getattr(getattr(vllm_config, "kv_transfer_config", None), "kv_connector", None)
     return [Connector(configured, goes_stale=True, is_shared=True)] if configured and not found else found

@@ -13,7 +13,7 @@ from typing import Any
 from checkpoint_engine.api import Handles
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, LOAD_UNPAUSED, PAUSE
 from checkpoint_engine.engines.vllm.releases.lifecycle import optional
-from checkpoint_engine.engines.vllm.releases.scheduling import Drain, count_begun, require_none_begun
+from checkpoint_engine.engines.vllm.releases.scheduling import Drain, count_begun, prefill_here, require_none_begun
 from checkpoint_engine.errors import CheckpointEngineError, RemoteError
 from checkpoint_engine.update.address import Address
 
@@ -42,6 +42,8 @@ def install(core_class: Any) -> None:
                 return _Control.of(core, call).pause(*arguments)
             if name == LOAD_UNPAUSED:
                 return _Control.of(core, call).load_unpaused(*arguments)
+            if name == _UPDATE:
+                _Control.of(core, call)  # An update opens before it wakes the weights, and that may resume the core.
             if name == _UPDATE and not core.is_scheduler_paused() and any(map(_follows_a_pause, arguments)):
                 raise RemoteError("someone else has resumed it since this update paused it")
         except CheckpointEngineError as error:
@@ -84,16 +86,15 @@ class _Control:
     def pause(self, mode: str) -> object:
         """Queue new requests, deal with those in flight as `mode` says, and empty the caches.
 
-        Returns results like those of workers, or a future of them.
+        Returns results like those of workers, or a future of them. It refuses only once the scheduler has stopped,
+        since replicas in lockstep wait for each other to stop.
         """
         core = self._core
         if mode == "wait" and self._is_held:  # Requests that an earlier update has kept must not run on torn weights.
             mode = "keep"
-        if mode == "wait" and not self._can_drain:
-            require_none_begun(core.scheduler)
-            mode = "keep"
-        self._drain.is_active = mode == "wait"
-        if (stopping := core.pause_scheduler(mode, False)) is None:
+        self._drain.is_active = mode == "wait" and self._can_drain
+        vllm_mode = "keep" if mode == "wait" and not self._can_drain else mode
+        if (stopping := core.pause_scheduler(vllm_mode, False)) is None:
             return self._hold(mode)
         paused = Future[Any]()
 
@@ -117,20 +118,28 @@ class _Control:
         """The scheduler has stopped, perhaps because someone else has paused or resumed it meanwhile."""
         core, self._drain.is_active = self._core, False
         try:
+            if mode == "wait" and not self._can_drain:
+                require_none_begun(core.scheduler)
             if not core.is_scheduler_paused() or (mode == "wait" and count_begun(core.scheduler)):
                 raise RemoteError("its pause was cut short while requests were finishing")
             self._is_held = True
             self._empty_caches()
-        except RemoteError as error:
+        except CheckpointEngineError as error:
             return _as_results(core, error)
         return []
 
     def _resume(self) -> None:
         core = self._core
-        # Replicas in lockstep would hang if only some refused. Early releases resume as soon as the weights are woken.
-        may_refuse = core.vllm_config.parallel_config.data_parallel_size == 1 and not core.model_executor.is_sleeping
+        if core.model_executor.is_sleeping:  # A step would use memory that is gone. Waking the rest resumes the core.
+            return
+        if not core.is_scheduler_paused():  # Here vLLM 0.32 makes an idle replica wait for others that may be busy.
+            self._is_held = False
+            return
+        may_refuse = core.vllm_config.parallel_config.data_parallel_size == 1  # Replicas in lockstep resume together.
         if self._is_held and may_refuse and any(worker["is_torn"] for worker in self._call_workers(_DESCRIBE)):
             raise RemoteError("an update has failed halfway, so the engine stays paused until one succeeds")
+        if self._is_held:
+            prefill_here(core.scheduler)
         self._resume_scheduler()
         self._is_held = False
 
@@ -146,7 +155,13 @@ class _Control:
 
     def _empty_caches(self) -> None:
         """The cache of multimodal inputs stays: it owes nothing to the weights, and queued requests may need it."""
-        if not self._core.reset_prefix_cache(True, True):
+        try:
+            was_reset = self._core.reset_prefix_cache(True, True)
+        except RuntimeError as error:
+            raise RemoteError(
+                f"it could not reset its prefix cache. If a KV connector is still loading, pass pause='wait' ({error})"
+            ) from error
+        if not was_reset:
             raise RemoteError("it could not reset its prefix cache, or its KV connector's")
         self._core.reset_encoder_cache()
         self._offer_kv_cache(True)

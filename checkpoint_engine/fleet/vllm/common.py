@@ -54,7 +54,7 @@ def status_of(
         raise UsageError(
             f"the cache of its connector {name_some(stale)} cannot be reset, so it would go on answering from the old "
             "weights: start vLLM without that connector, or with one that empties its store in `reset_cache` (in "
-            "`reset`, for an encoder's cache), such as a subclass of your own"
+            "`reset` for an encoder's cache, from vLLM 0.35 on), such as a subclass of your own"
         )
     if is_untested := release_numbers(first.release) > NEWEST_TESTED:
         warn_once_of_untested(first.release)

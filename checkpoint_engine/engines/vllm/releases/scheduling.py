@@ -27,8 +27,24 @@ def require_none_begun(scheduler: Any) -> None:
         raise UsageError(f"{count} requests have begun, and it cannot wait for them: finish them, or {_OTHER_PAUSES}")
 
 
+def prefill_here(scheduler: Any) -> None:
+    """Make the queued requests that another engine has prefilled compute their prompts again.
+
+    That engine may have had the old weights, or have given their blocks to other requests during the pause. Only NIXL
+    names a `remote_request_id`, and falls back in this way. A request that came without its images cannot be prefilled.
+    """
+    for request in scheduler.requests.values():
+        transfer = request.kv_transfer_params or {}
+        if transfer.get("do_remote_prefill") and transfer.get("remote_request_id"):
+            lacking = (item.data is None or getattr(item, "is_metadata_only", False) for item in request.mm_features)
+            transfer["do_remote_prefill"] = any(lacking)
+
+
 class Drain:
-    """While it `is_active`, a scheduler that holds back new requests still runs the preempted ones to their end."""
+    """While it `is_active`, a scheduler that holds back new requests still runs the preempted ones to their end.
+
+    Those whose KV cache a connector is loading count as preempted: early releases do not wait for them either.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self.is_active = False
@@ -40,7 +56,7 @@ class Drain:
     def _count_preempted(self) -> int:
         if not self.is_active or self._scheduler.pause_state.name != "PAUSED_NEW":
             return 0
-        statuses = (request.status.name for request in self._scheduler.requests.values() if request.num_preemptions)
+        statuses = (request.status.name for request in self._scheduler.requests.values() if _has_begun(request))
         return sum(status in ("PREEMPTED", "WAITING", "WAITING_FOR_REMOTE_KVS") for status in statuses)
 
     def _schedule_preempted(self, *args: Any, **kwargs: Any) -> Any:
