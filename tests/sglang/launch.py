@@ -3,15 +3,14 @@
 The official wheels are for GPUs, so a few things are bridged here. None of them changes SGLang's loaders.
 """
 
-import json
 import multiprocessing
-import os
-import runpy
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import torch
+
+from tests.support.forking import fork_servers
 
 
 class _NoKernels(ModuleType):
@@ -58,16 +57,6 @@ def _let_draft_models_start():
     DraftBackendFactory.create_draft_extend_backend = lambda self: None
 
 
-def _serve(log, flags, env):
-    os.setsid()
-    os.environ.update(env)
-    with open(log, "a") as file:
-        for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
-    sys.argv[1:] = flags
-    runpy.run_module("sglang.launch_server", run_name="__main__")
-
-
 def main():
     _make_importable()
     import sglang.srt.entrypoints.http_server
@@ -76,10 +65,7 @@ def main():
     _bridge_device_ids()
     _choose_latent_attention()
     _let_draft_models_start()
-    for line in sys.stdin:
-        server = multiprocessing.Process(target=_serve, kwargs=json.loads(line))
-        server.start()
-        print("started", server.pid, flush=True)
+    fork_servers("sglang.launch_server")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,7 @@
 """Real SGLang servers on the loopback interface."""
 
-import json
 import os
 import signal
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +10,7 @@ import httpx
 import psutil
 
 from checkpoint_engine import SglangEngine
+from tests.support.forking import Launcher, has_ended
 from tests.support.jobs import free_port
 
 KEY = "an-admin-key"
@@ -36,32 +34,9 @@ _FLAGS = (
 )
 
 
-class Launcher:
-    """The process that servers fork from. It keeps its log, and SGLang's caches and sockets, in `folder`."""
-
-    def __init__(self, folder):
-        self._log = folder / "log"
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "tests.sglang.launch"],
-                env={**os.environ, **_ENV, "SGLANG_CACHE_DIR": str(folder), "TMPDIR": str(folder)},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd=folder,
-                text=True,
-            )
-
-    def start(self, log, flags, env):
-        print(json.dumps({"log": str(log), "flags": flags, "env": env}), file=self._process.stdin, flush=True)
-        for line in self._process.stdout:
-            if line.startswith("started "):
-                return psutil.Process(int(line.split()[1]))
-        raise AssertionError(f"SGLang cannot be imported:\n{self._log.read_text()[-12_000:]}")
-
-    def close(self):
-        self._process.kill()
-        self._process.communicate()
+def launcher_in(folder):
+    """SGLang keeps its caches and sockets in `folder`."""
+    return Launcher("tests.sglang.launch", {**_ENV, "SGLANG_CACHE_DIR": str(folder), "TMPDIR": str(folder)})
 
 
 class Server:
@@ -80,7 +55,7 @@ class Server:
 
     def wait(self):
         deadline = time.monotonic() + 400
-        while self._process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        while not has_ended(self._process) and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 if self.http.get("/model_info").is_success:
                     return self

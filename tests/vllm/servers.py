@@ -1,17 +1,21 @@
 """Real vLLM servers on the loopback interface."""
 
+import atexit
 import os
+import shutil
 import signal
-import subprocess
-import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import httpx
 import psutil
 
 from checkpoint_engine.engines.vllm.contract import BACKEND, EXTENSION
+from tests.support.actors import wait_until
+from tests.support.forking import Launcher, has_ended
 from tests.support.jobs import free_port
 
 WITH_EXTENSION = ("--worker-extension-cls", EXTENSION)
@@ -46,6 +50,13 @@ _FLAGS = (
 )
 
 
+@cache
+def _launcher():
+    """It ends with this process. Servers are killed, so the sockets that they leave go into a folder of their own."""
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+    return Launcher("tests.vllm.launch", {**ENV, "TMPDIR": folder})
+
+
 class Server:
     """Starting does not wait. `folder` is for its log."""
 
@@ -54,12 +65,9 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.http.headers["Connection"] = "close"  # The server may close an idle one just as it is reused.
-        env = {**os.environ, **ENV, **env}
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), "--port", str(port)]
-        with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [*command, *_FLAGS, *flags], env=env, stdout=log, stderr=log, cwd=folder, start_new_session=True
-            )
+        self._log.write_text("")
+        arguments = ["serve", str(model), "--port", str(port), *_FLAGS, *map(str, flags)]
+        self._process = _launcher().start(self._log, arguments, env)
 
     @property
     def pid(self):
@@ -67,7 +75,7 @@ class Server:
 
     def wait(self):
         deadline = time.monotonic() + 800
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while not has_ended(self._process) and time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 if self.http.get("/health").is_success:
                     return self
@@ -83,11 +91,8 @@ class Server:
             for child in psutil.Process(self._process.pid).children(recursive=True):
                 shared |= {Path(found.path) for found in child.memory_maps() if found.path.startswith("/dev/shm/psm_")}
         with suppress(ProcessLookupError):
-            self._process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(20)
             os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        wait_until(lambda: has_ended(self._process))
         self.http.close()
         for path in shared:
             path.unlink(missing_ok=True)
