@@ -238,7 +238,8 @@ def test_a_steady_publish_sends_the_model_to_the_host_once_or_never_and_nothing_
             moved = [counts[f"{kind}_bytes"] for kind in ("d2h", "h2d", "pageable", "pinned")]
             assert moved == pytest.approx([keep * nbytes, 0, 0, 0], abs=32)  # The checks of values read a few results.
     for counts in job.each(steady, keep=0, verify=True):
-        assert 0 < counts["d2h_bytes"] + counts["h2d_bytes"] < nbytes / 50  # Digests, and where their blocks lie.
+        # The owner hashes its bytes once. The worker hashes all ranks' thrice: to check, to expect and to read back.
+        assert 0 < counts["d2h_bytes"] + counts["h2d_bytes"] < (1 + 3 * size) * nbytes * 20 / 4096
 
 
 @pytest.mark.parametrize("keep", [0, 1])
