@@ -226,12 +226,13 @@ def test_a_fused_step_is_noticed_whichever_tensors_it_changes(ps, monkeypatch):
             publish_during(ps, source, optimizer.step)
 
 
-def test_a_step_is_noticed_between_an_iterators_tensors(ps):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["its own", "copies"])
+def test_a_step_is_noticed_between_an_iterators_tensors(ps, dtype):
     module, optimizer = trainer()
 
     def stepping():
-        for pair in module.named_parameters():
-            yield pair
+        for name, parameter in module.named_parameters():
+            yield name, parameter.to(dtype)
             optimizer.step()
 
     with pytest.raises(SourceError, match=r"'0\.weight' was written to"):

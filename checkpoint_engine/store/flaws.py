@@ -23,7 +23,7 @@ from checkpoint_engine.sources.memory.stacks import entries
 from checkpoint_engine.sources.memory.tensors import TensorSource
 
 # Tensors that are added ahead of a softmax or an exponential, where -inf means "never".
-_ADDED_TO_LOGITS = re.compile(r"(mask|alibi|_bias)[^.]*$|(head|router|gate)\.bias$|\bA_log$")
+_ADDED_TO_LOGITS = re.compile(r"(mask(?!_token)|alibi|(?<!proj)_bias)[^.]*$|(head|router|gate)\.bias$|\bA_log$")
 _BOUND = re.compile(r"(\b|_)(min|max|limit|bound)s?(_[^.]*)?$")
 _MEASURED = re.compile(r"scale|running|amax")  # Buffers that follow the data, and so are no constants.
 

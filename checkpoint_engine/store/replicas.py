@@ -17,12 +17,14 @@ from checkpoint_engine.devices.digests import xxh3_digests
 from checkpoint_engine.devices.interface import PLAIN_TENSORS, Device
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.boxes import aligned, group_starts, row_hashes
+from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.sources.files.reading import read_all
 from checkpoint_engine.sources.files.stored import Read, StoredPiece
-from checkpoint_engine.sources.memory.computed import Computed, copied_out, evaluated
+from checkpoint_engine.sources.memory.computed import values_by_tile
 from checkpoint_engine.sources.memory.tensors import ReplicatedPiece, require_data
 
 _READ_AT_ONCE_BYTES = 256 << 20
+_TILE_ELEMENTS = 1 << 23
 
 
 class ReplicaDigests:
@@ -53,7 +55,11 @@ class ReplicaDigests:
     def add_tensors(self, pieces: Sequence[ReplicatedPiece], progress: Progress) -> None:
         """Hash a caller's tensors on the rank's device, with the values in which they are delivered."""
         if pieces:
-            digests = self._device.digests(map(_delivered, pieces), progress)
+            counts: list[int] = []
+            of_tiles = self._device.digests((tile for piece in pieces for tile in _tiles(piece, counts)), progress)
+            firsts = np.cumsum(counts) - counts
+            places = np.arange(len(of_tiles)) - np.repeat(firsts, counts)
+            digests = np.add.reduceat(row_hashes(places, of_tiles), firsts).view(np.int64)
             self._add([(p.name, p.start) for p in pieces], digests, [p.on_first_replica for p in pieces], None)
 
     def add_stored(self, folder: str, pieces: Sequence[StoredPiece], of_first: bool, progress: Progress) -> None:
@@ -72,9 +78,19 @@ class ReplicaDigests:
         self.folders += [folder] * len(places)
 
 
-def _delivered(piece: ReplicatedPiece) -> Tensor:
+def _tiles(piece: ReplicatedPiece, counts: list[int]) -> Iterator[Tensor]:
+    """A piece's values as delivered, in parts whose casts take little memory. It notes how many in `counts`."""
     require_data(piece.name, tensor := piece.tensor)
-    return (evaluated(tensor) if type(tensor) in (*PLAIN_TENSORS, Computed) else copied_out(tensor)).to(piece.dtype)
+    counts.append(0)
+    if type(tensor) not in PLAIN_TENSORS:
+        tiles: Iterable[Tensor] = values_by_tile(tensor)
+    elif tensor.numel() > _TILE_ELEMENTS:
+        tiles = (tensor[tile.slices] for tile in Region.whole(tensor.shape).blocks(1, _TILE_ELEMENTS))
+    else:
+        tiles = [tensor]
+    for tile in tiles if tensor.numel() else [torch.empty(0)]:
+        counts[-1] += 1
+        yield tile.to(piece.dtype)
 
 
 def _read(pieces: Sequence[StoredPiece], progress: Progress) -> Iterator[Tensor]:

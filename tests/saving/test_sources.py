@@ -165,3 +165,8 @@ def test_the_files_of_ranks_that_the_job_lacks_are_read_too(ps, tmp_path):
         )
     whole = {name: tensor for rank in range(3) for name, tensor in model(rank, 2, prefix=f"{rank}.").items()}
     assert round_trip(ps, files=tmp_path) == fingerprints({"generator": torch.tensor(0), **whole})
+    for rank in (1, 2):  # As if an earlier job with three ranks had left them.
+        os.utime(tmp_path / f"checkpoint_{rank}.pt", (0, 0))
+    ps.register_checkpoint("b", files=tmp_path)
+    ps.gather_metas("b")
+    assert delivered(ps, "b") == fingerprints({"generator": torch.tensor(0), **model(0, 2, prefix="0.")})

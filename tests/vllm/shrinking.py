@@ -118,5 +118,6 @@ def _build(name, config, seed):
     model = model_class._from_config(config, dtype=torch.bfloat16).eval()
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
-            tensor.add_(0.05 * torch.rand_like(tensor))
+            # Zaya keeps a sentinel of -1 in a buffer, which transformers puts back as it loads.
+            tensor.add_(0.05 * torch.rand_like(tensor) * (tensor != -1))
     return model

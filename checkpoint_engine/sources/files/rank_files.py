@@ -1,5 +1,6 @@
 """Checkpoints of which each rank wrote a file: plain ones, verl's, and those of DCP's Hugging Face writer."""
 
+import logging
 import re
 from collections.abc import Callable
 from contextlib import closing
@@ -18,6 +19,9 @@ from checkpoint_engine.sources.files.reading import plan_reads, read_all
 from checkpoint_engine.sources.files.stored import Index, OpenFile, StoredPiece
 
 OF_DCP_RANK = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+_ONE_SAVE_S = 60  # The files of one save are taken to be finished within this time of each other.
+
+logger = logging.getLogger(__name__)
 
 
 def index_own(paths: list[Path], index_file: Callable[[Path], Index], rank: int, world_size: int | None) -> Index:
@@ -27,6 +31,14 @@ def index_own(paths: list[Path], index_file: Callable[[Path], Index], rank: int,
     kept = {(stored.name, stored.kind): stored for stored in own.tensors}
     numbered = sorted((int(path.stem.rpartition("_")[2]), path) for path in paths)
     if not (spare := [path for number, path in numbered if world_size and rank == number % world_size != number]):
+        return own
+    present, surplus = (
+        [path.stat().st_mtime for _, path in some] for some in (numbered[:world_size], numbered[world_size:])
+    )
+    if max(surplus) < min(present) - _ONE_SAVE_S:
+        logger.warning(
+            "%s is left out, since an earlier job with more ranks wrote it", name_some(list(map(str, spare)))
+        )
         return own
     for stored in (stored for path in spare for stored in index_file(path).tensors):
         kept.setdefault((stored.name, stored.kind), stored)

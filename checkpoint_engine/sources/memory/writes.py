@@ -53,6 +53,7 @@ class WriteGuard:
         self._tensors: list[Tensor] = []
         self._versions: list[int] = []
         self._passed: list[tuple[str, int]] = []  # The name and the address of each tensor that is not held.
+        self._passed_storages: list[tuple[str, torch.Size, weakref.ref[torch.UntypedStorage]]] = []
         self._samples: list[_Samples] = []
 
     def watch(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
@@ -64,6 +65,8 @@ class WriteGuard:
     def watch_for_steps(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         """Notice only an optimiser's step, and hold no tensor, as an iterator needs."""
         self._passed += _addresses(names, tensors)
+        plain = ((name, t) for name, t in zip(names, tensors, strict=True) if type(t) in PLAIN_TENSORS)
+        self._passed_storages += ((name, t.shape, weakref.ref(t.untyped_storage())) for name, t in plain)
 
     def sample(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         """Remember some values of a few of these tensors, and of a few of those that require gradients."""
@@ -95,6 +98,9 @@ class WriteGuard:
         """The watched tensors that are this optimiser's parameters, or lie in their memory."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         yield from compress(self._names, map(set(map(id, parameters)).__contains__, map(id, self._tensors)))
+        # An iterator's tensor whose memory has gone was a copy, such as a cast. Only its shape tells of what.
+        shapes = {parameter.shape for parameter in parameters}
+        yield from (name for name, shape, storage in self._passed_storages if storage() is None and shape in shapes)
         inner = (
             t for parameter in parameters for t in (inner_tensors(parameter) if is_wrapper(parameter) else [parameter])
         )

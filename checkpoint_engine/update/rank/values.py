@@ -52,7 +52,8 @@ def require_finite(call: Call, name: str, part: Checkpoint | None, options: Upda
         cast = ", or a value is too large for the dtype that dtype= casts it to" if part.options.dtype else ""
         raise SourceError(
             f"{name!r} has values that are not finite, and would ruin an engine's answers: {found}. Training may have "
-            f"diverged{cast}. Go back to sound weights, or pass check_finite=False if these values are meant"
+            f"diverged{cast}. Go back to sound weights, drop tensors that no engine needs with rename= or "
+            "model_tensors(exclude=), or pass check_finite=False if these values are meant"
         )
     call.step = step
 
