@@ -28,6 +28,8 @@ def share_of(state, rank, size):
 
 
 class FusedWorker:
+    stock_loaders = ()
+
     def __init__(self, like, device="cpu", rank=0, size=1):
         """`like` has the tensors of this worker's share, whose values do not count."""
         self.model, self._rank, self._size, self._traced = torch.nn.Module(), rank, size, {}

@@ -86,7 +86,7 @@ def test_a_pipelines_stage_with_a_tied_head(ps, tmp_path, stage):
     [
         (large.LLAMA, {"tp": 8}, 0.125, 0.13),
         (large.QWEN, {"tp": 8}, 0.125, 0.13),
-        (large.DEEPSEEK, {"tp": 16, "enable_expert_parallel": True}, 0.0625, 0.07),
+        (large.DEEPSEEK, {"tp": 16, "enable_expert_parallel": True}, 0.0625, 0.065),
     ],
 )
 def test_a_workers_share_of_a_large_model(tmp_path, model, place, least, most):

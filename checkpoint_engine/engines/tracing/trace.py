@@ -4,7 +4,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from math import prod
 from typing import NamedTuple
 
 from torch import Tensor
@@ -103,15 +102,13 @@ def replay_of(
     trace = Trace.of(recording, offered, replayable, ignored)
     if len(trace.for_loader) == len(offered) or _loader_does_the_rest(loadable, recording, trace, ignored):
         return trace
-    if recording.effects and trace.regions:
-        sizes = {tensor.number: prod(tensor.shape) for tensor in offered}
-        smallest = min(
-            (number for number, _ in trace.regions), key=sizes.__getitem__
-        )  # It makes the loader run at all.
-        opaque = {*recording.opaque, *recording.at_assignments, smallest}
-        trace = Trace.of(recording._replace(opaque=opaque), offered, replayable, ignored)
-        if _loader_does_the_rest(loadable, recording, trace, ignored):
-            return trace
+    if recording.effects and trace.replayed:
+        # Many effects need only that the loader runs at all, for which the smallest layer is enough.
+        smallest = min(trace.replayed.values(), key=lambda layer: sum(t.numel() for t in layer.tensors.values()))
+        for more in ({*smallest.sources}, {*smallest.sources, *recording.at_assignments}):
+            trace = Trace.of(recording._replace(opaque=recording.opaque | more), offered, replayable, ignored)
+            if _loader_does_the_rest(loadable, recording, trace, ignored):
+                return trace
     logger.warning("the model's loader does more with its tensors than copy them: all are taken whole")
     return Trace.of_loader_alone(recording, offered)
 
