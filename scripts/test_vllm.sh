@@ -11,5 +11,5 @@ if [ $# = 0 ]; then
     for release in 0.23.0 0.25.1; do
         VLLM_RELEASE=$release "${pytest[@]}" tests/vllm/test_release{,_live}.py
     done
-    VLLM_RELEASE=0.36.0 "${pytest[@]}" tests/vllm/test_{release,release_live,coverage,connectors,objects}.py
+    VLLM_RELEASE=0.36.0 "${pytest[@]}" tests/vllm/test_{release,release_live,coverage,connectors,load_balancing,objects}.py
 fi

@@ -41,7 +41,7 @@ def test_a_failure_halts_the_roll_with_each_engine_on_one_version(four, vllm):
     assert done.weights == failing.weights == later.weights == [{**whole(3), "0.0": whole(4)["0.0"]}]
 
 
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_engine_that_is_down_is_left_out_and_taken_back(four, vllm, frozen):
     down, up, thaw = vllm(2), vllm(2), threading.Event()
     engines, seed = engines_of(down, up), 10 + 5 * frozen

@@ -133,6 +133,7 @@ def test_engines_that_share_a_cache_are_never_rolled_apart(ps, vllm):
     assert first.weights == alone.weights == [fingerprints(B)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_plugin", [True, False])
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_drain_that_times_out_leaves_the_engines_serving(ps, vllm, count, by_plugin):

@@ -79,6 +79,7 @@ def test_a_trainer_is_not_taken_for_frozen_while_its_worker_is_busy(ps, vllm, mo
     assert state_of(server) == (fingerprints(A), "1", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arrives", ["in the pause", "after the sessions have opened"])
 def test_a_workers_own_resume_never_ends_the_pause_of_a_retry(ps, server, arrives):
     is_sglang, engine = type(server).__name__ == "Sglang", client_of(server)

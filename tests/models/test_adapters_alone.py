@@ -123,6 +123,7 @@ def test_what_does_not_reach_the_engines_answers_may_differ():
     assert names_of(model) == expected
 
 
+@pytest.mark.slow
 def test_trained_base_parameters_are_seen_in_flat_and_sharded_ones(two):
     def refusals(state):
         found = []

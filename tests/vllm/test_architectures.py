@@ -66,7 +66,8 @@ def test_a_trainers_fused_experts_are_loaded_in_a_few_copies(ps, tmp_path, monke
     with patch.object(cpu._Immediate, "copy", autospec=True, side_effect=cpu._Immediate.copy) as copy:
         ps.publish("a", model_tensors(tiny.build("qwen3_moe", num_experts=count)), worker.req_func, keep=0)
     assert worker.weights() == expected
-    assert copy.call_count <= 2 * (3 + 2 * 12)  # On each side, one for each of the trainer's tensors and its halves.
+    # To check the values, to send and to load: one copy for each of the trainer's tensors and its halves.
+    assert copy.call_count <= 3 * (3 + 2 * 12)
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])

@@ -52,11 +52,15 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.fixture(scope="module", params=[1, 2], ids="tp={}".format)
+def refusing(request, moe):
+    return Worker(moe.folder, tp=request.param)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_checkpoint_that_does_not_fit(ps, moe, fault, tp):
+def test_a_checkpoint_that_does_not_fit(ps, moe, refusing, fault):
     change, text = FAULTS[fault]
-    assert text in refusal(ps, Worker(moe.folder, tp=tp), change(moe.tensors))
+    assert text in refusal(ps, refusing, change(moe.tensors))
 
 
 def test_whole_layers_may_be_left_out_unless_strict(ps, moe, caplog):
