@@ -84,6 +84,8 @@ class Worker(VllmColocateWorkerExtension):
             compilation_config={"custom_ops": ["none"]},
             **arguments,
         ).create_engine_config()
+        # A real worker has a process to itself. Here, all would share their rotary embeddings' tables.
+        import_module("vllm.model_executor.layers.rotary_embedding")._ROPE_DICT.clear()
         with self.posing():
             self.model = _on_meta(self.vllm_config) if load == "meta" else get_model(vllm_config=self.vllm_config)
 
