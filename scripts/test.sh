@@ -3,5 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh dev
-(($#)) || set -- --numprocesses 3 --dist loadfile # Much of their time is spent waiting.
+(($#)) || set -- --numprocesses 2 --dist loadfile # Much of their time is spent waiting.
 exec python -m pytest "$@"

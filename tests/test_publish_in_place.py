@@ -181,10 +181,11 @@ def test_a_snapshot_that_fails_frees_the_name_on_all_ranks_and_says_what_workers
 
 
 def test_a_failed_publish_returns_only_when_its_snapshot_has_stopped(ps):
-    failed, ended = threading.Event(), []
+    failed, copying, ended = threading.Event(), threading.Event(), []
 
     def copy_for_ever(part, stream, progress):
         try:
+            copying.set()
             while True:
                 progress(0)
         finally:
@@ -192,6 +193,7 @@ def test_a_failed_publish_returns_only_when_its_snapshot_has_stopped(ps):
 
     def req_func(paths):
         failed.set()
+        assert copying.wait(60)  # A snapshot that has not begun is simply dropped.
         raise ZeroDivisionError
 
     with holding_the_snapshot(failed, copy_for_ever), pytest.raises(errors.RemoteError, match="ZeroDivisionError"):
