@@ -114,7 +114,10 @@ def replay_of(
 
 
 def _loader_does_the_rest(loadable: Loadable, whole: Recording, trace: Trace, ignored: Set[str]) -> bool:
-    """A second dry run shows it. A loader may, say, zero a layer's padding on seeing a tensor that it does not read."""
+    """Whether a second dry run, on only the tensors left to the loader, does all that the replay does not.
+
+    A loader may, say, zero a layer's padding on seeing a tensor that it does not read.
+    """
     if not trace.for_loader:
         return not (whole.effects and trace.regions)
     try:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.engines.vllm.contract import IN_MEMORY
-from checkpoint_engine.engines.vllm.releases.lifecycle import after_each_call
+from checkpoint_engine.engines.vllm.releases.lifecycle import OnePerWorker, after_each_call
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
 from checkpoint_engine.layout.adapters import SCALING, AdapterTensor
 from checkpoint_engine.layout.catalogue import Catalogue
@@ -33,7 +33,7 @@ class _Adapter(NamedTuple):
     serial: int
 
 
-class Adapters:
+class Adapters(OnePerWorker):
     """One worker's adapters from memory, by the names that requests use."""
 
     def __init__(self, worker: Any) -> None:
@@ -49,13 +49,6 @@ class Adapters:
         self._add, self._load, self._add_by_request = manager.add_adapter, manager._load_adapter, worker.add_lora
         manager.add_adapter, manager._load_adapter, worker.add_lora = self._add_current, self._load_current, self._asked
         after_each_call(worker, "remove_lora", self._removed)
-
-    @classmethod
-    def of(cls, worker: Any) -> "Adapters":
-        if "_checkpoint_engine_adapters" not in vars(worker):
-            worker._checkpoint_engine_adapters = cls(worker)
-        adapters: Adapters = worker._checkpoint_engine_adapters
-        return adapters
 
     def _asked(self, request: Any) -> Any:
         """Wraps `add_lora`. An adapter from a file replaces the one that was given from memory under that name."""

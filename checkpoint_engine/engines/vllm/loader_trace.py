@@ -71,7 +71,8 @@ def trace_loader(
     else:
         trace = Trace.of_loader_alone(recording, offered)
     plain = {path for path, layer in layers.items() if not (is_quantised(layer) or reloader.is_attention(layer))}
-    buffers = [name for name in unfilled_buffers(recording, layers) if name.rpartition(".")[0] in plain - ignored]
+    plain -= ignored
+    buffers = [name for name in unfilled_buffers(recording, layers) if name.rpartition(".")[0] in plain]
     trace = _with_direct_access(trace, recording, ignored)
     stacks = {target.layer for target in recording.recorder.written if recording.targets[target].ndim >= 3}
     return CheckedTrace(trace, list(map(str, empty)), True, buffers, stacks), recording
@@ -97,7 +98,7 @@ def _with_direct_access(trace: Trace, recording: Recording, ignored: Set[str]) -
     trace = replace(trace, reached_directly=reached & changed)
     if trace.loader_layers is not None:  # A layer that is only read stays as it is, and does not go to the meta device.
         trace = replace(trace, loader_layers=trace.loader_layers - (reached - changed))
-    if recorder.computed_directly - ignored:  # It computes from parameters, so it is called once, as at start-up.
+    if recorder.computed_directly - ignored:  # A loader that computes from parameters gets a single call.
         names = {tensor.name for tensor in trace.for_loader.values()}
         trace = replace(trace, partners=dict.fromkeys(names, names))
     return trace

@@ -40,7 +40,7 @@ class ModelState:
     def unreal(
         self, model: Module, names: list[str], discarded: bool, buffers: Sequence[str] = (), prefix: str = ""
     ) -> str | None:
-        """A phrase for those of them that hold none. A sleep keeps buffers, and knows a draft's names with `prefix`."""
+        """An error's phrase for the named tensors that hold no real weights. A draft's names get `prefix`."""
         lost = [n for n in names if discarded and not any(fnmatch(prefix + n, kept) for kept in self._kept_in_sleep)]
         reason = "a sleep at level 2 has discarded them"
         if self.dummy and not lost:

@@ -45,7 +45,7 @@ class _LayoutTraces(NamedTuple):
     """What a worker caches for one layout."""
 
     traces: list[CheckedTrace]  # One for each model.
-    head: HeadFromEmbedding  # Of the first.
+    head: HeadFromEmbedding  # Fills the main model's own head from a tied trainer's embedding.
     choice: Choice
 
 

@@ -29,7 +29,7 @@ class Reload:
         self._replay = Replay(trace, replayer, self._layers, self._process)
         self._retained: RetainedTensors | None = None
         self._begun = False
-        self._layer_numbers = np.empty(0, np.int64)  # The catalogue's, for each tensor.
+        self._layer_numbers = np.empty(0, np.int64)  # For each of the checkpoint's tensors, its layer's number.
 
     def load(self, bucket: Bucket) -> None:
         """Load this model's regions of a bucket. The other regions are for another of the worker's models."""
@@ -40,7 +40,7 @@ class Reload:
         self._layer_numbers = bucket.views.catalogue.layer
         self._replay.load(bucket)
         for weights in self._calls(self._replay.for_loader(bucket)):
-            if self._retained is None:  # It is not known where this release keeps tensors.
+            if self._retained is None:  # An untested release of vLLM may keep a bucket's tensors anywhere.
                 weights = [(name, tensor.clone()) for name, tensor in weights]
             with _ignoring_weights(self._shared):
                 self._reloader.load_weights(weights)
@@ -81,7 +81,7 @@ class Reload:
             self._retained = RetainedTensors(self._layers.values(), self._reloader.records(), reached)
 
     def end_loading(self) -> None:
-        """Before `finish`, and before the last collective layers are processed."""
+        """Check that all regions came, and hand over the layers that the loader wrote into directly."""
         self._replay.require_finished()
         self._reloader.collectives.current = len(self._layer_numbers) + 1
         self._reloader.process_those_in_memory()

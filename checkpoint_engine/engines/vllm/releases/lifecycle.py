@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.nn import Module
 
@@ -32,7 +32,23 @@ def after_each_call(worker: Any, name: str, note: Callable[..., None]) -> None:
     setattr(worker, name, watched)
 
 
-class Sleep:
+_State = TypeVar("_State", bound="OnePerWorker")
+
+
+class OnePerWorker:
+    """A base for state that is made from a vLLM worker at its first use, and is then kept on that worker."""
+
+    def __init__(self, worker: Any) -> None: ...
+
+    @classmethod
+    def of(cls: type[_State], worker: Any) -> _State:
+        if (attribute := f"_checkpoint_engine_{cls.__name__.lower()}") not in vars(worker):
+            setattr(worker, attribute, cls(worker))
+        state: _State = getattr(worker, attribute)
+        return state
+
+
+class Sleep(OnePerWorker):
     """The state of a worker's weights, which vLLM does not tell. It is learnt by wrapping the worker's methods."""
 
     def __init__(self, worker: Any) -> None:
@@ -41,13 +57,6 @@ class Sleep:
         after_each_call(worker, "sleep", self._slept)
         after_each_call(worker, "wake_up", self._woke)
         after_each_call(worker, "reload_weights", self._reloaded)
-
-    @classmethod
-    def of(cls, worker: Any) -> "Sleep":
-        if "_checkpoint_engine_sleep" not in vars(worker):
-            worker._checkpoint_engine_sleep = cls(worker)
-        sleep: Sleep = worker._checkpoint_engine_sleep
-        return sleep
 
     def _slept(self, level: int = 1, *_: object, **__: object) -> None:
         self.asleep, self.discarded = True, self.discarded or level >= 2

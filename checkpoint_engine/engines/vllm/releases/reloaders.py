@@ -102,7 +102,7 @@ class Reloader:
 
     @property
     def largest_layer_bytes(self) -> int:
-        """In the checkpoint's form, in which a layer is staged."""
+        """The size of the model's largest layer in the checkpoint's form, in which layers are staged."""
         metadata = (self._layerwise.get_layerwise_info(layer).restore_metadata for layer in self.layers.values())
         return max(sum(tensor.nbytes for held in both for tensor in held.values()) for both in metadata)
 

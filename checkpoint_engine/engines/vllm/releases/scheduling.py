@@ -6,7 +6,7 @@ own drain admits none of them, so a preempted request would go on after the upda
 
 from typing import Any
 
-from checkpoint_engine.engines.vllm.releases.lifecycle import after_each_call
+from checkpoint_engine.engines.vllm.releases.lifecycle import OnePerWorker, after_each_call
 from checkpoint_engine.errors import UsageError
 
 _OTHER_PAUSES = "pass pause='keep' to let them go on with the new weights, or pause='abort' to end them"
@@ -78,7 +78,7 @@ class Drain:
                     queue.add_request(request)
 
 
-class Preemptions:
+class Preemptions(OnePerWorker):
     """The requests that are preempted now, as a worker learns from the steps that it is given.
 
     Where there can be no `Drain`, this lets the worker refuse a load that would give a sample two versions.
@@ -88,13 +88,6 @@ class Preemptions:
         self.forbidden = False  # The engine has been drained for a load, so none should be left.
         self._requests: set[str] = set()
         after_each_call(worker, "execute_model", self._stepped)
-
-    @classmethod
-    def of(cls, worker: Any) -> "Preemptions":
-        if "_checkpoint_engine_preemptions" not in vars(worker):
-            worker._checkpoint_engine_preemptions = cls(worker)
-        preemptions: Preemptions = worker._checkpoint_engine_preemptions
-        return preemptions
 
     def _stepped(self, scheduler_output: Any = None, *_: object, **__: object) -> None:
         self._requests.update(getattr(scheduler_output, "preempted_req_ids", None) or ())
