@@ -24,7 +24,7 @@ class Settings(BaseModel):
     socket_dir: Path | None = None
     serve_address: str | None = None
     lease_seconds: float = Field(60, gt=0, le=1e6)
-    transport: Literal["auto", "zmq", "mooncake"] = "auto"
+    transport: Literal["auto", "zmq", "nixl"] = "auto"
     p2p_store_rdma_devices: str | None = None
     writer_startup_seconds: float = Field(30, gt=0, le=1e6)
     writer_shutdown_seconds: float = Field(60, gt=0, le=1e6)

@@ -36,7 +36,7 @@ class Batch:
         return [target for target, form in zip(targets, self.reply.forms, strict=True) if form >= Encoding.WHOLE]
 
     def write(self, targets: list[Bytes], old: Callable[[int], Bytes]) -> None:
-        """`old` gives a block's base, which may be its target. Blocks that Mooncake reads must be there already."""
+        """`old` gives a block's base, which may be its target. Blocks that NIXL reads must be there already."""
         layout, reply = self._layout, self.reply
         rows = list(zip(self._blocks, targets, reply.forms, reply.digests, strict=True))
         if spans := [
@@ -48,7 +48,7 @@ class Batch:
         for block, target, encoding, due in rows:
             if encoding is Encoding.SAME:
                 np.copyto(target, old(block))
-            elif encoding >= Encoding.WHOLE and reply.session is None:
+            elif encoding >= Encoding.WHOLE and not reply.addresses:
                 self.connection.receive_into(target.data)
             if digest(target) != due:
                 name = layout.regions[layout.block_piece[block]][0]

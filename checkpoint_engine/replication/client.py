@@ -1,8 +1,8 @@
 """A joining rank's connections to the ranks of the source. While it waits on them, its job's other ranks wait too."""
 
 import secrets
-from collections.abc import Collection
-from concurrent.futures import Future, wait
+import time
+from collections.abc import Callable, Collection
 from typing import Any
 
 from checkpoint_engine.base import wire
@@ -62,16 +62,18 @@ class SourceClient:
             raise ProtocolError(f"{connection.name} refused: {reply.refusal[:2000]}")
         return reply
 
-    def wait(self, rank: int, work: "Future[None]") -> None:
+    def wait(self, rank: int, is_done: Callable[[], bool], poll_s: float) -> None:
         """For work that depends on a rank of the source."""
-        deadline = Deadline(self._waiter.timeout_s)
-        while not wait([work], TICK_S).done:
+        deadline, tick = Deadline(self._waiter.timeout_s), Deadline(TICK_S)
+        while not is_done():
             if deadline.expired:
                 raise PeerTimeoutError(timed_out(f"{self.ranks[rank].name} did not answer", deadline.seconds))
-            self._waiter.progress()
-            for other in self.ranks:  # Addresses that they have given are good only under the same lease.
-                self.ask(other, verb="renew")
-        work.result()
+            if tick.expired:
+                tick.renew()
+                self._waiter.progress()
+                for other in self.ranks:  # Addresses that they have given are good only under the same lease.
+                    self.ask(other, verb="renew")
+            time.sleep(poll_s)
 
     def keep_connections(self) -> None:
         """End the leases, once every reply has been read."""

@@ -9,6 +9,7 @@ from typing import Any
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.devices import nixl
 from checkpoint_engine.errors import UsageError, VerificationError, require_same
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
@@ -17,9 +18,9 @@ from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
 from checkpoint_engine.replication.client import SourceClient
 from checkpoint_engine.replication.messages import Encoding
 from checkpoint_engine.replication.metas import Location, Metas, read_metas
-from checkpoint_engine.replication.mooncake import Mooncake
 from checkpoint_engine.replication.plan import FetchPlan, plan_fetch
 from checkpoint_engine.replication.report import FetchReport
+from checkpoint_engine.replication.sharing import NewAgent
 from checkpoint_engine.replication.transfer import Received, Transfer
 from checkpoint_engine.sources.options import Options
 
@@ -37,19 +38,19 @@ class _Terms(wire.Message):
 class Fetcher:
     """A joining rank's side of `fetch`. It keeps the source's layouts and its own plans from one fetch to the next."""
 
-    def __init__(self, registry: Registry, index: BlockIndex, mooncake: Mooncake) -> None:
+    def __init__(self, registry: Registry, index: BlockIndex, new_agent: NewAgent) -> None:
         self._registry = registry
         self._index = index
-        self._mooncake = mooncake
+        self._new_agent = new_agent
         self._layouts: Recent[str, BlockLayout] = Recent()
         self._plans: Recent[tuple[str, str | None], FetchPlan] = Recent()
 
     def fetch(
-        self, call: Call, name: str, origin: Origin, base_name: str | None, address: str, make_room: Callable[[], None]
+        self, call: Call, name: str, origin: Origin, base_name: str | None, make_room: Callable[[], None]
     ) -> FetchReport:
         """Claim the name, fill it and commit it. Collective.
 
-        `address` is this rank's, for Mooncake. `make_room` is called once the source has answered.
+        `make_room` is called once the source has answered.
         """
         stages: dict[str, float] = {}
         part = self._registry.new_part(Options(use_shared_memory_pool=True))
@@ -62,9 +63,9 @@ class Fetcher:
                 source.hold({layout.block_owner.item(batch[0]) for batch in plan.batches})
             with _stage(call, stages, "allocate"):
                 make_room()
-                transfer = Transfer(source, layout, plan, part, self._mooncake)
-                if fabric := self._mooncake.start(call.settings, address):
-                    transfer.use_mooncake(fabric, call.settings.transport == "mooncake", leases)
+                transfer = Transfer(source, layout, plan, part)
+                if nixl.is_wanted(call.settings):
+                    transfer.use_nixl(self._new_agent, call.settings.transport == "nixl", leases)
             with _stage(call, stages, "transfer"):
                 own = transfer.run(self._lease(base, leases))
                 leases.close()  # The source need not wait for this job's slower ranks.
@@ -161,7 +162,7 @@ def _report(
         name=manifest.name,
         version=manifest.version,
         route="delta" if saved else "full",
-        transport="mooncake" if any(of_rank.through_mooncake for of_rank in received) else "zmq",
+        transport="nixl" if any(of_rank.through_nixl for of_rank in received) else "zmq",
         seconds=sum(stages.values()),
         total_bytes=manifest.layout.catalogue.total_bytes,
         unchanged_bytes=nbytes[Encoding.SAME],

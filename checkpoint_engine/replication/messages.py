@@ -6,12 +6,10 @@ from typing import Literal
 from pydantic import Field, NonNegativeInt
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.devices.nixl import Contact
 
 PROTOCOL = 1
 MAX_REQUEST_BYTES = 1 << 20
-
-Fabric = Literal["rdma", "efa", "tcp"]
-"""What Mooncake runs on."""
 
 
 class RequestHead(wire.Message):
@@ -27,7 +25,7 @@ class BlockRequest(RequestHead):
     verb: Literal["hold", "describe", "read", "renew", "release"]
     key: tuple[str, str, str]  # Name, version and layout.
     lease: str
-    fabric: Fabric | None = None  # If the joiner can read whole blocks through Mooncake.
+    nixl: bool = False  # Whether the joiner can read whole blocks through NIXL.
     blocks: list[NonNegativeInt] = Field(default_factory=list)
     bases: list[int | None] = Field(default_factory=list)  # The digest of what the joiner holds of each block.
 
@@ -42,11 +40,11 @@ class Encoding(IntEnum):
 
 
 class Reply(wire.Message):
-    """To `describe`, two frames follow. To `read`, the patch; then, without `session`, each whole block."""
+    """To `describe`, two frames follow. To `read`, the patch; then, without `addresses`, each whole block."""
 
     refusal: str | None = None
     checksum: str = ""  # Of the frames of a description.
     digests: list[int] = Field(default_factory=list)
     forms: list[Encoding] = Field(default_factory=list)  # Each block's encoding. The protocol fixes the name.
-    session: str | None = None  # Mooncake's, with an address for each whole block.
+    agent: Contact | None = None  # The NIXL agent that has the whole blocks, at `addresses`.
     addresses: list[NonNegativeInt] = Field(default_factory=list)

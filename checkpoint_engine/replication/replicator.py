@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from checkpoint_engine.base import wire
@@ -12,6 +13,7 @@ from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.sockets import parse_host
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.devices.nixl import Agent
 from checkpoint_engine.errors import UsageError, require_same
 from checkpoint_engine.layout.adapters import MergeMark
 from checkpoint_engine.registry.manifest import Gathered, Manifest
@@ -19,7 +21,6 @@ from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.blocks import BlockIndex
 from checkpoint_engine.replication.fetch import Fetcher, Origin
 from checkpoint_engine.replication.metas import Metas
-from checkpoint_engine.replication.mooncake import Mooncake
 from checkpoint_engine.replication.report import FetchReport
 from checkpoint_engine.replication.server import BlockServer
 
@@ -45,9 +46,9 @@ class Replicator:
         self._registry = registry
         self._me = cluster.members[cluster.rank]
         neighbours = [member.rank for member in cluster.members if member.host == self._me.host]
-        self._mooncake = Mooncake(neighbours.index(cluster.rank), len(neighbours))
+        self.new_agent = partial(Agent, position=neighbours.index(cluster.rank), neighbours=len(neighbours))
         self._index = BlockIndex(registry, cluster.rank)
-        self._fetcher = Fetcher(registry, self._index, self._mooncake)
+        self._fetcher = Fetcher(registry, self._index, self.new_agent)
         self._server: BlockServer | None = None
         self._endpoints: list[_Endpoint] = []
 
@@ -59,7 +60,7 @@ class Replicator:
     def _open(self, call: Call) -> None:
         secret = call.exchange(_Endpoint(endpoint="", secret=secrets.token_hex(32)))[0].secret
         address, lease_s = self.address(call.settings), call.settings.lease_seconds
-        self._server = BlockServer(self._index, self._mooncake, call.rank, address, secret, lease_s)
+        self._server = BlockServer(self._index, self.new_agent, call.rank, address, secret, lease_s)
         self._endpoints = call.exchange(_Endpoint(endpoint=self._server.endpoint, secret=secret))
 
     @contextmanager
@@ -131,15 +132,12 @@ class Replicator:
             if common := set(held).intersection(*(reply.held for reply in replies)):
                 return min(common), None
             self._registry.unregister(_LOADED)
-            return _LOADED, self._fetcher.fetch(
-                call, _LOADED, metas.plain, None, self.address(call.settings), lambda: None
-            )
+            return _LOADED, self._fetcher.fetch(call, _LOADED, metas.plain, None, lambda: None)
 
     def fetch(self, name: str, origin: Origin, base: str | None, timeout: Timeout) -> FetchReport:
         with self._cluster.call("fetch", timeout) as call:
-            return self._fetcher.fetch(call, name, origin, base, self.address(call.settings), self.forget_loaded)
+            return self._fetcher.fetch(call, name, origin, base, self.forget_loaded)
 
     def close(self) -> None:
         if self._server is not None:
             self._server.close()
-        self._mooncake.close()

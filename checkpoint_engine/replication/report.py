@@ -11,7 +11,7 @@ class FetchReport:
     name: str
     version: str  # The source's.
     route: Literal["full", "delta"]
-    transport: Literal["zmq", "mooncake"]  # What carried whole blocks.
+    transport: Literal["zmq", "nixl"]  # What carried whole blocks.
     seconds: float
     total_bytes: int  # Of the checkpoint: the sum of the next three.
     unchanged_bytes: int

@@ -10,16 +10,16 @@ import zmq
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline
-from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.base.sockets import Router, tcp_endpoint
 from checkpoint_engine.base.threads import start_loop
+from checkpoint_engine.devices.nixl import Contact
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, ResourceError
 from checkpoint_engine.formats import patching
 from checkpoint_engine.replication import messages
 from checkpoint_engine.replication.block_layout import BATCH_BYTES, BLOCK_BYTES
 from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
-from checkpoint_engine.replication.messages import BlockRequest, Encoding, Fabric, Reply, RequestHead
-from checkpoint_engine.replication.mooncake import Mooncake, go_on_without
+from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply, RequestHead
+from checkpoint_engine.replication.sharing import NewAgent, SharedCheckpoints
 from checkpoint_engine.sources.files.stored import OpenFile
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ class _Lease:
     cleanup: ExitStack
     deadline: Deadline
     files: list[OpenFile]  # Mapped, so they can change under the lease.
-    session: str | None = None
+    has_asked_for_nixl: bool = False
+    agent: Contact | None = None
 
 
 def _check(files: list[OpenFile]) -> None:
@@ -53,12 +54,11 @@ class BlockServer:
     """
 
     def __init__(
-        self, index: BlockIndex, mooncake: Mooncake, rank: int, address: str, secret: str, lease_s: float
+        self, index: BlockIndex, new_agent: NewAgent, rank: int, address: str, secret: str, lease_s: float
     ) -> None:
         self._index = index
-        self._mooncake = mooncake
+        self._shared = SharedCheckpoints(new_agent)
         self._rank = rank
-        self._address = address
         self._secret = secret.encode()
         self._lease_s = lease_s
         self._leases: dict[tuple[str, ...], _Lease] = {}
@@ -163,24 +163,12 @@ class BlockServer:
         ]
         reply: dict[str, Any] = {"digests": [blocks.digest(block) for block in numbers], "forms": encodings}
         _check(lease.files)  # The digests are of what was registered, whatever becomes of the bytes.
-        if whole and request.fabric and lease.session is None:
-            lease.session = self._share(lease, request.fabric)
-        if whole and request.fabric and lease.session:
+        if whole and request.nixl and not lease.has_asked_for_nixl:
+            lease.agent, lease.has_asked_for_nixl = lease.cleanup.enter_context(self._shared.sharing(blocks)), True
+        if whole and request.nixl and lease.agent:
             addresses = [data.ctypes.data for data in whole]
-            return [Reply(**reply, session=lease.session, addresses=addresses).encode(), patch]
+            return [Reply(**reply, agent=lease.agent, addresses=addresses).encode(), patch]
         return [Reply(**reply).encode(), patch, *(data.data for data in whole)]
-
-    def _share(self, lease: _Lease, fabric: Fabric) -> str:
-        """Register the checkpoint with Mooncake. Returns its session, or an empty one if blocks are to be sent."""
-        settings = Settings.read()
-        if self._mooncake.start(settings, self._address) != fabric:
-            return ""
-        try:
-            lease.cleanup.enter_context(self._mooncake.registered(lease.blocks.memories.values()))
-        except ResourceError as error:
-            go_on_without(error, settings.transport == "mooncake")
-            return ""
-        return self._mooncake.session
 
     def _encode(
         self, blocks: CheckpointBlocks, numbers: list[int], bases: list[int | None]

@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import threading
 from concurrent.futures import Future
 from contextlib import closing, suppress
@@ -15,9 +14,7 @@ import zmq
 from safetensors.torch import save_file
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.base.settings import Settings
-from checkpoint_engine.errors import DisagreementError, PeerTimeoutError, ProtocolError, ResourceError
-from checkpoint_engine.replication import mooncake
+from checkpoint_engine.errors import DisagreementError, PeerTimeoutError, ProtocolError
 from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply
 from checkpoint_engine.replication.server import BlockServer
@@ -181,46 +178,6 @@ def test_a_description_that_is_out_of_bounds_is_refused(source, column, value):
     frames = [pieces.catalogue.encoded, wire.pack(wire.Message(), **columns)]
     with pytest.raises(ProtocolError, match="malformed"):
         BlockLayout.decode("key", frames, [0], metas["total_bytes"])
-
-
-@pytest.mark.parametrize(
-    ("named", "rule", "cards"),
-    [
-        (None, "", ["mlx5_0", "mlx5_1", "mlx5_10"]),
-        (None, "mlx5_1", ["mlx5_1", "mlx5_10"]),
-        (None, "=mlx5_1:1,mlx5_0", ["mlx5_0", "mlx5_1"]),
-        (None, "^mlx5_1", ["mlx5_0"]),
-        (None, "^=mlx5_1", ["mlx5_0", "mlx5_10"]),
-        ("mlx5_10, mlx5_0", "=mlx5_1", ["mlx5_10", "mlx5_0"]),
-    ],
-)
-def test_rdma_cards_are_chosen_by_the_variables(tmp_path, monkeypatch, named, rule, cards):
-    for card in ("mlx5_0", "mlx5_1", "mlx5_10"):
-        (tmp_path / card).mkdir()
-    monkeypatch.setattr(mooncake, "CARDS", tmp_path)
-    monkeypatch.setenv("NCCL_IB_HCA", rule)
-    assert mooncake.rdma_cards(Settings(p2p_store_rdma_devices=named)) == cards
-
-
-def test_ranks_share_out_the_cards():
-    assert [mooncake.share_of(list("ab"), rank, 4) for rank in range(4)] == [["a"], ["a"], ["b"], ["b"]]
-    assert [mooncake.share_of(list("abcde"), rank, 2) for rank in range(2)] == [list("ab"), list("cde")]
-
-
-def test_asking_for_mooncake_without_it_names_the_extra(source, ps, monkeypatch):
-    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
-    monkeypatch.setenv("PS_TRANSPORT", "mooncake")
-    with pytest.raises(ResourceError, match="install the p2p extra"):
-        ps.fetch("a", offer(source, "a", model()))
-
-
-def test_a_broken_mooncake_that_was_not_asked_for_leaves_zeromq(source, ps, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
-    monkeypatch.setattr(mooncake, "find_spec", lambda name: True)
-    monkeypatch.setenv("PS_TRANSPORT", "auto")
-    monkeypatch.setenv("PS_P2P_STORE_RDMA_DEVICES", "mlx5_0")
-    assert ps.fetch("a", offer(source, "a", model())).transport == "zmq"
-    assert "going on over ZeroMQ" in caplog.text
 
 
 def test_a_name_in_use_on_one_rank_stays_as_it_was_on_all(source, job):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from checkpoint_engine.errors import (
     PeerDiedError,
     PeerTimeoutError,
     ProtocolError,
-    RemoteError,
-    ResourceError,
     VerificationError,
 )
 from tests.replication.hosts import InTurn, ip, two_hosts
@@ -27,37 +24,20 @@ def part(rank):
     return model(rank, 40, prefix=f"r{rank}.") | {f"large{rank}": noise((1100, 1000), torch.float16, rank)}
 
 
-def _load_mooncake(state):
-    try:
-        import mooncake.engine  # noqa: F401
-    except ImportError as error:
-        return str(error)
-
-
 @pytest.fixture
 def hosts(actors):
     return two_hosts(actors)
 
 
-@pytest.fixture(params=["zmq", pytest.param("mooncake", marks=pytest.mark.slow)])
-def transport(request, hosts):
-    if request.param == "mooncake" and (trouble := not find_spec("mooncake") or hosts[0].start().run(_load_mooncake)):
-        pytest.skip(f"needs Mooncake and its libraries: see scripts/system_packages.sh ({trouble})")
-    for host in hosts:
-        # Cards of the machine stay out of it: they are not confined to the namespaces.
-        host.env = {"PS_TRANSPORT": request.param, "PS_SERVE_ADDRESS": host.address, "NCCL_IB_HCA": "=none"}
-    return request.param
-
-
 @pytest.fixture
-def source(hosts, transport):
-    job = Job(hosts[0], 2, workers=[None] * 2)
+def source(hosts):
+    job = Job(hosts[0], 2, env={"PS_SERVE_ADDRESS": hosts[0].address}, workers=[None] * 2)
     job.register("a", part, use_shared_memory_pool=True)
     return job
 
 
 @pytest.fixture
-def joiner(hosts, transport):
+def joiner(hosts):
     return Job(hosts[1], 1)
 
 
@@ -98,11 +78,10 @@ def _received_bytes(state):
         return next(int(line.partition(":")[2].split()[0]) for line in table if "wire:" in line)
 
 
-@pytest.mark.parametrize("transport", ["zmq", "mooncake"], indirect=True)
-def test_three_ranks_fetch_from_two_and_each_byte_crosses_once(hosts, source, transport):
+def test_three_ranks_fetch_from_two_and_each_byte_crosses_once(hosts, source):
     joiner = Job(hosts[1], 3)
     report = joiner.each(fetch, "a", metas_of(source))[0]
-    assert (report.transport, report.network_bytes) == (transport, report.total_bytes)
+    assert (report.transport, report.network_bytes) == ("zmq", report.total_bytes)
     assert report.total_bytes < joiner.ranks[0].run(_received_bytes) < 1.5 * report.total_bytes
     assert joiner.update("a", verify=True) == [fingerprints(part(0) | part(1))] * 3
     assert all(joiner.each(lambda state: state.ps._runtime.registry.entries["a"].part.holdings.names))
@@ -113,7 +92,7 @@ def test_three_ranks_fetch_from_two_and_each_byte_crosses_once(hosts, source, tr
 
     source.register("b", later)
     report = joiner.each(fetch, "b", metas_of(source), "a")[0]
-    assert (report.route, report.transport, report.whole_bytes) == ("delta", transport, 2 * 64 * 33 * 2)
+    assert (report.route, report.transport, report.whole_bytes) == ("delta", "zmq", 2 * 64 * 33 * 2)
     assert report.network_bytes < report.total_bytes / 40
     assert joiner.update("b") == [fingerprints(later(0) | later(1))] * 3
 
@@ -167,8 +146,9 @@ def test_a_source_killed_in_mid_fetch_fails_it_and_leaves_nothing(source, joiner
     assert joiner.each(lambda state: is_blank(state.ps)) == [True]
 
 
-def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, transport):
-    source, joiner = Job(hosts[0], 2, env={"PS_LEASE_SECONDS": "0.5"}, workers=[None] * 2), Job(hosts[1], 1)
+def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts):
+    env = {"PS_LEASE_SECONDS": "0.5", "PS_SERVE_ADDRESS": hosts[0].address}
+    source, joiner = Job(hosts[0], 2, env=env, workers=[None] * 2), Job(hosts[1], 1)
     source.register("a", part)
     metas = metas_of(source)
 
@@ -179,7 +159,7 @@ def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, t
         transfer._source._waiter.timeout_s = 0.5  # Only now, so that a slow machine cannot time out before the cut.
 
     (error,) = joiner.errors(faulty_fetch, metas, cut)
-    assert isinstance(error, PeerTimeoutError if transport == "zmq" else RemoteError)  # Mooncake may give up first.
+    assert isinstance(error, PeerTimeoutError)
     assert "the source" in str(error)
     assert joiner.each(lambda state: is_blank(state.ps)) == [True]
     released(source)
@@ -189,14 +169,3 @@ def test_a_cut_link_fails_the_fetch_and_the_source_gets_its_memory_back(hosts, t
     hosts[1].ip("neighbour flush dev wire")  # A look-up from before could still fail.
     joiner.each(fetch, "a", metas)
     assert joiner.update("a") == [fingerprints(part(0) | part(1))]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("transport", ["mooncake"], indirect=True)
-def test_a_joiner_cannot_make_the_source_start_mooncake(hosts, joiner):
-    source = Job(hosts[0], 1, env={"PS_TRANSPORT": "auto"})
-    source.register("a", part)
-    (error,) = joiner.errors(fetch, "a", metas_of(source))
-    assert isinstance(error, ResourceError)
-    assert "does not offer it" in str(error)
-    assert source.each(lambda state: state.ps._runtime.replicator._mooncake.session) == [""]

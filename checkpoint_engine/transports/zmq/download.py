@@ -75,7 +75,7 @@ class Download:
     def _take(self, blocks: list[int]) -> None:
         mirror = self._mirror
         batch = Batch(self._source, self._layout.block_owner.item(blocks[0]), self._layout, blocks)
-        if batch.reply.session is not None:
+        if batch.reply.addresses:
             raise batch.connection.malformed()
         targets = list(map(mirror.block, blocks))
         mirror.serials[blocks] = -self._serial
