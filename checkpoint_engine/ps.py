@@ -53,6 +53,8 @@ class ParameterServer:
             needed if torch's default process group has `world_size` ranks: rank 0 then announces a free port in
             that group's store.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        metas_file: Kept naming the newest version that was published, so that engines can start from it with
+            `PS_METAS`. One rank writes it, in the background. Its folder must exist.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class ParameterServer:
         master_port: int | None = None,
         device: str | torch.device | None = None,
         timeout: Timeout = None,
+        metas_file: str | os.PathLike[str] | None = None,
     ) -> None:
         if mem_fraction is not None and not 0 < mem_fraction <= 1:
             raise UsageError(f"mem_fraction must be above 0 and at most 1, not {mem_fraction!r}")
@@ -76,7 +79,7 @@ class ParameterServer:
         self.device_manager = DeviceManager(chosen.torch_device.type)
         if device is None and self.device_manager.device_type == "cuda":
             torch.cuda.set_device(chosen.torch_device)
-        self._runtime = Runtime(identity, chosen, mem_fraction, timeout)
+        self._runtime = Runtime(identity, chosen, mem_fraction, timeout, metas_file)
 
     def register_checkpoint(
         self,
@@ -201,7 +204,7 @@ class ParameterServer:
         Args:
             source: A module, tensors, files or a folder; None on a rank that has nothing to give. Engines get a
                 module as `model_tensors` has it, unless there is a `rename`; and in FP8 where they need that.
-            target: An engine, a list of engines, or a `req_func`.
+            target: An engine, a list of engines, or a `req_func`. With `[]` on all ranks, it only takes the snapshot.
             keep: How many published checkpoints stay registered, this one included. With 0 no snapshot is taken,
                 so nothing can be rolled back, saved or fetched.
             adapter: Send only a PEFT model's LoRA adapter, which vLLM then serves under this name.

@@ -16,6 +16,7 @@ from checkpoint_engine.errors import UsageError
 from checkpoint_engine.publishing.backlog import Backlog
 from checkpoint_engine.publishing.publisher import Publisher
 from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.replication.metas import Location
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.saving.saver import Saver
 from checkpoint_engine.update.rank.resources import Resources
@@ -28,7 +29,14 @@ class Runtime:
     `cluster.broken` are for any thread at any time.
     """
 
-    def __init__(self, identity: Identity, device: Device, mem_fraction: float | None, timeout: Timeout) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        device: Device,
+        mem_fraction: float | None,
+        timeout: Timeout,
+        metas_file: Location | None,
+    ) -> None:
         """`timeout` is for the meeting of the ranks, and the default of all later calls."""
         self.device, timeout_s = device, Settings.read().seconds(timeout)
         self._lock = threading.RLock()
@@ -45,8 +53,13 @@ class Runtime:
         self.cluster = parts.enter_context(closing(cluster))
         parts.callback(self.replicator.close)
         parts.callback(self.resources.listener.close)
-        if cluster.world_size > 1:
-            self.replicator.open(timeout_s)
+        if cluster.world_size > 1 or metas_file is not None:
+            try:
+                self.replicator.open(timeout_s)
+                self.publisher.newest.open_file(cluster, metas_file, timeout_s)
+            except BaseException:
+                self._finalizer()  # The error's traceback would keep the ports from a second try.
+                raise
         self.backlog = parts.enter_context(closing(Backlog(self.resources, self.registry, self.publisher)))
         self.saver = parts.enter_context(closing(Saver(cluster, device, self.registry, timeout_s)))
 
@@ -63,8 +76,11 @@ class Runtime:
         with self._lock:
             if not self._finalizer.alive:
                 raise UsageError("this ParameterServer has been closed")
-            with self.cluster.sequence():
-                yield
+            try:
+                with self.cluster.sequence():
+                    yield
+            finally:
+                self.publisher.newest.refresh_file()
 
     def require_outside_req_func(self) -> None:
         if self.resources.in_req_func.get():

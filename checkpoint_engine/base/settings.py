@@ -31,6 +31,7 @@ class Settings(BaseModel):
     max_pending_saves: int = Field(3, ge=1)
     max_pending_publishes: int = Field(3, ge=1)
     sglang_trace: bool = True
+    metas: str | None = Field(None, repr=False)  # A URL may have a password.
     service_token: str | None = Field(None, repr=False)
 
     @classmethod

@@ -85,7 +85,7 @@ class Fleet:
                     self.local.add(label)
                 if rank == call.rank:
                     self.controls.clients[label] = self._engines[position]
-        if not self.given_by:
+        if not self.given_by and any(reply.engines for reply in given):
             raise UsageError("none of the ranks to update was given an engine")
         self.controls.speakers = {label: ranks[0] for label, ranks in self.given_by.items()}
 

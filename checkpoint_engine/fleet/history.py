@@ -20,6 +20,7 @@ from checkpoint_engine.update.record import Change, Content
 
 _MOST_ENGINES = 4096
 _MOST_LAYOUTS = 4
+_NEWEST = "a new engine"  # The label under which the history has the version that new engines start from.
 
 
 class Served(wire.Message):
@@ -108,17 +109,30 @@ class History:
         engines = dict([*kept, *changed.items()][-_MOST_ENGINES:])
         self._memory = _Memory.model_construct(changes=memory.changes + 1, stamp=stamp, engines=engines)
 
-    def meant_for(self, labels: Collection[str]) -> Content | None:
+    def meant_for(self, labels: Collection[str], held: Collection[Content] = ()) -> Content | None:
         """What the engines of one update should all hold: the newest that any of them was meant to.
 
         If none of them is known, they may stand in for an engine that has gone, and come back under another address.
+        An engine that has started from the newest version was meant to hold that, if it is among what they have `held`.
         """
         known = [self[label] for label in labels if self[label].meant]
-        known = known or [engine for engine in self._memory.engines.values() if engine.meant and not engine.status]
+        known = known or [
+            e for label, e in self._memory.engines.items() if e.meant and not e.status and label != _NEWEST
+        ]
+        known += [self[_NEWEST]] * (self[_NEWEST].meant in held)
         return max(known, key=lambda engine: engine.meant_at).meant if known else None
 
     def mean(self, labels: Collection[str], content: Content) -> None:
         self.change({label: {"meant": content, "meant_at": self._memory.changes} for label in labels})
+
+    def note_newest(self, served: Served) -> None:
+        """New engines start from this version, without this server's knowledge."""
+        self.change({_NEWEST: {"served": served, "meant": served.content, "meant_at": self._memory.changes}})
+
+    def restorer_of(self, label: str, held: Collection[Content]) -> Served | None:
+        """The checkpoint that gave all of an engine's workers what they hold: in an update, or as they started."""
+        candidates = self[label].served, self[_NEWEST].served
+        return next((served for served in candidates if served and {*held} == {served.content}), None)
 
     def miss(self, labels: Collection[str], selection: str, held: Content | None = None) -> None:
         """An update has failed. The trainer goes on from it, so a later one with `only=` assumes that it arrived."""

@@ -275,11 +275,10 @@ class Opener:
                 fleet.ranks[label] = [worker.rank for worker in found if worker.paired]
             holdings = fleet.holdings[label] = [worker.holding for worker in found]
             fleet.fitting[label] = set.intersection(*(set(worker.fitting) for worker in found))
-            status, served = fleet.statuses[label], history[label].served
+            status, served = fleet.statuses[label], history.restorer_of(label, [worker.content for worker in holdings])
             paused = status.paused and not any(worker.was_serving for worker in found)
             fleet.statuses[label] = status.model_copy(update={"version": _version(status, holdings), "paused": paused})
-            still_served = served is not None and all(holding.content == served.content for holding in holdings)
-            changes[label] = {"status": status, "served": served if still_served else None}
+            changes[label] = {"status": status, "served": served}
             history.connected(label, [(session.identity, session.process) for session in sessions.of_engines([label])])
         history.change(changes)
 

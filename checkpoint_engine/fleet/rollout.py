@@ -29,7 +29,7 @@ from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.update.messages import Commit
 from checkpoint_engine.update.rank.coordinator import Coordinator, Offer
 from checkpoint_engine.update.rank.options import UpdateOptions
-from checkpoint_engine.update.rank.target import Target
+from checkpoint_engine.update.rank.target import NoWorkers, Target
 from checkpoint_engine.update.rank.values import ValueNeeds
 from checkpoint_engine.update.record import Change, Content
 from checkpoint_engine.update.report import Report
@@ -67,10 +67,11 @@ class Rollout(Target):
         self._prefetched_bytes = 0
         self._has_ended: Callable[[], bool] = lambda: False  # Whether the other ranks may have returned.
 
-    def meet(self, options: UpdateOptions, is_adapter: bool) -> None:
+    def meet(self, options: UpdateOptions, is_adapter: bool) -> Target:
         self._history.agree(self._fleet.call)
         self._selection, self._is_adapter = options.selection, is_adapter
         self._fleet.meet(options.targets)
+        return self if self._fleet.given_by else NoWorkers(self._fleet.call)
 
     @property
     def engines(self) -> Collection[str]:
@@ -151,7 +152,7 @@ class Rollout(Target):
             raise UsageError(f"{name_some(torn)}: an update has failed halfway. Give it all tensors, without {what}")
         held = {label: {kept(worker.content) for worker in found} for label, found in holdings.items()}
         # A server that has sent nothing yet trusts what it finds, if all engines hold the same.
-        meant = self._history.meant_for(fleet.given_by)
+        meant = self._history.meant_for(fleet.given_by, {w.content for found in holdings.values() for w in found})
         expected = kept(meant) if meant else max((key for keys in held.values() for key in keys), default="")
         if behind := [label for label, keys in held.items() if keys != {expected}]:
             raise UsageError(

@@ -1,7 +1,7 @@
 """`publish`: register, gather and update in one call, keeping the last few versions. And `update`, for any target."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from checkpoint_engine.publishing.intake import (
     open_for,
     place,
 )
+from checkpoint_engine.publishing.newest import Newest
 from checkpoint_engine.publishing.stopwatch import Stopwatch
 from checkpoint_engine.registry.background_snapshot import BackgroundSnapshot
 from checkpoint_engine.registry.gather import Gathering
@@ -39,7 +40,7 @@ from checkpoint_engine.update.rank.options import UpdateOptions
 from checkpoint_engine.update.rank.req_func import ReqFuncTarget
 from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.rank.sessions import Sessions
-from checkpoint_engine.update.rank.target import Target
+from checkpoint_engine.update.rank.target import NoWorkers, Target
 from checkpoint_engine.update.rank.values import BeyondFloat16, require_finite, share_beyond_float16
 from checkpoint_engine.update.report import Report
 
@@ -81,6 +82,7 @@ class Publisher:
         self._registry = registry
         self._replicator = replicator
         self._history = History()
+        self.newest = Newest(registry, replicator, self._history)
         self._snapshot_lane = Lane(resources.device, "snapshot")
 
     @contextmanager
@@ -135,12 +137,12 @@ class Publisher:
             beyond_float16 = share_beyond_float16(call, manifest.layout.catalogue, gathered.checkpoint, options)
             own = {"the checkpoint's name": name, "the checkpoint's version": manifest.version, **options.terms()}
             require_same_terms([reply.terms for reply in call.exchange(_Terms(terms=own))])
-            target.meet(options, is_adapter=adapter_in(manifest.layout.catalogue.names) is not None)
+            target = target.meet(options, is_adapter=adapter_in(manifest.layout.catalogue.names) is not None)
             target.open()
             watch.lap("ready" if target.engines else None)
             target.check(offer)
             watch.lap("dry_run" if target.engines else None)
-            return watch.added_to(target.deliver(_knowing(offer, beyond_float16))())
+            return watch.added_to(self._deliver(target, _knowing(offer, beyond_float16), options)())
 
     def publish(
         self, name: str, source: Source, asked: PublishOptions, given: Destination, options: UpdateOptions
@@ -157,8 +159,7 @@ class Publisher:
             # been evicted. That must not be the last sound one.
             if part.uncopied and (asked.keep < 2 or not part.uncopied.is_on_host):
                 require_finite(call, name, part, placed.options)
-            update.target.meet(placed.options, is_adapter)
-            return self._give(update, placed, watch.lap("register"), until_the_end)
+            return self._give(_met(update, placed), placed, watch.lap("register"), until_the_end)
 
     def publish_snapshot(
         self, placed: Placed, number: int, given: Destination, watch: Stopwatch, dropped: threading.Event
@@ -175,7 +176,7 @@ class Publisher:
                 cancellation.listen()
                 ranks = update.call.exchange(_Terms(terms={"the call of publish_async": str(number)}))
                 require_same_terms([reply.terms for reply in ranks])
-                update.target.meet(placed.options, is_adapter)
+                update = _met(update, placed)
                 replacing = self._beyond_keep(placed.asked.keep)
                 until_the_end.enter_context(self._registry.claim(placed.name, placed.part.retain(), replacing))
                 return self._give(update, placed, watch.lap("queued"), until_the_end)
@@ -230,7 +231,7 @@ class Publisher:
         watch.lap("gather")
 
         offer = _offer(gathered, options, placed.asked.fleet, gathering.any_borrowed)
-        conclude = target.deliver(_knowing(offer, beyond_float16))
+        conclude = self._deliver(target, _knowing(offer, beyond_float16), placed.options)
         if not (keep and gathering.any_borrowed):
             return watch.added_to(conclude())
         watch.lap(None)
@@ -242,12 +243,23 @@ class Publisher:
         report, _ = conclude(), committed.replies
         return watch.lap("snapshot").added_to(report)
 
+    def _deliver(self, target: Target, offer: Offer, options: UpdateOptions) -> Callable[[], Report]:
+        """`Target.deliver`. Once its last round has succeeded, the offer is the newest version."""
+        take_last_round = target.deliver(offer)
+
+        def conclude() -> Report:
+            report = take_last_round()
+            self.newest.delivered(offer, options, target.engines)
+            return report
+
+        return conclude
+
     def _beyond_keep(self, keep: int) -> list[str]:
         """The published checkpoints that one more leaves no room for."""
         return [name for newer, name in enumerate(reversed(self._registry.published), 1) if newer >= keep]
 
     def _evict(self, call: Call, placed: Placed, target: Target) -> None:
-        """Unregister the checkpoints beyond `keep`, except those that living engines serve.
+        """Unregister the checkpoints beyond `keep`, except those that living engines serve or new ones start from.
 
         With `keep` under 2 there is no room for a rollback, so the engines of this very update do not count.
         """
@@ -255,9 +267,11 @@ class Publisher:
         self._history.agree(call)
         self._replicator.forget_loaded()
         replaced = target.engines if asked.keep < 2 and asked.adapter is None else ()
-        in_use = self._history.served_by_living_engines(excluded=replaced) - {placed.name}
+        in_use = self._history.served_by_living_engines(excluded=replaced)
+        if asked.keep >= 2 or asked.adapter is not None or (asked.keep and placed.options.selection):
+            in_use |= self.newest.base
         for name in self._beyond_keep(asked.keep):
-            if name not in in_use:
+            if name not in in_use or name == placed.name:
                 self._registry.unregister(name)
 
     def _borrow(self, call: Call, placed: Placed, until: ExitStack) -> BackgroundSnapshot | None:
@@ -283,7 +297,16 @@ class Publisher:
         return None
 
     def close(self) -> None:
+        self.newest.close()
         self._snapshot_lane.stop(_STOP_S)
+
+
+def _met(update: _Update, placed: Placed) -> _Update:
+    """The update, once its ranks have told each other their engines."""
+    target = update.target.meet(placed.options, is_adapter=placed.asked.adapter is not None)
+    if isinstance(target, NoWorkers) and not placed.asked.keep:
+        raise UsageError("no rank was given an engine, and keep=0 takes no snapshot, so there is nothing to do")
+    return update._replace(target=target)
 
 
 def _offer(gathered: Gathered, options: UpdateOptions, fleet: FleetOptions, borrowed: bool = False) -> Offer:

@@ -40,6 +40,11 @@ class Metas(wire.Message):
     total_bytes: NonNegativeInt
     ranks: list[_Endpoint | None] = Field(fail_fast=True)  # None where a rank has registered nothing.
     secret: str = Field(repr=False)
+    # The rest is for an engine that starts from them, and only a `metas_file` has it.
+    check_finite: bool | None = None  # False if it was published so.
+    only: list[str] | None = None  # After an update with `only=`: the tensors that it delivered,
+    base: "Metas | None" = None  # the weights that they go on top of,
+    content: dict[str, Any] | None = None  # and the `Content` of a worker that has it all.
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -47,7 +52,7 @@ class Metas(wire.Message):
 
     @property
     def plain(self) -> dict[str, Any]:
-        """As users get them. They have a label and a mark only if the checkpoint has."""
+        """As users get them. They lack the fields that do not apply to the checkpoint."""
         return self.model_dump(mode="json", exclude_none=True)
 
     @classmethod
@@ -65,6 +70,10 @@ class Metas(wire.Message):
         if not any(metas.ranks):
             raise UsageError("malformed metas: they name no rank")
         return metas
+
+
+def is_url(location: Location) -> bool:
+    return isinstance(location, str) and location.lower().startswith(("http://", "https://"))
 
 
 def write_metas(path: Location, metas: Mapping[str, Any]) -> None:
@@ -92,8 +101,8 @@ def read_metas(
 
     `PS_SERVICE_TOKEN` is sent as a bearer token, unless `headers` has an `Authorization` of its own.
     """
-    if isinstance(path_or_url, str) and path_or_url.lower().startswith(("http://", "https://")):
-        where, data = _download(path_or_url, headers or {}, timeout_s)
+    if is_url(path_or_url):
+        where, data = _download(str(path_or_url), headers or {}, timeout_s)
     else:
         where = str(path_or_url)
         try:

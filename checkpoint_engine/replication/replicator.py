@@ -69,7 +69,7 @@ class Replicator:
         if not self._endpoints:
             self._open(call)
         with self._index.offering(gathered):
-            yield self._metas(gathered.manifest)
+            yield self.metas_of(gathered.manifest)
 
     def address(self, settings: Settings) -> str:
         """Where this rank listens for other jobs and for remote workers."""
@@ -94,9 +94,10 @@ class Replicator:
         manifest, _ = self._registry.find(names[-1])
         if not self._endpoints:
             self.open(None)
-        return self._metas(manifest).plain
+        return self.metas_of(manifest).plain
 
-    def _metas(self, manifest: Manifest) -> Metas:
+    def metas_of(self, manifest: Manifest) -> Metas:
+        """The ranks must have begun to serve."""
         return Metas(
             name=manifest.name,
             version=manifest.version,

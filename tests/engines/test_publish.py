@@ -106,7 +106,7 @@ def test_mistakes_are_named_before_any_pause(ps, vllm, sglang):
     with pytest.raises(UsageError, match="expected engines"):
         ps.publish("a", A, server.url)
     with pytest.raises(UsageError, match="was given an engine"):
-        ps.publish("a", A, [])
+        ps.publish("a", A, [], keep=0)
     with pytest.raises(UsageError, match="has not been gathered"):
         ps.update("a", VllmEngine(server.url))
     with pytest.raises(MismatchError, match="no tensor 'x'"):

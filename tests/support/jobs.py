@@ -74,7 +74,7 @@ class Job:
     `prepare(state)` runs first in every process, to put test devices in place.
     """
 
-    def __init__(self, actors, size, route="auto", env=None, device="cpu", prepare=None, workers=None):
+    def __init__(self, actors, size, route="auto", env=None, device="cpu", prepare=None, workers=None, **options):
         env = {"PS_ROUTE": route, **(env or {})}
         extra = one_gpu_env if device != "cpu" else lambda rank: {}
         self.ranks = [actors.start({**env, **extra(rank)}) for rank in range(size)]
@@ -85,7 +85,9 @@ class Job:
 
         def create(state, rank, worker):
             state.rank, state.worker = rank, worker
-            state.ps = ParameterServer(rank=rank, world_size=size, master_port=port, device=device, timeout=60)
+            state.ps = ParameterServer(
+                rank=rank, world_size=size, master_port=port, device=device, timeout=60, **options
+            )
 
         for reply in [actor.submit(create, rank, self.workers[rank]) for rank, actor in enumerate(self.ranks)]:
             reply.result()

@@ -46,8 +46,9 @@ class ReqFuncTarget(Target):
         self._addresses = call.share(_Address(text=address.reveal()))
         self.workers = Workers([Placement(rank, paired) for rank in options.targets], sessions.tickets)
 
-    def meet(self, options: UpdateOptions, is_adapter: bool) -> None:
+    def meet(self, options: UpdateOptions, is_adapter: bool) -> Target:
         self._selection = options.selection
+        return self
 
     def deliver(self, offer: Offer) -> Callable[[], Report]:
         sessions, manifest = self._coordinator.sessions, offer.payload.gathered.manifest

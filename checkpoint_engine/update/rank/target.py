@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 
+from checkpoint_engine.cluster.call import Call
+from checkpoint_engine.errors import MismatchError
 from checkpoint_engine.layout.fp8 import Fp8Format
 from checkpoint_engine.update.rank.coordinator import Offer, Workers
 from checkpoint_engine.update.rank.options import UpdateOptions
@@ -17,8 +19,12 @@ class Target(ABC):
 
     workers = Workers([], [])  # Those of engines are known only after `open`.
 
-    def meet(self, options: UpdateOptions, is_adapter: bool) -> None:  # noqa: B027
-        """Learn who the engines are, without asking them. The options must be the checked ones."""
+    def meet(self, options: UpdateOptions, is_adapter: bool) -> "Target":
+        """Learn who the engines are, without asking them. The options must be the checked ones.
+
+        Returns the target to go on with, which is this one unless no rank has passed an engine.
+        """
+        return self
 
     @property
     def engines(self) -> Collection[str]:
@@ -41,3 +47,24 @@ class Target(ABC):
 
     def recover(self, error: BaseException) -> None:  # noqa: B027
         """After the call has failed: bring back the engines that can be, and add to the error where each stands."""
+
+
+class NoWorkers(Target):
+    """An empty list of engines on all ranks. The checkpoint is only made ready for the engines that start later."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def check(self, offer: Offer) -> None:
+        manifest = offer.payload.gathered.manifest
+        if not len(manifest.layout.catalogue):
+            raise MismatchError(f"{manifest.name!r} has no tensors (was a generator used up?)")
+
+    def deliver(self, offer: Offer) -> Callable[[], Report]:
+        manifest = offer.payload.gathered.manifest
+
+        def conclude() -> Report:
+            self._call.barrier()
+            return Report(manifest.name, offer.label, "none", 0, manifest.layout.catalogue.total_bytes)
+
+        return conclude

@@ -1,0 +1,114 @@
+"""The newest version of the weights that a server has delivered, from which new engines start.
+
+That is the last checkpoint that was delivered whole, and on top of it the last *patch* of each selection of `only=`.
+An adapter is no version of the weights, and neither is a call that fails.
+"""
+
+import logging
+from collections.abc import Collection
+from typing import NamedTuple
+
+from checkpoint_engine.base import wire
+from checkpoint_engine.base.settings import Timeout
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.fleet.history import History, Served
+from checkpoint_engine.layout.adapters import adapter_in
+from checkpoint_engine.publishing.metas_file import MetasFile
+from checkpoint_engine.registry.registry import Registry
+from checkpoint_engine.replication.metas import Location, Metas
+from checkpoint_engine.replication.replicator import Replicator
+from checkpoint_engine.update.rank.coordinator import Offer
+from checkpoint_engine.update.rank.options import UpdateOptions
+from checkpoint_engine.update.record import Change, Content
+
+logger = logging.getLogger(__name__)
+
+
+class _HasPath(wire.Message):
+    has_path: bool
+
+
+class _Delivery(NamedTuple):
+    served: Served
+    selection: str
+    label: str
+    check_finite: bool
+
+
+class Newest:
+    """All ranks follow which version that is. One of them keeps the metas file, if there is one."""
+
+    def __init__(self, registry: Registry, replicator: Replicator, history: History) -> None:
+        self._registry, self._replicator, self._history = registry, replicator, history
+        self._deliveries: list[_Delivery] = []  # The whole checkpoint, and then its patches, oldest first.
+        self._job_has_file = False
+        self._file: MetasFile | None = None
+        self._metas: Metas | None = None
+        self._has_warned = False
+
+    def open_file(self, cluster: Cluster, path: Location | None, timeout: Timeout) -> None:
+        """Collective. The first rank that has a path writes the file, and all ranks raise if it cannot."""
+        with cluster.call("ParameterServer", timeout) as call:
+            having = [reply.has_path for reply in call.exchange(_HasPath(has_path=path is not None))]
+            self._job_has_file = any(having)
+            if path is not None and having.index(True) == call.rank:
+                self._file = MetasFile(path)
+            if self._job_has_file:
+                call.barrier()
+
+    @property
+    def base(self) -> set[str]:
+        """The name of the whole checkpoint, if new engines need that."""
+        return {delivery.served.name for delivery in self._deliveries[:1] if self._job_has_file}
+
+    def delivered(self, offer: Offer, options: UpdateOptions, engines: Collection[str]) -> None:
+        """Call this on all ranks when an update has succeeded. `options` are as its target met them."""
+        manifest, only, selection = offer.payload.gathered.manifest, offer.payload.only, options.selection
+        names = manifest.layout.catalogue.names
+        if adapter_in(names) is not None:
+            return
+        change = Change(version=manifest.version, selection=selection, merged=offer.merged)
+        beneath = self._deliveries if selection else []
+        content = (beneath[-1].served.content if beneath else Content()).after(change)
+        sent = None if only is None else [names[tensor] for tensor in only.tolist()]
+        served = Served(name=manifest.name, version=manifest.version, only=sent, content=content)
+        deliveries = [delivery for delivery in beneath if delivery.selection != selection]
+        deliveries.append(_Delivery(served, selection, offer.label, options.check_finite))
+        if selection and not (beneath and (not engines or self._history.meant_for(engines) == content)):
+            self._lose(manifest.name, "it went with only= on top of weights that were not the last sent whole")
+        elif not self._are_registered(deliveries):
+            self._lose(manifest.name, "keep= leaves no snapshot of it, or of an update that lies beneath it")
+        else:
+            self._deliveries, self._has_warned = deliveries, False
+            self._metas = self._metas_of(deliveries) if self._file else None
+            self._history.note_newest(served)
+
+    def _lose(self, name: str, reason: str) -> None:
+        self._deliveries, self._metas = [], None
+        if self._file and not self._has_warned:
+            logger.warning("no engine can start from %r, so there is no metas_file for now: %s", name, reason)
+        self._has_warned = True
+
+    def _are_registered(self, deliveries: list[_Delivery]) -> bool:
+        found = ((self._registry.look_up(delivery.served.name), delivery.served.version) for delivery in deliveries)
+        return all(gathered and gathered.manifest.version == version for gathered, version in found)
+
+    def _metas_of(self, deliveries: list[_Delivery]) -> Metas:
+        *beneath, (served, _, label, check_finite) = deliveries
+        fields = {
+            "label": None if label == served.version else label,
+            "check_finite": None if check_finite else False,
+            "only": served.only,
+            "base": self._metas_of(beneath) if beneath else None,
+            "content": served.content.model_dump(mode="json") if beneath else None,
+        }
+        return self._replicator.metas_of(self._registry.find(served.name).manifest).model_copy(update=fields)
+
+    def refresh_file(self) -> None:
+        """Call this after anything that may have delivered or unregistered a checkpoint."""
+        if self._file:
+            self._file.name(self._metas if self._are_registered(self._deliveries) else None)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
