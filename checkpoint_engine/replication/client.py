@@ -7,7 +7,8 @@ from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S, Deadline, Waiter, timed_out
-from checkpoint_engine.errors import PeerTimeoutError, ProtocolError
+from checkpoint_engine.errors import PeerTimeoutError, ProtocolError, VerificationError
+from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.connection import Connection
 from checkpoint_engine.replication.messages import BlockRequest, Reply
 from checkpoint_engine.replication.metas import Metas
@@ -74,6 +75,21 @@ class SourceClient:
                 for other in self.ranks:  # Addresses that they have given are good only under the same lease.
                     self.ask(other, verb="renew")
             time.sleep(poll_s)
+
+    def describe(self, rank: int) -> BlockLayout:
+        """Ask a rank that is held for the checkpoint's layout."""
+        self.ask(rank, verb="describe")
+        reply, connection, metas = self.reply(rank), self.ranks[rank], self._metas
+        frames = [bytes(connection.receive()) for _ in range(2) if connection.more]
+        if wire.digest(*frames) != reply.checksum:
+            raise VerificationError(f"the list of tensors differs from the digest of {connection.name}")
+        owners = [owner for owner, endpoint in enumerate(metas.ranks) if endpoint]
+        return BlockLayout.decode(metas.layout, frames, owners, metas.total_bytes)
+
+    def renew(self) -> None:
+        """Keep the leases from expiring. Any thread may call this, and it never waits."""
+        for connection in list(self.ranks.values()):
+            connection.send_if_possible(BlockRequest(**self._common, verb="renew").encode())
 
     def keep_connections(self) -> None:
         """End the leases, once every reply has been read."""

@@ -12,6 +12,7 @@ from checkpoint_engine.transports.ring.inlet import RingInlet
 from checkpoint_engine.transports.ring.resources import RingResources
 from checkpoint_engine.transports.ring.sender import RingTransport
 from checkpoint_engine.transports.zmq.inlet import ZmqInlet
+from checkpoint_engine.transports.zmq.published import Published as Published
 from checkpoint_engine.transports.zmq.sender import ZmqTransport
 
 INLETS: Mapping[str, Callable[[Device], Inlet]] = {

@@ -122,6 +122,15 @@ class RemoteMemory:
             segments.append(self._segments.get(mirror.handle) or self._pin_mirror(mirror))
         return LocalCopy(layout, segments, network_bytes)
 
+    def fetch_alone(self, order: Order, layout: Layout, source: SourceClient, waiter: Waiter) -> LocalCopy:
+        """Fetch into a mirror that no other worker shares."""
+        trainers, mirror = _TrainerLayout(layout), self._mirrors.get(layout.key, Mirror)
+        arranged, want = trainers.arrange(()), order.choice.want.encoded if order.choice.want else b""
+        mirror.lay_out(trainers.blocks)
+        download = Download(source, trainers.blocks, mirror, 1, waiter)
+        download.run(requests(trainers.blocks, trainers.blocks_of(demand(arranged, {(0,): want}, 0).fragments)))
+        return LocalCopy(arranged, [self._pin_mirror(mirror)], download.network_bytes)
+
     def _download(self, layout: BlockLayout, wanted: list[Ints], fetch: Fetch, waiter: Waiter) -> tuple[Mirror, int]:
         others = [ref for ref in fetch.mirrors if ref.key not in self._stuck_mirrors]
         mirror, network_bytes = self._mirrors.get(layout.key, Mirror).or_older(others), 0
