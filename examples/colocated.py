@@ -1,6 +1,6 @@
 """A trainer and an engine that take turns on the same devices. Start one rank for each of the engine's workers.
 
-    VLLM_SERVER_DEV_MODE=1 vllm serve MODEL -tp 2 --load-format dummy --enable-sleep-mode \
+    VLLM_SERVER_DEV_MODE=1 vllm serve MODEL -tp 2 --load-format checkpoint_engine --enable-sleep-mode \
         --gpu-memory-utilization 0.85
     torchrun --nproc-per-node 2 examples/colocated.py MODEL
 """

@@ -14,7 +14,7 @@ services:
         RUN python3 -m pip install --no-cache-dir "/opt/checkpoint-engine[cuda13]"
     command:
       - /models/${MODEL:-base}
-      - --load-format=dummy
+      - --load-format=checkpoint_engine # Requests wait until the first update.
       - --gpu-memory-utilization=0.85 # The rest is room for the ring of buckets.
       - --host=127.0.0.1 # Its development routes are open to anyone who can reach it: put a proxy in front.
       - --port=19730

@@ -2,7 +2,7 @@
 
     python examples/ray_actors.py HuggingFaceTB/SmolLM2-135M-Instruct --trainers 2 --engines 2
 
-Each actor takes a GPU if the cluster has any. The engines start on dummy weights, and know only what they are sent.
+Each actor takes a GPU if the cluster has any. The engines read no weights, and hold requests until they are sent some.
 """
 
 import argparse
@@ -27,7 +27,7 @@ TEXT = list(range(10, 42))  # Token ids, which the trainers learn by heart.
 @ray.remote
 class Engine(AsyncLLM):
     def __init__(self, model: str, options: dict) -> None:
-        config = AsyncEngineArgs(model, load_format="dummy", **options).create_engine_config()
+        config = AsyncEngineArgs(model, load_format="checkpoint_engine", **options).create_engine_config()
         super().__init__(config, Executor.get_class(config), log_stats=False)
 
     async def loss(self) -> float:

@@ -4,7 +4,7 @@ Screening names a few suspects among a rank's pieces. Their values are then coun
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.devices.interface import Stream
-from checkpoint_engine.devices.screening import HostScreen, as_real
+from checkpoint_engine.devices.screening import HostScreen, Screen, as_real, can_be_nan
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.sources.memory.computed import values_by_tile
@@ -68,6 +68,20 @@ def flaws_of_tensors(source: TensorSource, buffers: Collection[str], stream: Str
 
     found = suspect_tensors(source, stream, progress)
     return _judge(list(suspects(found)) if found else [], buffers, progress)
+
+
+def flaws_of_regions(regions: Sequence[tuple[str, Tensor]], shape_of: Callable[[str], tuple[int, ...]]) -> Flaws:
+    """Look at the regions that a worker was given. It cannot know the buffers, so only weights and biases are none."""
+    screen = Screen()
+    for number, (_, tensor) in enumerate(regions):
+        if tensor.numel() and can_be_nan(tensor.dtype):
+            screen.add(number, tensor, tensor.dtype)
+    suspects = [
+        _Suspect(name, Kind(dtypes.CODE[tensor.dtype], shape_of(name), (), tuple(tensor.shape)), tensor)
+        for name, tensor in map(regions.__getitem__, screen.suspects().tolist())
+    ]
+    buffers = {suspect.name.rpartition(".")[2] for suspect in suspects} - {"weight", "bias"}
+    return _judge(suspects, buffers, lambda nbytes: None)
 
 
 class SegmentScreens:

@@ -189,6 +189,11 @@ class Record:
                 self.apply(writer, Event.RELEASE)
                 self.writer = None
 
+    def start_from(self, content: Content, label: str) -> None:
+        """The worker has loaded a trainer's version as it started, before any session."""
+        with self._lock:
+            self.content, self.label = content, label
+
     def replace(self, from_own_files: bool) -> None:
         """The engine has loaded weights by its own means. They are whole, and equal to no trainer's version."""
         with self._lock:

@@ -132,8 +132,8 @@ def causes(error):
     return [] if error is None else [error, *causes(error.__cause__)]
 
 
-def wait_until(condition, what="the condition"):
-    deadline = time.monotonic() + 30
+def wait_until(condition, what="the condition", seconds=30):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.005)

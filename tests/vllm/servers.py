@@ -22,6 +22,7 @@ WITH_EXTENSION = ("--worker-extension-cls", EXTENSION)
 WITH_INSPECTOR = ("--worker-extension-cls", "tests.vllm.inspector.Extension")
 WITH_BACKEND = ("--weight-transfer-config", f'{{"backend": "{BACKEND}"}}')
 DUMMY = ("--load-format", "dummy")
+FROM_TRAINER = ("--load-format", BACKEND)
 PROMPT = [5, 81, 17, 230, 44, 9]
 
 ENV = {

@@ -1,11 +1,13 @@
 """What a trainer must know of this package's code in vLLM."""
 
 import re
+from typing import Any
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.update.record import Holding
 
 BACKEND = "checkpoint_engine"
+"""The name of the plug-in, of its weight-transfer backend and of its load format."""
 EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
 DISPATCHER = "checkpoint_engine_call"
 """The method through which the plug-in lets a worker be called that has no extension."""
@@ -26,6 +28,11 @@ def release_numbers(version: str) -> tuple[int, ...]:
     return numbers if numbers >= (0, 2) else (1000,)
 
 
+def is_started_by_us(config: Any) -> bool:
+    """Whether the engine of a `VllmConfig` has `--load-format checkpoint_engine`."""
+    return bool(config.load_config.load_format == BACKEND)
+
+
 class Lockstep(wire.Message):
     """Data-parallel replicas that take every step together."""
 
@@ -40,6 +47,7 @@ class Description(wire.Message):
     device_id: str | None  # None on the CPU, where workers pair with ranks by position.
     holding: Holding
     is_torn: bool  # Its weights are partly overwritten. Those that only await their commit are not.
+    is_empty: bool = False  # It has this package's load format, and no weights yet, or none since a sleep.
     asleep: bool
     quantised: bool
     multimodal: bool

@@ -12,7 +12,7 @@ from typing import Any
 
 from checkpoint_engine.api import Handles
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, LOAD_UNPAUSED, PAUSE
-from checkpoint_engine.engines.vllm.releases.lifecycle import optional
+from checkpoint_engine.engines.vllm.releases.lifecycle import offer_kv_cache, optional
 from checkpoint_engine.engines.vllm.releases.scheduling import Drain, count_begun, prefill_here, require_none_begun
 from checkpoint_engine.errors import CheckpointEngineError, RemoteError
 from checkpoint_engine.update.address import Address
@@ -151,7 +151,7 @@ class _Control:
         try:
             return self._call_workers(_UPDATE, handles)
         finally:
-            self._offer_kv_cache(False)
+            offer_kv_cache(self._core, False)
 
     def _empty_caches(self) -> None:
         """The cache of multimodal inputs stays: it owes nothing to the weights, and queued requests may need it."""
@@ -164,9 +164,4 @@ class _Control:
         if not was_reset:
             raise RemoteError("it could not reset its prefix cache, or its KV connector's")
         self._core.reset_encoder_cache()
-        self._offer_kv_cache(True)
-
-    def _offer_kv_cache(self, offered: bool) -> None:
-        """Tell the workers whether a load may borrow the KV cache's memory. vLLM withdraws the offer as it resumes."""
-        if hasattr(self._core, "_set_kv_cache_reclaimable"):
-            self._core._set_kv_cache_reclaimable(offered)
+        offer_kv_cache(self._core, True)

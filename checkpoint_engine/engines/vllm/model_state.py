@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.nn import Module
@@ -11,8 +11,12 @@ from torch.nn import Module
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.engines.tracing.coverage import DUMMY_BOUND, looks_dummy
 from checkpoint_engine.engines.tracing.replay import Replayer
+from checkpoint_engine.engines.vllm.contract import BACKEND
 from checkpoint_engine.engines.vllm.loader_trace import is_quantised
 from checkpoint_engine.errors import MismatchError, name_some
+
+read_from_files: WeakSet[Module] = WeakSet()
+"""The draft models that this package's load format has read from files of their own."""
 
 
 class ModelState:
@@ -23,7 +27,9 @@ class ModelState:
         # Processing a quantised layer may launch kernels that torch does not see, or keep its scales.
         self.replayer = Replayer(device, self.quantised)
         self.traces: Recent[str, Any] = Recent()
-        self.dummy = (load_config or config.load_config).load_format == "dummy"  # True until its first whole update.
+        self._load_format = (load_config or config.load_config).load_format
+        # True until its first whole update.
+        self.dummy = self._load_format in ("dummy", BACKEND) and model not in read_from_files
         self._kept_in_sleep: Sequence[str] = getattr(config.model_config, "sleep_preserve_parameter_names", None) or ()
 
     @classmethod
@@ -46,7 +52,7 @@ class ModelState:
         if self.dummy and not lost:
             lost = names if names and not _loaded_otherwise(model, names) else []
             lost = lost + [name for name in buffers if looks_dummy(_buffer(model, name))]
-            reason = "the engine was started with --load-format dummy"
+            reason = f"the engine was started with --load-format {self._load_format}"
         return f"{name_some([prefix + n for n in lost])} would be left without real weights: {reason}" if lost else None
 
 

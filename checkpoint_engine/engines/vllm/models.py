@@ -117,8 +117,9 @@ class Models:
             missing = [name for name in found.missing if name in own]
             if lost := model.state.unreal(model.module, missing, discarded, found.unfilled_buffers, DRAFT):
                 raise MismatchError(
-                    f"the draft model's {lost}. Send its tensors too, with {DRAFT!r} before their names; or start the "
-                    "engine from files, with --sleep-preserve-parameter-names 'draft.*' if it is to sleep"
+                    f"the draft model's {lost}. Send its tensors too, with {DRAFT!r} before their names; or start "
+                    """it from files, as by "draft_load_config": {"load_format": "auto"} in the speculative config, """
+                    "and with --sleep-preserve-parameter-names 'draft.*' if it is to sleep"
                 )
 
     def _collective_layers(self) -> dict[Module, str]:

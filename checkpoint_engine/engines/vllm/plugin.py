@@ -1,12 +1,12 @@
 """The `vllm.general_plugins` entry point, which runs in every process of vLLM.
 
-It registers the native backend, lets any worker be called as if it had been started with the extension, and installs
-its parts in the engine core and in an `LLM`'s own process.
+It registers the native backend and the load format, lets any worker be called as if it had been started with the
+extension, and installs its parts in the engine core and in an `LLM`'s own process.
 """
 
 from typing import Any
 
-from checkpoint_engine.engines.vllm import core, frontend
+from checkpoint_engine.engines.vllm import core, frontend, replicas, start
 from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, NEWEST_TESTED, release_numbers
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension, watch
@@ -33,6 +33,12 @@ def install() -> None:
     core_class = lifecycle.optional("v1.engine.core", "EngineCore")
     if core_class and release_numbers(vllm.__version__) <= NEWEST_TESTED:
         core.install(core_class)
+    if core_class and hasattr(core_class, "pause_scheduler"):  # Otherwise vLLM says that it lacks this load format.
+        from checkpoint_engine.engines.vllm.load_format import ModelLoader
+
+        lifecycle.optional("model_executor.model_loader", "register_model_loader")(BACKEND)(ModelLoader)
+        replicas.install(lifecycle.optional("engine.arg_utils", "EngineArgs"))
+        start.install(core_class)
 
 
 def _dispatch(wrapper: Any, method: str, *args: object) -> object:

@@ -2,29 +2,33 @@
 
 import logging
 import traceback
-from contextlib import ExitStack
-from functools import cache
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from checkpoint_engine import devices
 from checkpoint_engine.api import Handles, redact
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.engines.contract import REMOTE
+from checkpoint_engine.engines.starting.loading import NeedsFp8Error, load_newest
 from checkpoint_engine.engines.vllm.adapters import Adapters
 from checkpoint_engine.engines.vllm.connectors import connectors_of
-from checkpoint_engine.engines.vllm.contract import BACKEND, Description, Lockstep, state_of
+from checkpoint_engine.engines.vllm.contract import BACKEND, Description, Lockstep, is_started_by_us, state_of
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.engines.vllm.releases.scheduling import Preemptions
+from checkpoint_engine.engines.vllm.replicas import meeting_of
 from checkpoint_engine.errors import UsageError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.address import Address
-from checkpoint_engine.update.record import State
+from checkpoint_engine.update.record import Content, State
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver, receive
 
@@ -44,8 +48,6 @@ class VllmColocateWorkerExtension:
         """Take one update, or one step of it. Returns `{"version": ...}` or `{"error": ...}`, since raising could kill
         the engine."""
         try:
-            from vllm.config import set_current_vllm_config
-
             address = address_for(self, zmq_handles)
             if Address.parse(address).operation == "open":  # The engine is serving, so its models are left alone.
                 Preemptions.of(self).forbidden = False
@@ -54,11 +56,27 @@ class VllmColocateWorkerExtension:
             with lifecycle.heads_shared(draft):
                 version = take_update(self, address, draft, make_room=True)
             if version:  # A check has none.
-                with set_current_vllm_config(self.vllm_config):
-                    lifecycle.refresh(self.model_runner, was_discarded)
+                _refresh(self, was_discarded)
         except Exception as error:
             return {"error": log_failure(error)}
         return {"version": version}
+
+    def checkpoint_engine_start(self: Any, location: str, timeout_s: float) -> dict[str, str]:
+        """Load the newest version that these metas name. Returns as an update does, or nothing if it stays empty."""
+        try:
+            meeting, draft = meeting_of(self.vllm_config, timeout_s), lifecycle.draft_model(self.model_runner)
+            device = devices.for_remote_worker(self.device.index)
+            with lifecycle.heads_shared(draft):
+                content, label = load_newest(location, meeting, device, partial(_loader, self, draft, make_room=True))
+            _refresh(self, was_discarded=False)
+        except NeedsFp8Error as error:
+            logger.warning("%s, so it holds requests until its first update", error)
+            return {}
+        except Exception as error:
+            log_failure(error)
+            return {"error": redact(str(error))}
+        _receiver(self).record.start_from(content, label)
+        return {"version": label}
 
     def checkpoint_engine_describe(self: Any) -> dict[str, Any]:
         """The fields of a `Description`."""
@@ -70,6 +88,7 @@ class VllmColocateWorkerExtension:
             device_id=_device_id(self.device),
             holding=_receiver(self).record.holding,
             is_torn=_receiver(self).record.state in (State.WRITING, State.TORN),
+            is_empty=is_started_by_us(self.vllm_config) and _has_no_weights(self),
             asleep=lifecycle.Sleep.of(self).asleep,
             quantised=bool(model.quantization),
             multimodal=model.is_multimodal_model,
@@ -108,6 +127,13 @@ def watch(worker: Any) -> None:
     _receiver(worker)
 
 
+def _has_no_weights(worker: Any) -> bool:
+    """For a worker that has read no files."""
+    record = _receiver(worker).record
+    # The state is read first, since another thread may commit what has been loaded.
+    return (record.state is not State.LOADED and record.content == Content()) or lifecycle.Sleep.of(worker).discarded
+
+
 def _receiver(worker: Any) -> Receiver:
     if "_checkpoint_engine_receiver" not in vars(worker):
         made = worker._checkpoint_engine_receiver = Receiver()
@@ -119,6 +145,7 @@ def _receiver(worker: Any) -> Receiver:
         def transferred(*args: object, **options: object) -> None:
             if worker.vllm_config.weight_transfer_config.backend != BACKEND:
                 made.forget_weights(from_own_files=False)
+                lifecycle.Sleep.of(worker).discarded = False
 
         lifecycle.after_each_call(worker, "reload_weights", reloaded)
         lifecycle.after_each_call(worker, "finish_weight_update", transferred)
@@ -130,6 +157,13 @@ def take_update(
     worker: Any, address: str, draft: Module | None, draft_only: bool = False, make_room: bool = False
 ) -> str:
     """Load the worker's model, `draft` or both. Returns the version, or nothing if the call only asked about them."""
+    with _loader(worker, draft, draft_only, make_room) as loader:
+        # The record is the main model's, which an update of the draft model alone does not change.
+        return (receive if draft_only else _receiver(worker).receive)(address, worker.device.index, loader)
+
+
+@contextmanager
+def _loader(worker: Any, draft: Module | None, draft_only: bool = False, make_room: bool = False) -> Iterator[Loader]:
     from vllm.config import set_current_vllm_config
 
     models, device = Models(worker, draft, draft_only), worker.device
@@ -145,14 +179,19 @@ def take_update(
             borrow()
             models.load(bucket)
 
-        loader = Loader(choose, load, models.finish, models.survey)
         try:
-            # The record is the main model's, which an update of the draft model alone does not change.
-            return (receive if draft_only else _receiver(worker).receive)(address, device.index, loader)
+            yield Loader(choose, load, models.finish, models.survey)
         finally:
             models.abandon()
             if device.type == "cuda":
                 torch.cuda.empty_cache()  # A trainer may share this GPU.
+
+
+def _refresh(worker: Any, was_discarded: bool) -> None:
+    from vllm.config import set_current_vllm_config
+
+    with set_current_vllm_config(worker.vllm_config):
+        lifecycle.refresh(worker.model_runner, was_discarded)
 
 
 def log_failure(error: Exception) -> str:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, wraps
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -19,17 +19,18 @@ def optional(module: str, name: str) -> Any:
         return None
 
 
-def after_each_call(worker: Any, name: str, note: Callable[..., None]) -> None:
-    """Wrap one of a worker's methods, if it has that, so that `note` gets the arguments of each call that returns."""
-    if (method := getattr(worker, name, None)) is None:
+def after_each_call(owner: Any, name: str, note: Callable[..., None]) -> None:
+    """Wrap a worker's or a core's method, if it has that. `note` gets the arguments of each call that returns."""
+    if (method := getattr(owner, name, None)) is None:
         return
 
+    @wraps(method)
     def watched(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         note(*args, **kwargs)
         return result
 
-    setattr(worker, name, watched)
+    setattr(owner, name, watched)
 
 
 _State = TypeVar("_State", bound="OnePerWorker")
@@ -69,7 +70,7 @@ class Sleep(OnePerWorker):
 
 
 def calling_worker() -> Any:
-    """Find on the stack the worker that is constructing a weight-transfer backend. vLLM passes only the model."""
+    """Find on the stack the worker that is loading its model. vLLM tells neither a loader nor a backend of it."""
     callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
     return next(caller for caller in callers if hasattr(type(caller), "load_model") and hasattr(caller, "model_runner"))
 
@@ -80,6 +81,12 @@ def draft_model(runner: Any) -> Module | None:
     else:
         draft = getattr(getattr(runner, "drafter", None), "model", None)
     return draft if isinstance(draft, Module) else None
+
+
+def offer_kv_cache(core: Any, offered: bool) -> None:
+    """Tell a core's workers whether a load may borrow the KV cache's memory. vLLM withdraws the offer as it resumes."""
+    if hasattr(core, "_set_kv_cache_reclaimable"):
+        core._set_kv_cache_reclaimable(offered)
 
 
 def kv_cache_lent(worker: Any) -> AbstractContextManager[object]:

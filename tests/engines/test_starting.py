@@ -1,0 +1,159 @@
+"""Workers that start from a running job's metas hold one whole version, and its trainer can go on from that."""
+
+import logging
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+import torch
+from torch.distributed import HashStore
+
+from checkpoint_engine import ParameterServer, errors
+from checkpoint_engine.devices.cpu import CpuDevice
+from checkpoint_engine.engines.starting import loading
+from checkpoint_engine.engines.starting.meeting import Meeting
+from checkpoint_engine.layout.masks import mask_of
+from checkpoint_engine.replication.metas import write_metas
+from checkpoint_engine.transports.needs import Choice, Needs
+from checkpoint_engine.update.worker.loader import Loader
+from tests.engines.support import client_of
+from tests.engines.test_holdings import BEHIND, close_for_good, patched
+from tests.engines.test_metas_file import await_names, path, trainer  # noqa: F401
+from tests.support.actors import wait_until
+from tests.support.jobs import Job
+from tests.support.tensors import fingerprints, model
+
+A, B, C = (model(seed) for seed in range(3))
+
+
+@pytest.fixture(autouse=True)
+def short_rests(monkeypatch):
+    monkeypatch.setattr(loading, "_REST_S", 0.01)
+
+
+def start(server, metas, timeout_s=60):
+    """Start a stand-in's workers, each on a thread, as the plug-in does. Returns each one's error or None."""
+    store = HashStore()
+
+    def work(worker):
+        def choose(catalogue, only):
+            missing = tuple(sorted(A.keys() - catalogue.names)) if only is None else ()
+            return Choice(
+                None, Needs(missing=missing, tied=server.tied, float16=mask_of(catalogue.find(server.float16)))
+            )
+
+        def run(bucket):
+            server.weights[worker].update(fingerprints(weights := bucket.weights()))
+            server.on_bucket(worker, weights)
+
+        meeting = Meeting(store, worker, len(server.weights), timeout_s)
+        started = loading.load_newest(str(metas), meeting, CpuDevice(), lambda: nullcontext(Loader(choose, run, None)))
+        server.receivers[worker].record.start_from(*started)
+        server.version = started.label
+
+    return server._on_all_workers(work)
+
+
+def test_a_restarted_engine_takes_patches_and_is_rolled_back(trainer, path, vllm):  # noqa: F811
+    engine = client_of(server := vllm(2))
+
+    def restart(*names):
+        close_for_good(trainer, server)
+        await_names(path, *names)
+        new = vllm(2, port=urlsplit(server.url).port)
+        assert start(new, path) == [None, None]
+        return new
+
+    trainer.publish("a", A, engine)
+    trainer.publish("b", B, [], version="B")
+    server = restart("b")
+    assert (server.weights, server.version) == ([fingerprints(B)] * 2, "B")
+    server.fail_once_on("w5")
+    with pytest.raises(errors.WorkerError, match="was restored to 'b'"):
+        trainer.publish("c", C, engine)
+    assert (server.weights, server.version) == ([fingerprints(B)] * 2, "B")
+    server = restart("b")
+    with pytest.raises(errors.UsageError, match=BEHIND):  # It has still missed the version that failed.
+        trainer.publish("patch", C, engine, only=["w1"])
+
+    trainer.publish("a again", A, [])
+    server = restart("a again")
+    for name, weights, only in [("first", B, "w1"), ("second", B, "w2"), ("third", C, "w1")]:
+        trainer.publish(name, weights, engine, only=[only], version=name)
+    expected = patched(A | {"w2": B["w2"]}, C, "w1")
+    server = restart("a again", "second", "third")
+    assert (server.weights, server.version) == ([expected] * 2, "third")
+    trainer.publish("fourth", C, engine, only=["w2"])
+    assert server.weights == [patched(A, C, "w1", "w2")] * 2
+
+
+def test_workers_hold_one_version_whenever_the_trainer_evicts_it(trainer, path, vllm, monkeypatch):  # noqa: F811
+    server, lease, leases, later = vllm(2), loading.Published, [], [("c", C)]
+
+    def evict_before_the_second_lease(*args):
+        with one_at_a_time:
+            leases.append(args[0].name)
+            if leases == ["a", "a"]:
+                trainer.publish("b", B, [], keep=1)
+            return lease(*args)
+
+    def evict_during_the_load(worker, weights):
+        if worker and later:
+            trainer.publish(*later.pop(), [], keep=1)
+
+    one_at_a_time, server.on_bucket = threading.Lock(), evict_during_the_load
+    monkeypatch.setattr(loading, "Published", evict_before_the_second_lease)
+    monkeypatch.setenv("PS_ROUTE", "streamed")
+    trainer.publish("a", A, [], keep=1, version="a")
+    assert start(server, path) == [None, None]
+    assert (server.weights, leases[-2:], later) == ([fingerprints(B)] * 2, ["b", "b"], [])
+
+
+def test_workers_wait_out_a_dead_job_and_then_give_up(actors, path, vllm, caplog):  # noqa: F811
+    job, server = Job(actors, 1, workers=[None], metas_file=path), vllm(2)
+    job.each(lambda state: state.ps.publish("a", A, []))
+    await_names(path, "a")
+    os.kill(job.ranks[0].pid, signal.SIGKILL)
+    with ThreadPoolExecutor() as pool, caplog.at_level(logging.WARNING):
+        wait_until(lambda: psutil.Process(job.ranks[0].pid).status() == "zombie")
+        starting = pool.submit(start, server, path)
+        wait_until(lambda: "waiting for a version to start from" in caplog.text)
+        with ParameterServer(device="cpu", metas_file=path) as successor:
+            successor.publish("b", B, [])
+            assert (starting.result(), server.weights) == ([None, None], [fingerprints(B)] * 2)
+    (error,) = start(vllm(), path, timeout_s=0.1)
+    assert isinstance(error, errors.PeerTimeoutError)
+    assert "there are no metas" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("weights", "engine", "refusal"),
+    [
+        ({"w0": A["w0"]}, {}, "has nothing for w1"),
+        ({"lora:policy:w0.lora_A.weight": A["w0"]}, {}, "is an adapter"),
+        (A | {"w3": A["w3"] * torch.nan}, {}, "'w3' has 2,112 NaN"),
+        (A | {"w3": A["w3"] + 1e5}, {"float16": ["w3"]}, "above 65504 in 'w3'"),
+        (A, {"tied": (("w0", "w1"),)}, "are tied in the engine, but differ"),
+        (A | {"w1": A["w0"].float(), "w3": A["w3"] + 1e5}, {"tied": (("w0", "w1"),), "float16": ["w2"]}, None),
+    ],
+)
+def test_workers_refuse_what_an_update_would(ps, path, vllm, weights, engine, refusal):  # noqa: F811
+    ps.register_checkpoint("unchecked", named_tensors=weights)
+    ps.gather_metas("unchecked")
+    write_metas(path, ps.get_metas())
+    vars(server := vllm(2)).update(engine)
+    for error in start(server, path):
+        assert refusal in str(error) if refusal else error is None
+
+
+def test_one_workers_error_is_that_of_all_and_nan_that_is_meant_passes(trainer, path, vllm):  # noqa: F811
+    trainer.publish("a", weights := A | {"w3": A["w3"] * torch.nan}, [], check_finite=False)
+    server = vllm(2)
+    server.fail_once_on("w5", worker=1)
+    assert ["ValueError: cannot load w5" in str(error) for error in start(server, path)] == [True, True]
+    assert (start(server, path), server.weights) == ([None, None], [fingerprints(weights)] * 2)
