@@ -49,7 +49,7 @@ from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas, Shards
 from checkpoint_engine.store.snapshot import copy_tensors
 from checkpoint_engine.transports.buckets import Views
-from checkpoint_engine.transports.ring.copy_in import from_tensors, read_program
+from checkpoint_engine.transports.copy_in import from_tensors, read_program
 from checkpoint_engine.update.rank.options import UpdateOptions
 from tests.vllm import large
 

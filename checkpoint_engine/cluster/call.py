@@ -110,9 +110,20 @@ class Call:
         self.exchange(wire.Message())
 
     def _exchange_shared(self) -> None:
-        self._offer(self._shared)
+        self.begin_round()
         self.wait(self.round_closed)
-        self._distribute(self._take_round())
+        self.end_round()
+
+    def begin_round(self) -> None:
+        """Offer the shared messages, and do not wait. Nothing may be shared until `end_round` has returned True."""
+        self._offer(self._shared)
+
+    def end_round(self) -> bool:
+        """Whether the round of `begin_round` has closed. If so, its messages now have their replies."""
+        self._control.listen()
+        if closed := self.round_closed():
+            self._distribute(self._take_round())
+        return closed
 
     def _distribute(self, of_ranks: list[str | None]) -> None:
         shared, self._shared = self._shared, []

@@ -57,6 +57,15 @@ def require_available(nbytes: int) -> None:
         raise ResourceError(f"out of host memory: {nbytes:,} more bytes are needed, {available:,} are available")
 
 
+def in_huge_pages(nbytes: int) -> Tensor:
+    """Private memory, in huge pages where the system has them: a card or another process reads those faster."""
+    require_available(nbytes)
+    mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return as_tensor(mapping)
+
+
 class SharedMemory:
     """A memfd, which cannot outlive its users. It grows but never shrinks: that would be a bus error to them."""
 

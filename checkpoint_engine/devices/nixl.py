@@ -110,7 +110,7 @@ class Agent:
         """
         self._memories, self._gpu = memories, memories[0].device.index
         self._peers: dict[Contact, bytes] = {}  # NIXL's name for each.
-        self._reads: dict[Contact, list[Read]] = {}
+        self._reads: dict[Read, Contact] = {}
         self._agent: Any = None
         cards = rdma_cards(Settings.read())
         cards = share_of(cards, position, neighbours) if self._gpu is None else cards
@@ -150,14 +150,16 @@ class Agent:
             read = Read(self, self._agent.createXferReq(nixl.NIXL_READ, *sides, self._peers[peer], b"", []))
         except Exception as error:
             raise ReadError(f"NIXL cannot reach its memory: {error}") from None
-        self._reads.setdefault(peer, []).append(read)
+        self._reads[read] = peer
         return read
 
     def forget(self, kept: Collection[Contact] = ()) -> None:
         """Release all reads from other peers than the `kept` ones. A read that is under way may still write."""
-        for peer in self._peers.keys() - set(kept):
-            for read in self._reads.pop(peer, ()):
-                read.release()
+        if not (others := self._peers.keys() - set(kept)):
+            return
+        for read in [read for read, peer in self._reads.items() if peer in others]:
+            read.release()
+        for peer in others:
             with suppress(Exception):  # NIXL has already forgotten a peer that died.
                 self._agent.invalidateRemoteMD(self._peers[peer])
             del self._peers[peer]
@@ -191,10 +193,9 @@ class Read:
             raise ReadError(f"NIXL could not read its memory: {error}") from None
 
     def release(self) -> None:
-        handle, self._handle = self._handle, 0
-        with suppress(Exception):  # NIXL refuses to release a read that it cannot cancel.
-            if handle:
-                self._owner._agent.releaseXferReq(handle)
+        if self._owner._reads.pop(self, None) is not None:
+            with suppress(Exception):  # NIXL refuses to release a read that it cannot cancel.
+                self._owner._agent.releaseXferReq(self._handle)
 
 
 def _memory_type(gpu: int | None) -> Any:

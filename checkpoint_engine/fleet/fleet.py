@@ -40,6 +40,7 @@ class Fleet:
         addresses: Each rank's address for a paired worker.
         holdings: The records of each engine's workers, as they were before the update.
         fitting: The keys of the layouts that all of an engine's workers are known to take.
+        reaches: For each engine whose remote workers were probed, the distinct values of their `Placement.reaches`.
         skipped: Why each engine that was not up has been left out.
         resume_to: For each engine that may be paused: the version that its worker sets if the speaker goes, and
             whether the worker then resumes it.
@@ -58,6 +59,7 @@ class Fleet:
         self.addresses: dict[int, Address] = {}
         self.holdings: dict[str, list[Holding]] = {}
         self.fitting: dict[str, set[str]] = {}
+        self.reaches: dict[str, set[tuple[str, ...]]] = {}
         self.skipped: dict[str, str] = {}
         self.resume_to: dict[str, tuple[str, bool]] = {}
         self._draining: set[str] = set()  # The engines whose pause may still be waiting for requests in flight.
@@ -108,7 +110,12 @@ class Fleet:
 
     def workers(self, labels: Collection[str]) -> Workers:
         paired = [Placement(rank, True) for label in labels for rank in self.ranks[label]]
-        remote = [Placement(self.controls.speakers[label], False) for label in labels if self.remote_workers(label)]
+        remote = [
+            Placement(self.controls.speakers[label], False, reaches)
+            for label in labels
+            if self.remote_workers(label)
+            for reaches in self.reaches.get(label, [()])
+        ]
         return Workers(sorted({*paired, *remote}), self.sessions.tickets_of(labels))
 
     def waves(self) -> list[list[str]]:

@@ -15,6 +15,7 @@ from checkpoint_engine.fleet.groups import lacking_peers
 from checkpoint_engine.fleet.history import History
 from checkpoint_engine.fleet.http_client import LOAD_BALANCER
 from checkpoint_engine.fleet.pairing import pair
+from checkpoint_engine.fleet.probing import RemoteWorker
 from checkpoint_engine.update.address import Address
 from checkpoint_engine.update.rank.session import Ticket
 from checkpoint_engine.update.record import Holding
@@ -24,12 +25,11 @@ class _Address(wire.Message):
     text: str | None
 
 
-class _Worker(wire.Message):
-    engine: str
+class _Worker(RemoteWorker):
+    """A paired worker has no `device_id`, and is never probed."""
+
     rank: int
     paired: bool
-    host: str
-    device_id: str
     holding: Holding
     fitting: list[str]
     is_familiar: bool
@@ -58,8 +58,8 @@ class Opener:
         self._paired = self._sessions.issue(paired=True) if self._may_pair else None
         self._addresses = self._fleet.call.share(_Address(text=self._paired.address.reveal() if self._paired else None))
 
-    def open(self) -> None:
-        """Open the sessions of all engines that can be called while they serve."""
+    def open(self) -> list[RemoteWorker]:
+        """Open the sessions of all engines that can be called while they serve. Returns their remote workers."""
         fleet, history, call = self._fleet, self._history, self._fleet.call
         call.step, patience_s = "wait for engines", fleet.options.skip_after_s
         deadline = Deadline(call.timeout_s if patience_s is None else patience_s)
@@ -87,6 +87,7 @@ class Opener:
             self._issue_paired_ticket()
         self._conclude(self._by_engine(workers))
         fleet.waves()  # A roll that cannot be made is refused now, before anything is copied.
+        return [worker for worker in workers if not worker.paired and worker.engine in fleet.living]
 
     def open_paused(self, labels: Collection[str]) -> bool:
         """Open the sessions of those of these engines that can be called only in a pause. False if there are none."""
@@ -249,6 +250,7 @@ class Opener:
                             device_id=session.device_id,
                             holding=called.holding,
                             fitting=called.fitting,
+                            probed=called.probed,
                             is_familiar=called.is_familiar,
                             was_serving=called.was_serving,
                         )

@@ -21,6 +21,7 @@ from checkpoint_engine.fleet.fleet import Fleet
 from checkpoint_engine.fleet.history import History, Served
 from checkpoint_engine.fleet.opening import Opener
 from checkpoint_engine.fleet.options import FleetOptions
+from checkpoint_engine.fleet.probing import probe
 from checkpoint_engine.fleet.recovery import Attempt, Recovery
 from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.adapters import adapter_in
@@ -78,7 +79,7 @@ class Rollout(Target):
         return self._fleet.given_by
 
     def open(self) -> None:
-        self._opener.open()
+        probe(self._fleet, self._coordinator.transports, self._opener.open(), self._in_background)
         self.workers = self._fleet.workers(self._fleet.living)
 
     def survey(self, offer: Offer) -> dict[str, Fp8Format]:

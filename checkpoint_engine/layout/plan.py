@@ -17,7 +17,7 @@ from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.ring import SPACING_SHARE, STAGES, Slot, place
 from checkpoint_engine.layout.steps import divide
 from checkpoint_engine.layout.table import Table
-from checkpoint_engine.layout.transfers import Topology, Traffic, traffic
+from checkpoint_engine.layout.transfers import Parts, Topology, Traffic, traffic
 
 
 class Step(NamedTuple):
@@ -75,6 +75,13 @@ def direct_plan(demand: Demand, bucket_bytes: int, budget_bytes: int) -> Plan:
 
 def streamed_plan(demand: Demand, topology: Topology, tensor_step: Ints, budget_bytes: int) -> Plan:
     """Every byte passes through the ring. All ranks must have the same `tensor_step`."""
+    plan, parts = packed_plan(demand, tensor_step, budget_bytes)
+    transfers = traffic(demand, topology, len(plan.steps), parts)
+    return replace(plan, steps=[s._replace(traffic=carried) for s, carried in zip(plan.steps, transfers, strict=True)])
+
+
+def packed_plan(demand: Demand, tensor_step: Ints, budget_bytes: int) -> tuple[Plan, Parts]:
+    """A streamed plan with no traffic. The caller moves the parts from their owners' rings to their audiences'."""
     fragments, item, rank = demand.fragments, demand.item, demand.rank
     ring = _RingLayout(demand, tensor_step, demand.in_fragments[item] | (demand.fragment_counts[item] == 1))
     # A piece that is cut up gives each audience a fragment of the same size. Such fragments come first in their parts,
@@ -86,17 +93,14 @@ def streamed_plan(demand: Demand, topology: Topology, tensor_step: Ints, budget_
     own, loose = packed[fragments.owner[packed] == rank], ring.loose
     reads = ring.programs(own, ring.in_segments(own), ring.in_parts(own), True)
     assemblies = ring.programs(loose, ring.in_parts(loose), ring.in_items(), False)
-    transfers = traffic(demand, topology, ring.steps, packed, ring.step[packed], ring.fragment_at[packed])
     local = ring.plan(reads, ring.in_parts(ring.as_they_lie))
-    return replace(
+    plan = replace(
         local,
-        steps=[
-            step._replace(traffic=carried, assemblies=assembled)
-            for step, carried, assembled in zip(local.steps, transfers, assemblies, strict=True)
-        ],
+        steps=[step._replace(assemblies=assembled) for step, assembled in zip(local.steps, assemblies, strict=True)],
         own=OwnFragments(fragments.take(own), ring.step[own], ring.fragment_at[own]),
         network_bytes=int(fragments.nbytes[fragments.owner != rank].sum()),
     )
+    return plan, Parts.of(demand, packed, ring.step[packed], ring.fragment_at[packed])
 
 
 class _RingLayout:

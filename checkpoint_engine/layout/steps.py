@@ -71,22 +71,26 @@ class Merging(NamedTuple):
         return self.layers > 0 or self.takes_every_tensor
 
 
-def merging(demand: Demand, bucket_bytes: int, holds_layers: bool, lone_slot_bytes: int = 0) -> Merging:
+def merging(
+    demand: Demand, bucket_bytes: int, holds_layers: bool, lone_slot_bytes: int = 0, other_rooms: Sequence[Ints] = ()
+) -> Merging:
     """This rank's counts. Where workers take slices, whole layers give all of them an equal share of every step.
 
     Args:
         holds_layers: Some worker keeps a layer's tensors until it has them all.
         lone_slot_bytes: A layer of up to this size is kept in one step, even if it is larger than a bucket.
+        other_rooms: For each further ring that the steps must fit, what each wanted tensor takes of a slot there.
     """
+    rooms = [_room(demand), *other_rooms]
     totals, slot_bytes = demand.totals, int(bucket_bytes / (1 + SPACING_SHARE))
     step, layer = streamed_steps(totals, bucket_bytes, holds_layers), _layer_steps(totals)
     steps, layers = int(step.max(initial=-1)) + 1, int(layer.max(initial=-1)) + 1
-    merged = max(1, _steps_that_fit(demand, step, slot_bytes, steps // _FEWEST_MERGED_STEPS))
+    merged = max(1, _steps_that_fit(rooms, step, slot_bytes, steps // _FEWEST_MERGED_STEPS))
     whole = 0
     if holds_layers and steps:
-        whole = _steps_that_fit(demand, layer, slot_bytes, layers // min(steps, _FEWEST_MERGED_STEPS))
+        whole = _steps_that_fit(rooms, layer, slot_bytes, layers // min(steps, _FEWEST_MERGED_STEPS))
         if lone_slot_bytes:
-            whole = whole or _steps_that_fit(demand, layer, lone_slot_bytes, 1)
+            whole = whole or _steps_that_fit(rooms, layer, lone_slot_bytes, 1)
         elif whole and layers / whole > 2 * steps / merged:  # Whole layers would make over twice as many steps.
             whole = 0
     taken = len(np.unique(demand.items.tensor[demand.wanted]))
@@ -108,15 +112,20 @@ def _layer_steps(totals: Totals) -> Ints:
     return step
 
 
-def _steps_that_fit(demand: Demand, tensor_step: Ints, slot_bytes: int, most: int) -> int:
-    """How many steps in a row, up to `most`, always fit a slot of this rank together. 0 if one alone does not."""
-    steps = int(tensor_step.max(initial=-1)) + 1
-    item_step = tensor_step[np.searchsorted(demand.totals.tensors, demand.items.tensor)]
+def _room(demand: Demand) -> Ints:
+    """What each of the wanted tensors takes of a slot of this rank's."""
+    tensor, count = np.searchsorted(demand.totals.tensors, demand.items.tensor), len(demand.totals.tensors)
     assembled = demand.wanted & (demand.fragment_counts > 1) & ~demand.in_fragments
-    room = np.bincount(item_step[demand.item], aligned(demand.fragments.nbytes), steps)
-    ends = np.cumsum(np.append(0, room + np.bincount(item_step, aligned(demand.item_bytes) * assembled, steps)))
+    room = np.bincount(tensor[demand.item], aligned(demand.fragments.nbytes), count)
+    return (room + np.bincount(tensor, aligned(demand.item_bytes) * assembled, count)).astype(np.int64)
+
+
+def _steps_that_fit(rooms: Sequence[Ints], tensor_step: Ints, slot_bytes: int, most: int) -> int:
+    """How many steps in a row, up to `most`, always fit a slot of each ring together. 0 if one alone does not."""
+    steps = int(tensor_step.max(initial=-1)) + 1
+    ends = np.array([np.append(0, np.bincount(tensor_step, room, steps)) for room in rooms]).cumsum(1)
     counts = range(1, min(most, steps) + 1)
-    return bisect_right(counts, slot_bytes, key=lambda count: (ends[count:] - ends[:-count]).max())
+    return bisect_right(counts, slot_bytes, key=lambda count: (ends[:, count:] - ends[:, :-count]).max())
 
 
 def _layers_are_shared(totals: Totals) -> bool:

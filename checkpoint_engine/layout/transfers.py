@@ -44,8 +44,26 @@ class Traffic:
         return bool(self.between_hosts or self.within_host or self.broadcasts)
 
 
-def traffic(demand: Demand, topology: Topology, steps: int, packed: Ints, step: Ints, offset: Ints) -> list[Traffic]:
-    """For each step. The `packed` fragments lie part by part; `step` and `offset` are theirs."""
+class Parts(NamedTuple):
+    """Where parts lie in one ring, sorted by step, audience and owner."""
+
+    step: Ints
+    audience: Ints
+    owner: Ints
+    offset: Ints
+    nbytes: Ints
+
+    @classmethod
+    def of(cls, demand: Demand, packed: Ints, step: Ints, offset: Ints) -> "Parts":
+        """The `packed` fragments lie part by part. `step` and `offset` are theirs."""
+        audience, owner = demand.audience[demand.item[packed]], demand.fragments.owner[packed]
+        firsts = group_starts(step, audience, owner)
+        nbytes = np.add.reduceat(aligned(demand.fragments.nbytes[packed]), firsts)
+        return cls(step[firsts], audience[firsts], owner[firsts], offset[firsts], nbytes)
+
+
+def traffic(demand: Demand, topology: Topology, steps: int, parts: Parts) -> list[Traffic]:
+    """For each step."""
     rank, targets, hosts = demand.rank, demand.targets, topology.hosts
     is_target, target_hosts = set(targets), len({hosts[target] for target in targets})
     may_broadcast = len(targets) > 1 and (topology.broadcast_knows_hosts or target_hosts in (1, len(targets)))
@@ -65,11 +83,7 @@ def traffic(demand: Demand, topology: Topology, steps: int, packed: Ints, step: 
         return of_step.within_host if hosts[peer] == hosts[rank] else of_step.between_hosts
 
     result = [Traffic() for _ in range(steps)]
-    audience, owner = demand.audience[demand.item[packed]], demand.fragments.owner[packed]
-    firsts = group_starts(step, audience, owner)
-    lengths = np.add.reduceat(aligned(demand.fragments.nbytes[packed]), firsts)
-    columns = (step[firsts], audience[firsts], owner[firsts], offset[firsts], lengths)
-    for number, index, source, at, length in zip(*(column.tolist() for column in columns), strict=True):
+    for number, index, source, at, length in zip(*(column.tolist() for column in parts), strict=True):
         of_step = result[number]
         if may_broadcast and len(demand.audiences[index]) == len(targets):
             # An owner with no worker hands its part to one target, which broadcasts it.
@@ -98,4 +112,4 @@ def links(demand: Demand, topology: Topology) -> Traffic:
     owner, audience = demand.fragments.owner, demand.audience[demand.item]
     _, examples = np.unique(audience * (owner.max(initial=0) + 1) + owner, return_index=True)
     zeros = np.zeros_like(examples)  # A part for each audience and owner, as if all were in one step.
-    return traffic(demand, topology, 1, examples, zeros, zeros)[0]
+    return traffic(demand, topology, 1, Parts.of(demand, examples, zeros, zeros))[0]

@@ -214,11 +214,7 @@ class Publisher:
 
         call.headline = headline
         self._evict(call, placed, target)
-        holders = unread.holders._replace(borrowed=not keep)
-        from_snapshot = any(
-            t.reads_snapshot for t in self._resources.transports.choose(target.workers.placements, holders)
-        )
-        snapshot = None if from_snapshot else self._borrow(call, placed, until_the_end)
+        snapshot = self._borrow(call, placed, unread.holders, target, until_the_end)
         if not part.borrowed:
             part.fill(call.progress, find_flaws=options.check_finite)
         require_finite(call, name, part, options)
@@ -238,6 +234,7 @@ class Publisher:
         call.step, call.headline = "snapshot", f"The workers hold all of {name!r}, but its snapshot failed"
         if snapshot is not None:
             snapshot.wait(call)
+            part.end_borrowing()
         registry.commit(gathering, gathered, published=True)
         committed = call.share(wire.Message())
         report, _ = conclude(), committed.replies
@@ -274,13 +271,20 @@ class Publisher:
             if name not in in_use or name == placed.name:
                 self._registry.unregister(name)
 
-    def _borrow(self, call: Call, placed: Placed, until: ExitStack) -> BackgroundSnapshot | None:
+    def _borrow(
+        self, call: Call, placed: Placed, holders: Holders, target: Target, until: ExitStack
+    ) -> BackgroundSnapshot | None:
         """Deliver from the caller's own tensors, where that is faster than from a copy.
 
-        For a model that is offloaded from the rank's GPU, the copy comes first: the pause then only uploads it.
+        For a model that is offloaded from the rank's GPU, the copy comes first: the pause then only uploads it. If some
+        workers need a snapshot, it is taken now, and the others still get their bytes from the GPU.
         """
         part, asked, device = placed.part, placed.asked, self._resources.device.torch_device
-        if (source := part.uncopied) is None:
+        holders = holders._replace(borrowed=device.type != "cpu" or not asked.keep)
+        reads_snapshot = [
+            t.reads_snapshot for t in self._resources.transports.choose(target.workers.placements, holders)
+        ]
+        if (source := part.uncopied) is None or (all if device.type != "cpu" else any)(reads_snapshot):
             return None
         if device.type != "cpu":
             if source.bytes_outside(device) > min(_STRAY_BYTES, source.nbytes // 2):
@@ -289,11 +293,14 @@ class Publisher:
                     part.use_pool()
                 return None
             source.move_to(device)
-        if not asked.keep:
+        if not (asked.keep or any(reads_snapshot)):
             part.borrow(with_arena=False)
         elif source.bytes_outside(device) < source.nbytes:
             part.borrow(with_arena=True)
-            return until.enter_context(closing(BackgroundSnapshot(part, self._snapshot_lane, call.timeout_s)))
+            snapshot = until.enter_context(closing(BackgroundSnapshot(part, self._snapshot_lane, call.timeout_s)))
+            if any(reads_snapshot):
+                snapshot.wait(call)
+            return snapshot
         return None
 
     def close(self) -> None:

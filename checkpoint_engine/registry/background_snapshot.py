@@ -40,7 +40,7 @@ class BackgroundSnapshot:
         self._part.copy_borrowed(stream, progress)
 
     def wait(self, call: Call) -> None:
-        """Until the arena is complete. The part is read from it from then on."""
+        """Until the arena is complete."""
         self._job.add_done_callback(call.wake)
         while not self._job.done():
             seen = self._arrived_bytes
@@ -50,7 +50,6 @@ class BackgroundSnapshot:
             )
             call.progress()
         self._job.result()
-        self._part.end_borrowing()
 
     def close(self) -> None:
         """The caller's tensors are no longer read when this returns."""

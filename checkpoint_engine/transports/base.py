@@ -30,6 +30,7 @@ class Placement(NamedTuple):
 
     rank: int  # The rank that has the worker's session.
     paired: bool  # Whether the worker shares that rank's device.
+    reaches: tuple[str, ...] = ()  # The transports by which a probe has shown that it can read from all ranks.
 
 
 class Holders(NamedTuple):
@@ -56,11 +57,19 @@ class WorkerSession(Protocol):
 
     process: Process
     host: str
+    device_id: str  # Of a remote worker.
     cached: Collection[str]  # What `Inlet.cached` listed when the worker last called.
     has_stopped: bool  # After a failure: the worker has said that it no longer uses the rank's memory.
 
     @property
     def has_reply(self) -> bool: ...
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the update goes on without this worker's engine."""
+
+    def time_out(self, otherwise: str) -> None:
+        """Give up a worker that has made no progress for the call's timeout. Raises unless it is then lost."""
 
     def send(self, message: Message, *frames: bytes) -> None: ...
 
@@ -143,12 +152,25 @@ class Transport(ABC):
     """A rank's end of a transport. Methods that take a `call` are collective."""
 
     name: ClassVar[str]
-    route: ClassVar[str]  # What a report calls it.
-    reads_snapshot: ClassVar[bool]  # Whether the checkpoint must have been copied into the ranks' host memory.
+    route: ClassVar[str]  # What `Report.route` calls it.
+    reads_snapshot: bool  # Whether the checkpoint must have been copied into the ranks' host memory.
     prefetches: ClassVar[bool] = False  # Whether both ends have a method `prefetch`.
 
     def introduce(self, call: Call) -> None:  # noqa: B027
         """At the start of an update: `call.share` what `serves` must know about the other ranks."""
+
+    @property
+    def reported_name(self) -> str:
+        """What a worker's row in a report calls it."""
+        return self.name
+
+    def is_worth_probing(self, host: str, device_id: str, in_background: bool) -> bool:
+        """Whether it might serve a remote worker there, if only a trial can tell. The same on all ranks."""
+        return False
+
+    def probe(self, call: Call, sessions: list[WorkerSession]) -> list[WorkerSession]:
+        """Have these workers of this rank's try to read from all ranks. Returns those that could."""
+        raise NotImplementedError
 
     @abstractmethod
     def serves(self, workers: Collection[Placement], holders: Holders) -> list[Placement]:
@@ -186,6 +208,10 @@ class RankSession(Protocol):
     step: str  # What a failure will name.
     timeout_s: float
 
+    @property
+    def has_message(self) -> bool:
+        """Whether `expect` would return at once."""
+
     def send(self, message: Message, *frames: bytes) -> None: ...
 
     def expect(self, expected: type[M]) -> tuple[M, list[bytes]]: ...
@@ -219,6 +245,10 @@ class Inlet(ABC):
 
     @abstractmethod
     def describe(self, order: Order) -> Description: ...
+
+    def probe(self, rank: RankSession) -> bool:
+        """The other end of `Transport.probe`. It runs on a thread of its own, while the engine serves."""
+        raise NotImplementedError
 
     def prefetch(self, rank: RankSession, order: Order) -> None:
         """The other end of `Transport.prefetch`. It runs on a thread of its own, while the engine serves."""

@@ -17,6 +17,7 @@ Each time that the engine calls its worker, the worker sends `Called`, which nam
 
 Between calls, the rank may send:
 
+    Probe       followed by the transport's own messages
     Prefetch    followed by the transport's own messages
     Confirm     Ack -> if the session is still the worker's writer
     Commit
@@ -91,6 +92,7 @@ class Called(Message):
     holding: Holding
     cached: list[str]  # Keys of the catalogues and tables that the worker has.
     fitting: list[str]  # Keys of the layouts that it has loaded from this rank, with no parameter left out.
+    probed: dict[str, bool]  # The transports that it has tried with this rank's job, and whether each worked.
     is_familiar: bool  # Its last session was with this rank too, so no restart and no other trainer has come between.
     was_serving: bool  # Its engine served until a trainer paused it, which this session has now replaced.
 
@@ -115,6 +117,12 @@ class Finish(Message):
 
 class Finished(Message):
     proved_bytes: int
+
+
+class Probe(Message):
+    """Try whether this transport can read from all ranks."""
+
+    transport: str
 
 
 class Prefetch(Message):

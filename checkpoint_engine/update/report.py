@@ -19,6 +19,7 @@ class WorkerReport:
     load_seconds: float
     engine: str | None = None  # Of a remote worker. Its `rank` is then the one that spoke to that engine.
     proved_bytes: int = 0  # With `verify=True`: the delivered bytes that it has read back from its own tensors.
+    transport: str = ""  # "ring", "mapped", "zmq" or "nixl".
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,10 @@ class Report:
         lines += [f"  {label:<10} {name_some(list(names))}" for label, names in lists.items() if names]
         width = max((len(worker.device_id) for worker in self.workers), default=0) + 1
         if self.workers:
-            lines.append(f"  rank  {'device':<{width}} version   buckets  delivered     load  verified")
+            lines.append(f"  rank  {'device':<{width}} version   buckets  delivered     load  transport  verified")
         lines += [
             f"  {w.rank:>4}  {w.device_id:<{width}} {w.version[:8]:<8} {w.buckets:>8} {_size(w.delivered_bytes):>10}"
-            f" {w.load_seconds:6.3f} s  {'yes' if w.verified else 'no'}"
+            f" {w.load_seconds:6.3f} s  {w.transport:<9}  {'yes' if w.verified else 'no'}"
             for w in self.workers
         ]
         return "\n".join(lines)

@@ -6,6 +6,7 @@ import os
 import resource
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -63,7 +64,7 @@ def test_rules_of_handles(rig):
         runtime = state.runtime
         with refused(state, 1):
             runtime.ipcOpenMemHandle(handle, 0)
-        with torch.cuda.device(1), violation("another GPU"), refused(state, 1):
+        with torch.cuda.device(1), patch.dict(os.environ, CUDA_STUB_NO_PEERS="1"), refused(state, 217):
             runtime.ipcOpenMemHandle(handle, 1)
         pointer, own = runtime.ipcOpenMemHandle(handle, 1), runtime.malloc(8)
         runtime.memcpyAsync(own, pointer, 8, runtime.memcpyDeviceToDevice, 0)

@@ -241,10 +241,7 @@ API cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, 
   int device = use_device();
   if (flags != cudaIpcMemLazyEnablePeerAccess) return fail(cudaErrorInvalidValue);
   if (contents.pid == getpid()) return fail(cudaErrorDeviceUninitialized);
-  if (contents.gpu != physical(device)) {
-    violate("a handle was opened on another GPU than its own");
-    return fail(cudaErrorInvalidValue);
-  }
+  if (contents.gpu != physical(device) && getenv("CUDA_STUB_NO_PEERS")) return fail(cudaErrorPeerAccessUnsupported);
   std::string file = std::to_string(contents.inode);
   {
     Lock lock(mutex);

@@ -7,8 +7,9 @@ from unittest.mock import patch
 
 from checkpoint_engine import update_weights_from_ipc
 from checkpoint_engine.transports.buckets import Views
-from checkpoint_engine.transports.ring.messages import Filled, Open, Release
-from checkpoint_engine.update import messages
+from checkpoint_engine.transports.pull.messages import Ready
+from checkpoint_engine.transports.ring.messages import Filled
+from checkpoint_engine.update.rank.req_func import ReqFuncTarget
 from checkpoint_engine.update.rank.session import Session
 from checkpoint_engine.update.worker.connection import RankConnection
 from tests.support.actors import causes
@@ -17,6 +18,15 @@ from tests.support.tensors import fingerprints
 BUCKETS = 12
 BUCKET_STEPS = {"first bucket": 0, "middle bucket": BUCKETS // 2, "last bucket": BUCKETS - 1}
 STEPS = ["connect", "open", *BUCKET_STEPS, "release", "post-hook"]
+# The step that a rank has come to when it sends each message, whatever the transport.
+_RANKS_STEPS = {"Contents": "connect", "Open": "open", "Fetch": "open", "Start": "first bucket"}
+_RANKS_STEPS |= {"Release": "release", "Finish": "post-hook"}
+
+
+def make_workers_remote(state):
+    """A `req_func`'s workers are otherwise remote only under `publish_async`, whose thread no signal interrupts."""
+    create = ReqFuncTarget.__init__
+    ReqFuncTarget.__init__ = lambda *args, paired: create(*args, paired=False)
 
 
 class Trigger:
@@ -55,8 +65,13 @@ def _before(owner, method, hook):
 @contextmanager
 def in_rank(trigger):
     def sending(message, *frames):
-        steps = {messages.Contents: "connect", Open: "open", Release: "release", messages.Finish: "post-hook"}
-        trigger(_bucket_step(message.index) if isinstance(message, Filled) else steps.get(type(message)))
+        if isinstance(message, Filled):
+            trigger(_bucket_step(message.index))
+        elif isinstance(message, Ready):
+            for index in range(message.packed):
+                trigger(_bucket_step(index))
+        else:
+            trigger(_RANKS_STEPS.get(type(message).__name__))
 
     with _before(Session, "send", sending):
         yield
@@ -65,7 +80,7 @@ def in_rank(trigger):
 def take_update(state, address, trigger):
     """In a worker. `state.errors` keeps how it ended, and `state.got` what it loaded."""
     state.got, state.hooked, state.errors = {}, False, []
-    loaded, steps = [], {messages.Contents: "connect", Release: "release"}
+    loaded, steps = [], {"Contents": "connect", "Fetch": "open", "Release": "release"}
 
     def run(weights):
         trigger(_bucket_step(len(loaded)))
@@ -78,7 +93,7 @@ def take_update(state, address, trigger):
 
     try:
         with (
-            _before(RankConnection, "expect", lambda expected: trigger(steps.get(expected))),
+            _before(RankConnection, "expect", lambda expected: trigger(steps.get(expected.__name__))),
             _before(Views, "over", lambda *args: trigger("open")),
         ):
             update_weights_from_ipc(None, address, None, run=run, post_hook=post_hook)

@@ -13,14 +13,30 @@ from typing import NamedTuple
 import pytest
 
 from checkpoint_engine import errors
-from tests.faults.scripting import BUCKETS, STEPS, Trigger, in_rank, resources, take_update
+from tests.faults.scripting import BUCKETS, STEPS, Trigger, in_rank, make_workers_remote, resources, take_update
 from tests.support.actors import ActorDied, Actors, wait_until
 from tests.support.jobs import Job, bucket_setting, load
 from tests.support.tensors import fingerprints, model
 
 SHORT_TIMEOUT_S = 2.0
-# The route, and the `keep` of a publish from the ranks' own tensors, or None for an update.
-PATHS = {"direct": ("direct", None), "streamed": ("streamed", None), "keep=2": ("streamed", 2), "keep=0": ("auto", 0)}
+
+
+class Path(NamedTuple):
+    route: str
+    keep: int | None = None  # That of a publish from the ranks' own tensors, or None for an update.
+    transport: str | None = None  # Of remote workers.
+    steps: tuple = tuple(STEPS)
+
+
+PATHS = {
+    "direct": Path("direct"),
+    "streamed": Path("streamed"),
+    "keep=2": Path("streamed", 2),
+    "keep=0": Path("auto", 0),
+    # Over TCP a rank only starts the load. NIXL is slow to start, so it has the steps at which it differs.
+    "zmq": Path("streamed", None, "zmq", ("connect", "open", "first bucket", "post-hook")),
+    "nixl": Path("auto", 0, "nixl", ("open", "middle bucket", "last bucket")),
+}
 PLANTED = "the planted fault"
 
 
@@ -110,17 +126,18 @@ def publish_and_drop(state, keep):
     return got[0]
 
 
-def matrix(names, steps):
-    """The quick suite has one case for each fault and each path; every step is among them. The rest are slow."""
+def matrix(names):
+    """The quick suite has one case for each fault and each path of paired workers; every step is among them."""
     return [
-        pytest.param(path, name, step, marks=() if (row + 2 * column) % len(steps) == number else pytest.mark.slow)
+        pytest.param(path, name, step, marks=() if quick and not PATHS[path].transport else pytest.mark.slow)
         for column, path in enumerate(PATHS)
         for row, name in enumerate(names)
-        for number, step in enumerate(steps)
+        for step in PATHS[path].steps
+        for quick in [STEPS[(row + 2 * column) % len(STEPS)] == step]
     ]
 
 
-@pytest.mark.parametrize(("path", "name", "step"), matrix([n for n in FAULTS if not FAULTS[n].freezes], STEPS))
+@pytest.mark.parametrize(("path", "name", "step"), matrix([n for n in FAULTS if not FAULTS[n].freezes]))
 def test_fault(actors, path, name, step, tmp_path):
     play(actors, path, name, step, tmp_path, lambda: None)
 
@@ -132,7 +149,8 @@ def test_fault(actors, path, name, step, tmp_path):
 )
 def test_freeze(path, name, tmp_path):
     """All steps at once, each in a job of its own, since the time goes on waiting. None works while others wait."""
-    together = threading.Barrier(len(STEPS))
+    steps = PATHS[path].steps
+    together = threading.Barrier(len(steps))
 
     def at(step):
         (tmp_path / step).mkdir()
@@ -143,16 +161,18 @@ def test_freeze(path, name, tmp_path):
                 together.abort()
                 return step, error
 
-    with ThreadPoolExecutor(len(STEPS)) as pool:
-        failed = [f for f in pool.map(at, STEPS) if f and not isinstance(f[1], threading.BrokenBarrierError)]
+    with ThreadPoolExecutor(len(steps)) as pool:
+        failed = [f for f in pool.map(at, steps) if f and not isinstance(f[1], threading.BrokenBarrierError)]
     for step, error in failed:
         raise AssertionError(f"at step {step!r}") from error
     assert not together.broken
 
 
 def play(actors, path, name, step, tmp_path, pause):
-    job, (route, keep) = partial(Job, actors), PATHS[path]
+    route, keep, transport, _ = PATHS[path]
+    job = partial(Job, actors, prepare=transport and make_workers_remote)
     fault, env, expected = FAULTS[name], bucket_setting(64 * 33 * 2), fingerprints({**part(0), **part(1)})
+    env["PS_TRANSPORT"] = transport or "auto"
     first = job(2, route, env)
     first.register("a", part)
     assert first.update("a") == [expected, expected]
@@ -246,7 +266,7 @@ def check_error(error, fault, step):
                 "middle bucket": "bucket 7 of 12",
                 "last bucket": "bucket 12 of 12",
             }
-            assert failure.step == buckets.get(step, step)
+            assert failure.step == buckets.get(step, step) or (failure.step, step) == ("load", "first bucket")
 
 
 def check_state(state, ending, expected, step, may_be_unknown):

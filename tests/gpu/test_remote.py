@@ -52,9 +52,9 @@ def take(state, address, gpu, want, midway):
 class GpuVllm(Vllm):
     """Each worker is a process on a GPU, and chooses its address by that. The first runs `midway` in its next load."""
 
-    def __init__(self, rig, gpus):
+    def __init__(self, rig, gpus, env=None):
         self.gpus, self.midway = gpus, None
-        self.processes = [rig.process({**bucket_setting(BUCKET_BYTES), **DELAYED}) for _ in gpus]
+        self.processes = [rig.process({**bucket_setting(BUCKET_BYTES), **DELAYED, **(env or {})}) for _ in gpus]
         self.each(lambda state: gc.disable())  # A full collection is rare in an engine.
         self.each(lambda state: setattr(state, "receiver", Receiver()))
         self.answering = len(gpus)  # Of data-parallel replicas, only the first one's workers answer.
@@ -86,7 +86,9 @@ def vllm(rig):
     """Call it with the workers' GPUs. Afterwards the trainers go, and workers must let go of all by themselves."""
     servers = []
     with ExitStack() as stack:
-        yield lambda *gpus: servers.append(stack.enter_context(closing(GpuVllm(rig, gpus)))) or servers[-1]
+        yield (
+            lambda *gpus, env=None: servers.append(stack.enter_context(closing(GpuVllm(rig, gpus, env)))) or servers[-1]
+        )
     for rank in rig.ranks():
         rank.run(lambda state: state.ps.close())
     for server in servers:
@@ -108,7 +110,8 @@ def held(state):
 
 
 def trainer(rig, size=1, **env):
-    return rig.job(size, {**DELAYED, **env})
+    """Its remote workers take the snapshot, as they do where they cannot read the rank's GPU."""
+    return rig.job(size, {**DELAYED, "PS_TRANSPORT": "zmq", **env})
 
 
 def publish(state, seed, engine, **options):

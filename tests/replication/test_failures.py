@@ -200,7 +200,7 @@ def test_leases_are_renewed_while_a_read_outside_the_connection_lasts(source, ps
         return frames
 
     monkeypatch.setattr(BlockServer, "_answer", spy)
-    with midway(lambda transfer: transfer._source.wait(0, read)):
+    with midway(lambda transfer: transfer._source.wait(0, read.done, 0.01)):
         ps.fetch("a", metas)
     assert read.result()
     assert delivered(ps, "a") == fingerprints(model())

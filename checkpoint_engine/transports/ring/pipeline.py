@@ -17,7 +17,7 @@ from checkpoint_engine.layout.copies import RING, views
 from checkpoint_engine.layout.plan import Plan, Step
 from checkpoint_engine.layout.transfers import Traffic, Transfer
 from checkpoint_engine.transports.base import WorkerSession
-from checkpoint_engine.transports.ring.copy_in import CopyIn
+from checkpoint_engine.transports.copy_in import CopyIn
 from checkpoint_engine.transports.ring.messages import Filled, Taken
 
 

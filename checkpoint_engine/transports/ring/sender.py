@@ -30,8 +30,8 @@ from checkpoint_engine.transports.base import (
     WorkerSession,
 )
 from checkpoint_engine.transports.checks import encode_checks, labelled
+from checkpoint_engine.transports.copy_in import CopyIn, from_segments, from_tensors, read_program
 from checkpoint_engine.transports.needs import Needs
-from checkpoint_engine.transports.ring.copy_in import CopyIn, from_segments, from_tensors, read_program
 from checkpoint_engine.transports.ring.messages import Open, Opened, Release, Released
 from checkpoint_engine.transports.ring.pipeline import Pipeline
 from checkpoint_engine.transports.ring.planning import Agreement, Constraints, Inputs, Routing

@@ -1,6 +1,5 @@
 """The operations of an update, as all ranks perform them together: survey, check, prefetch and load."""
 
-import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -15,7 +14,7 @@ from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.spans import Span
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.messages import Verdict
-from checkpoint_engine.errors import Failure, MismatchError, WorkerState, name_some
+from checkpoint_engine.errors import Failure, WorkerState
 from checkpoint_engine.layout.fp8 import Fp8Tensors
 from checkpoint_engine.transports.base import (
     EngineLost,
@@ -28,9 +27,9 @@ from checkpoint_engine.transports.base import (
     WorkerSession,
     replies,
 )
-from checkpoint_engine.transports.needs import Needs
 from checkpoint_engine.update.address import Operation
 from checkpoint_engine.update.messages import Abort, Contents, Finish, Finished, Prefetch, Wanted
+from checkpoint_engine.update.rank.answers import Answers, all_needs
 from checkpoint_engine.update.rank.outcome import Outcome, report_of
 from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.rank.session import Session, Ticket
@@ -38,8 +37,6 @@ from checkpoint_engine.update.rank.sessions import Sessions
 from checkpoint_engine.update.rank.tied import Pair, require_equal
 from checkpoint_engine.update.rank.values import ValueNeeds, require_fit_float16
 from checkpoint_engine.update.report import Report, WorkerReport, common
-
-logger = logging.getLogger(__name__)
 
 HEADLINE = "Failed to update weights due to remote errors"
 
@@ -66,13 +63,6 @@ class Offer(NamedTuple):
     beyond_float16: tuple[str, ...] = ()  # Masks of the tensors that have a value too large for float16.
 
 
-class _Answers(wire.Message):
-    needs: list[Needs]
-    value_needs: dict[str, ValueNeeds]  # By engine.
-    notes: dict[str, dict[str, list[str]]]  # By transport, and then by engine.
-    any_post_hook: bool
-
-
 class _Present(wire.Message):
     placements: list[Placement]
 
@@ -84,7 +74,7 @@ class Coordinator:
     """
 
     def __init__(self, resources: Resources, sessions: Sessions) -> None:
-        self.sessions, self.cluster = sessions, resources.cluster
+        self.sessions, self.cluster, self.transports = sessions, resources.cluster, resources.transports
         self.has_begun_writing = False
         self.value_needs: dict[str, ValueNeeds] = {}  # Of each engine that has answered a check or a load.
         self._resources = resources
@@ -115,7 +105,7 @@ class Coordinator:
         self._call.step = "dry run"
         answers = self._agree(self._ask(workers, offer, "survey", self._choose(workers, offer)), {})
         self._await_requests()
-        return [tensors for answer in answers for needs in answer.needs for tensors in needs.fp8]
+        return [tensors for needs in all_needs(answers) for tensors in needs.fp8]
 
     def check(self, workers: Workers, offer: Offer) -> None:
         """Ask whether the workers can take the checkpoint. Each returns to its engine as soon as it has answered."""
@@ -145,9 +135,9 @@ class Coordinator:
         self._call.step, network_bytes = "prefetch", 0
         with self._offering(choices, offer):
             self._call.barrier()
-            for transport in choices:
-                tickets = [t for t in workers.tickets if self._placement(t) in choices[transport]]
-                sessions = [session for ticket in self.sessions.living(tickets) for session in ticket.sessions]
+            for transport, served in choices.items():
+                living = (session for ticket in self.sessions.living(workers.tickets) for session in ticket.sessions)
+                sessions = [session for session in living if self._placement(session) in served]
                 for session in sessions:
                     session.send(
                         Prefetch(catalogue=offer.payload.gathered.manifest.layout.key, transport=transport.name)
@@ -193,12 +183,12 @@ class Coordinator:
                 requests: dict[WorkerSession, Request] = {
                     session: Request(reply.needs, frames)
                     for session, (reply, frames) in wanted.items()
-                    if self._placement(session.ticket) in placements
+                    if self._placement(session) in placements
                 }
                 self._senders.append(transport.sender(call, offer.payload, placements, requests))
             answers = self._agree(wanted, choices)
             missing = self._require_fit(answers, offer, choices)
-            self.require_values(offer, (ValueNeeds.of(needs) for answer in answers for needs in answer.needs))
+            self.require_values(offer, map(ValueNeeds.of, all_needs(answers)))
             for sender in self._senders:
                 sender.prepare()
             self._agree_to_write()
@@ -222,6 +212,7 @@ class Coordinator:
                 load_seconds=loaded[session].seconds,
                 proved_bytes=min(proved_bytes, loaded[session].delivered_bytes),
                 engine=None if session.ticket.address.paired else session.ticket.engine,
+                transport=self._transport_of(session, choices).reported_name,
             )
             for session, proved_bytes in finished.items()
         ]
@@ -230,13 +221,13 @@ class Coordinator:
         return outcome, missing, common([one.ignored for one in sent])
 
     def _choose(self, workers: Workers, offer: Offer) -> Choices:
-        return self._resources.transports.choose(workers.placements, offer.holders)
+        return self.transports.choose(workers.placements, offer.holders)
 
-    def _placement(self, ticket: Ticket) -> Placement:
-        return Placement(self._call.rank, ticket.address.paired)
+    def _placement(self, session: Session) -> Placement:
+        return Placement(self._call.rank, session.ticket.address.paired, session.reaches)
 
     def _transport_of(self, session: Session, choices: Choices) -> Transport:
-        return next(transport for transport, served in choices.items() if self._placement(session.ticket) in served)
+        return next(transport for transport, served in choices.items() if self._placement(session) in served)
 
     @contextmanager
     def _offering(self, choices: Choices, offer: Offer) -> Iterator[None]:
@@ -288,7 +279,7 @@ class Coordinator:
                 wanted[session] = session.expect(Wanted, "it did not say what it wants")
         return wanted
 
-    def _agree(self, wanted: Mapping[Session, tuple[Wanted, list[bytes]]], choices: Choices) -> list[_Answers]:
+    def _agree(self, wanted: Mapping[Session, tuple[Wanted, list[bytes]]], choices: Choices) -> list[Answers]:
         """Take a round, in which the ranks tell each other what their workers have answered."""
         notes: dict[str, dict[str, list[str]]] = {}
         for session, (reply, _) in wanted.items():
@@ -301,42 +292,20 @@ class Coordinator:
         for session, (reply, _) in wanted.items():
             if engine := session.ticket.engine:
                 _add(value_needs, engine, ValueNeeds.of(reply.needs))
-        own = _Answers(needs=needs, value_needs=value_needs, notes=notes, any_post_hook=any_post_hook)
+        own = Answers(needs=needs, value_needs=value_needs, notes=notes, any_post_hook=any_post_hook)
         answers = self._call.share(own)
         self.sessions.agree()
         return answers.replies
 
-    def _require_fit(self, answers: list[_Answers], offer: Offer, choices: Choices) -> list[str]:
+    def _require_fit(self, answers: list[Answers], offer: Offer, choices: Choices) -> list[str]:
         """Refuse what no worker can tell alone. Returns the workers' parameters that get nothing."""
-        manifest, needs = offer.payload.gathered.manifest, [needs for answer in answers for needs in answer.needs]
+        manifest = offer.payload.gathered.manifest
         for transport in choices:
             of_ranks = (answer.notes.get(transport.name, {}) for answer in answers)
             transport.remember(manifest.layout.key, {k: notes for found in of_ranks for k, notes in found.items()})
         for engine, value_needs in dict.fromkeys(item for answer in answers for item in answer.value_needs.items()):
             _add(self.value_needs, engine, value_needs)
-        missing = list(dict.fromkeys(name for of_worker in needs for name in of_worker.missing))
-        if any(of_worker.is_engine for of_worker in needs) and not any(of_worker.takes_any for of_worker in needs):
-            offered = name_some(manifest.layout.catalogue.names, 3)
-            why = f"its loader skips all that it has, such as {offered}" if offered else "it has no tensors"
-            raise MismatchError(f"the engine takes nothing of {manifest.name!r}: {why}")
-        if missing and offer.strict:
-            raise MismatchError(f"with strict=True, but {manifest.name!r} has nothing for {name_some(missing)}")
-        self._require_same_config(needs, offer)
-        if self._call.rank == 0 and tuple(missing) not in ((), self._resources.warned_missing):
-            self._resources.warned_missing = tuple(missing)
-            text = "%r has nothing for %s, which keep their weights (see report.missing)"
-            logger.warning(text, manifest.name, name_some(missing))
-        return missing
-
-    def _require_same_config(self, needs: list[Needs], offer: Offer) -> None:
-        """Without `strict=True` a difference is only logged: an engine's longer context, say, may be meant."""
-        if differences := list(dict.fromkeys(text for of_worker in needs for text in of_worker.differences)):
-            text = f"an engine's answers will differ from the model's, whose config has {name_some(differences)}"
-            if offer.strict:
-                raise MismatchError(f"with strict=True, but {text}. Start the engine with the same config")
-            if self._call.rank == 0 and text not in self._resources.warned_differences:
-                self._resources.warned_differences.add(text)
-                logger.warning(text)
+        return self._resources.fit_check.require_fit(manifest, all_needs(answers), offer.strict)
 
     def _agree_to_write(self) -> None:
         """No weight has changed yet, and none does unless every worker is ready."""
@@ -393,7 +362,8 @@ class Coordinator:
 
         call.wait(lambda: patience.expired or not any(map(may_call, sessions.living(workers.tickets))))
         tickets = [ticket for ticket in sessions.living(workers.tickets) if ticket.waiting]
-        present = call.exchange(_Present(placements=list(map(self._placement, tickets))))
+        placements = {self._placement(session) for ticket in tickets for session in ticket.sessions}
+        present = call.exchange(_Present(placements=sorted(placements)))
         return Workers([placement for reply in present for placement in reply.placements], tickets)
 
     def worker_state(self) -> WorkerState | None:

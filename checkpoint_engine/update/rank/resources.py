@@ -6,6 +6,7 @@ from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.replication.replicator import Replicator
 from checkpoint_engine.transports.choosing import Transports
+from checkpoint_engine.update.rank.answers import FitCheck
 from checkpoint_engine.update.rank.listener import Listener
 
 
@@ -18,5 +19,4 @@ class Resources:
         self.listener = Listener(cluster.context, replicator.address)
         self.transports = Transports(cluster, device, mem_fraction, replicator)
         self.in_req_func = ContextVar("in_req_func", default=False)  # True where this server's `req_func` runs.
-        self.warned_missing: tuple[str, ...] = ()
-        self.warned_differences: set[str] = set()
+        self.fit_check = FitCheck(warns=cluster.rank == 0)

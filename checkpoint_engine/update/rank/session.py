@@ -46,6 +46,11 @@ class Waits(Protocol):
     def wait(self, ticket: Ticket, ready: Callable[[], object], otherwise: str) -> None:
         """Wait for a ticket's workers. Raises `EngineLost` if the update goes on without them."""
 
+    def time_out(self, ticket: Ticket, otherwise: str) -> None: ...
+
+    @property
+    def lost(self) -> Collection[str]: ...
+
 
 class Session:
     """A worker that has proved that it knows a ticket's secret. Transports know it as a `WorkerSession`."""
@@ -56,6 +61,7 @@ class Session:
         self.engine_number = hello.engine
         self.called: Called | None = None  # What the worker said at its latest call.
         self.cached: Collection[str] = ()
+        self.reaches: tuple[str, ...] = ()  # As in its `Placement`.
         self.inbox: deque[Letter] = deque()
         self.is_open = True
         self.has_stopped = False
@@ -66,6 +72,13 @@ class Session:
     @property
     def has_reply(self) -> bool:
         return bool(self.inbox)
+
+    @property
+    def is_lost(self) -> bool:
+        return self.ticket.engine in self._waits.lost
+
+    def time_out(self, otherwise: str) -> None:
+        self._waits.time_out(self.ticket, otherwise)
 
     def send(self, message: wire.Message, *frames: bytes) -> None:
         """If the worker has gone, the next tick tells."""

@@ -107,7 +107,7 @@ class Sessions:
         if engine in self.expendable and not patient:
             call.wait_in_progress(lambda: ready() or engine in self.lost or self._is_silent(ticket))
             if not ready() and engine not in self.lost:
-                self.lose(engine, self._failure(engine, "timeout", timed_out(otherwise, call.timeout_s)))
+                self.time_out(ticket, otherwise)
         blame = f"{engine}: {otherwise}" if engine else otherwise
         while not (engine in self.lost or ready()):
             try:
@@ -119,6 +119,14 @@ class Sessions:
                 raise
         if engine in self.lost:
             raise EngineLost(self.lost[engine or ""].cause)
+
+    def time_out(self, ticket: Ticket, otherwise: str) -> None:
+        engine = ticket.engine
+        failure = self._failure(engine, "timeout", timed_out(otherwise, self.call.timeout_s))
+        if engine is not None and engine not in self.expendable:
+            self.lost[engine] = failure  # A recovery must not wait for it again.
+            raise Fault(failure)
+        self.lose(engine, failure)
 
     def _is_silent(self, ticket: Ticket) -> bool:
         if ticket.silence.expired:

@@ -123,6 +123,11 @@ class RankConnection:
             raise ProtocolError(f"the rank sent {letter} out of turn")
         return letter.read(expected), letter.frames
 
+    @property
+    def has_message(self) -> bool:
+        self._listen()
+        return bool(self._inbox)
+
     def next_letter(self, interrupt: socket.socket) -> Letter | None:
         """The rank's next message. None if none comes within a tick, or before `interrupt` has input."""
         if not self._inbox:

@@ -42,6 +42,7 @@ class Link:
         self.orders: Recent[str, Order] = Recent()  # The worker's latest choice of each layout.
         self.fitting: set[str] = set()  # Those of the layouts that it has loaded, with no parameter left out.
         self.inlets: dict[object, Inlet] = {}
+        self.probed: dict[str, bool] = {}  # As in `Called`.
         self.is_lent = self.is_broken = self.has_failed = False
         self.is_outdated = False  # The engine has replaced its weights, and the rank has yet to be shown that.
         self._endpoint = address.endpoint

@@ -82,6 +82,7 @@ class Session:
                         holding=self._record.holding,
                         cached=self._link.cached,
                         fitting=[*self._link.fitting],
+                        probed=self._link.probed,
                         is_familiar=self._is_familiar,
                         was_serving=self._was_serving,
                     )
@@ -236,6 +237,9 @@ class Session:
             prefetch = letter.read(messages.Prefetch)
             order = self._link.orders.held[prefetch.catalogue]
             self._link.inlet(prefetch.transport, self._device).prefetch(self._rank, order)
+        elif letter.is_a(messages.Probe):
+            transport = letter.read(messages.Probe).transport
+            self._link.probed[transport] = self._link.inlet(transport, self._device).probe(self._rank)
         elif letter.is_a(Confirm):
             # A request that this worker sent for an earlier writer must not arrive after the rank's next one.
             while self._record.resuming.locked():
@@ -321,6 +325,7 @@ class Session:
     def _stop(self, abort: Abort | None) -> None:
         """After a failure. `abort` is the rank's, or None if this worker gives up by itself."""
         self._has_failed = self._link.has_failed = True
+        self._link.probed.clear()  # A link may have gone down, and the next update can then take another.
         for inlet in self._link.inlets.values():
             inlet.after_failure()
         if abort is not None:

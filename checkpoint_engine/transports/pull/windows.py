@@ -1,0 +1,84 @@
+"""The life of one process's window, and how large it may be."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from checkpoint_engine.base.deadline import Deadline
+from checkpoint_engine.base.settings import Settings
+from checkpoint_engine.devices.interface import Device
+from checkpoint_engine.errors import ResourceError
+from checkpoint_engine.layout import ring as sizing
+from checkpoint_engine.transports.pull.window import Window
+
+logger = logging.getLogger(__name__)
+
+NewWindow = Callable[[Device, int], Window]
+
+_LEAVING_S = 0.5  # How long readers get to let go after a failure.
+_SMALL_RING_BYTES = 256 << 20  # Torch's caches are emptied only if less than this is free.
+
+
+class Windows:
+    """The window that is in use, and earlier ones that a reader or a stuck copy still keeps from being freed."""
+
+    def __init__(self, device: Device, new_window: NewWindow, mem_fraction: float | None = None) -> None:
+        self.current: Window | None = None
+        self.device = device
+        self._new_window, self._mem_fraction = new_window, mem_fraction
+        self._retired: list[tuple[Window, list[Future[Any]]]] = []
+
+    def room_bytes(self, settings: Settings, reserve_bytes: int = 0) -> int:
+        """What the ring may take, if a loader needs `reserve_bytes` beside it."""
+        held_bytes = len(self.current.ring) if self.current else 0
+        free_bytes = held_bytes + self.device.free_bytes(_SMALL_RING_BYTES + reserve_bytes - held_bytes)
+        limit_bytes = int((self._mem_fraction or settings.mem_fraction) * free_bytes)
+        return sizing.room_bytes(limit_bytes, free_bytes - reserve_bytes)
+
+    def acquire(self, nbytes: int) -> Window:
+        if self.current is not None and len(self.current.ring) < nbytes:
+            self.retire()
+        self.sweep()
+        if self.current is None:
+            if nbytes > (free_bytes := self.device.free_bytes(nbytes)):
+                where = self.device.torch_device
+                raise ResourceError(
+                    f"the largest step needs a ring of {nbytes:,} bytes, but {where} has {free_bytes:,}"
+                )
+            with torch.inference_mode(False):  # Other threads could not write to a tensor made in inference mode.
+                self.current = self._new_window(self.device, nbytes)
+        return self.current
+
+    def release(self) -> None:
+        """Call this when a load or a probe has ended well."""
+        if self.current is not None and not self.current.is_kept:
+            self.retire()
+
+    def retire(self, jobs: "Iterable[Future[Any]]" = ()) -> None:
+        """Free the window as soon as these jobs, which write to it, and its readers are done."""
+        window, self.current = self.current, None
+        if window is not None:
+            self._retired.append((window, list(jobs)))
+        self.sweep()
+
+    def sweep(self, patiently: bool = False) -> None:
+        deadline = Deadline(_LEAVING_S if patiently else 0)
+        while True:
+            for entry in list(self._retired):
+                window, jobs = entry
+                if window.withdraw() and all(job.done() for job in jobs):
+                    self._retired.remove(entry)
+                    window.close()
+            if not self._retired or deadline.expired:
+                return
+            time.sleep(0.005)
+
+    def close(self) -> None:
+        self.retire()
+        self.sweep(patiently=True)
+        for window, _ in self._retired:
+            logger.warning("%d bytes of GPU memory stay allocated: a worker may have them open", len(window.ring))
