@@ -19,6 +19,10 @@ class Recent(Generic[K, V]):
             self.drop(next(iter(self.held)))
         return value
 
+    def put(self, key: K, value: V) -> None:
+        self.drop(key)
+        self.get(key, lambda: value)
+
     def drop(self, key: K) -> None:
         if key in self.held:
             self._dropped(self.held.pop(key))

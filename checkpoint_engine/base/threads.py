@@ -1,13 +1,17 @@
-"""Daemon threads that leave their outcome in a future."""
+"""Daemon threads that leave their outcomes in futures."""
 
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_IDLE_S = 2.0
 
 
 class Background(threading.Thread, Generic[T]):
@@ -25,12 +29,55 @@ class Background(threading.Thread, Generic[T]):
         self.start()
 
     def run(self) -> None:
-        try:
-            self.future.set_result(self._work())
-        except BaseException as error:
-            self.future.set_exception(error)
-        finally:
-            del self._work  # It may refer to memory that must be free to go.
+        _resolve(self.future, self._work)
+        del self._work  # It may refer to memory that must be free to go.
+
+
+def _resolve(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+class ThreadPool:
+    """Starts every job at once: on a thread that is idle, or else on a new one. A thread that stays idle ends.
+
+    One thread at a time may call its methods.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._idle = threading.Semaphore(0)  # Counts the waiting threads that no job has been promised to.
+        self._threads: list[Background[None]] = []
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        if not self._idle.acquire(blocking=False):
+            self._threads = [*filter(Background.is_alive, self._threads), Background(self._name, self._serve)]
+        self._jobs.put(partial(_resolve, future, work))
+        return future
+
+    def close(self, wait_s: float) -> None:
+        """End each thread after its job."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        while self._threads:
+            self._threads.pop().join(wait_s)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                if (job := self._jobs.get(timeout=_IDLE_S)) is None:
+                    return
+            except Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+                continue
+            job()
+            del job  # It may refer to memory that must be free to go.
+            self._idle.release()
 
 
 def start_loop(name: str, loop: Callable[[], None]) -> Background[None]:

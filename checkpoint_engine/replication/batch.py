@@ -9,47 +9,44 @@ from checkpoint_engine.formats import patching
 from checkpoint_engine.formats.patching import Bytes
 from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.blocks import digest
-from checkpoint_engine.replication.client import SourceClient
-from checkpoint_engine.replication.messages import Encoding
-
-_WINDOW = 3  # Requests in flight to each source rank,
-_MOST_IN_FLIGHT = 16  # and to all together.
-
-
-def window(owners: int) -> int:
-    """How many batches to ask for ahead, from so many ranks."""
-    return min(_WINDOW * owners, _MOST_IN_FLIGHT)
+from checkpoint_engine.replication.connection import Connection
+from checkpoint_engine.replication.messages import Encoding, Reply
 
 
 class Batch:
-    """Creating it reads a rank's next reply, as far as the whole blocks."""
+    """Creating it reads an owner's next reply, as far as the whole blocks. `targets` is where each block belongs."""
 
-    def __init__(self, source: SourceClient, owner: int, layout: BlockLayout, blocks: list[int]) -> None:
-        self.reply, self.connection = source.reply(owner), source.ranks[owner]
-        self._layout, self._blocks = layout, blocks
-        if not self.connection.more or not len(blocks) == len(self.reply.forms) == len(self.reply.digests):
-            raise self.connection.malformed()
-        self.patch = self.connection.receive()
+    def __init__(self, owner: Connection, layout: BlockLayout, blocks: list[int], targets: list[Bytes]) -> None:
+        self.reply = owner.reply(Reply)
+        self._layout, self._blocks, self._targets, self._owner = layout, blocks, targets, owner.name
+        if not owner.more or not len(blocks) == len(self.reply.forms) == len(self.reply.digests):
+            raise owner.malformed()
+        self.patch = owner.receive()
+        self.whole = [row for row, encoding in enumerate(self.reply.forms) if encoding >= Encoding.WHOLE]
 
-    def whole(self, targets: list[Bytes]) -> list[Bytes]:
-        """Those of the blocks' targets whose bytes come whole."""
-        return [target for target, form in zip(targets, self.reply.forms, strict=True) if form >= Encoding.WHOLE]
-
-    def write(self, targets: list[Bytes], old: Callable[[int], Bytes]) -> None:
-        """`old` gives a block's base, which may be its target. Blocks that NIXL reads must be there already."""
-        layout, reply = self._layout, self.reply
-        rows = list(zip(self._blocks, targets, reply.forms, reply.digests, strict=True))
+    def rebuild(self, old: Callable[[int], Bytes]) -> None:
+        """Write the blocks that are patched or unchanged. `old` gives a block's base, which may be its target."""
+        rows = list(zip(self._blocks, self._targets, self.reply.forms, strict=True))
         if spans := [
-            patching.Patched(old(block), target, layout.block_itemsize.item(block))
-            for block, target, encoding, _ in rows
+            patching.Patched(old(block), target, self._layout.block_itemsize.item(block))
+            for block, target, encoding in rows
             if encoding is Encoding.PATCHED
         ]:
             patching.apply(memoryview(self.patch), spans)
-        for block, target, encoding, due in rows:
+        for row, (block, target, encoding) in enumerate(rows):
             if encoding is Encoding.SAME:
                 np.copyto(target, old(block))
-            elif encoding >= Encoding.WHOLE and not reply.addresses:
-                self.connection.receive_into(target.data)
-            if digest(target) != due:
-                name = layout.regions[layout.block_piece[block]][0]
-                raise VerificationError(f"the bytes of {name!r} differ from the digest of {self.connection.name}")
+            if encoding < Encoding.WHOLE:
+                self._verify(row)
+
+    def receive(self, sender: Connection | None) -> None:
+        """Read the whole blocks from a connection's current message. With no connection they must be there already."""
+        for row in self.whole:
+            if sender is not None:
+                sender.receive_into(self._targets[row].data)
+            self._verify(row)
+
+    def _verify(self, row: int) -> None:
+        if digest(self._targets[row]) != self.reply.digests[row]:
+            name = self._layout.name_of(self._blocks[row])
+            raise VerificationError(f"the bytes of {name!r} differ from the digest of {self._owner}")

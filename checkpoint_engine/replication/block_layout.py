@@ -6,6 +6,7 @@ any size ask for the same batches, and the source encodes each once.
 
 import threading
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import ProtocolError
+from checkpoint_engine.layout.boxes import spans
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.holdings import Kind
 from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.replication.messages import Extent
 
 BLOCK_BYTES = 1 << 20
 BATCH_BYTES = 8 << 20
@@ -23,23 +26,54 @@ _FEWEST_BATCHES = 32  # So that ranks can split a small checkpoint too.
 _LIGHTEST_BYTES = 4096  # What a block counts for at least, which bounds their number in a batch.
 
 
+class Origins(NamedTuple):
+    """For pieces that are cut out of the source's: where each lies in one of those, as in an `Extent`."""
+
+    piece: Ints
+    offset: Ints
+    runs: Ints
+    pitch_bytes: Ints
+
+
 class BlockLayout:
     """Where each block of a checkpoint lies, as columns: `block_*` have a row for each block, the rest for each piece.
 
-    Blocks are numbered in the order of their pieces, and run through a piece's bytes in row-major order.
+    Blocks are numbered in the order of their pieces, and run through a piece's bytes in row-major order. Where the
+    source has those bytes in many runs, a block is some whole runs, or a stretch of one.
     """
 
-    def __init__(self, key: str, catalogue: Catalogue, tensor: Ints, owner: Ints, start: Ints, size: Ints) -> None:
+    def __init__(
+        self,
+        key: str,
+        catalogue: Catalogue,
+        tensor: Ints,
+        owner: Ints,
+        start: Ints,
+        size: Ints,
+        origins: Origins | None = None,
+    ) -> None:
+        """Without `origins`, the pieces are the source's own."""
         self.key, self.catalogue = key, catalogue
         self.tensor, self.owner, self.start, self.size = tensor, owner, start, size
-        self.nbytes: Ints = size.prod(1) * catalogue.itemsize[tensor]
-        counts = -(-self.nbytes // BLOCK_BYTES)
+        self.itemsize: Ints = catalogue.itemsize[tensor]
+        self.nbytes: Ints = size.prod(1) * self.itemsize
+        zeros = np.zeros_like(tensor)
+        self.origins = origins = origins or Origins(np.arange(len(tensor)), zeros, zeros + 1, zeros)
+        run_bytes = self.nbytes // origins.runs
+        runs_at_once, stretches = np.maximum(BLOCK_BYTES // run_bytes, 1), -(-run_bytes // BLOCK_BYTES)
+        counts = -(-origins.runs // runs_at_once) * stretches
         self.first_block: Ints = counts.cumsum() - counts
-        self.block_piece: Ints = np.repeat(np.arange(len(tensor)), counts)
-        self.block_offset: Ints = (np.arange(counts.sum()) - self.first_block[self.block_piece]) * BLOCK_BYTES
-        self.block_bytes: Ints = np.minimum(self.nbytes[self.block_piece] - self.block_offset, BLOCK_BYTES)
-        self.block_owner: Ints = owner[self.block_piece]
-        self.block_itemsize: Ints = catalogue.itemsize[tensor][self.block_piece]
+        piece, number = spans(zeros, counts)
+        first_run, within = number // stretches[piece] * runs_at_once[piece], number % stretches[piece] * BLOCK_BYTES
+        runs = np.minimum(origins.runs[piece] - first_run, runs_at_once[piece])
+        length, pitch = np.minimum(run_bytes[piece] - within, BLOCK_BYTES), origins.pitch_bytes[piece]
+        offset = origins.offset[piece] + first_run * pitch + within
+        self._extents = np.column_stack([origins.piece[piece], offset, length, runs, pitch])
+        self.block_piece: Ints = piece
+        self.block_offset: Ints = first_run * run_bytes[piece] + within
+        self.block_bytes: Ints = runs * length
+        self.block_owner: Ints = owner[piece]
+        self.block_itemsize: Ints = self.itemsize[piece]
         self._lock = threading.Lock()
         self._counterparts: Recent[str, Ints] = Recent()
 
@@ -47,6 +81,17 @@ class BlockLayout:
     def of(cls, layout: Layout) -> "BlockLayout":
         boxes = layout.pieces
         return cls(layout.key, layout.catalogue, boxes.tensor, boxes.owner, boxes.start, boxes.size)
+
+    def extents(self, blocks: Ints | list[int]) -> list[Extent]:
+        """What a request calls these blocks."""
+        return list(map(Extent._make, self._extents[blocks].tolist()))
+
+    def extent(self, block: int) -> Extent:
+        return Extent._make(self._extents[block].tolist())
+
+    def name_of(self, block: int) -> str:
+        """The name of the block's tensor."""
+        return self.catalogue.names[self.tensor.item(self.block_piece.item(block))]
 
     @cached_property
     def block_batch(self) -> Ints:
@@ -69,18 +114,22 @@ class BlockLayout:
             for t, start, size in zip(self.tensor.tolist(), self.start.tolist(), self.size.tolist(), strict=True)
         ]
 
-    def counterparts(self, other: "BlockLayout") -> Ints:
-        """For each block, the number in `other` of the same stretch of the same region of the same tensor, or -1."""
+    def piece_counterparts(self, other: "BlockLayout") -> Ints:
+        """For each piece, the number in `other` of the same region of the same tensor, or -1."""
 
         def match() -> Ints:
             if other.key == self.key:
-                return np.arange(len(self.block_piece))
-            firsts = dict(zip(other.regions, other.first_block.tolist(), strict=True))
-            first = np.array([firsts.get(region, -1) for region in self.regions], np.int64)[self.block_piece]
-            return np.where(first < 0, -1, first + self.block_offset // BLOCK_BYTES)
+                return np.arange(len(self.tensor))
+            numbers = {region: number for number, region in enumerate(other.regions)}
+            return np.array([numbers.get(region, -1) for region in self.regions], np.int64)
 
         with self._lock:
             return self._counterparts.get(other.key, match)
+
+    def counterparts(self, other: "BlockLayout") -> Ints:
+        """For each block, the number in `other` of the same stretch of the same region of the same tensor, or -1."""
+        first = np.append(other.first_block, -1)[self.piece_counterparts(other)][self.block_piece]
+        return np.where(first < 0, -1, first + self.block_offset // BLOCK_BYTES)
 
     @cached_property
     def encoded(self) -> list[bytes]:

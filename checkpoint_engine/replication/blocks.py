@@ -15,8 +15,8 @@ from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
-from checkpoint_engine.replication.block_layout import BlockLayout
-from checkpoint_engine.replication.messages import Encoding
+from checkpoint_engine.replication.block_layout import BATCH_BYTES, BLOCK_BYTES, BlockLayout
+from checkpoint_engine.replication.messages import Encoding, Extent
 from checkpoint_engine.store.checkpoint import Checkpoint
 
 
@@ -25,15 +25,15 @@ def digest(data: Bytes) -> int:
 
 
 class CheckpointBlocks:
-    """One rank's part of a checkpoint, cut into blocks that another job fetches by number. Read it under a lease."""
+    """One rank's part of a checkpoint, from which others fetch blocks by their extents. Read it under a lease."""
 
     def __init__(self, layout: BlockLayout, manifest: Manifest, checkpoint: Checkpoint, rank: int) -> None:
         self.layout = layout
-        self.digests: dict[int, int] = {}  # By block.
+        self.digests: dict[Extent, int] = {}
         self.patches: dict[str, tuple[list[Encoding], bytes]] = {}  # By request.
         self.patch_bytes = 0
         boxes, memory = manifest.layout.pieces, manifest.memory_of(checkpoint, rank)
-        own = boxes.owner == rank
+        own = self._own = boxes.owner == rank
         self.nbytes = int(layout.nbytes[own].sum())
         segment, offset = boxes.segment.copy(), boxes.offset.copy()
         # A piece that lost some columns to an overlapping one is no run of bytes, so it is served from a copy.
@@ -43,22 +43,44 @@ class CheckpointBlocks:
             where = Strided.of_bytes(int(offset[row]), boxes.size[row].tolist(), boxes.stride[row].tolist())
             self.memories[-1 - row] = where.cut(memory(int(segment[row]))).contiguous().view(-1).numpy()
             segment[row], offset[row] = -1 - row, 0
-        self._segment = segment[layout.block_piece]
-        self._offset = offset[layout.block_piece] + layout.block_offset
+        self._segment, self._offset = segment, offset
 
-    def data(self, block: int) -> Bytes:
-        offset = self._offset.item(block)
-        return self.memories[self._segment.item(block)][offset : offset + self.layout.block_bytes.item(block)]
+    def can_serve(self, extents: list[Extent]) -> bool:
+        """Whether extents from the wire are whole elements within this rank's pieces, and no more than a batch."""
+        for piece, offset, run_bytes, runs, pitch_bytes in extents:
+            if not (
+                0 <= piece < len(self._own)
+                and self._own.item(piece)
+                and min(offset, run_bytes - 1, runs - 1, pitch_bytes) >= 0
+                and offset + (runs - 1) * pitch_bytes + run_bytes <= self.layout.nbytes.item(piece)
+                and not run_bytes % self.layout.itemsize.item(piece)
+            ):
+                return False
+        return sum(extent.nbytes for extent in extents) <= BATCH_BYTES + BLOCK_BYTES
 
-    def digest(self, block: int) -> int:
-        if block not in self.digests:
-            self.digests[block] = digest(self.data(block))
-        return self.digests[block]
+    def view(self, extent: Extent) -> Bytes:
+        """The block where it lies: one run of bytes, or a row for each of several."""
+        piece, offset, run_bytes, runs, pitch_bytes = extent
+        memory, offset = self.memories[self._segment.item(piece)], self._offset.item(piece) + offset
+        if runs == 1:
+            return memory[offset : offset + run_bytes]
+        return np.ndarray((runs, run_bytes), np.uint8, memory, offset, (pitch_bytes, 1))
+
+    def data(self, extent: Extent) -> Bytes:
+        """The block as one run of bytes, which is a copy if it has several."""
+        return self.view(extent).ravel()
+
+    def digest(self, extent: Extent) -> int:
+        if extent not in self.digests:
+            self.digests[extent] = digest(self.data(extent))
+        return self.digests[extent]
 
     def learn(self, digests: dict[int, int]) -> None:
         """Of a checkpoint that has just been fetched into one arena, by offset."""
-        own = np.flatnonzero(np.isin(self._segment, list(self.memories)))
-        self.digests.update(zip(own.tolist(), map(digests.__getitem__, self._offset[own].tolist()), strict=True))
+        layout = self.layout
+        own = np.flatnonzero(self._own[layout.block_piece])
+        offsets = self._offset[layout.block_piece[own]] + layout.block_offset[own]
+        self.digests.update(zip(layout.extents(own), map(digests.__getitem__, offsets.tolist()), strict=True))
 
 
 class BlockIndex:

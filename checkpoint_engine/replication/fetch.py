@@ -10,7 +10,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.devices import nixl
-from checkpoint_engine.errors import UsageError, VerificationError, require_same
+from checkpoint_engine.errors import UsageError, require_same
 from checkpoint_engine.registry.manifest import Gathered, Manifest
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.replication.block_layout import BlockLayout
@@ -132,12 +132,7 @@ def _describe(call: Call, source: SourceClient, metas: Metas) -> BlockLayout:
     owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
     asked = owners[call.rank * len(owners) // len(call.members)]
     source.hold([asked])
-    source.ask(asked, verb="describe")
-    reply, connection = source.reply(asked), source.ranks[asked]
-    frames = [bytes(connection.receive()) for _ in range(2) if connection.more]
-    if wire.digest(*frames) != reply.checksum:
-        raise VerificationError(f"the list of tensors differs from the digest of {connection.name}")
-    return BlockLayout.decode(metas.layout, frames, owners, metas.total_bytes)
+    return source.describe(asked)
 
 
 def _report(

@@ -1,42 +1,34 @@
-"""The source's side: a thread that serves this rank's blocks to other jobs, whatever the rank itself is doing."""
+"""The source's side: it serves this rank's blocks to other jobs and to remote workers, whatever the rank is doing."""
 
-import hmac
-import logging
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-
-import zmq
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline
-from checkpoint_engine.base.sockets import Router, tcp_endpoint
-from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.devices.nixl import Contact
-from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, ResourceError
-from checkpoint_engine.formats import patching
-from checkpoint_engine.replication import messages
-from checkpoint_engine.replication.block_layout import BATCH_BYTES, BLOCK_BYTES
+from checkpoint_engine.errors import ProtocolError
 from checkpoint_engine.replication.blocks import BlockIndex, CheckpointBlocks
-from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply, RequestHead
+from checkpoint_engine.replication.encoder import Encoder
+from checkpoint_engine.replication.listener import Frames, Listener, Work
+from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply
 from checkpoint_engine.replication.sharing import NewAgent, SharedCheckpoints
 from checkpoint_engine.sources.files.stored import OpenFile
 
-logger = logging.getLogger(__name__)
-
-_STOP_S = 10.0
-
-Frames = list[bytes | memoryview]
+_LEAST_PATIENCE_S = 60.0
 
 
 @dataclass
 class _Lease:
-    """One joiner's hold on one checkpoint."""
+    """One client's hold on one checkpoint."""
 
     blocks: CheckpointBlocks
     cleanup: ExitStack
     deadline: Deadline
     files: list[OpenFile]  # Mapped, so they can change under the lease.
+    users: int = 0  # The table of leases, and each read in progress. A digest must never be taken of reused memory.
     has_asked_for_nixl: bool = False
     agent: Contact | None = None
 
@@ -47,91 +39,52 @@ def _check(files: list[OpenFile]) -> None:
 
 
 class BlockServer:
-    """Answers `BlockRequest`s at `endpoint`, on a thread of its own, for those who know the job's secret.
+    """Answers `BlockRequest`s at `endpoint`, on threads of its own, for those who know the job's secret.
 
     A joiner's first request takes a lease on the checkpoint, which keeps its memory from being reused until the joiner
-    releases it or has been silent for `lease_s`. Whole blocks are sent from that memory without a copy.
+    releases it or has been silent for `lease_s`. Whole blocks are sent from that memory, and only columns are packed.
     """
 
     def __init__(
         self, index: BlockIndex, new_agent: NewAgent, rank: int, address: str, secret: str, lease_s: float
     ) -> None:
         self._index = index
+        self._encoder = Encoder(index, rank)
         self._shared = SharedCheckpoints(new_agent)
-        self._rank = rank
-        self._secret = secret.encode()
         self._lease_s = lease_s
-        self._leases: dict[tuple[str, ...], _Lease] = {}
-        # A context of its own, so that the job's control messages never queue behind weights.
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._router = Router(self._context, ipv6=":" in address)
-        socket = self._router.socket
-        socket.set(zmq.MAXMSGSIZE, messages.MAX_REQUEST_BYTES)
-        socket.set(zmq.LINGER, 0)
-        socket.set(zmq.TCP_KEEPALIVE, 1)
-        socket.set(zmq.TCP_MAXRT, int(max(lease_s, 60) * 1000))  # Drops what is queued for a host that has gone.
-        try:
-            socket.bind(tcp_endpoint(address, "*"))
-        except zmq.ZMQError as error:
-            self._context.destroy(0)
-            raise ResourceError(f"cannot listen at {address}: {error.strerror}. See PS_SERVE_ADDRESS") from error
-        self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
-        self._thread = start_loop("serve-blocks", self._serve)
+        self._leases: dict[tuple[str, ...], _Lease] = {}  # Only the listener's reading thread changes this.
+        self._lock = threading.Lock()  # For the leases' users and agents.
+        self._listener = Listener(address, secret, self._take, max(lease_s, _LEAST_PATIENCE_S), self._expire)
+        self.endpoint = self._listener.endpoint
 
     def close(self) -> None:
-        self._context.term()
-        self._thread.join(_STOP_S)
+        self._listener.close()
+        for key in list(self._leases):
+            self._release(key)
 
-    def _serve(self) -> None:
-        try:
-            while True:
-                waits = [int(lease.deadline.left_s * 1000) + 1 for lease in self._leases.values()]
-                if self._router.socket.poll(min(waits, default=None)):
-                    self._take_request()
-                for key in [key for key, lease in self._leases.items() if lease.deadline.expired]:
-                    self._release(key)
-        except zmq.ContextTerminated:
-            pass
-        finally:
-            self._router.close()
-            for key in list(self._leases):
-                self._release(key)
+    def _expire(self) -> float | None:
+        """Returns the time until the next lease can expire."""
+        for key in [key for key, lease in self._leases.items() if lease.deadline.expired]:
+            self._release(key)
+        return min((lease.deadline.left_s for lease in self._leases.values()), default=None)
 
-    def _take_request(self) -> None:
-        peer, body, *_ = self._router.receive() or (b"", b"")
-        try:
-            frames = self._answer(body)
-        except CheckpointEngineError as error:
-            frames = [Reply(refusal=str(error)).encode()]
-        except Exception as error:
-            logger.exception("cannot serve a joining job")
-            frames = [Reply(refusal=repr(error)).encode()]
-        if frames:
-            self._router.send(peer, frames, copy=False)
-
-    def _answer(self, body: bytes) -> Frames:
-        head = wire.decode(RequestHead, body)
-        if not hmac.compare_digest(head.secret.encode(), self._secret):
-            raise ProtocolError("wrong secret: the metas have been altered, or are those of an earlier job")
-        if head.protocol != messages.PROTOCOL:
-            raise ProtocolError(f"it speaks protocol version {messages.PROTOCOL}, not {head.protocol}")
+    def _take(self, body: bytes) -> Work | None:
         request = wire.decode(BlockRequest, body)
-        key = (request.lease, *request.key)
+        key = (request.lease or "", *request.key)
         if request.verb == "release":
             self._release(key)
-            return []
-        if request.verb == "renew":
-            if key in self._leases:
-                self._leases[key].deadline.renew()
-            return []
-        lease = self._leases[key] = self._leases.get(key) or self._new_lease(request)
-        try:
-            if request.verb == "describe":
-                frames = lease.blocks.layout.encoded
-                return [Reply(checksum=wire.digest(*frames)).encode(), *frames]
-            return self._read(request, lease) if request.verb == "read" else [Reply().encode()]
-        finally:
+            return None
+        if lease := self._leases.get(key):
             lease.deadline.renew()
+        if request.verb == "renew":
+            return None
+        if lease is None:
+            lease = self._new_lease(request)
+            if request.lease:
+                self._leases[key], lease.users = lease, 1
+        with self._lock:
+            lease.users += 1
+        return partial(self._answer, request, lease)
 
     def _new_lease(self, request: BlockRequest) -> _Lease:
         with ExitStack() as cleanup:
@@ -145,63 +98,41 @@ class BlockServer:
 
     def _release(self, key: tuple[str, ...]) -> None:
         if lease := self._leases.pop(key, None):
-            lease.cleanup.close()
+            self._leave(lease)
+
+    def _leave(self, lease: _Lease) -> None:
+        with self._lock:
+            lease.users -= 1
+            if not lease.users:
+                lease.cleanup.close()
+
+    def _answer(self, request: BlockRequest, lease: _Lease) -> Frames:
+        try:
+            if request.verb == "describe":
+                frames = lease.blocks.layout.encoded
+                return [Reply(checksum=wire.digest(*frames)).encode(), *frames]
+            return self._read(request, lease) if request.verb == "read" else [Reply().encode()]
+        finally:
+            lease.deadline.renew()
+            self._leave(lease)
 
     def _read(self, request: BlockRequest, lease: _Lease) -> Frames:
-        blocks, numbers, layout = lease.blocks, request.blocks, lease.blocks.layout
-        if (
-            len(numbers) != len(request.bases)
-            or max(numbers, default=0) >= len(layout.block_owner)
-            or (layout.block_owner[numbers] != self._rank).any()
-            or layout.block_bytes[numbers].sum() > BATCH_BYTES + BLOCK_BYTES
-        ):
+        blocks, extents = lease.blocks, request.blocks
+        if len(extents) != len(request.bases) or not blocks.can_serve(extents):
             raise ProtocolError("the request is for blocks that this rank does not own, or for too many")
         _check(lease.files)
-        encodings, patch = self._encode(blocks, numbers, request.bases)
-        whole = [
-            blocks.data(block) for block, encoding in zip(numbers, encodings, strict=True) if encoding >= Encoding.WHOLE
-        ]
-        reply: dict[str, Any] = {"digests": [blocks.digest(block) for block in numbers], "forms": encodings}
+        digests, encodings, patch = self._encoder.encode(blocks, extents, request.bases, request.patch_share)
         _check(lease.files)  # The digests are of what was registered, whatever becomes of the bytes.
-        if whole and request.nixl and not lease.has_asked_for_nixl:
-            lease.agent, lease.has_asked_for_nixl = lease.cleanup.enter_context(self._shared.sharing(blocks)), True
-        if whole and request.nixl and lease.agent:
-            addresses = [data.ctypes.data for data in whole]
-            return [Reply(**reply, agent=lease.agent, addresses=addresses).encode(), patch]
-        return [Reply(**reply).encode(), patch, *(data.data for data in whole)]
+        rows = zip(extents, encodings, strict=True) if request.whole else ()
+        whole = [blocks.view(extent) for extent, encoding in rows if encoding >= Encoding.WHOLE]
+        reply: dict[str, Any] = {"digests": digests, "forms": encodings}
+        if whole and request.nixl and all(data.ndim == 1 for data in whole) and (agent := self._agent(lease)):
+            return [Reply(**reply, agent=agent, addresses=[data.ctypes.data for data in whole]).encode(), patch]
+        return [Reply(**reply).encode(), patch, *whole]
 
-    def _encode(
-        self, blocks: CheckpointBlocks, numbers: list[int], bases: list[int | None]
-    ) -> tuple[list[Encoding], bytes]:
-        key = wire.digest(repr((numbers, bases)))
-        if key in blocks.patches:
-            return blocks.patches[key]
-        encodings = [
-            Encoding.WHOLE if base is None else Encoding.SAME if base == blocks.digest(block) else Encoding.NO_BASE
-            for block, base in zip(numbers, bases, strict=True)
-        ]
-        spans: dict[int, patching.Patched] = {}
-        with ExitStack() as cleanup:
-            for gathered in self._index.with_parts():
-                lacking = [row for row, encoding in enumerate(encodings) if encoding is Encoding.NO_BASE]
-                other = self._index.lease(gathered, cleanup) if lacking else None
-                if other is None or other is blocks:
-                    continue
-                if any(file.changed for file in (gathered.checkpoint.open_files if gathered.checkpoint else [])):
-                    continue
-                counterparts = blocks.layout.counterparts(other.layout)
-                for row in lacking:
-                    block, old = numbers[row], counterparts.item(numbers[row])
-                    if old >= 0 and other.layout.block_owner[old] == self._rank and other.digest(old) == bases[row]:
-                        encodings[row] = Encoding.WHOLE
-                        itemsize = blocks.layout.block_itemsize.item(block)
-                        spans[row] = patching.Patched(other.data(old), blocks.data(block), itemsize)
-            if not spans:
-                return encodings, b""
-            covered, patch = patching.encode([spans[row] for row in sorted(spans)])
-        for row, inside in zip(sorted(spans), covered, strict=True):
-            encodings[row] = Encoding.PATCHED if inside else Encoding.WHOLE
-        if blocks.patch_bytes + len(patch) <= blocks.nbytes:  # Joiners with many bases could fill any memory.
-            blocks.patches[key] = encodings, patch
-            blocks.patch_bytes += len(patch)
-        return encodings, patch
+    def _agent(self, lease: _Lease) -> Contact | None:
+        with self._lock:
+            if not lease.has_asked_for_nixl:
+                lease.agent = lease.cleanup.enter_context(self._shared.sharing(lease.blocks))
+                lease.has_asked_for_nixl = True
+            return lease.agent

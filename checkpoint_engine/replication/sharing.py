@@ -18,7 +18,7 @@ NewAgent = Callable[[Sequence[Tensor]], Agent]
 
 
 class SharedCheckpoints:
-    """A checkpoint has one agent for all joiners, and only while one of them holds a lease. One thread uses this."""
+    """A checkpoint has one agent for all joiners, and only while one of them holds a lease. Callers hold a lock."""
 
     def __init__(self, new_agent: NewAgent) -> None:
         self.agents: dict[CheckpointBlocks, Agent] = {}

@@ -10,7 +10,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.devices import nixl
 from checkpoint_engine.errors import ProtocolError, ResourceError
 from checkpoint_engine.formats.patching import Bytes
-from checkpoint_engine.replication.batch import Batch, window
+from checkpoint_engine.replication.batch import Batch
 from checkpoint_engine.replication.block_layout import BlockLayout
 from checkpoint_engine.replication.blocks import CheckpointBlocks
 from checkpoint_engine.replication.client import SourceClient
@@ -18,6 +18,9 @@ from checkpoint_engine.replication.messages import Encoding, Reply
 from checkpoint_engine.replication.plan import FetchPlan
 from checkpoint_engine.replication.sharing import NewAgent
 from checkpoint_engine.store.checkpoint import Checkpoint
+
+_WINDOW = 3  # Requests in flight to each source rank,
+_MOST_IN_FLIGHT = 16  # and to all together.
 
 
 class Received(wire.Message):
@@ -64,7 +67,7 @@ class Transfer:
         """`base` is this rank's part of the checkpoint that patches apply to, under a lease."""
         self._base = base
         owners = [self._layout.block_owner.item(batch[0]) for batch in self._plan.batches]
-        most = window(len(set(owners)))
+        most = min(_WINDOW * len(set(owners)), _MOST_IN_FLIGHT)
         waiting = deque((owner, batch.tolist()) for owner, batch in zip(owners, self._plan.batches, strict=True))
         asked: deque[tuple[int, list[int]]] = deque()
         while waiting or asked:
@@ -80,23 +83,26 @@ class Transfer:
 
     def _ask(self, owner: int, batch: list[int]) -> None:
         base, can_read = self._base, self._agent is not None and not self._unreadable
-        bases = [base.digest(old) if base and old >= 0 else None for old in self._plan.block_base[batch].tolist()]
-        self._source.ask(owner, verb="read", nixl=can_read, blocks=batch, bases=bases)
+        olds = self._plan.block_base[batch].tolist()
+        bases = [base.digest(base.layout.extent(old)) if base and old >= 0 else None for old in olds]
+        self._source.ask(owner, verb="read", nixl=can_read, blocks=self._layout.extents(batch), bases=bases)
 
     def _take(self, owner: int, batch: list[int]) -> bool:
         """False if the batch must be asked for again, without NIXL."""
-        answer = Batch(self._source, owner, self._layout, batch)
+        connection = self._source.ranks[owner]
         offsets, lengths = self._plan.block_offset[batch].tolist(), self._layout.block_bytes[batch].tolist()
         targets = [self._memory[offset : offset + nbytes] for offset, nbytes in zip(offsets, lengths, strict=True)]
-        reply, whole = answer.reply, answer.whole(targets)
+        answer = Batch(connection, self._layout, batch, targets)
+        reply, whole = answer.reply, [targets[row] for row in answer.whole]
         if reply.addresses:
             if len(reply.addresses) != len(whole):
-                raise answer.connection.malformed()
+                raise connection.malformed()
             if not self._read_through_nixl(owner, reply, whole):
                 return False
         elif whole and self._nixl_required:
-            raise ResourceError(f"PS_TRANSPORT=nixl, but {answer.connection.name} does not offer it: set it there too")
-        answer.write(targets, partial(self._old, owner))
+            raise ResourceError(f"PS_TRANSPORT=nixl, but {connection.name} does not offer it: set it there too")
+        answer.rebuild(partial(self._old, owner))
+        answer.receive(None if reply.addresses else connection)
         self._patch_bytes += len(answer.patch)
         self.digests.update(zip(offsets, reply.digests, strict=True))
         for encoding, nbytes in zip(reply.forms, lengths, strict=True):
@@ -107,7 +113,7 @@ class Transfer:
         old = self._plan.block_base.item(block)
         if self._base is None or old < 0:
             raise self._source.ranks[owner].malformed()
-        return self._base.data(old)
+        return self._base.data(self._base.layout.extent(old))
 
     def _read_through_nixl(self, owner: int, reply: Reply, targets: list[Bytes]) -> bool:
         if self._agent is None or reply.agent is None:

@@ -17,7 +17,9 @@ from safetensors.torch import save_file
 from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES
 from checkpoint_engine.transports.zmq import download
+from checkpoint_engine.transports.zmq.crew import crew_size
 from checkpoint_engine.transports.zmq.inlet import ZmqInlet
+from checkpoint_engine.transports.zmq.pace import Pace
 from checkpoint_engine.update.worker import links
 from tests.engines.stand_ins import Vllm, VllmProcess, operation_in
 from tests.engines.test_many_ranks import publish, whole
@@ -42,6 +44,16 @@ def nudged(tensors):
     for tensor in changed.values():
         tensor.view(torch.int16).view(-1)[::1000] += 1
     return changed
+
+
+def sliced(tensors, want):
+    return fingerprints({name: tensors[name][where or ...] for name, where in want.items()})
+
+
+def mirror_of(server):
+    link = next(link for link in links._links if link.owner and link.owner() is server.receivers[-1].record)
+    (mirror,) = link.inlets[ZmqInlet].memory._mirrors.held.values()
+    return mirror
 
 
 @pytest.mark.parametrize("keep", [0, 2])
@@ -88,16 +100,39 @@ def test_shards_of_many_ranks_reach_more_workers_than_there_are_ranks(actors, vl
 
 
 @pytest.mark.usefixtures("mirrored")
-def test_only_changes_and_wanted_blocks_cross_and_before_the_pause(ps, vllm):
+@pytest.mark.parametrize("patches", [True, False])
+def test_only_changes_and_wanted_slices_cross_and_before_the_pause(ps, vllm, monkeypatch, patches):
+    monkeypatch.setattr(Pace, "choose_patches", lambda *_: patches)
     server, tensors, at_pause = vllm(2), large(), []
     engine, write = VllmEngine(server.url), download.Download._take
-    server.wants = [{"w0": slice(0, 10)}, {"w0": slice(-10, None), "w1": None}]
+    server.wants = [
+        {"w0": slice(0, 10), "w1": (slice(None), slice(0, 128)), "w2": (slice(None), slice(64, 128))},
+        {"w0": slice(-10, None), "w1": (slice(None), slice(64, 192)), "w3": None},
+    ]
+    wanted_bytes = 2 * (20 * 512 + 4096 * (192 + 64 + 512))
     with patch.object(download.Download, "_take", lambda *args: (at_pause.append(server.paused), write(*args))):
-        assert ps.publish("a", tensors, engine).network_bytes == 6 * BLOCK_BYTES
+        assert ps.publish("a", tensors, engine).network_bytes == wanted_bytes
         assert ps.publish("b", tensors, engine).network_bytes == 0
-        assert 0 < ps.publish("c", tensors := nudged(tensors), engine).network_bytes < BLOCK_BYTES // 20
-    assert server.weights[1] == fingerprints({"w0": tensors["w0"][-10:], "w1": tensors["w1"]})
+        network_bytes = ps.publish("c", tensors := nudged(tensors), engine).network_bytes
+    assert 0 < network_bytes < BLOCK_BYTES // 20 if patches else network_bytes == wanted_bytes
+    assert server.weights == [sliced(tensors, want) for want in server.wants]
     assert set(at_pause) == {False}
+    assert 0 <= os.fstat(mirror_of(server).fd).st_blocks * 512 - wanted_bytes < BLOCK_BYTES // 16
+
+
+@pytest.mark.usefixtures("mirrored")
+def test_an_engine_that_slices_differently_shares_the_mirror_and_a_partial_update_leaves_it(ps, vllm):
+    first, second, tensors = vllm(2), vllm(3), model(0, 2, (96, 384))
+    for server in (first, second):
+        width = 384 // len(server.wants)
+        server.wants = [dict.fromkeys(tensors, (slice(None), slice(at, at + width))) for at in range(0, 384, width)]
+    engines = [VllmEngine(first.url), VllmEngine(second.url)]
+    ps.publish("a", model(1, 2, (96, 384)), engines[:1])
+    report = ps.publish("b", tensors, engines, verify=True)
+    assert report.network_bytes == report.total_bytes
+    assert first.weights + second.weights == [sliced(tensors, want) for want in first.wants + second.wants]
+    assert mirror_of(first).ref.key == mirror_of(second).ref.key
+    assert ps.update("b", engines, only=["w1"]).network_bytes == ps.update("b", engines).network_bytes == 0
 
 
 @pytest.mark.usefixtures("mirrored")
@@ -120,7 +155,7 @@ def test_links_are_made_once_and_end_with_the_trainer(actors):
             ps.publish(str(seed), large(seed), engines, rolling=1)
             seen.append(connections())
         assert seen[0] <= seen[1] <= seen[2] <= seen[3]
-        assert len(seen[3]) <= 2
+        assert len(seen[3]) <= 1 + crew_size()
         assert {c.laddr.ip for c in psutil.Process().net_connections("tcp") if c.status == "LISTEN"} == {"127.0.0.1"}
         assert mirrors()
     wait_until(lambda: not connections() and not mirrors())
@@ -185,9 +220,7 @@ def test_verify_finds_a_mirror_that_has_changed_and_the_next_update_mends_it(ps,
     server = vllm(2)
     engine = VllmEngine(server.url)
     ps.publish("a", model(), engine)
-    link = next(link for link in links._links if link.owner and link.owner() is server.receivers[1].record)
-    (mirror,) = link.inlets[ZmqInlet].memory._mirrors.held.values()
-    mirror.block(3)[5] ^= 1
+    mirror_of(server).block(3)[5] ^= 1
     with pytest.raises(errors.WorkerError, match="'w3' differ from their owner's"):
         ps.update("a", engine, verify=True)
     assert not server.paused

@@ -14,7 +14,7 @@ import pytest
 
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.fleet.rollout import Rollout
-from checkpoint_engine.transports.zmq.memory import RemoteMemory
+from checkpoint_engine.transports.zmq.segments import OpenSegments
 from checkpoint_engine.update.worker import session
 from tests.engines.support import at, client_of, signaller, state_of
 from tests.engines.test_many_ranks import publish, whole
@@ -64,16 +64,16 @@ def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, 
 
 
 def test_a_trainer_is_not_taken_for_frozen_while_its_worker_is_busy(ps, vllm, monkeypatch):
-    engine, raised, keep = client_of(server := vllm()), [], RemoteMemory._keep
+    engine, raised, keep = client_of(server := vllm()), [], OpenSegments.keep
     with ParameterServer(device="cpu") as rival, ThreadPoolExecutor(1) as thread:
 
         def pin_slowly(*args):
-            monkeypatch.setattr(RemoteMemory, "_keep", keep)
+            monkeypatch.setattr(OpenSegments, "keep", keep)
             raised.append(thread.submit(rival.publish, "b", B, engine).exception())
             return keep(*args)
 
         monkeypatch.setattr(session, "TAKEOVER_S", 0.5)
-        monkeypatch.setattr(RemoteMemory, "_keep", pin_slowly)
+        monkeypatch.setattr(OpenSegments, "keep", pin_slowly)
         ps.publish_async("a", A, engine, version="1").result(60)
     assert "another trainer is updating this engine" in str(raised[0])
     assert state_of(server) == (fingerprints(A), "1", False)

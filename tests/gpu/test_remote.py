@@ -15,6 +15,7 @@ from checkpoint_engine import VllmEngine, errors
 from checkpoint_engine.engines.contract import REMOTE
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.transports.zmq import pins
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import Receiver
 from tests import cuda_stub
@@ -142,6 +143,28 @@ def test_workers_with_no_rank_load_from_pinned_memory_and_are_restored_after_a_f
     assert server.served[-1] == whole(2)
     assert server.each(lambda state: state.ledger.held("malloc")) == [0, 0]
     assert job.each(lambda state: cuda_stub.contexts()) == [{TRAINERS}]
+
+
+def small_upload_buffer(state):
+    pins._BUFFER_BYTES, pins._PART_BYTES = 16_384, 6000
+
+
+@pytest.mark.parametrize("route", ["auto", "streamed"])
+def test_a_worker_pins_only_its_slices_or_uploads_them_through_a_small_buffer(rig, vllm, route):
+    job, server, shape = trainer(rig, PS_ROUTE=route), vllm(OTHER, OTHER), (512, 512)
+    engine, slices = VllmEngine(server.url), [slice(0, 64), (slice(None), slice(64, 128))]
+    server.wants = [dict.fromkeys(model(0, 4), where) for where in slices]
+    server.each(small_upload_buffer)
+    server.each(cuda_stub.take_counts)
+    job.each(lambda state: state.ps.publish("a", on(f"cuda:{TRAINERS}", model(0, 4, shape)), engine))
+    tensors = model(0, 4, shape)
+    assert server.served[-1] == [fingerprints({name: t[where] for name, t in tensors.items()}) for where in slices]
+    wanted_bytes = sum(tensor.nbytes for tensor in tensors.values()) // 8
+    # In the rank's own tensors, the second worker's columns lie on every page.
+    most_bytes = [1.15 * wanted_bytes, 1.15 * wanted_bytes if route == "streamed" else 16_384]
+    for counts, most in zip(server.each(cuda_stub.take_counts), most_bytes, strict=True):
+        assert (counts["h2d_bytes"], counts["pageable_bytes"] - counts["d2h_bytes"]) == (wanted_bytes, 0)
+        assert 0 < counts["pinned_bytes"] <= most
 
 
 @pytest.mark.parametrize("tells_its_gpus", [True, False])

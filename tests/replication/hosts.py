@@ -1,4 +1,4 @@
-"""Two hosts: network namespaces that are joined by a veth pair, and to nothing else."""
+"""Hosts: network namespaces that are joined to each other by veth pairs, and to nothing else."""
 
 import ctypes
 import itertools
@@ -55,6 +55,17 @@ def two_hosts(actors):
         host.ip(f"address add {host.address}/24 dev wire")
         host.ip("link set wire up")
     return near, far
+
+
+def switched_hosts(actors, count):
+    switch, hosts = Host(actors, None), [Host(actors, f"10.77.0.{number + 1}") for number in range(count)]
+    if trouble := switch.keeper.run(ip, "link add name switch up type bridge"):
+        pytest.skip(f"cannot make a bridge: {trouble}")
+    for number, host in enumerate(hosts):
+        switch.ip(f"link add name port{number} up master switch type veth peer name wire netns {host.pid}")
+        host.ip(f"address add {host.address}/24 dev wire")
+        host.ip("link set wire up")
+    return hosts
 
 
 class InTurn:

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import DisagreementError, PeerTimeoutError, ProtocolError
 from checkpoint_engine.replication.block_layout import BlockLayout
-from checkpoint_engine.replication.messages import BlockRequest, Encoding, Reply
+from checkpoint_engine.replication.messages import BlockRequest, Encoding, Extent, Reply
 from checkpoint_engine.replication.server import BlockServer
 from tests.replication.steps import fetch, is_blank, leases, metas_of, midway, offer
 from tests.support.actors import ActorDied, wait_until
@@ -127,13 +127,19 @@ def test_bad_requests_are_refused_and_the_source_serves_on(source, ps):
     good = BlockRequest(
         secret=metas["secret"], verb="read", key=(metas["name"], metas["version"], metas["layout"]), lease=""
     )
+    first = Extent(0, 0, model()["w0"].nbytes, 1, 0)
+    outside = [
+        *(first._replace(piece=piece) for piece in (-1, 12, 1 << 70)),
+        *(first._replace(offset=offset) for offset in (-2, 2)),
+        *(first._replace(run_bytes=run_bytes) for run_bytes in (0, 1)),
+        *(first._replace(runs=2, pitch_bytes=pitch_bytes) for pitch_bytes in (-2, 2)),
+    ]
     refusals = {
         b"not json": "malformed",
-        good.model_copy(update={"protocol": 2}).encode(): "protocol version 1",
-        good.model_copy(update={"blocks": [12], "bases": [None]}).encode(): "does not own",
-        good.model_copy(update={"blocks": [-1], "bases": [None]}).encode(): "malformed",
-        good.model_copy(update={"blocks": [0], "bases": []}).encode(): "does not own",
-        good.model_copy(update={"blocks": [0] * 5000, "bases": [None] * 5000}).encode(): "too many",
+        good.model_copy(update={"protocol": 1}).encode(): "protocol version 2",
+        good.model_copy(update={"blocks": [first], "bases": []}).encode(): "does not own",
+        good.model_copy(update={"blocks": [first] * 5000, "bases": [None] * 5000}).encode(): "too many",
+        **{good.model_copy(update={"blocks": [block], "bases": [None]}).encode(): "does not own" for block in outside},
     }
     with zmq.Context() as context, closing(context.socket(zmq.DEALER)) as dealer:
         dealer.rcvtimeo, dealer.linger = 60_000, 0
@@ -189,7 +195,7 @@ def test_a_name_in_use_on_one_rank_stays_as_it_was_on_all(source, job):
 
 
 def test_leases_are_renewed_while_a_read_outside_the_connection_lasts(source, ps, monkeypatch):
-    metas, answer, read = offer(source, "a", model()), BlockServer._answer, Future()
+    answer, read = BlockServer._take, Future()
 
     def spy(server, body):
         before = [lease.deadline._start for lease in server._leases.values()]
@@ -199,7 +205,8 @@ def test_leases_are_renewed_while_a_read_outside_the_connection_lasts(source, ps
             read.set_result(lease.deadline._start > before[0])
         return frames
 
-    monkeypatch.setattr(BlockServer, "_answer", spy)
+    monkeypatch.setattr(BlockServer, "_take", spy)
+    metas = offer(source, "a", model())
     with midway(lambda transfer: transfer._source.wait(0, read.done, 0.01)):
         ps.fetch("a", metas)
     assert read.result()

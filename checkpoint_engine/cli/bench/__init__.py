@@ -22,6 +22,7 @@ _SUITES = (
     "trainers",
     "experts",
     "fleet",
+    "tcp",
     "replication",
     "persistence",
     "growth",

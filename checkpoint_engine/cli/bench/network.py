@@ -1,20 +1,37 @@
-"""A network namespace of the benchmark's own, whose loopback is as slow as a link between sites."""
+"""Network namespaces of the benchmark's own: one with a loopback as slow as a link between sites, or several hosts."""
 
 import ctypes
+import os
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
+
+from checkpoint_engine.cli.launch import Child
 
 LINK_BITS_PER_S = 1e9
+OWN_ADDRESS = "10.77.0.1"  # Among `switched_hosts`.
 _NEW_NETWORK = 0x40000000  # CLONE_NEWNET
 _WAIT_S = 60
 
 
+def _ip(command: str) -> None:
+    subprocess.run(["ip", *command.split()], check=True, timeout=_WAIT_S)
+
+
+def _leave_network() -> bool:
+    """Move to a network of this process's own, if it may."""
+    if not shutil.which("ip") or ctypes.CDLL(None).unshare(_NEW_NETWORK):
+        return False
+    _ip("link set lo up")
+    return True
+
+
 def shape_own() -> bool | None:
     """Move to a network of this process's own, with a slow loopback. None if it stayed; False if that is fast."""
-    if not all(map(shutil.which, ("ip", "tc"))) or ctypes.CDLL(None).unshare(_NEW_NETWORK):
+    if not shutil.which("tc") or not _leave_network():
         return None
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True, timeout=_WAIT_S)
     command = f"tc qdisc add dev lo root tbf rate {LINK_BITS_PER_S:.0f}bit burst 256k latency 50ms"
     return not subprocess.run(command.split(), capture_output=True, timeout=_WAIT_S).returncode
 
@@ -26,7 +43,46 @@ def enter(pid: int) -> None:
             raise OSError(ctypes.get_errno(), "setns")
 
 
+class _Keeper:
+    """A process that keeps a network namespace."""
+
+    def start(self) -> int:
+        if not _leave_network():
+            raise OSError("cannot make a network namespace")
+        return os.getpid()
+
+    def ip(self, command: str) -> None:
+        _ip(command)
+
+
+def switched_hosts(count: int, stack: ExitStack) -> list[int] | None:
+    """Move to a network of this process's own, and join it to so many others by a switch. None if it stayed.
+
+    Returns a process in each of the others, which `stack` ends. Every host's interface is called "wire".
+    """
+    if not _leave_network():
+        return None
+    switch, *keepers = (stack.enter_context(Child(_Keeper)) for _ in range(count + 1))
+    switch.call("start")
+    switch.call("ip", "link add name switch up type bridge")
+    hosts = [keeper.call("start") for keeper in keepers]
+    for number, (pid, keeper) in enumerate(zip([os.getpid(), *hosts], [None, *keepers], strict=True), 1):
+        switch.call("ip", f"link add name port{number} up master switch type veth peer name wire netns {pid}")
+        for command in (f"address add 10.77.0.{number}/24 dev wire", "link set wire up"):
+            _ip(command) if keeper is None else keeper.call("ip", command)
+    return hosts
+
+
+class Traffic(NamedTuple):
+    received: int
+    sent: int
+
+
+def traffic(interface: str, pid: int | str = "self") -> Traffic:
+    """All bytes that have crossed an interface of a process's network, with the packets' headers."""
+    lines = (line.replace(":", " ").split() for line in Path(f"/proc/{pid}/net/dev").read_text().splitlines())
+    return next(Traffic(int(fields[1]), int(fields[9])) for fields in lines if fields[0] == interface)
+
+
 def loopback_bytes() -> int:
-    """All that has crossed this process's loopback, with the packets' headers."""
-    lines = (line.replace(":", " ").split() for line in Path("/proc/self/net/dev").read_text().splitlines())
-    return next(int(fields[1]) for fields in lines if fields[0] == "lo")
+    return traffic("lo").received

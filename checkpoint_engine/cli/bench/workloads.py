@@ -12,6 +12,8 @@ from torch import Tensor
 from checkpoint_engine.cli.bench import network
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.errors import VerificationError
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.transports.buckets import Bucket, Weights
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.worker.loader import Loader
@@ -81,11 +83,20 @@ def total_bytes(tensors: Mapping[str, Tensor]) -> int:
 class Worker:
     """Its loader copies into its own tensors."""
 
-    def __init__(self, shapes: Shapes, device: str = "cpu", network_of: int | None = None) -> None:
+    def __init__(
+        self,
+        shapes: Shapes,
+        device: str = "cpu",
+        network_of: int | None = None,
+        slices: Mapping[str, tuple[slice, ...]] | None = None,
+    ) -> None:
+        """With `slices`, an engine's worker holds only those."""
         torch.set_num_threads(1)
         if network_of is not None:
             network.enter(network_of)
-        self._weights = filled(shapes, 0, device)
+        if slices is not None:
+            shapes = {name: torch.empty(shapes[name], device="meta")[where].shape for name, where in slices.items()}
+        self._weights, self._slices = filled(shapes, 0, device), slices
         self._loader_s: list[float] = []
         self._receiver = Receiver()
 
@@ -108,7 +119,10 @@ class Worker:
             for name, tensor in bucket.weights():
                 self._weights[name].copy_(tensor)
 
-        self._receiver.receive(address, None, Loader(lambda *_: Choice(), run, None))
+        def choose(catalogue: Catalogue, only: object) -> Choice:
+            return Choice(Want.of(catalogue, self._slices) if self._slices else None)
+
+        self._receiver.receive(address, None, Loader(choose, run, None))
 
     def least_loader_s(self) -> float:
         """The time within its own loader, in the update where that was shortest."""

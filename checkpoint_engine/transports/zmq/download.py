@@ -2,17 +2,25 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from checkpoint_engine.base.deadline import Deadline, Waiter
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.errors import VerificationError
-from checkpoint_engine.replication.batch import Batch, window
-from checkpoint_engine.replication.block_layout import BlockLayout
-from checkpoint_engine.replication.blocks import digest
-from checkpoint_engine.replication.client import SourceClient
+from checkpoint_engine.replication.batch import Batch
+from checkpoint_engine.replication.client import name_of_rank
+from checkpoint_engine.replication.messages import BlockRequest, Encoding
+from checkpoint_engine.replication.metas import Metas
+from checkpoint_engine.transports.zmq.arrangement import Requests
+from checkpoint_engine.transports.zmq.connections import Connections
+from checkpoint_engine.transports.zmq.crew import Crew, crew_size, run_together
+from checkpoint_engine.transports.zmq.messages import Company
 from checkpoint_engine.transports.zmq.mirror import Mirror
+from checkpoint_engine.transports.zmq.pace import Pace
+from checkpoint_engine.transports.zmq.peers import Peer, Peers
 
 _PATIENCE_S = 30.0
 _POLL_S = 0.002
@@ -22,74 +30,105 @@ class Stuck(Exception):
     """Another worker keeps a batch locked, and seems to be frozen."""
 
 
+@dataclass
 class Download:
-    """One worker's share in one delivery to a mirror."""
+    """One worker's share in one delivery to a mirror. Several threads each take a batch at a time."""
 
-    def __init__(self, source: SourceClient, layout: BlockLayout, mirror: Mirror, serial: int, waiter: Waiter) -> None:
-        self.network_bytes = 0
-        self._source, self._layout, self._mirror, self._serial, self._waiter = source, layout, mirror, serial, waiter
+    metas: Metas
+    serial: int
+    connections: Connections
+    pace: Pace = field(default_factory=Pace)
+    company: Company = field(default_factory=Company)
+    lease: str | None = None  # None while the ranks themselves keep the checkpoint on offer.
+    on_written: Callable[[], None] = lambda: None
 
-    def run(self, requests: list[Ints]) -> None:
-        """Returns when these blocks are current, whoever fetched them. Each request lies within one batch."""
-        layout, mirror = self._layout, self._mirror
-        waiting = deque(blocks for blocks in requests if len(mirror.stale(blocks, self._serial)))
-        if not waiting:
+    def __post_init__(self) -> None:
+        self._peers = Peers(self.company, self.connections, self.metas.secret, self.serial)
+        self._received: list[int] = []
+
+    @property
+    def network_bytes(self) -> int:
+        return sum(self._received)
+
+    def run(self, mirror: Mirror, requests: Requests, waiter: Waiter) -> None:
+        """Returns when these blocks are current, whoever fetched them."""
+        if not len(mirror.stale(requests.blocks, self.serial)):
             return
-        mirror.require_room(np.concatenate(waiting))
-        self._source.hold(owners := {layout.block_owner.item(blocks[0]) for blocks in waiting})
-        asked: dict[int, list[int]] = {}  # By batch, oldest first.
-        patience = Deadline(min(_PATIENCE_S, self._waiter.timeout_s / 2))
+        mirror.require_room(requests.blocks)
+        batches = mirror.cells.block_batch[[blocks[0] for blocks in requests.each]]
+        patience, works = Deadline(min(_PATIENCE_S, waiter.timeout_s / 2)), list[Callable[[Crew], None]]()
+        # The batches that this host seeds have threads of their own, which never wait for another seed.
+        for rows in self._peers.assign(batches):
+            waiting = deque((batches.item(row), requests.each[row], peer) for row, peer in rows)
+            works += [partial(self._work, mirror, waiting, patience)] * min(crew_size(), len(waiting))
         try:
-            while waiting or asked:
-                left = len(waiting) + len(asked)
-                self._ask_ahead(waiting, asked, window(len(owners)))
-                if asked:
-                    self._take(asked.pop(batch := next(iter(asked))))
-                    mirror.unlock(batch)
-                if len(waiting) + len(asked) < left:
-                    patience.renew()
-                elif patience.expired:
-                    raise Stuck
-                else:
-                    time.sleep(_POLL_S)
-                self._waiter.progress()
+            run_together(works, waiter)
         finally:
             mirror.unlock_all()
+            self.connections.trim()
 
-    def _ask_ahead(self, waiting: deque[Ints], asked: dict[int, list[int]], most: int) -> None:
-        """It never waits for a lock, since it may hold others."""
-        mirror = self._mirror
-        for _ in range(len(waiting)):
-            if len(asked) >= most:
+    def _work(
+        self, mirror: Mirror, waiting: deque[tuple[int, Ints, Peer | None]], patience: Deadline, crew: Crew
+    ) -> None:
+        """A batch that another worker has locked goes to the back of the queue."""
+        passed_over = 0
+        while True:
+            crew.progress()
+            try:
+                batch, blocks, peer = entry = waiting.popleft()
+            except IndexError:
                 return
-            blocks = waiting.popleft()
-            if (batch := self._layout.block_batch.item(blocks[0])) in asked or not mirror.try_lock(batch):
-                waiting.append(blocks)
-            elif stale := mirror.stale(blocks, self._serial).tolist():
-                bases = [mirror.digests.item(block) if mirror.serials[block] > 0 else None for block in stale]
-                self._source.ask(self._layout.block_owner.item(stale[0]), verb="read", blocks=stale, bases=bases)
-                asked[batch] = stale
-            else:
+            if mirror.try_lock(batch):
+                if stale := mirror.stale(blocks, self.serial).tolist():
+                    self._take(mirror, stale, peer, crew)
                 mirror.unlock(batch)
+                patience.renew()
+                passed_over = 0
+                continue
+            waiting.append(entry)
+            passed_over += 1
+            if passed_over >= len(waiting):
+                if patience.expired:
+                    raise Stuck
+                time.sleep(_POLL_S)
 
-    def _take(self, blocks: list[int]) -> None:
-        mirror = self._mirror
-        batch = Batch(self._source, self._layout.block_owner.item(blocks[0]), self._layout, blocks)
-        if batch.reply.addresses:
-            raise batch.connection.malformed()
-        targets = list(map(mirror.block, blocks))
-        mirror.serials[blocks] = -self._serial
-        batch.write(targets, mirror.block)
+    def _take(self, mirror: Mirror, blocks: list[int], peer: Peer | None, crew: Crew) -> None:
+        start, sizes = time.perf_counter(), mirror.cells.block_bytes[blocks]
+        stamps = zip(mirror.digests[blocks].tolist(), mirror.serials[blocks].tolist(), strict=True)
+        bases = [digest if serial > 0 else None for digest, serial in stamps]
+        patches = bases.count(None) < len(bases) and self.pace.choose_patches(int(sizes.sum()))
+        peer = None if peer is None or self._peers.has_failed(peer) else peer
+        batch = self._ask_owner(mirror, blocks, bases, crew, self._peers.patch_share if patches else 0, peer is None)
+        batch.rebuild(mirror.block)
+        whole = [blocks[row] for row in batch.whole]
+        if peer and whole and not self._peers.fill(peer, mirror.cells.key, whole, batch, crew):
+            self._ask_owner(mirror, whole, [None] * len(whole), crew, 0, True).rebuild(mirror.block)
         mirror.digests[blocks] = np.array(batch.reply.digests, np.uint64)
-        mirror.serials[blocks] = self._serial
-        self.network_bytes += len(batch.patch) + sum(map(len, batch.whole(targets)))
+        mirror.serials[blocks] = self.serial
+        self.on_written()
+        self._received.append(len(batch.patch) + int(sizes[batch.whole].sum()))
+        changed_bytes = int(sizes[np.array(batch.reply.forms) != Encoding.SAME].sum())
+        self.pace.record(patches, changed_bytes, time.perf_counter() - start)
 
-    def verify(self, requests: list[Ints]) -> None:
-        """Hash the blocks again: they may have come long ago. One that fails is fetched whole next time."""
-        mirror = self._mirror
-        for block in (block for blocks in requests for block in blocks.tolist()):
-            if digest(mirror.block(block)) != mirror.digests[block]:
-                mirror.serials[block] = -self._serial
-                name = self._layout.regions[self._layout.block_piece[block]][0]
-                raise VerificationError(f"the bytes of {name!r} differ from their owner's, and were not loaded")
-            self._waiter.progress()
+    def _ask_owner(
+        self, mirror: Mirror, blocks: list[int], bases: list[int | None], crew: Crew, patch_share: float, whole: bool
+    ) -> Batch:
+        """Reads all of the reply. The last two arguments are those of a `BlockRequest`."""
+        metas, owner = self.metas, mirror.cells.block_owner.item(blocks[0])
+        request = BlockRequest(
+            secret=metas.secret,
+            verb="read",
+            key=metas.key,
+            lease=self.lease,
+            blocks=mirror.cells.extents(blocks),
+            bases=bases,
+            patch_share=patch_share,
+            whole=whole,
+        )
+        with self.connections.borrow(metas.ranks[owner] or "", name_of_rank(owner, metas), crew) as connection:
+            connection.send(request.encode())
+            batch = Batch(connection, mirror.cells, blocks, list(map(mirror.block, blocks)))
+            mirror.serials[blocks] = -self.serial
+            if whole:
+                batch.receive(connection)
+        return batch

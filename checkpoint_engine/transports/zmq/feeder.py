@@ -30,6 +30,7 @@ from checkpoint_engine.transports.checks import Checks, encode_checks, labelled
 from checkpoint_engine.transports.mappings import Mappings
 from checkpoint_engine.transports.rings import Rings
 from checkpoint_engine.transports.zmq.memory import LocalCopy
+from checkpoint_engine.transports.zmq.pins import UploadBuffer
 
 _STOP_S = 60.0
 
@@ -48,6 +49,7 @@ class Feeder:
         self._device = device
         self._lane = Lane(device, "copy")
         self._rings = Rings(device)
+        self._upload: UploadBuffer | None = None
         self._demands: Recent[str, Demand] = Recent()
         self._plans: Recent[tuple[object, ...], tuple[Plan, Views]] = Recent()
 
@@ -67,9 +69,16 @@ class Feeder:
             ring = self._rings.acquire(plan.ring_bytes)
         memories = {number: mapping.lend() for number, mapping in mapped.items()}
         memories[RING] = ring.memory if ring else host.NO_BYTES
+        if local.unpinned and self._upload is None:
+            self._upload = UploadBuffer(device)
 
         def fill(step: Step, stream: Stream) -> None:
-            stream.copy_all(views(step.reads, segments, memories))
+            stream.copy_all(
+                views((read for read in step.reads if read.source not in local.unpinned), segments, memories)
+            )
+            if self._upload is not None:
+                unpinned = (read for read in step.reads if read.source in local.unpinned)
+                self._upload.copy_all(stream, views(unpinned, segments, memories))
             stream.copy_all(views(step.assemblies, memories, memories))
 
         def feed(run: Callable[[Bucket], None]) -> int:
@@ -118,6 +127,8 @@ class Feeder:
     def close(self) -> None:
         self._lane.stop(_STOP_S)
         self._rings.close()
+        if self._upload is not None:
+            self._upload.close()
         self.mappings.clear()
 
 

@@ -5,38 +5,61 @@ from collections.abc import Callable
 
 import numpy as np
 
+from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.transports.base import FETCH_STEP, Description, Inlet, Loaded, Order, RankSession
 from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.transports.zmq.arrangement import order_key
+from checkpoint_engine.transports.zmq.cuts import Cuts
 from checkpoint_engine.transports.zmq.feeder import Feeder
-from checkpoint_engine.transports.zmq.memory import RemoteMemory
-from checkpoint_engine.transports.zmq.messages import Fetch, Fetched, Start
+from checkpoint_engine.transports.zmq.memory import LocalCopy, RemoteMemory
+from checkpoint_engine.transports.zmq.messages import Company, Fetch, Fetched, Introduction, Start
 
 
 class ZmqInlet(Inlet):
     def __init__(self, device: Device) -> None:
         self.memory = RemoteMemory(device)
         self._feeder = Feeder(device)
+        self._notes: Recent[tuple[str, bytes], str] = Recent()
 
     @property
     def cached(self) -> list[str]:
         return [f"{key}/pieces" for key in self.memory.layouts.held]
 
     def describe(self, order: Order) -> Description:
-        """The note names the mirror that this worker would use. The frame has a bit for each tensor that it takes."""
+        """The note has the cuts that this worker needs, unless the trainer is known to make them.
+
+        The first frame has a bit for each tensor that it takes, and the second the serial that it has prefetched.
+        """
         want, count = order.choice.want, len(order.catalogue)
         taken = np.ones(count, bool) if want is None else np.bincount(want.tensor, minlength=count)
-        return Description(self.memory.mirror(order.layout_key).model_dump_json(), [np.packbits(taken).tobytes()])
+        trainers = self.memory.layouts.held.get(order.layout_key)
+        known = trainers.cuts if trainers else Cuts().encoded
+
+        def note() -> str:
+            cuts = Cuts.of(want, order.catalogue)
+            return "" if Cuts.decode(known).include(cuts) else cuts.encoded.hex()
+
+        frames = [np.packbits(taken).tobytes(), self.memory.fetched_serial(order).to_bytes(8, "little")]
+        return Description(self._notes.get((order_key(order), known), note), frames)
 
     def prefetch(self, rank: RankSession, order: Order) -> None:
-        fetch, (pieces,) = rank.expect(Fetch)
+        rank.send(Fetched(network_bytes=self._fetch(rank, order)[1].network_bytes))
+
+    def _fetch(self, rank: RankSession, order: Order) -> tuple[Fetch, LocalCopy]:
+        fetch, frames = rank.expect(Fetch)
         rank.step = FETCH_STEP
-        rank.send(Fetched(network_bytes=self.memory.fetch(order, fetch, pieces, rank).network_bytes))
+
+        def meet(introduction: Introduction) -> Company:
+            if not fetch.meet:
+                return Company()
+            rank.send(introduction)
+            return rank.expect(Company)[0]
+
+        return fetch, self.memory.fetch(order, fetch, frames, meet, rank)
 
     def load(self, rank: RankSession, order: Order, run: Callable[[Bucket], None]) -> None:
-        fetch, (pieces,) = rank.expect(Fetch)
-        rank.step = FETCH_STEP
-        local = self.memory.fetch(order, fetch, pieces, rank)
+        fetch, local = self._fetch(rank, order)
         rank.step, count, seconds = "open", 0, 0.0
         with self._feeder.feeding(local, order, fetch.verify, rank) as feed:
             rank.send(Fetched(network_bytes=local.network_bytes))

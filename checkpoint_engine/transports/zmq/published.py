@@ -17,8 +17,14 @@ from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.transports.base import Order
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice
+from checkpoint_engine.transports.zmq.arrangement import TrainerLayout
+from checkpoint_engine.transports.zmq.connections import Connections
+from checkpoint_engine.transports.zmq.cuts import Cuts
+from checkpoint_engine.transports.zmq.download import Download
 from checkpoint_engine.transports.zmq.feeder import Feeder
-from checkpoint_engine.transports.zmq.memory import RemoteMemory
+from checkpoint_engine.transports.zmq.memory import LocalCopy
+from checkpoint_engine.transports.zmq.mirror import Mirror
+from checkpoint_engine.transports.zmq.segments import OpenSegments
 
 
 class Published:
@@ -28,7 +34,7 @@ class Published:
     """
 
     def __init__(self, metas: Metas, device: Device, waiter: Waiter) -> None:
-        self._device, self._waiter = device, waiter
+        self._metas, self._device, self._waiter = metas, device, waiter
         self._source = SourceClient(waiter, metas)
         try:
             owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
@@ -47,8 +53,15 @@ class Published:
     def load(self, choice: Choice, run: Callable[[Bucket], None]) -> None:
         """Fetch the choice's slices, and call `run` with each bucket, whose memory is reused once that returns."""
         order = Order(self._layout.key, self.catalogue, None, choice)
-        with closing(RemoteMemory(self._device)) as memory, closing(Feeder(self._device)) as feeder:
-            local = memory.fetch_alone(order, self._layout, self._source, self._waiter)
+        arrangement = TrainerLayout(self._layout).arrange(order, (), Cuts.of(choice.want, self.catalogue).encoded)
+        with closing(OpenSegments(self._device)) as opened, closing(Feeder(self._device)) as feeder:
+            segments = []
+            if requests := arrangement.requests:
+                mirror = Mirror(requests.cells)
+                with closing(Connections()) as connections:
+                    Download(self._metas, 1, connections, lease=self._source.lease).run(mirror, requests, self._waiter)
+                segments.append(opened.keep(mirror.fd, mirror.handle, mirror.memory, lambda: True))
+            local = LocalCopy.pinned(arrangement, segments, 0, self._device, self._waiter)
             with feeder.feeding(local, order, False, self._waiter) as feed:
                 feed(run)
 

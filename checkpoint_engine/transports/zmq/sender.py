@@ -22,17 +22,24 @@ from checkpoint_engine.transports.base import (
     WorkerSession,
     replies,
 )
-from checkpoint_engine.transports.zmq.messages import Fetch, Fetched, MirrorRef, Place, Start
-
-_REMEMBERED_ENGINES = 1024
+from checkpoint_engine.transports.zmq.cuts import Cuts
+from checkpoint_engine.transports.zmq.directory import Directory
+from checkpoint_engine.transports.zmq.messages import Fetch, Fetched, Introduction, Place, Start
 
 
 class _Serial(wire.Message):
     number: int
 
 
-class _Untaken(wire.Message):
-    tensors: list[int] | None  # Those on offer that none of the sender's workers wants. None if it has no worker.
+class _Introductions(wire.Message):
+    workers: list[Introduction]
+
+
+class _Requested(wire.Message):
+    """What one rank's workers have asked for in a load."""
+
+    untaken: list[int] | None  # The tensors on offer that none of them wants. None if the rank has no worker.
+    prefetched: set[int]  # The serials that they have fetched already.
 
 
 class ZmqTransport(Transport):
@@ -48,7 +55,8 @@ class ZmqTransport(Transport):
 
     def __init__(self, replicator: Replicator) -> None:
         self._replicator = replicator
-        self._mirrors: Recent[str, Recent[str, list[MirrorRef]]] = Recent()  # By layout, and then by engine.
+        self._cuts: Recent[str, Cuts] = Recent()  # By layout: those of all workers so far.
+        self._directory = Directory()
         self._serial = 0  # It grows whenever another checkpoint is offered than the last.
         self._offered: list[str | None] = []  # The registrations of the last.
 
@@ -64,27 +72,40 @@ class ZmqTransport(Transport):
             yield
 
     def remember(self, layout_key: str, notes: Mapping[str, list[str]]) -> None:
-        by_engine = self._mirrors.get(layout_key, lambda: Recent(_REMEMBERED_ENGINES))
-        for engine, of_workers in notes.items():
-            by_engine.get(engine, list)[:] = [wire.decode(MirrorRef, note) for note in of_workers]
+        cuts = self._cuts.get(layout_key, Cuts)
+        for note in {note for of_workers in notes.values() for note in of_workers}:
+            cuts |= Cuts.decode(bytes.fromhex(note))
+        self._cuts.put(layout_key, cuts)
 
-    def prefetch(self, call: Call, payload: Payload, sessions: list[WorkerSession]) -> int:
-        manifest, by_host = payload.gathered.manifest, dict[str, list[MirrorRef]]()
-        layout, mirrors = manifest.layout, self._mirrors.get(manifest.layout.key, lambda: Recent(_REMEMBERED_ENGINES))
-        for ref in sorted((ref for refs in mirrors.held.values() for ref in refs), key=lambda ref: (ref.born, ref.key)):
-            by_host.setdefault(ref.holder.host, []).append(ref)
+    @property
+    def serial(self) -> int:
+        """Of the checkpoint on offer, as all ranks have it."""
+        return self._serials.replies[0].number
+
+    def prefetch(self, call: Call, payload: Payload, sessions: list[WorkerSession], meet: bool = True) -> int:
+        """All ranks must give the same `meet`, which costs a round."""
+        manifest = payload.gathered.manifest
+        layout, cuts = manifest.layout, self._cuts.get(manifest.layout.key, Cuts)
         fetch = Fetch(
             metas=self._metas,
             ranks=[Place(host=member.host, process=member.process) for member in call.members],
             segments=manifest.segments,
-            mirrors=[],
-            serial=self._serials.replies[0].number,
+            serial=self.serial,
             may_map=call.settings.route != "streamed",
             verify=payload.verify,
+            meet=meet,
         )
         for session in sessions:
-            pieces = b"" if f"{layout.key}/pieces" in session.cached else layout.encoded_pieces
-            session.send(fetch.model_copy(update={"mirrors": by_host.get(session.host, [])}), pieces)
+            session.send(
+                fetch, b"" if f"{layout.key}/pieces" in session.cached else layout.encoded_pieces, cuts.encoded
+            )
+        if meet:
+            own = dict(replies(sessions, Introduction, "it did not begin to fetch the checkpoint"))
+            of_ranks = call.exchange(_Introductions(workers=list(own.values())))
+            present = [worker for of_rank in of_ranks for worker in of_rank.workers]
+            meeting, sessions = self._directory.meet(layout.key, self.serial, present), list(own)
+            for session, worker in own.items():
+                session.send(meeting.company_of(worker))
         return sum(reply.network_bytes for _, reply in replies(sessions, Fetched, "it did not fetch the checkpoint"))
 
     def sender(
@@ -105,10 +126,12 @@ class _ZmqSender(Sender):
             taken = np.bitwise_or.reduce([np.frombuffer(request.frames[0], np.uint8) for request in requests.values()])
             numbers = np.flatnonzero(np.unpackbits(taken, count=len(payload.gathered.manifest.layout.catalogue)) == 0)
             untaken = (numbers if payload.only is None else np.intersect1d(numbers, payload.only)).tolist()
-        self._untaken = call.share(_Untaken(tensors=untaken))
+        prefetched = {int.from_bytes(request.frames[1], "little") for request in requests.values()}
+        self._requested = call.share(_Requested(untaken=untaken, prefetched=prefetched))
 
     def prepare(self) -> None:
-        self._network_bytes = self._transport.prefetch(self._call, self._payload, self._sessions)
+        meet = any(reply.prefetched - {self._transport.serial} for reply in self._requested.replies)
+        self._network_bytes = self._transport.prefetch(self._call, self._payload, self._sessions, meet)
 
     def start(self) -> None:
         for session in self._sessions:
@@ -118,7 +141,7 @@ class _ZmqSender(Sender):
     def finish(self) -> Sent:
         self._call.step = "load"
         loaded = dict(replies(self._sessions, Loaded, "it did not load a bucket"))
-        untaken = [set(reply.tensors) for reply in self._untaken.replies if reply.tensors is not None]
+        untaken = [set(reply.untaken) for reply in self._requested.replies if reply.untaken is not None]
         names = self._payload.gathered.manifest.layout.catalogue.names
         ignored = tuple(names[tensor] for tensor in sorted(set.intersection(*untaken))) if untaken else ()
         return Sent(loaded, ignored, self._network_bytes)
