@@ -1,14 +1,12 @@
 """Workers that start from a running job's metas hold one whole version, and its trainer can go on from that."""
 
 import logging
-import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from urllib.parse import urlsplit
 
-import psutil
 import pytest
 import torch
 from torch.distributed import HashStore
@@ -21,7 +19,7 @@ from checkpoint_engine.layout.masks import mask_of
 from checkpoint_engine.replication.metas import write_metas
 from checkpoint_engine.transports.needs import Choice, Needs
 from checkpoint_engine.update.worker.loader import Loader
-from tests.engines.support import client_of
+from tests.engines.support import client_of, signaller
 from tests.engines.test_holdings import BEHIND, close_for_good, patched
 from tests.engines.test_metas_file import await_names, path, trainer  # noqa: F401
 from tests.support.actors import wait_until
@@ -118,9 +116,8 @@ def test_workers_wait_out_a_dead_job_and_then_give_up(actors, path, vllm, caplog
     job, server = Job(actors, 1, workers=[None], metas_file=path), vllm(2)
     job.each(lambda state: state.ps.publish("a", A, []))
     await_names(path, "a")
-    os.kill(job.ranks[0].pid, signal.SIGKILL)
+    signaller(job.ranks[0], signal.SIGKILL)()
     with ThreadPoolExecutor() as pool, caplog.at_level(logging.WARNING):
-        wait_until(lambda: psutil.Process(job.ranks[0].pid).status() == "zombie")
         starting = pool.submit(start, server, path)
         wait_until(lambda: "waiting for a version to start from" in caplog.text)
         with ParameterServer(device="cpu", metas_file=path) as successor:

@@ -1,9 +1,11 @@
 """The worker extension, with a way for tests to see the weights that the kernels use."""
 
 import time
+from unittest.mock import patch
 
 import torch
 
+from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases.lifecycle import draft_model
 from checkpoint_engine.worker import VllmColocateWorkerExtension
 from tests.support.tensors import fingerprint
@@ -30,6 +32,14 @@ def tensors_in_use(model):
 
 
 class Extension(VllmColocateWorkerExtension):
+    def checkpoint_engine_start(self, *args):
+        self._bucket_bytes, load = [], Models.load
+        with patch.object(Models, "load", lambda *given: self._bucket_bytes.append(given[1].nbytes) or load(*given)):
+            return super().checkpoint_engine_start(*args)
+
+    def bytes_loaded_at_start(self):
+        return sum(self._bucket_bytes)
+
     def delay_each_step(self, seconds):
         """Makes a request outlast a timeout on any machine."""
         execute = vars(self).setdefault("_undelayed", self.execute_model)

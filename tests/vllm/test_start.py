@@ -46,7 +46,7 @@ def test_an_engine_starts_and_restarts_from_the_running_job(scene, tmp_path):
     metas = tmp_path / "metas.json"
 
     def start(port=None):
-        flags = "-tp", "2", *FLOAT32, *FROM_TRAINER
+        flags = "-tp", "2", *FLOAT32, *FROM_TRAINER, *WITH_INSPECTOR
         return closing(Server(tmp_path, scene.bare, *flags, port=port, PS_METAS=str(metas)))
 
     def state(server):
@@ -57,6 +57,8 @@ def test_an_engine_starts_and_restarts_from_the_running_job(scene, tmp_path):
             wait_until(lambda: "waiting for a version to start from" in server.log(), seconds=800)
             ps.publish_async("0", scene.a, [], version="0")
             assert state(server.wait()) == ("a", "0")
+            shares = server.post("/collective_rpc", method="bytes_loaded_at_start")["results"]
+            assert max(map(int, shares)) < 0.53 * sum(tensor.nbytes for tensor in scene.a.values())
             engine = VllmEngine(server.url)
             with losing_one_answer(engine), pytest.raises(errors.RemoteError, match="was restored to '0'"):
                 ps.publish("1", scene.b, engine)

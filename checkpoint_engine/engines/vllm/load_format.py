@@ -11,7 +11,7 @@ from torch.nn import Module
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from checkpoint_engine.engines.vllm.model_state import read_from_files
+from checkpoint_engine.engines.vllm.model_state import left_empty
 from checkpoint_engine.engines.vllm.releases.lifecycle import calling_worker
 
 
@@ -23,8 +23,7 @@ class ModelLoader(BaseModelLoader):
 
     def load_weights(self, model: Module, model_config: Any) -> None:
         """A draft model with a checkpoint of its own, as EAGLE has, is read from its files."""
-        config, is_trained = copy(self.load_config), model_config.model == calling_worker().model_config.model
-        config.load_format, config.model_loader_extra_config = "dummy" if is_trained else "auto", {}
+        left_empty[model] = model_config.model == calling_worker().model_config.model
+        config = copy(self.load_config)
+        config.load_format, config.model_loader_extra_config = "dummy" if left_empty[model] else "auto", {}
         get_model_loader(config).load_weights(model, model_config)
-        if not is_trained:
-            read_from_files.add(model)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatch
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
@@ -15,8 +15,8 @@ from checkpoint_engine.engines.vllm.contract import BACKEND
 from checkpoint_engine.engines.vllm.loader_trace import is_quantised
 from checkpoint_engine.errors import MismatchError, name_some
 
-read_from_files: WeakSet[Module] = WeakSet()
-"""The draft models that this package's load format has read from files of their own."""
+left_empty: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
+"""For each model that this package's load format has built, whether it has read no files for it."""
 
 
 class ModelState:
@@ -29,7 +29,7 @@ class ModelState:
         self.traces: Recent[str, Any] = Recent()
         self._load_format = (load_config or config.load_config).load_format
         # True until its first whole update.
-        self.dummy = self._load_format in ("dummy", BACKEND) and model not in read_from_files
+        self.dummy = left_empty.get(model, self._load_format in ("dummy", BACKEND))
         self._kept_in_sleep: Sequence[str] = getattr(config.model_config, "sleep_preserve_parameter_names", None) or ()
 
     @classmethod
