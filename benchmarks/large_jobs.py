@@ -23,6 +23,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks import control_costs as control
 from checkpoint_engine import ParameterServer, Piece
 from checkpoint_engine.cli.bench import planning, print_rows
 from checkpoint_engine.cli.bench.measuring import Row, best_of
@@ -34,12 +35,14 @@ from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.nccl import Posted, in_turns
 from checkpoint_engine.engines.tracing.trace import Trace, demands_of
 from checkpoint_engine.fleet.options import FleetOptions
-from checkpoint_engine.layout import dtypes
+from checkpoint_engine.layout import dtypes, pulling
 from checkpoint_engine.layout.copies import RING, views
 from checkpoint_engine.layout.demand import Demand, Wants, demand
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.layout.layout import Layout
-from checkpoint_engine.layout.plan import Plan
+from checkpoint_engine.layout.plan import Plan, packed_plan
+from checkpoint_engine.layout.ring import STAGES
+from checkpoint_engine.layout.steps import Merging, merged_steps, merging
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.models import conversions
 from checkpoint_engine.models.weight import Weight
@@ -54,6 +57,7 @@ from checkpoint_engine.update.rank.options import UpdateOptions
 from tests.vllm import large
 
 _LINK_GB_S = 50
+_ROOM_BYTES = 20 * 10**9
 _LAUNCH_S = 5e-6  # An assumption: what a launch adds to the host time that is measured here.
 # One launch of `_foreach_copy_` in torch's CUDA 12 builds. Those for CUDA 13 take seven times as much.
 _LIST_TENSORS, _LIST_CHUNKS, _CHUNK_ELEMENTS = 64, 320, 1 << 16
@@ -199,6 +203,56 @@ def qwen(folder: Path) -> Iterator[Row]:
     yield Row(f"{label}: those for its snapshot", snapshot.launches, "a launch", 1, unit="")
     yield Row(f"{label}: launches on a worker", worker.launches, "a launch", 1, 1500, "")
     yield Row(f"{label}: a worker's regions", regions, "its launches", worker.launches, unit="")
+    yield from _to_other_gpus(layout, source_of(0), wants, trace, in_fragments)
+
+
+def _to_other_gpus(
+    layout: Layout, source: TensorSource, wants: Wants, trace: Trace, in_fragments: bytes
+) -> Iterator[Row]:
+    """Qwen3-235B over NIXL, to as many workers as there are ranks. Rank 0 has the sessions of them all."""
+    ranks, blobs, replicas = 64, list(wants.values()), len(next(iter(wants)))
+    owners = [pulling.pull_demand(layout, blobs, rank, None) for rank in range(ranks)]
+    totals, start = owners[0].totals, time.perf_counter()
+    reader = pulling.pull_demand(layout, blobs, pulling.FIRST_READER, None, in_fragments)
+    planning_s, rooms = time.perf_counter() - start, [pulling.reader_room(totals, blob, in_fragments) for blob in blobs]
+    bucket = pulling.bucket_bytes(reader.item_bytes.sum(), _ROOM_BYTES, None, on_gpu=True)
+    merged = Merging.agreed([merging(owners[0], bucket, True, other_rooms=rooms)])
+    step_of = merged_steps(totals, bucket, True, merged)
+    packed = [packed_plan(owner, step_of, STAGES * bucket) for owner in owners]
+    of_owners, start = pulling.join_parts([pulling.encode_parts(parts) for _, parts in packed]), time.perf_counter()
+    whole_steps, own_parts = packed_plan(reader, step_of, STAGES * bucket)
+    chunks = pulling.chunk_counts(of_owners, len(whole_steps.steps), bucket)
+    packing, reading = pulling.in_chunks(*packed[0], chunks), pulling.in_chunks(whole_steps, own_parts, chunks)
+    runs = pulling.runs_by_step(own_parts, of_owners, chunks)
+    planning_s += time.perf_counter() - start
+
+    readers = np.array([len(audience) * replicas for audience in reader.audiences])[of_owners.audience]
+    sent = np.bincount(of_owners.step * ranks + of_owners.owner, of_owners.nbytes * readers, len(chunks) * ranks)
+    sent = np.repeat(sent.reshape(-1, ranks).max(1) / chunks, chunks)
+    link_s = np.maximum(sent, [of_step.nbytes.sum() for of_step in runs]) / (_LINK_GB_S * 1e9)
+    pack_s, load_s = rank_costs(packing, source)[0].seconds, worker_cost(layout, reading, trace).seconds
+    post_s = control.read_s() * np.array([len(np.unique(of_step.owner)) for of_step in runs])
+    round_s, messages_s = control.round_s(ranks), control.messages_s(ranks)
+    control_s = 2 * round_s + messages_s  # A step takes up to two rounds.
+
+    # Times at which each step has been packed, read and loaded. News takes `control_s` to reach the other side.
+    packed_at, read_at, loaded_at = [0.0], [0.0], [0.0]
+    for number, (own, theirs) in enumerate(zip(packing.steps, reading.steps, strict=True)):
+        packed_at.append(max(packed_at[-1], read_at[own.slot.after] + control_s / 2) + pack_s[number])
+        posted_at = max(packed_at[-1] + control_s / 2, loaded_at[theirs.slot.after]) + post_s[number]
+        read_at.append(max(read_at[-1], posted_at) + link_s[number])
+        loaded_at.append(max(loaded_at[-1], read_at[-1]) + (0 if theirs.bucket is None else load_s[theirs.bucket]))
+    rank_s, worker_s = pack_s.sum() + len(runs) * control_s, post_s.sum() + load_s.sum()
+    opening_s = run_ranks(1, _opening_s, large.config_of(large.QWEN, 94), ranks)[0]
+    label, modelled_s = "Qwen3-235B, 64 GPUs to 64 others", opening_s + max(loaded_at[-1], rank_s, worker_s)
+    yield Row(f"{label}: steps", len(runs), "a step", 1, unit="")
+    yield Row(f"{label}: a rank's ring", packing.ring_bytes / 1e9, "a worker's", reading.ring_bytes / 1e9, unit="GB")
+    yield Row(f"{label}: a worker's first plan", planning_s, "a second", 1)
+    yield Row(f"{label}: opening the module", opening_s, "a second", 1)
+    yield Row(f"{label}: host time of rank 0", rank_s, "a second", 1)
+    yield Row(f"{label}: host time of a worker", worker_s, "a second", 1)
+    yield Row(f"{label}: MODEL of the links alone", link_s.sum(), "a second", 1)
+    yield Row(f"{label}: MODEL of an update", modelled_s, "a second", 1, 2)
 
 
 def _opening_s(config: dict[str, Any], ranks: int) -> float:

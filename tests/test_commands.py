@@ -118,6 +118,12 @@ def test_the_suite_of_trainers_runs():
 
 
 @pytest.mark.slow
+def test_the_suite_of_nixl_runs():
+    output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.02", "--repeats=1", "--suite=nixl"])
+    assert [row["target"] for row in json.loads(output)["rows"]] == [0.8, 0.8, None, None]
+
+
+@pytest.mark.slow
 def test_the_suite_of_fleets_runs():
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.02", "--repeats=1", "--suite=fleet"])
     rows = json.loads(output)["rows"]

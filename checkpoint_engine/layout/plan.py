@@ -37,6 +37,12 @@ class OwnFragments(NamedTuple):
     step: Ints
     offset: Ints
 
+    def programs(self, rows: Any) -> dict[int, list[Copy]]:
+        """By step, the copies of these fragments from their segments into the ring."""
+        boxes = self.boxes.take(rows)
+        dense = _Side(np.full(len(boxes), RING), self.offset[rows], row_major(boxes.size, boxes.stride[:, -1]))
+        return _compile(self.step[rows], boxes, _Side(boxes.segment, boxes.offset, boxes.stride), dense, False)
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -172,13 +178,7 @@ class _RingLayout:
 
     def programs(self, rows: Ints, source: _Side, target: _Side, may_pad: Any) -> list[list[Copy]]:
         """For each step, the copies of these fragments. Where `may_pad` is set, the padding after one may go too."""
-
-        def in_bytes(side: _Side) -> _Side:
-            return side._replace(stride=np.column_stack([side.stride, np.ones_like(rows)]))
-
-        size, nbytes = np.column_stack([self._fragments.size[rows], source.stride[:, -1]]), self._fragments.nbytes[rows]
-        copies = Copies(self.step[rows], size, *in_bytes(source), *in_bytes(target))
-        compiled = compile_copies(copies, np.where(may_pad, aligned(nbytes) - nbytes, 0))
+        compiled = _compile(self.step[rows], self._fragments.take(rows), source, target, may_pad)
         return [compiled.get(step, []) for step in range(self.steps)]
 
     def plan(self, reads: list[list[Copy]], lying: _Side) -> Plan:
@@ -217,6 +217,15 @@ class _RingLayout:
             delivered_bytes=int(demand.item_bytes[demand.wanted].sum()),
             network_bytes=0,
         )
+
+
+def _compile(step: Ints, fragments: Boxes, source: _Side, target: _Side, may_pad: Any) -> dict[int, list[Copy]]:
+    def in_bytes(side: _Side) -> _Side:
+        return side._replace(stride=np.column_stack([side.stride, np.ones_like(step)]))
+
+    size, nbytes = np.column_stack([fragments.size, source.stride[:, -1]]), fragments.nbytes
+    copies = Copies(step, size, *in_bytes(source), *in_bytes(target))
+    return compile_copies(copies, np.where(may_pad, aligned(nbytes) - nbytes, 0))
 
 
 def _evened(family: Ints, length: Ints) -> Ints:

@@ -5,6 +5,7 @@ owner packs each step as it does for the streamed route, so all that a reader ne
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,10 @@ import numpy as np
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import ProtocolError
-from checkpoint_engine.layout.boxes import ALIGN_BYTES, aligned, row_hashes
+from checkpoint_engine.layout.boxes import ALIGN_BYTES, aligned, row_hashes, spans
 from checkpoint_engine.layout.demand import Demand, Totals, demand
 from checkpoint_engine.layout.layout import Layout
+from checkpoint_engine.layout.plan import OwnFragments, Plan
 from checkpoint_engine.layout.ring import STAGES
 from checkpoint_engine.layout.transfers import Parts
 from checkpoint_engine.layout.wants import Want
@@ -100,14 +102,15 @@ class Runs(NamedTuple):
         """One of `members` equal shares of the bytes. Readers with the same runs divide them alike."""
         ends, total = self.nbytes.cumsum(), int(self.nbytes.sum())
         low, high = (aligned(total * number // members) for number in (member, member + 1))
-        first, last = np.maximum(ends - self.nbytes, low), np.minimum(ends, high)
-        skipped = first - (ends - self.nbytes)
-        cut = Runs(self.owner, self.source + skipped, self.target + skipped, last - first)
-        return cut.take(np.flatnonzero(last > first))
+        return self.cut(*(np.clip(border - (ends - self.nbytes), 0, self.nbytes) for border in (low, high)))
+
+    def cut(self, low: Ints, high: Ints) -> "Runs":
+        """Of each run, the bytes from `low` to `high`, if there are any."""
+        return Runs(self.owner, self.source + low, self.target + low, high - low).take(np.flatnonzero(high > low))
 
 
-def runs_by_step(own: Parts, of_owners: Parts, steps: int) -> list[Runs]:
-    """Where each of a reader's parts lies in its owner's ring."""
+def runs_by_step(own: Parts, of_owners: Parts, chunks: Ints) -> list[Runs]:
+    """What a reader copies in each step of a plan that `in_chunks` has made."""
     wanted, offered = (row_hashes(parts.step, parts.audience, parts.owner) for parts in (own, of_owners))
     order = np.argsort(offered)
     if not np.isin(wanted, offered).all():
@@ -115,8 +118,50 @@ def runs_by_step(own: Parts, of_owners: Parts, steps: int) -> list[Runs]:
     row = order[np.searchsorted(offered[order], wanted)]
     if (of_owners.nbytes[row] != own.nbytes).any():
         raise ProtocolError("the owners' plans differ from this worker's")
-    runs, bounds = (
-        Runs(own.owner, of_owners.offset[row], own.offset, own.nbytes),
-        np.searchsorted(own.step, range(steps + 1)),
+    bounds, runs = np.searchsorted(own.step, range(len(chunks) + 1)), []
+    for step, count in enumerate(chunks.tolist()):
+        whole = Runs(own.owner, of_owners.offset[row], own.offset, own.nbytes).take(slice(*bounds[step : step + 2]))
+        runs += [whole.cut(*(_border(whole.nbytes, n, count) for n in (chunk, chunk + 1))) for chunk in range(count)]
+    return runs
+
+
+def chunk_counts(of_owners: Parts, steps: int, bucket_bytes: int) -> Ints:
+    """For each step, into how many chunks it is cut. Only a step of one large tensor has several."""
+    keys, slot = np.unique(of_owners.owner * steps + of_owners.step, return_inverse=True)
+    counts = np.ones(steps, np.int64)
+    np.maximum.at(counts, keys % max(1, steps), np.bincount(slot, of_owners.nbytes).astype(np.int64) // bucket_bytes)
+    return counts
+
+
+def _border(nbytes: Ints, number: Ints | int, count: Ints | int) -> Ints:
+    """Where one of `count` equal chunks of a part begins."""
+    return aligned(nbytes * number // count)
+
+
+def in_chunks(plan: Plan, parts: Parts, chunks: Ints) -> Plan:
+    """The same plan with a step for each chunk, so that a large tensor is read while its later rows are packed.
+
+    The chunks of a step share its slot, and the last has its bucket. The nth packs the nth share of each part.
+    """
+    first, (boxes, step, offset) = np.append(0, chunks.cumsum()), plan.own
+    row, chunk = spans(np.zeros_like(step), chunks[step])
+    boxes, step, offset = boxes.take(row), step[row], offset[row]
+    end = int((parts.offset + parts.nbytes).max(initial=0))
+    order = np.lexsort((parts.offset, parts.step))
+    part = order[np.searchsorted((parts.step * end + parts.offset)[order], step * end + offset, "right") - 1]
+    # A row of a fragment is packed with the chunk in which it begins.
+    rows, row_bytes = boxes.size[:, 0], boxes.nbytes // boxes.size[:, 0]
+    low, high = (
+        np.clip(-((offset - parts.offset[part] - _border(parts.nbytes[part], n, chunks[step])) // row_bytes), 0, rows)
+        for n in (chunk, chunk + 1)
     )
-    return [runs.take(slice(bounds[step], bounds[step + 1])) for step in range(steps)]
+    start, size, met = boxes.start.copy(), boxes.size.copy(), high > low
+    start[:, 0], size[:, 0] = start[:, 0] + low, high - low
+    own = OwnFragments(boxes.clip(start, size).take(met), (first[step] + chunk)[met], (offset + low * row_bytes)[met])
+    reads, steps = own.programs(chunks[step][met] > 1), []
+    for number, whole in enumerate(plan.steps):
+        whole = whole._replace(slot=whole.slot._replace(after=int(first[whole.slot.after])))
+        *earlier, last = range(first[number], first[number + 1])
+        steps += [whole._replace(reads=reads.get(n, []), assemblies=[], bucket=None) for n in earlier]
+        steps.append(whole._replace(reads=reads.get(last, [])) if earlier else whole)
+    return replace(plan, steps=steps, own=own)

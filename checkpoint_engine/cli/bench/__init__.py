@@ -23,6 +23,7 @@ _SUITES = (
     "experts",
     "fleet",
     "tcp",
+    "nixl",
     "replication",
     "persistence",
     "growth",
@@ -49,7 +50,11 @@ def _scale(text: str) -> float:
 def run(args: argparse.Namespace) -> int:
     suites = args.suite or ["core"]
     if "all" in suites:
-        possible = {"gpu": torch.cuda.is_available(), "trainers": find_spec("peft") is not None}
+        possible = {
+            "gpu": torch.cuda.is_available(),
+            "trainers": bool(find_spec("peft")),
+            "nixl": bool(find_spec("nixl")),
+        }
         suites = [suite for suite in _SUITES if possible.get(suite, True)]
     options = Options(args.scale, args.repeats)
     measured = (row for suite in suites for row in import_module(f"{__name__}.{suite}").rows(options))

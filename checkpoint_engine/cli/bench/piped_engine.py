@@ -1,14 +1,24 @@
 """An engine for benchmarks, with no server in front of its workers."""
 
 import threading
+from collections.abc import Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
-from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.engines.contract import INITIAL
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 
 _numbers = count(1)
+
+
+class Piped(Protocol):
+    """An object in another process, such as a `Child`."""
+
+    def start(self, method: str, *args: object) -> None: ...
+
+    def result(self) -> Any: ...
+
+    def call(self, method: str, *args: object) -> Any: ...
 
 
 class PipedEngine(Engine):
@@ -16,7 +26,7 @@ class PipedEngine(Engine):
 
     is_local = True
 
-    def __init__(self, workers: list[Child], **status: Any) -> None:
+    def __init__(self, workers: Sequence[Piped], **status: Any) -> None:
         """`status` has the fields of its `Status` that differ from those of a plain engine on the CPU."""
         self._status = {"device_ids": [], "calls_while_serving": True, "can_be_remote": True, **status}
         self.workers, self._version, self._number = workers, INITIAL, next(_numbers)

@@ -18,6 +18,7 @@ from checkpoint_engine.layout.copies import RING, views
 from checkpoint_engine.layout.demand import Demand
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.layout.plan import Plan, packed_plan
+from checkpoint_engine.layout.ring import STAGES
 from checkpoint_engine.transports.base import FETCH_STEP, Description, Inlet, Order, RankSession
 from checkpoint_engine.transports.buckets import Bucket, Views
 from checkpoint_engine.transports.checks import Checks, encode_checks
@@ -43,8 +44,9 @@ class ReaderPlan(NamedTuple):
         demand = pulling.pull_demand(layout, wire.decode(Wants, wants).blobs, reader, order.only, in_fragments)
         if len(step) != len(demand.totals.tensors):
             raise ProtocolError("the owners' steps do not fit this worker's choice")
-        plan, own_parts = packed_plan(demand, step, opening.ring_budget_bytes)
-        runs = pulling.runs_by_step(own_parts, pulling.join_parts([parts]), len(plan.steps))
+        (plan, own), of_owners = packed_plan(demand, step, STAGES * opening.bucket_bytes), pulling.join_parts([parts])
+        chunks = pulling.chunk_counts(of_owners, len(plan.steps), opening.bucket_bytes)
+        plan, runs = pulling.in_chunks(plan, own, chunks), pulling.runs_by_step(own, of_owners, chunks)
         return cls(demand, plan, Views(f"{layout.key}/{plan.table.key}", order.catalogue, plan.table), runs)
 
 

@@ -18,7 +18,7 @@ A load:
 A frame that the worker has cached is empty.
 """
 
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from checkpoint_engine.base.wire import Message
 from checkpoint_engine.transports.base import Loaded
@@ -57,7 +57,7 @@ class Open(Message):
     schedule: str  # A key for the frames from `pieces` to `parts`, and for the worker's own choice.
     owners: str  # A key for the frame of that name.
     want: NonNegativeInt  # The position of the worker's want in `wants`.
-    ring_budget_bytes: NonNegativeInt
+    bucket_bytes: PositiveInt
     verify: bool
     hashes_on_gpu: bool
 

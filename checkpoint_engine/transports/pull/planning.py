@@ -68,7 +68,7 @@ class Schedule(NamedTuple):
 
     key: str
     plan: Plan
-    ring_budget_bytes: int
+    bucket_bytes: int
     frames: list[bytes]  # For a reader: the wants, each wanted tensor's step, and where all owners' parts lie.
 
 
@@ -137,7 +137,8 @@ class Planner:
         plan, parts = packed_plan(wanted.demand, step, STAGES * bucket_bytes)
         of_owners = pulling.join_parts(self._groups.all_gather(call, pulling.encode_parts(parts)))
         frames = [Wants.of([*wanted.wants.values()]).encode(), step.tobytes(), pulling.encode_parts(of_owners)]
-        return Schedule(key, plan, STAGES * bucket_bytes, frames)
+        chunks = pulling.chunk_counts(of_owners, len(plan.steps), bucket_bytes)
+        return Schedule(key, pulling.in_chunks(plan, parts, chunks), bucket_bytes, frames)
 
     def clear(self) -> None:
         self._wanted.clear()

@@ -92,7 +92,7 @@ class PullSender(Sender):
                 schedule=key,
                 owners=owners_key,
                 want=agreement.wants.index(kind.want),
-                ring_budget_bytes=schedule.ring_budget_bytes,
+                bucket_bytes=schedule.bucket_bytes,
                 verify=self._payload.verify,
                 hashes_on_gpu=agreement.all_on_gpu,
             )
