@@ -1,5 +1,6 @@
 """The host time that it takes to keep owners and readers in step, measured with the real code and real sockets."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,12 @@ import numpy as np
 import torch
 import zmq
 
-from checkpoint_engine import ParameterServer
 from checkpoint_engine.base.sockets import Dealer, Router, free_port
 from checkpoint_engine.cli.bench.measuring import best_of
+from checkpoint_engine.cli.launch import run_ranks
+from checkpoint_engine.cluster.cluster import Cluster
+from checkpoint_engine.cluster.identity import identify
+from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.devices.nixl import Agent
 from checkpoint_engine.transports.pull.messages import Progress, Ready
 from checkpoint_engine.transports.pull.pacing import ALONE, _Counts
@@ -36,24 +40,28 @@ def read_s() -> float:
 
 
 def round_s(ranks: int) -> float:
-    """The CPU time of rank 0 and of its referee's thread for one round. The ranks are threads of this process."""
-    port = free_port()
+    """The CPU time of rank 0 and of its referee's thread for one round. The other ranks are threads of one process."""
+    seconds: float = run_ranks(2, _take_rounds_as_process, ranks, free_port())[0]
+    return seconds
 
-    def take_rounds(rank: int) -> float:
-        with ParameterServer(rank=rank, world_size=ranks, master_port=port, device="cpu") as ps:
-            (referee,) = (thread for thread in threading.enumerate() if thread.name.endswith("-hub"))
-            clock = time.pthread_getcpuclockid(referee.ident)
-            with ps._runtime.cluster.call("rounds", None) as call:
-                call.barrier()
-                start = time.thread_time() + time.clock_gettime(clock)
-                for step in range(_ROUNDS):
-                    call.exchange(_Counts(packed=step, groups={} if rank else {ALONE: (step, step)}, lost=[]))
-                seconds = time.thread_time() + time.clock_gettime(clock) - start
-                call.barrier()
-        return seconds / _ROUNDS
 
-    with ThreadPoolExecutor(ranks) as pool:
-        return next(iter(list(pool.map(take_rounds, range(ranks)))))
+def _take_rounds_as_process(ranks: int, port: int) -> float:
+    own = [0] if os.environ["RANK"] == "0" else range(1, ranks)
+    with ThreadPoolExecutor(len(own)) as pool:
+        return max(pool.map(lambda rank: _take_rounds(rank, ranks, port), own))
+
+
+def _take_rounds(rank: int, ranks: int, port: int) -> float:
+    cluster = Cluster(CpuDevice(), *identify(rank, ranks, "127.0.0.1", port), 60)
+    with closing(cluster), cluster.call("rounds", None) as call:
+        threads = [threading.current_thread(), *(t for t in threading.enumerate() if t.name.endswith("-hub"))]
+        clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads]
+        start = sum(map(time.clock_gettime, clocks))
+        for step in range(_ROUNDS):
+            call.exchange(_Counts(packed=step, groups={} if rank else {ALONE: (step, step)}, lost=[]))
+        seconds = sum(map(time.clock_gettime, clocks)) - start
+        call.barrier()
+    return seconds / _ROUNDS
 
 
 def messages_s(workers: int) -> float:

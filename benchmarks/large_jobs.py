@@ -135,7 +135,7 @@ def rank_costs(plan: Plan, source: TensorSource) -> tuple[Cost, Cost]:
 def worker_cost(layout: Layout, plan: Plan, trace: Trace) -> Cost:
     """With every layer loaded in place. What an engine does to repack a layer is its own."""
     ring = torch.empty(plan.ring_bytes, dtype=torch.uint8)
-    bucket_at = Views("", layout.catalogue, plan.table).over({RING: ring}, CpuDevice())
+    bucket_at = Views(plan.table.key, layout.catalogue, plan.table).over({RING: ring}, CpuDevice())
     targets = {n: layer.tensors[name] for layer in trace.replayed.values() for name, n in layer.targets.items()}
 
     def load(number: int, stream: Counting) -> None:
@@ -232,14 +232,15 @@ def _to_other_gpus(
     link_s = np.maximum(sent, [of_step.nbytes.sum() for of_step in runs]) / (_LINK_GB_S * 1e9)
     pack_s, load_s = rank_costs(packing, source)[0].seconds, worker_cost(layout, reading, trace).seconds
     post_s = control.read_s() * np.array([len(np.unique(of_step.owner)) for of_step in runs])
-    round_s, messages_s = control.round_s(ranks), control.messages_s(ranks)
-    control_s = 2 * round_s + messages_s  # A step takes up to two rounds.
+    control_s = control.round_s(ranks) + control.messages_s(ranks)  # For each step.
 
-    # Times at which each step has been packed, read and loaded. News takes `control_s` to reach the other side.
+    # When each step has been packed, read and loaded. The round that frees a slot follows a read, and the one that
+    # tells of the slot's new step follows the next read.
     packed_at, read_at, loaded_at = [0.0], [0.0], [0.0]
     for number, (own, theirs) in enumerate(zip(packing.steps, reading.steps, strict=True)):
-        packed_at.append(max(packed_at[-1], read_at[own.slot.after] + control_s / 2) + pack_s[number])
-        posted_at = max(packed_at[-1] + control_s / 2, loaded_at[theirs.slot.after]) + post_s[number]
+        packed_at.append(max(packed_at[-1], read_at[own.slot.after] + control_s) + pack_s[number])
+        told_at = max(packed_at[-1], read_at[min(own.slot.after + 1, number)]) + control_s
+        posted_at = max(told_at, loaded_at[theirs.slot.after]) + post_s[number]
         read_at.append(max(read_at[-1], posted_at) + link_s[number])
         loaded_at.append(max(loaded_at[-1], read_at[-1]) + (0 if theirs.bucket is None else load_s[theirs.bucket]))
     rank_s, worker_s = pack_s.sum() + len(runs) * control_s, post_s.sum() + load_s.sum()

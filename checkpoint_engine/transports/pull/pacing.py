@@ -110,7 +110,13 @@ class Flow:
 
     @property
     def has_news(self) -> bool:
-        return self._shared is None or self._shared.message != self._counts()
+        """While all its readers are busy, what a rank has packed can wait for their news. That halves the rounds."""
+        if self._shared is None:
+            return True
+        told, counts = self._shared.message, self._counts()
+        unfinished = [reader for reader in self._living() if reader.read < self._steps]
+        can_wait = bool(unfinished) and all(map(self._is_busy, unfinished))
+        return (told.groups, told.lost) != (counts.groups, counts.lost) or (told != counts and not can_wait)
 
     def _counts(self) -> _Counts:
         groups: dict[int, tuple[int, int]] = {}
