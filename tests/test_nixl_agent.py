@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,14 @@ def read(state, contact, address):
     return state.memory[:4].tolist()
 
 
+def close_after_a_failed_read(state, *shared):
+    native = weakref.ref(state.agent._agent)
+    with pytest.raises(nixl.ReadError) as caught:
+        read(state, *shared)
+    state.agent.close()
+    assert native() is None, f"the agent has outlived its closing, through {caught.value!r}"
+
+
 def listening_ports(state):
     own = {os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
     rows = [row.split() for table in ("tcp", "tcp6") for row in Path("/proc/net", table).read_text().splitlines()[1:]]
@@ -56,8 +65,7 @@ def test_an_agent_opens_no_port_sleeps_while_idle_and_leaves_the_users_log_and_s
     process = owner.run(lambda state: Process.current())
     os.kill(owner.pid, signal.SIGKILL)
     wait_until(lambda: process.dead)
-    with pytest.raises(nixl.ReadError):
-        reader.run(read, *shared)
+    reader.run(close_after_a_failed_read, *shared)
 
 
 @pytest.mark.parametrize(

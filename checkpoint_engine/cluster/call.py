@@ -156,7 +156,7 @@ class Call:
         return lambda: self._rounds_offered > number
 
     def watch(self, watcher: Watcher) -> None:
-        """For the rest of the call."""
+        """Until `unwatch`, or the end of the call."""
         self._watchers.append(watcher)
 
     def unwatch(self, watcher: Watcher) -> None:

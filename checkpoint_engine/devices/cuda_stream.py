@@ -78,6 +78,11 @@ class CudaStream(Stream):
     def finish(self) -> None:
         self._stream.synchronize()
 
+    def mark(self) -> Callable[[], bool]:
+        with torch.cuda.device(self._device):
+            event = self._stream.record_event()
+        return lambda: bool(event.query())
+
     def copy(self, target: Tensor, source: Tensor) -> None:
         if not self._is_current:
             with torch.cuda.device(self._device), self._current():

@@ -70,6 +70,11 @@ class Stream(ABC):
     @abstractmethod
     def finish(self) -> None: ...
 
+    def mark(self) -> Callable[[], bool]:
+        """A function that tells whether all that has been queued so far is done."""
+        self.finish()
+        return lambda: True
+
 
 class Backend(ABC):
     """Collectives on bytes, ordered on the current stream. Peers are numbered within the group."""

@@ -179,16 +179,17 @@ class Read:
 
     def start(self) -> None:
         """Through shared memory, this does the whole copy."""
-        self._advance(self._owner._agent.postXferReq, b"")
+        self._advance("postXferReq", b"")
 
     def is_done(self) -> bool:
         if not self._done:
-            self._advance(self._owner._agent.getXferStatus)
+            self._advance("getXferStatus")
         return self._done
 
-    def _advance(self, method: Any, *more: bytes) -> None:
+    def _advance(self, method: str, *more: bytes) -> None:
+        """No variable here holds NIXL's agent: an error's traceback would then keep it from being closed."""
         try:
-            self._done = method(self._handle, *more) == _bindings().NIXL_SUCCESS
+            self._done = getattr(self._owner._agent, method)(self._handle, *more) == _bindings().NIXL_SUCCESS
         except Exception as error:
             raise ReadError(f"NIXL could not read its memory: {error}") from None
 

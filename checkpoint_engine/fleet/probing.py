@@ -25,7 +25,7 @@ class _Probed(wire.Message):
 
 
 def probe(fleet: Fleet, transports: Transports, workers: Sequence[RemoteWorker], in_background: bool) -> None:
-    """Collective. Sets `fleet.reaches`, and the `reaches` of this rank's sessions. `workers` has those of all ranks."""
+    """Collective. Sets `fleet.reaches`, and what transports ask of this rank's sessions. `workers` are of all ranks."""
     call, sessions = fleet.call, fleet.sessions
     own = {
         session: RemoteWorker(
@@ -53,7 +53,7 @@ def probe(fleet: Fleet, transports: Transports, workers: Sequence[RemoteWorker],
         fleet.require_any()
         workers = [worker for reply in shared.replies for worker in reply.workers]
     for session, worker in own.items():
-        session.reaches = _reaches(worker.probed)
+        session.reaches, session.is_serving = _reaches(worker.probed), fleet.statuses[worker.engine].serving
     for worker in workers:
         fleet.reaches.setdefault(worker.engine, set()).add(_reaches(worker.probed))
 

@@ -94,7 +94,8 @@ def merging(
         elif whole and layers / whole > 2 * steps / merged:  # Whole layers would make over twice as many steps.
             whole = 0
     taken = len(np.unique(demand.items.tensor[demand.wanted]))
-    return Merging(merged, whole, demand.rank not in demand.targets or taken == len(totals.tensors))
+    takes_all = demand.rank not in demand.targets or taken == len(totals.tensors)
+    return Merging(merged, whole, takes_all and all(room.all() for room in other_rooms))
 
 
 def merged_steps(totals: Totals, bucket_bytes: int, holds_layers: bool, agreed: Merging) -> Ints:

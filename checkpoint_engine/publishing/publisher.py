@@ -99,6 +99,7 @@ class Publisher:
         resources = self._resources
         target: Target | None = None
         with ExitStack() as until_recovered:
+            until_recovered.callback(resources.transports.tend)
             try:
                 with self._cluster.call(verb, options.timeout) as call:
                     options = options.checked(self._cluster.world_size)

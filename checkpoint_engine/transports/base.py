@@ -58,6 +58,8 @@ class WorkerSession(Protocol):
     process: Process
     host: str
     device_id: str  # Of a remote worker.
+    heard: int  # How many messages and pings it has sent.
+    is_serving: bool  # Otherwise its engine may be asleep, and will want back memory that looks free.
     cached: Collection[str]  # What `Inlet.cached` listed when the worker last called.
     has_stopped: bool  # After a failure: the worker has said that it no longer uses the rank's memory.
 
@@ -197,6 +199,9 @@ class Transport(ABC):
             workers: All ranks' workers that this transport serves.
             requests: This rank's sessions with those, and what each has asked for.
         """
+
+    def tend(self) -> None:  # noqa: B027
+        """Called as each update ends, after any recovery, to free what a failure has left."""
 
     def close(self) -> None:  # noqa: B027
         """Free all that it has kept."""

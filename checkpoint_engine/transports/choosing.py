@@ -61,6 +61,10 @@ class Transports:
                 chosen[transport], left = served, sorted(set(left) - set(served))
         return chosen
 
+    def tend(self) -> None:
+        for transport in self._all:
+            transport.tend()
+
     def close(self) -> None:
         for transport in self._all:
             transport.close()

@@ -11,10 +11,13 @@ import pytest
 import torch
 
 from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
+from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.devices import nixl
+from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.pull.nixl import NixlWindow
 from checkpoint_engine.transports.pull.reading import Reading
 from checkpoint_engine.transports.pull.transports import NixlTransport
+from checkpoint_engine.transports.pull.window import TRAILER_BYTES
 from tests.engines.stand_ins import VllmProcess
 from tests.engines.test_many_ranks import publish, whole
 from tests.support.actors import wait_until
@@ -138,6 +141,63 @@ def test_a_link_that_goes_down_fails_one_update_before_any_write_and_is_then_lef
     assert server.served[-1] == [fingerprints(model(1))] * 2
 
 
+@pytest.mark.usefixtures("as_with_cards")
+def test_a_ring_that_cannot_be_registered_fails_one_update_only(ps, vllm, monkeypatch):
+    server, start = vllm(2), nixl.Agent._start
+    monkeypatch.setattr(
+        nixl.Agent, "_start", lambda a, *rest: start(a, *rest) if len(a._memories[0]) == TRAILER_BYTES else 1 / 0
+    )
+    with pytest.raises(errors.ResourceError, match=r"(?s)NIXL cannot share.*is unchanged, and serves"):
+        ps.publish("a", model(), VllmEngine(server.url))
+    assert {worker.transport for worker in ps.publish("a", model(), VllmEngine(server.url)).workers} == {"zmq"}
+
+
+@pytest.mark.usefixtures("required")
+def test_a_load_of_nothing_works_and_an_engine_that_was_paused_keeps_no_ring(ps, vllm, monkeypatch):
+    server, closed, close = vllm(2), [], NixlWindow.close
+    monkeypatch.setattr(NixlWindow, "close", lambda window: (closed.append(window), close(window)))
+    server.wants = [{"w0": None}] * 2
+    ps.publish("a", model(0), VllmEngine(server.url))
+    assert ps.publish("b", model(1), VllmEngine(server.url), only=["w3"]).delivered_bytes == 0
+    closed.clear()
+    server.paused = True
+    ps.publish("c", model(2), VllmEngine(server.url))
+    assert (server.weights, len(closed)) == ([fingerprints({"w0": model(2)["w0"]})] * 2, 2)
+
+
+@pytest.mark.usefixtures("required")
+@pytest.mark.parametrize("trouble", ["fails", pytest.param("never ends", marks=pytest.mark.slow)])
+def test_a_read_that_goes_wrong_in_mid_load_costs_only_its_engine(ps, vllm, monkeypatch, trouble):
+    sound, cut_off, struck, is_done = vllm(), vllm(), set(), nixl.Read.is_done
+    cut_off.wants, cut_off.on_bucket = [dict.fromkeys(model(), slice(60))], lambda *_: struck.add(threading.get_ident())
+
+    def faulty(read):
+        if threading.get_ident() in struck and trouble == "fails":
+            raise nixl.ReadError("the link is down")
+        return threading.get_ident() not in struck and is_done(read)
+
+    monkeypatch.setattr(nixl.Read, "is_done", faulty)
+    engines = [VllmEngine(sound.url), VllmEngine(cut_off.url)]
+    report = ps.publish("a", model(), engines, skip_after=0, timeout=60 if trouble == "fails" else 3)
+    assert (report.skipped, sound.served, cut_off.paused) == ((repr(engines[1]),), [[fingerprints(model())]], True)
+    wait_until(lambda: cut_off.receivers[0].record.writer is None, "the worker to give up")
+
+
+@pytest.mark.usefixtures("required")
+@pytest.mark.slow
+def test_a_loader_that_reports_progress_outlasts_the_timeout(ps, vllm, monkeypatch):
+    server, weights = vllm(2), Bucket.weights
+
+    def slowly(bucket):
+        deadline = Deadline(4 if bucket.number == 1 else 0)
+        wait_until(lambda: bucket.waiter.progress() or deadline.expired)
+        return weights(bucket)
+
+    monkeypatch.setattr(Bucket, "weights", slowly)
+    ps.publish("a", model(), VllmEngine(server.url), timeout=3)
+    assert server.served == [[fingerprints(model())] * 2]
+
+
 @pytest.mark.usefixtures("required")
 def test_a_share_is_not_taken_from_a_replica_whose_window_has_closed(ps, vllm, monkeypatch):
     """Its memory may be another's by then, and still be readable."""
@@ -179,6 +239,23 @@ def test_a_replica_that_is_lost_costs_only_itself_and_never_serves_what_it_reads
         assert doomed.state[1:] == ("incomplete", True)
         job.each(publish, 4, engines, version="4")
         assert doomed.state == ([whole(4, 2)] * 3, "4", False)
+
+
+@pytest.mark.usefixtures("required")
+@pytest.mark.slow
+def test_a_frozen_replica_leaves_no_worker_of_a_sound_engine_waiting_in_a_collective(ps, vllm):
+    sound, frozen, together, thaw = vllm(2), vllm(2), threading.Barrier(2, timeout=30), threading.Event()
+    sound.wants = frozen.wants = [dict.fromkeys(model(), slice(32 * n, 32 * n + 32)) for n in range(2)]
+    sound.on_bucket = lambda worker, weights: [together.wait() for _ in weights]
+    frozen.on_bucket = lambda worker, weights: worker == 1 and thaw.wait(30)
+    engines = [VllmEngine(sound.url), VllmEngine(frozen.url)]
+    try:
+        assert ps.publish("a", model(), engines, skip_after=0, timeout=3).skipped == (repr(engines[1]),)
+    finally:
+        thaw.set()
+    assert sound.served == [
+        [fingerprints({name: model()[name][rows] for name, rows in w.items()}) for w in sound.wants]
+    ]
 
 
 @pytest.mark.usefixtures("required")

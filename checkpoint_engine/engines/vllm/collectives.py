@@ -90,7 +90,8 @@ def all_present(group: Any, name: str, waiter: Waiter) -> Iterator[None]:
     the list. So the group stays usable, which it would not be after a collective that timed out.
     """
     waiting, own = _SharedSet(group.get_group_store(), f"checkpoint_engine/{name}"), group.rank()
-    deadline = Deadline(waiter.timeout_s)
+    # The other workers may be held up for a whole timeout, by a frozen replica that they read from.
+    deadline = Deadline(2 * waiter.timeout_s)
     try:
         waiting.replace(lambda ranks: set() if len(ranks | {own}) == group.size() else ranks | {own})
         while own in waiting.read()[1]:

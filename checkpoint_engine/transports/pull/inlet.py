@@ -75,7 +75,7 @@ class PullInlet(Inlet):
         try:
             if not owners:
                 raise ReadError("a rank has no ring to offer")
-            self._windows.acquire(0).reach(owners, min(_PROBE_S, rank.timeout_s / 2), rank.progress)
+            _reach(self._windows.acquire_for_probe(), owners, min(_PROBE_S, rank.timeout_s / 2), rank)
             self._windows.release()
         except (ReadError, ResourceError) as error:
             trouble = str(error)
@@ -86,7 +86,9 @@ class PullInlet(Inlet):
     def load(self, rank: RankSession, order: Order, run: Callable[[Bucket], None]) -> None:
         try:
             self._load(rank, order, run)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, ReadError):
+                rank.step = FETCH_STEP
             self._close_window()  # The rank frees its own window once it hears of the failure.
             raise
 
@@ -97,9 +99,8 @@ class PullInlet(Inlet):
         checks = Checks(encode_checks(demand, plan, [digests]), order.catalogue, plan.table) if opening.verify else None
         hasher = self._device if opening.hashes_on_gpu else CpuDevice()
         window = self._acquire(plan.ring_bytes)
-        rank.step = FETCH_STEP
-        window.reach(owners, rank.timeout_s, rank.progress)
-        rank.step, memories = "open", {RING: window.ring}
+        _reach(window, owners, rank.timeout_s, rank)
+        memories = {RING: window.ring}
         bucket_at, buckets, seconds = table.over(memories, self._device), len(plan.table.bounds) - 1, 0.0
         rank.send(Opened(ring=window.export if window.is_read_by_replicas else None))
         start = rank.expect(Start)[0]
@@ -124,7 +125,8 @@ class PullInlet(Inlet):
 
         rank.step, reading = "load", Reading(rank, plan, sources)
         reading.run(load, after_reading)
-        self._windows.release()
+        if not (window.is_kept and opening.may_keep_ring):
+            self._close_window()
         figures = {"delivered_bytes": plan.delivered_bytes, "network_bytes": plan.network_bytes}
         rank.send(Pulled(buckets=buckets, seconds=seconds, **figures))
 
@@ -139,3 +141,8 @@ class PullInlet(Inlet):
 
     def close(self) -> None:
         self._close_window()
+
+
+def _reach(window: Window, owners: list[Export], seconds: float, rank: RankSession) -> None:
+    for owner, trouble in window.reach(dict(enumerate(owners)), seconds, rank.progress).items():
+        raise ReadError(f"rank {owner}: {trouble}")

@@ -1,7 +1,7 @@
 """Windows for other GPUs of the same host, through CUDA IPC."""
 
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from checkpoint_engine.devices.nixl import ReadError
 from checkpoint_engine.errors import ProtocolError, ResourceError
 from checkpoint_engine.transports.pull.window import TRAILER_BYTES, Export, Window
 
-_STREAMS = 4  # Reads take these in turn, so that several peers are read at once, and a wait is not for later reads.
+_STREAMS = 4  # Reads take these in turn, so that several peers are read at once.
 
 
 def _socket_name(stamp: int) -> str:
@@ -89,18 +89,19 @@ def _is_connected(reader: socket.socket) -> bool:
 
 
 class _Copies:
-    """A `Read` between GPUs. It ends soon whatever its peer does, so `is_done` simply waits."""
+    """A `Read` between GPUs."""
 
     def __init__(self, stream: Stream, pairs: list[tuple[Tensor, Tensor]]) -> None:
         self._stream, self._pairs = stream, pairs
+        self._is_done: Callable[[], bool] = lambda: True
 
     def start(self) -> None:
         for target, source in self._pairs:  # A plain copy can use a copy engine, which a batched one cannot.
             self._stream.copy(target, source)
+        self._is_done = self._stream.mark()
 
     def is_done(self) -> bool:
-        self._stream.finish()
-        return True
+        return self._is_done()
 
     def release(self) -> None:
         self._pairs = []

@@ -60,6 +60,7 @@ class Open(Message):
     bucket_bytes: PositiveInt
     verify: bool
     hashes_on_gpu: bool
+    may_keep_ring: bool
 
 
 class Opened(Message):
@@ -74,7 +75,7 @@ class Start(Message):
 
 
 class Ready(Message):
-    """How many steps others have finished. A worker without replicas is told that those have finished all."""
+    """How many steps others have finished. For a worker with no replicas, `shares_read` and `read` count all steps."""
 
     packed: int  # By all owners.
     shares_read: int  # By all living replicas: each has read its own share of the step from the owners.

@@ -17,10 +17,10 @@ from checkpoint_engine.base.spans import Span
 from checkpoint_engine.cluster.call import Call, Shared
 from checkpoint_engine.devices.lane import Lane, Pending
 from checkpoint_engine.errors import Failure, Fault
-from checkpoint_engine.layout.plan import Plan
 from checkpoint_engine.transports.base import EngineLost, WorkerSession
 from checkpoint_engine.transports.copy_in import CopyIn
 from checkpoint_engine.transports.pull.messages import Progress, Ready
+from checkpoint_engine.transports.pull.planning import Schedule
 
 ALONE = -1
 """The group of all readers that have no replicas to pass steps on to."""
@@ -34,6 +34,7 @@ class PacedReader:
     group: int
     position: int  # In its group.
     silence: Deadline
+    heard: int = 0
     shares_read: int = 0
     read: int = 0
     idle_after: int | None = 0
@@ -52,11 +53,13 @@ class _Counts(wire.Message):
 class Flow:
     """One transport's load on one rank: it packs steps as slots come free, and tells readers what they may do."""
 
-    def __init__(self, call: Call, plan: Plan, pack: CopyIn, lane: Lane, readers: Sequence[PacedReader]) -> None:
+    def __init__(
+        self, call: Call, schedule: Schedule, pack: CopyIn, lane: Lane, readers: Sequence[PacedReader]
+    ) -> None:
         self.spans: list[Span] = []
         self.is_done = False  # All ranks learn this in the same round.
-        self._call, self._plan, self._pack, self._lane, self._readers = call, plan, pack, lane, readers
-        self._steps = len(plan.steps)
+        self._call, self._plan, self._pack, self._lane, self._readers = call, schedule.plan, pack, lane, readers
+        self._steps, self._in_unison = len(schedule.plan.steps), schedule.finishes_layers_together
         self._read_by_all = self._next_to_pack = 0
         self._packing: deque[tuple[int, Pending]] = deque()
         self._packer_silence = Deadline(call.timeout_s)
@@ -71,9 +74,9 @@ class Flow:
                     progress = reader.session.expect(Progress, "it did not read a bucket")[0]
                     reader.shares_read, reader.read = progress.shares_read, progress.read
                     reader.idle_after = progress.idle_after
-                    reader.silence.renew()
         for reader in self._readers:
-            if not self._is_busy(reader):
+            if reader.heard != reader.session.heard or not self._is_busy(reader):
+                reader.heard = reader.session.heard
                 reader.silence.renew()
             elif reader.silence.expired:
                 reader.session.time_out("it did not read or load a bucket")
@@ -141,9 +144,15 @@ class Flow:
         self.is_done = packed == self._read_by_all == steps
         self._call.step = f"bucket {min(self._read_by_all + 1, steps)} of {steps}"
         readies = {ALONE: Ready(packed=packed, shares_read=steps, read=steps, lost=[])}
-        for group in groups.keys() - {ALONE}:
+        groups.pop(ALONE, None)
+        # An engine's workers may wait for each other at the end of a layer. If all end it in one step, they go on in
+        # unison, so that none waits in its loader for one that a frozen replica holds up. If they end it in different
+        # steps, unison could deadlock.
+        slowest = [min(counts) for counts in zip(*groups.values(), strict=True)]
+        for group, counts in groups.items():
+            shares_read, read = slowest if self._in_unison else counts
             lost = [position for rank in ranks for of_group, position in rank.lost if of_group == group]
-            readies[group] = Ready(packed=packed, shares_read=groups[group][0], read=groups[group][1], lost=lost)
+            readies[group] = Ready(packed=packed, shares_read=shares_read, read=read, lost=lost)
         for reader in self._living():
             has_had_last = reader.ready is not None and reader.ready.packed == reader.ready.read == steps
             if not has_had_last and reader.ready != (ready := readies[reader.group]):

@@ -1,7 +1,7 @@
 """The ranks' agreement on what the owners pack in which step. A steady step takes no round for it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.cluster.cluster import Combination
 from checkpoint_engine.cluster.groups import Groups
 from checkpoint_engine.layout import pulling
 from checkpoint_engine.layout.demand import Demand
@@ -18,6 +17,8 @@ from checkpoint_engine.layout.plan import Plan, packed_plan
 from checkpoint_engine.layout.ring import STAGES
 from checkpoint_engine.layout.steps import Merging, merged_steps, merging
 from checkpoint_engine.transports.pull.messages import Wants
+
+T = TypeVar("T")
 
 
 class Reader(NamedTuple):
@@ -46,7 +47,7 @@ class _Proposal(wire.Message):
     holds_layers: bool
     room_bytes: int
     all_on_gpu: bool
-    schedules: list[str]  # Those that the rank has kept.
+    kept: list[str]  # The keys of what the rank has cached.
 
 
 class _Merged(wire.Message):
@@ -69,6 +70,7 @@ class Schedule(NamedTuple):
     key: str
     plan: Plan
     bucket_bytes: int
+    finishes_layers_together: bool
     frames: list[bytes]  # For a reader: the wants, each wanted tensor's step, and where all owners' parts lie.
 
 
@@ -94,31 +96,40 @@ class Planner:
         self, call: Call, layout: Layout, only: Ints | None, readers: Sequence[Reader], room_bytes: int
     ) -> Callable[[], Agreement]:
         """Share what this rank brings. Returns the collective function that concludes the agreement."""
-        own_wants = Wants.of(sorted({reader.want for reader in readers})).encode()
-        salt = wire.digest(layout.key, "all" if only is None else only.tobytes())
-        combination = Combination(call, self._groups, own_wants, salt, self._wanted)
         proposal = call.share(
             _Proposal(
                 kinds=[reader.kind for reader in readers],
                 holds_layers=any(reader.holds_layers for reader in readers),
                 room_bytes=min([room_bytes, *(reader.room_bytes for reader in readers)]),
                 all_on_gpu=self._on_gpu and all(reader.on_gpu for reader in readers),
-                schedules=list(self._schedules.held),
+                kept=[*self._wanted.held, *self._schedules.held],
             )
         )
 
         def conclude() -> Agreement:
-            wanted = combination.result(lambda key, blobs: _combine(key, blobs, layout, only, call.rank))
-            ranks, totals = proposal.replies, wanted.demand.totals
+            ranks = proposal.replies
             kinds = [kind for rank in ranks for kind in rank.kinds]
+
+            def cached_by_all(cache: Recent[str, T], key: str, make: Callable[[str], T]) -> T:
+                """`make` is collective, so all ranks call it unless all have its result."""
+                if not all(key in rank.kept for rank in ranks):
+                    cache.drop(key)
+                return cache.get(key, lambda: make(key))
+
+            def combine(key: str) -> _Wanted:
+                own = Wants.of(sorted({reader.want for reader in readers})).encode()
+                return _combine(key, self._groups.all_gather(call, own), layout, only, call.rank)
+
+            # Which rank has which reader is not part of any key, so all waves of a roll share one schedule.
+            selection, wants = "all" if only is None else only.tobytes(), sorted({kind.want for kind in kinds})
+            wanted = cached_by_all(self._wanted, wire.digest(layout.key, selection, *wants), combine)
+            totals = wanted.demand.totals
             holds_layers, room = any(rank.holds_layers for rank in ranks), min(rank.room_bytes for rank in ranks)
             busiest_bytes = max([totals.total_bytes // wanted.owners, *wanted.nbytes.values()])
             bucket = pulling.bucket_bytes(busiest_bytes, room, call.settings.bucket_bytes, self._on_gpu)
             key = wire.digest(wanted.key, repr((sorted(set(kinds)), holds_layers, bucket)))
-            if not all(key in rank.schedules for rank in ranks):
-                self._schedules.drop(key)
-            schedule = self._schedules.get(
-                key, lambda: self._schedule(call, key, wanted, readers, bucket, holds_layers)
+            schedule = cached_by_all(
+                self._schedules, key, lambda key: self._schedule(call, key, wanted, readers, bucket, holds_layers)
             )
             pays = pulling.relaying_pays([wanted.nbytes[kind.want] for kind in kinds], wanted.owners)
             all_on_gpu = all(rank.all_on_gpu for rank in ranks)
@@ -138,7 +149,9 @@ class Planner:
         of_owners = pulling.join_parts(self._groups.all_gather(call, pulling.encode_parts(parts)))
         frames = [Wants.of([*wanted.wants.values()]).encode(), step.tobytes(), pulling.encode_parts(of_owners)]
         chunks = pulling.chunk_counts(of_owners, len(plan.steps), bucket_bytes)
-        return Schedule(key, pulling.in_chunks(plan, parts, chunks), bucket_bytes, frames)
+        return Schedule(
+            key, pulling.in_chunks(plan, parts, chunks), bucket_bytes, merged.finishes_layers_together, frames
+        )
 
     def clear(self) -> None:
         self._wanted.clear()

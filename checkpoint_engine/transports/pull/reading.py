@@ -17,6 +17,8 @@ from checkpoint_engine.transports.base import RankSession
 from checkpoint_engine.transports.pull.messages import Progress, Ready, Start
 from checkpoint_engine.transports.pull.window import Export, Read, Window
 
+_CONNECT_S = 5.0
+
 
 class Sources:
     """The reads of one schedule into one window. They are prepared when first needed, and kept for later loads."""
@@ -28,6 +30,14 @@ class Sources:
         self._from_owners: dict[tuple[int, int], list[tuple[int, Read]]] = {}
         self._from_replicas: dict[tuple[int, int], Read | None] = {}
         self._stamps: dict[int, Read] = {}
+
+    def unreachable_replicas(self, seconds: float, progress: Callable[[], None]) -> set[int]:
+        """A connection needs both sides to run. If one were first made for a share, that read could not be given up."""
+        if not self.start.replicas:
+            return set()
+        first, rings = len(self.owners), enumerate(self.start.replicas)
+        others = {first + member: ring for member, ring in rings if ring and member != self.member}
+        return {place - first for place in self.window.reach(others, seconds, progress)}
 
     def from_owners(self, step: int, member: int) -> list[tuple[int, Read]]:
         """The reads of one replica's share, each with its owner."""
@@ -48,7 +58,7 @@ class Sources:
 
     def stamp_of(self, member: int) -> Read:
         if member not in self._stamps:
-            self._stamps[member] = self.window.prepare_stamp(self._ring(member), member)
+            self._stamps[member] = self.window.prepare_stamp(self._ring(member), len(self.owners) + member)
         return self._stamps[member]
 
     def _ring(self, member: int) -> Export:
@@ -74,13 +84,14 @@ class _Step:
 
 
 class Reading:
-    """It runs on one thread. Reads go on by themselves while that thread loads a step.
+    """It runs on one thread. Reads by RDMA or between GPUs go on by themselves while that thread loads a step.
 
     A step of which the worker wants nothing counts as read at once, so nobody waits for the worker there.
     """
 
     def __init__(self, rank: RankSession, plan: Plan, sources: Sources) -> None:
-        self.gone: set[int] = set()  # The replicas that are no longer read.
+        # The replicas that are not read, or no longer.
+        self.gone = sources.unreachable_replicas(min(_CONNECT_S, rank.timeout_s / 4), rank.progress)
         self._rank, self._plan, self._sources, self._steps = rank, plan, sources, len(plan.steps)
         self._ready, self._readies = rank.expect(Ready)[0], 1
         self._own_shares: deque[_Step] = deque()
@@ -90,8 +101,10 @@ class Reading:
 
     def run(self, load: Callable[[int], None], after_reading: Callable[[], None]) -> None:
         """`after_reading` is called before the owners learn that this worker has read all."""
+        if not self._steps:
+            after_reading()
         while self._loaded < self._steps or not self._has_had_last_ready or not self._has_told_all:
-            while not self._has_had_last_ready and self._rank.has_message:
+            while self._rank.has_message and not self._has_had_last_ready:  # Looking also notices a failure.
                 self._take_ready()
             has_begun = self._begin_own_share() | self._begin_other_shares()
             self._collect()
@@ -134,7 +147,7 @@ class Reading:
 
     @property
     def _has_told_all(self) -> bool:
-        return self._told is not None and self._told.read == self._steps
+        return (self._told.read if self._told else 0) == self._steps
 
     def _is_empty(self, step: int) -> bool:
         return not len(self._sources.runs[step].owner)
@@ -207,7 +220,7 @@ class Reading:
                     self._do_without(step, member)
             step.unconfirmed = []
         if arrived := self._ended(step, step.of_stamps):
-            stamps = sources.window.stamps(sources.members)
+            stamps = sources.window.stamps(len(sources.owners) + sources.members)[len(sources.owners) :]
             for member in arrived:
                 if (ring := sources.start.replicas[member]) is None or stamps[member] != ring.stamp:
                     self._do_without(step, member)

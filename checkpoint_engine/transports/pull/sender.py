@@ -87,13 +87,14 @@ class PullSender(Sender):
         owners_key, owners = self._owners(window)
         digests = self._digests() if self._payload.verify else b""
         for session, kind in zip(self._sessions, agreement.kinds[call.rank], strict=True):
-            key = wire.digest(schedule.key, *kind)
+            key = wire.digest(type(window).__name__, schedule.key, *kind)  # Each kind of window has its own inlet.
             opening = Open(
                 schedule=key,
                 owners=owners_key,
                 want=agreement.wants.index(kind.want),
                 bucket_bytes=schedule.bucket_bytes,
                 verify=self._payload.verify,
+                may_keep_ring=session.is_serving,
                 hashes_on_gpu=agreement.all_on_gpu,
             )
             frames = [b""] * 4 if key in session.cached else [layout.encoded_pieces, *schedule.frames]
@@ -142,7 +143,7 @@ class PullSender(Sender):
             if not session.is_lost:
                 session.begin_writing()
                 session.send(Start(replicas=replicas, position=position))
-        self._flow = Flow(call, self._agreement.schedule.plan, self._pack, self._packer.lane, readers)
+        self._flow = Flow(call, self._agreement.schedule, self._pack, self._packer.lane, readers)
         self._packer.pacer.add(call, self._flow)
 
     def _replica_groups(self) -> list[list[_Member]]:

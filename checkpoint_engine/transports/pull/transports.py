@@ -57,6 +57,8 @@ class PullTransport(Transport):
         self._settings = call.share(
             _Setting(transport=call.settings.transport, wants_nixl=nixl.is_wanted(call.settings))
         )
+
+    def tend(self) -> None:
         self._packer.windows.sweep()
 
     @property
@@ -72,7 +74,7 @@ class PullTransport(Transport):
         windows, own = self._packer.windows, []
         try:
             try:
-                own.append(windows.acquire(0).export)
+                own.append(windows.acquire_for_probe().export)
             except ResourceError as error:
                 logger.warning("going on without %s: %s", self.description, error)
             rings = [ring for rank in call.exchange(Owners(rings=own)) for ring in rank.rings]

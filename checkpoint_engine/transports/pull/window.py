@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import ClassVar, Protocol
 
 import numpy as np
@@ -84,26 +84,33 @@ class Window(ABC):
         stream.finish()
         return found.tolist()
 
-    def reach(self, owners: Sequence[Export], seconds: float, progress: Callable[[], None]) -> None:
-        """Read all owners' stamps, which also makes the connections. Raises `ReadError` unless each is right."""
-        deadline, reads, rank = Deadline(seconds), list[Read](), 0
-        try:
-            for rank, owner in enumerate(owners):
-                reads.append(self.prepare_stamp(owner, rank))
-                reads[rank].start()
-                progress()
-            for rank, read in enumerate(reads):  # noqa: B007
+    def reach(self, others: Mapping[int, Export], seconds: float, progress: Callable[[], None]) -> dict[int, str]:
+        """Read other windows' stamps, each to the place that is its key. That also makes the connections.
+
+        Returns what was wrong with those that could not be read. Their reads may still land, but only in those places.
+        """
+        deadline, reads, troubles = Deadline(seconds), dict[int, Read](), dict[int, str]()
+        for place, other in others.items():
+            try:
+                (read := self.prepare_stamp(other, place)).start()
+                reads[place] = read
+            except ReadError as error:
+                troubles[place] = str(error)
+            progress()
+        for place, read in reads.items():
+            try:
                 while not read.is_done():
                     if deadline.expired:
                         raise ReadError(timed_out("its ring could not be read", seconds))
                     progress()
                     time.sleep(POLL_S)
                 read.release()
-            for rank, stamp in enumerate(self.stamps(len(owners))):
-                if stamp != owners[rank].stamp:
-                    raise ReadError("what was read is not its ring")
-        except ReadError as error:
-            raise ReadError(f"rank {rank}: {error}") from None
+            except ReadError as error:
+                troubles[place] = str(error)
+        stamps = self.stamps(max(others, default=-1) + 1)
+        return {
+            n: "what was read is not its ring" for n, other in others.items() if stamps[n] != other.stamp
+        } | troubles
 
     @abstractmethod
     def forget(self, kept: Collection[Export] = ()) -> None:

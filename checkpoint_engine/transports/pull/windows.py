@@ -30,6 +30,7 @@ class Windows:
         self.current: Window | None = None
         self.device = device
         self._new_window, self._mem_fraction = new_window, mem_fraction
+        self._refusal: str | None = None  # Why a ring was once not to be had.
         self._retired: list[tuple[Window, list[Future[Any]]]] = []
 
     def room_bytes(self, settings: Settings, reserve_bytes: int = 0) -> int:
@@ -43,15 +44,25 @@ class Windows:
         if self.current is not None and len(self.current.ring) < nbytes:
             self.retire()
         self.sweep()
-        if self.current is None:
-            if nbytes > (free_bytes := self.device.free_bytes(nbytes)):
-                where = self.device.torch_device
-                raise ResourceError(
-                    f"the largest step needs a ring of {nbytes:,} bytes, but {where} has {free_bytes:,}"
-                )
-            with torch.inference_mode(False):  # Other threads could not write to a tensor made in inference mode.
-                self.current = self._new_window(self.device, nbytes)
+        try:
+            self.current = self.current or self._create(nbytes)
+        except ResourceError as error:
+            self._refusal = str(error)
+            raise
         return self.current
+
+    def _create(self, nbytes: int) -> Window:
+        if nbytes > (free_bytes := self.device.free_bytes(nbytes)):
+            where = self.device.torch_device
+            raise ResourceError(f"the largest step needs a ring of {nbytes:,} bytes, but {where} has {free_bytes:,}")
+        with torch.inference_mode(False):  # Other threads could not write to a tensor made in inference mode.
+            return self._new_window(self.device, nbytes)
+
+    def acquire_for_probe(self) -> Window:
+        """A probe's tiny window may work where a whole ring has not, as under a low `ulimit -l`. That is no success."""
+        if self._refusal is not None:
+            raise ResourceError(self._refusal)
+        return self.acquire(0)
 
     def release(self) -> None:
         """Call this when a load or a probe has ended well."""

@@ -62,6 +62,8 @@ class Session:
         self.called: Called | None = None  # What the worker said at its latest call.
         self.cached: Collection[str] = ()
         self.reaches: tuple[str, ...] = ()  # As in its `Placement`.
+        self.is_serving = True
+        self.heard = 0
         self.inbox: deque[Letter] = deque()
         self.is_open = True
         self.has_stopped = False

@@ -247,6 +247,7 @@ class Sessions:
     def _read(self, session: Session, letter: Letter) -> None:
         ticket, engine = session.ticket, session.ticket.engine
         ticket.heard += 1
+        session.heard += 1
         ticket.silence.renew()
         if letter.is_a(messages.Stopped):
             session.has_stopped, session.has_written = True, letter.read(messages.Stopped).has_written
