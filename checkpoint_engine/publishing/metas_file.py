@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import tempfile
 import threading
 from contextlib import suppress
@@ -9,16 +10,26 @@ from pathlib import Path
 
 from checkpoint_engine.base.threads import start_loop
 from checkpoint_engine.errors import CheckpointEngineError, UsageError
-from checkpoint_engine.replication.metas import Location, Metas, is_url, read_metas, write_metas
+from checkpoint_engine.replication.metas import (
+    Location,
+    Metas,
+    Notice,
+    NoticeError,
+    is_url,
+    read_metas,
+    write_metas,
+    write_notice,
+)
 
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 1.0
+_RENEW_S = 1.0
 _CLOSE_S = 5.0
 
 
 class MetasFile:
-    """Holds the metas that it was last given, or is absent. Those that are replaced before their turn are skipped."""
+    """Holds the metas that it was last given, or a notice, or is absent. It skips what is replaced before its turn."""
 
     def __init__(self, path: Location) -> None:
         """Raises unless the file can be written. It removes the metas that an earlier job has left there."""
@@ -27,8 +38,9 @@ class MetasFile:
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
         self._take_over()
         self._changed = threading.Condition()
-        self._wanted: Metas | None = None
-        self._written: Metas | None = None
+        self._notice = Notice(job=secrets.token_hex(8))
+        self._wanted: Metas | Notice | None = None
+        self._written: Metas | Notice | None = None
         self._is_closing = False
         self._thread = start_loop("metas-file", self._keep_current)
 
@@ -42,29 +54,34 @@ class MetasFile:
         except OSError as error:
             raise UsageError(f"cannot write metas_file={str(path)!r}: {error.strerror}") from error
 
-    def _read(self) -> Metas | None:
+    def _read(self) -> Metas | Notice | None:
         try:
             return Metas.parse(read_metas(self._path))
+        except NoticeError as error:
+            return error.notice
         except CheckpointEngineError:
             return None
 
-    def name(self, metas: Metas | None) -> None:
-        """Have the file hold these metas soon, or with None have it removed. It never waits for the file system."""
+    def name(self, metas: Metas | None, else_notice: bool) -> None:
+        """Have the file hold these metas soon. With None it gets the notice, or is removed. This call never waits."""
         with self._changed:
-            self._wanted = metas
+            self._wanted = metas or (self._notice if else_notice else None)
             self._changed.notify()
 
     def _keep_current(self) -> None:
         last_trouble = None
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._wanted is not self._written or self._is_closing)
+                renew_s = _RENEW_S if self._written is self._notice else None
+                self._changed.wait_for(lambda: self._wanted is not self._written or self._is_closing, renew_s)
                 wanted, is_closing = self._wanted, self._is_closing
             try:
                 if wanted is None:
                     self._remove()
-                else:
+                elif isinstance(wanted, Metas):
                     write_metas(self._path, wanted.plain)
+                else:
+                    self._renew_notice()
                 self._written, last_trouble = wanted, None
             except (OSError, UsageError) as error:
                 if str(error) != last_trouble:
@@ -77,12 +94,23 @@ class MetasFile:
             if is_closing:
                 return
 
+    def _renew_notice(self) -> None:
+        if self._written is not self._notice:
+            write_notice(self._path, self._notice)
+        elif isinstance(found := self._read(), Notice) and self._is_own(found):
+            write_notice(self._path, found.model_copy(update={"renewals": found.renewals + 1}))
+
     def _remove(self) -> None:
-        """A job that has succeeded this one may have written its own metas there, which stay."""
         if self._written is not None:
-            if (found := self._read()) is None or found.secret == self._written.secret:
+            if (found := self._read()) is None or self._is_own(found):
                 self._path.unlink(missing_ok=True)
             self._written = None
+
+    def _is_own(self, found: Metas | Notice) -> bool:
+        """False for what a later job has written to the file, which stays."""
+        if isinstance(found, Notice):
+            return found.job == self._notice.job
+        return isinstance(self._written, Metas) and found.secret == self._written.secret
 
     def close(self) -> None:
         """Remove the file, since metas are of no use without their job."""

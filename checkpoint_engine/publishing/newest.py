@@ -5,7 +5,8 @@ An adapter is no version of the weights, and neither is a call that fails.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from checkpoint_engine.base import wire
@@ -45,6 +46,8 @@ class Newest:
         self._file: MetasFile | None = None
         self._metas: Metas | None = None
         self._has_warned = False
+        self._has_delivered = False
+        self._awaits_engines = False
 
     def open_file(self, cluster: Cluster, path: Location | None, timeout: Timeout) -> None:
         """Collective. The first rank that has a path writes the file, and all ranks raise if it cannot."""
@@ -61,12 +64,25 @@ class Newest:
         """The name of the whole checkpoint, if new engines need that."""
         return {delivery.served.name for delivery in self._deliveries[:1] if self._job_has_file}
 
+    @contextmanager
+    def awaiting_engines(self) -> Iterator[None]:
+        """Around a wait for engines, which may themselves be waiting for a version. If there is none, they start empty.
+
+        They still do after the wait has failed, since with a short `skip_after` they could otherwise miss every chance.
+        """
+        self._awaits_engines = True
+        self.refresh_file()
+        yield
+        self._awaits_engines = False
+        self.refresh_file()
+
     def delivered(self, offer: Offer, options: UpdateOptions, engines: Collection[str]) -> None:
         """Call this on all ranks when an update has succeeded. `options` are as its target met them."""
         manifest, only, selection = offer.payload.gathered.manifest, offer.payload.only, options.selection
         names = manifest.layout.catalogue.names
         if adapter_in(names) is not None:
             return
+        self._has_delivered = True
         change = Change(version=manifest.version, selection=selection, merged=offer.merged)
         beneath = self._deliveries if selection else []
         content = (beneath[-1].served.content if beneath else Content()).after(change)
@@ -86,7 +102,7 @@ class Newest:
     def _lose(self, name: str, reason: str) -> None:
         self._deliveries, self._metas = [], None
         if self._file and not self._has_warned:
-            logger.warning("no engine can start from %r, so there is no metas_file for now: %s", name, reason)
+            logger.warning("no engine can start from %r, so new ones start empty for now: %s", name, reason)
         self._has_warned = True
 
     def _are_registered(self, deliveries: list[_Delivery]) -> bool:
@@ -107,7 +123,8 @@ class Newest:
     def refresh_file(self) -> None:
         """Call this after anything that may have delivered or unregistered a checkpoint."""
         if self._file:
-            self._file.name(self._metas if self._are_registered(self._deliveries) else None)
+            metas = self._metas if self._are_registered(self._deliveries) else None
+            self._file.name(metas, else_notice=self._has_delivered or self._awaits_engines)
 
     def close(self) -> None:
         if self._file:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -139,7 +139,7 @@ class Publisher:
             own = {"the checkpoint's name": name, "the checkpoint's version": manifest.version, **options.terms()}
             require_same_terms([reply.terms for reply in call.exchange(_Terms(terms=own))])
             target = target.meet(options, is_adapter=adapter_in(manifest.layout.catalogue.names) is not None)
-            target.open()
+            self._open(target)
             watch.lap("ready" if target.engines else None)
             target.check(offer)
             watch.lap("dry_run" if target.engines else None)
@@ -189,7 +189,7 @@ class Publisher:
         (call, _, target, _), registry, headline = update, self._registry, update.call.headline
         name, part, options, keep = placed.name, placed.part, placed.options, placed.asked.keep
         if placed.streams:  # An iterator's layout is unknown until it is consumed, so evict and copy first.
-            target.open()
+            self._open(target)
             watch.lap("ready" if target.engines else None)
             self._evict(call, placed, target)
             if part.unconsumed:
@@ -197,7 +197,7 @@ class Publisher:
             watch.lap("register")
         gathering = registry.begin_gather(call, name, part)
         if not placed.streams:
-            target.open()
+            self._open(target)
             watch.lap("ready" if target.engines else None)
         unread = _unread_offer(gathering.join(call), placed, options)
         watch.lap("gather")
@@ -241,9 +241,14 @@ class Publisher:
         report, _ = conclude(), committed.replies
         return watch.lap("snapshot").added_to(report)
 
+    def _open(self, target: Target) -> None:
+        with self.newest.awaiting_engines() if target.engines else nullcontext():
+            target.open()
+
     def _deliver(self, target: Target, offer: Offer, options: UpdateOptions) -> Callable[[], Report]:
         """`Target.deliver`. Once its last round has succeeded, the offer is the newest version."""
-        take_last_round = target.deliver(offer)
+        with self.newest.awaiting_engines() if isinstance(target, ReqFuncTarget) else nullcontext():
+            take_last_round = target.deliver(offer)
 
         def conclude() -> Report:
             report = take_last_round()

@@ -28,6 +28,22 @@ class NoMetasError(RemoteError):
     """The file or the service has none yet."""
 
 
+class Notice(wire.Message):
+    """What a `metas_file` holds while its job has no version to start from, but would update an engine that was up."""
+
+    checkpoint_engine_notice: str = "this job has no version to start from, so new engines start empty"
+    job: str  # A random id.
+    renewals: int = 0  # It grows while the job lives, which tells its notice from a dead job's.
+
+
+class NoticeError(NoMetasError):
+    """The file has a notice in place of metas."""
+
+    def __init__(self, text: str, notice: Notice | None = None) -> None:
+        super().__init__(text)
+        self.notice = notice
+
+
 class Metas(wire.Message):
     """Which checkpoint it is, where its ranks listen, and the secret that they ask for."""
 
@@ -78,7 +94,15 @@ def is_url(location: Location) -> bool:
 
 def write_metas(path: Location, metas: Mapping[str, Any]) -> None:
     """Only the user can read the file, and a reader sees the old metas or the new ones."""
-    data, path = json.dumps(Metas.parse(metas).plain).encode(), Path(os.path.expanduser(path))
+    _write(path, Metas.parse(metas).plain)
+
+
+def write_notice(path: Location, notice: Notice) -> None:
+    _write(path, notice.model_dump())
+
+
+def _write(path: Location, fields: Mapping[str, Any]) -> None:
+    data, path = json.dumps(fields).encode(), Path(os.path.expanduser(path))
     try:
         fd, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)  # Its mode is 0600.
         try:
@@ -113,6 +137,8 @@ def read_metas(
             raise UsageError(f"cannot read metas from {where}: {error.strerror}") from error
     try:
         parsed = json.loads(data)
+        if isinstance(parsed, dict) and "checkpoint_engine_notice" in parsed:
+            raise NoticeError(f"there are no metas at {where}: its job has no version", Notice.model_validate(parsed))
     except (ValueError, RecursionError):
         raise ProtocolError(f"{where} does not hold metas as JSON (a pickle is never opened)") from None
     return Metas.parse(parsed).plain

@@ -173,9 +173,13 @@ def test_a_stuck_file_system_holds_up_no_publish_and_a_full_one_leaves_no_old_ve
     await_names(path, "c")
 
 
-def test_a_job_takes_the_file_over_from_an_earlier_one(trainer, path):
+@pytest.mark.parametrize("has_version", [True, False])
+def test_a_job_takes_the_file_over_from_an_earlier_one(trainer, path, has_version):
     trainer.publish("a", A, [])
     await_names(path, "a")
+    if not has_version:
+        trainer.unregister_checkpoint("a")
+        await_names(path)
     with ParameterServer(device="cpu", metas_file=path) as successor:
         assert not path.exists()
         successor.publish("b", B, [])

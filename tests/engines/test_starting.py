@@ -11,19 +11,20 @@ import pytest
 import torch
 from torch.distributed import HashStore
 
-from checkpoint_engine import ParameterServer, errors
+from checkpoint_engine import ParameterServer, VllmEngine, errors
 from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.engines.starting import loading
 from checkpoint_engine.engines.starting.meeting import Meeting
 from checkpoint_engine.layout.masks import mask_of
-from checkpoint_engine.replication.metas import write_metas
+from checkpoint_engine.publishing import metas_file
+from checkpoint_engine.replication.metas import Notice, write_metas, write_notice
 from checkpoint_engine.transports.needs import Choice, Needs
 from checkpoint_engine.update.worker.loader import Loader
 from tests.engines.support import client_of, signaller
 from tests.engines.test_holdings import BEHIND, close_for_good, patched
 from tests.engines.test_metas_file import await_names, path, trainer  # noqa: F401
 from tests.support.actors import wait_until
-from tests.support.jobs import Job
+from tests.support.jobs import Job, free_port, load
 from tests.support.tensors import fingerprints, model
 
 A, B, C = (model(seed) for seed in range(3))
@@ -32,6 +33,7 @@ A, B, C = (model(seed) for seed in range(3))
 @pytest.fixture(autouse=True)
 def short_rests(monkeypatch):
     monkeypatch.setattr(loading, "_REST_S", 0.01)
+    monkeypatch.setattr(metas_file, "_RENEW_S", 0.01)
 
 
 def start(server, metas, timeout_s=60):
@@ -55,6 +57,49 @@ def start(server, metas, timeout_s=60):
         server.version = started.label
 
     return server._on_all_workers(work)
+
+
+def starts_empty(server, metas):
+    return all(isinstance(error, loading.StaysEmptyError) for error in start(server, metas)) and not any(server.weights)
+
+
+@pytest.mark.parametrize("keep", [0, 2])
+def test_an_engine_starts_empty_for_a_publish_that_waits_for_it(trainer, path, vllm, keep):  # noqa: F811
+    engine = VllmEngine(f"http://127.0.0.1:{(port := free_port())}")
+    with ThreadPoolExecutor() as pool:
+        publishing = pool.submit(trainer.publish, "a", A, engine, keep=keep)
+        assert starts_empty(vllm(2), path)
+        server = vllm(2, port=port)  # Only now does the engine answer.
+        publishing.result()
+    assert server.weights == [fingerprints(A)] * 2
+    if keep:
+        await_names(path, "a")
+    assert starts_empty(vllm(), path) == (keep == 0)
+
+
+def test_an_engine_starts_empty_for_a_req_func_and_after_it_was_skipped(trainer, path, vllm):  # noqa: F811
+    with pytest.raises(errors.PeerTimeoutError, match="no engine was up"):
+        trainer.publish("a", A, VllmEngine(f"http://127.0.0.1:{free_port()}"), skip_after=0)
+    assert starts_empty(vllm(), path)
+
+    def wait_and_update(paths):
+        assert starts_empty(vllm(), path)
+        load(paths[0][1])
+
+    with ParameterServer(device="cpu", metas_file=path) as successor:
+        successor.publish("a", A, wait_and_update)
+
+
+def test_workers_that_have_loaded_part_of_a_version_never_count_as_empty(trainer, path, vllm):  # noqa: F811
+    def lose_the_trainer(worker, weights):
+        trainer.unregister_checkpoint("a")
+        raise errors.PeerDiedError("the connection broke")
+
+    trainer.publish("a", A, [])
+    server = vllm()
+    server.on_bucket = lose_the_trainer
+    (error,) = start(server, path)
+    assert (type(error), "only part of a version" in str(error)) == (errors.PeerDiedError, True)
 
 
 def test_a_restarted_engine_takes_patches_and_is_rolled_back(trainer, path, vllm):  # noqa: F811
@@ -123,6 +168,7 @@ def test_workers_wait_out_a_dead_job_and_then_give_up(actors, path, vllm, caplog
         with ParameterServer(device="cpu", metas_file=path) as successor:
             successor.publish("b", B, [])
             assert (starting.result(), server.weights) == ([None, None], [fingerprints(B)] * 2)
+    write_notice(path, Notice(job="dead"))
     (error,) = start(vllm(), path, timeout_s=0.1)
     assert isinstance(error, errors.PeerTimeoutError)
     assert "there are no metas" in str(error)

@@ -73,6 +73,16 @@ def test_an_engine_starts_and_restarts_from_the_running_job(scene, tmp_path):
             assert state(server) == ("a", "4")
 
 
+def test_an_engine_starts_for_a_first_publish_that_waits_for_it(scene, tmp_path):
+    metas = tmp_path / "metas.json"
+    with (
+        ParameterServer(device="cpu", metas_file=metas) as ps,
+        closing(Server(tmp_path, scene.bare, *FLOAT32, *FROM_TRAINER, PS_METAS=str(metas))) as server,
+    ):
+        ps.publish("b", scene.b, VllmEngine(server.url), version="b")
+        assert (scene.version_of(server.answer()), server.get("/weight_info")) == ("b", "b")
+
+
 def test_an_engine_without_metas_holds_requests_while_it_has_no_weights(scene, serve, ps):
     (server,) = serve(scene.bare, (*FLOAT32, *FROM_TRAINER))
     engine = VllmEngine(server.url, pause="abort")

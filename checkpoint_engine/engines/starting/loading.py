@@ -2,7 +2,7 @@
 
 The first worker reads the metas for all, and each leases that version before any writes. If one cannot, or loses the
 trainer later, all start over from the metas that are there by then. A version always fills the whole model, so nothing
-is left of an earlier attempt.
+is left of an earlier attempt. If the trainer says that it has no version, they stay empty, and await its update.
 """
 
 import logging
@@ -22,6 +22,7 @@ from checkpoint_engine.engines.starting.values import require_sound, require_tie
 from checkpoint_engine.errors import (
     CheckpointEngineError,
     MismatchError,
+    PeerDiedError,
     PeerTimeoutError,
     ProtocolError,
     RemoteError,
@@ -31,7 +32,7 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.adapters import MergeMark, adapter_in
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Want
-from checkpoint_engine.replication.metas import Metas, read_metas
+from checkpoint_engine.replication.metas import Metas, Notice, NoticeError, read_metas
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.choosing import Published
 from checkpoint_engine.transports.needs import Choice
@@ -48,8 +49,8 @@ LoaderOf = Callable[[], AbstractContextManager[Loader]]
 """Makes a worker's loader for one checkpoint."""
 
 
-class NeedsFp8Error(CheckpointEngineError):
-    """The version is not in the FP8 that the engine needs, which a `publish` to this engine would make of it."""
+class StaysEmptyError(CheckpointEngineError):
+    """Only an update can bring the engine a version that it can use. No weight has been written."""
 
 
 class Started(NamedTuple):
@@ -62,27 +63,29 @@ def load_newest(location: str, meeting: Meeting, device: Device, loader_of: Load
     with meeting.attempt():
         pass  # The deadline for the metas runs from when the last worker is ready.
     deadline, next_log, trouble = Deadline(meeting.timeout_s), Deadline(0), None
-
-    def read() -> bytes:
-        return Metas.parse(read_metas(location, timeout_s=min(_LEASE_S, meeting.timeout_s / 2))).encode()
-
+    start = _Start(location, meeting, device, loader_of)
     while True:
         try:
             with meeting.attempt():
                 if trouble and deadline.expired:
                     raise _GaveUpError(f"within {deadline.seconds:g} s (PS_TIMEOUT_SECONDS): {trouble}")
-                metas = wire.decode(Metas, meeting.broadcast(read))
-                _load_version(metas, meeting, device, loader_of)
+                metas = wire.decode(Metas, meeting.broadcast(start.read_metas))
+                start.load_version(metas)
             return Started(_content_of(metas), metas.label or metas.version)
         except _GaveUpError as error:
             raise PeerTimeoutError(f"no version could be loaded from PS_METAS {error}") from None
+        except StaysEmptyError as error:
+            with meeting.attempt():
+                if start.has_written:  # An update that left out these weights would take them for real ones.
+                    raise PeerDiedError(f"it has loaded only part of a version, and now {error}") from None
+            raise
         except (RemoteError, ProtocolError) as error:
             trouble = str(error)
         if meeting.position == 0 and next_log.expired:
             next_log = Deadline(_LOG_S)
             logger.warning(
-                "waiting for a version to start from: %s. A trainer that itself waits for this engine must first call "
-                "publish(name, model, [])",
+                "waiting for a version to start from: %s. A trainer whose own code waits for this engine must first "
+                "call publish(name, model, [])",
                 trouble,
             )
         time.sleep(_REST_S)
@@ -102,40 +105,58 @@ class _Leasing:
         self._meeting.progress()
 
 
-def _load_version(newest: Metas, meeting: Meeting, device: Device, loader_of: LoaderOf) -> None:
-    with ExitStack() as leases:
-        checkpoints: list[tuple[Metas, Published]] = []  # The whole one, and then its patches.
-        metas: Metas | None = newest
-        while metas is not None:
-            waiter = _Leasing(meeting)
-            checkpoints.insert(0, (metas, leases.enter_context(closing(Published(metas, device, waiter)))))
-            waiter.timeout_s, metas = meeting.timeout_s, metas.base
+class _Start:
+    """One worker's steps, and what it remembers from one attempt to the next."""
+
+    def __init__(self, location: str, meeting: Meeting, device: Device, loader_of: LoaderOf) -> None:
+        self.has_written = False
+        self._location, self._meeting, self._device, self._loader_of = location, meeting, device, loader_of
+        self._notice: Notice | None = None
+
+    def read_metas(self) -> bytes:
+        timeout_s = min(_LEASE_S, self._meeting.timeout_s / 2)
+        try:
+            return Metas.parse(read_metas(self._location, timeout_s=timeout_s)).encode()
+        except NoticeError as error:
+            earlier, self._notice = self._notice, error.notice
+            if earlier not in (None, self._notice):  # A dead job's notice does not change.
+                raise StaysEmptyError("the trainer has no version to start from") from None
+            raise
+
+    def load_version(self, newest: Metas) -> None:
+        with ExitStack() as leases:
+            checkpoints: list[tuple[Metas, Published]] = []  # The whole one, and then its patches.
+            metas: Metas | None = newest
+            while metas is not None:
+                waiter = _Leasing(self._meeting)
+                checkpoints.insert(0, (metas, leases.enter_context(closing(Published(metas, self._device, waiter)))))
+                waiter.timeout_s, metas = self._meeting.timeout_s, metas.base
+            self._meeting.barrier()
+            for metas, published in checkpoints:
+                with self._loader_of() as loader:
+                    self._load(metas, published, loader)
+
+    def _load(self, metas: Metas, published: Published, loader: Loader) -> None:
+        meeting, device, catalogue = self._meeting, self._device, published.catalogue
+        choice = _choose(metas, catalogue, None if metas.only is None else np.sort(catalogue.find(metas.only)), loader)
+        if choice.needs.differences and meeting.position == 0:
+            differences = name_some(list(choice.needs.differences))
+            logger.warning("the engine's answers will differ from the model's, whose config has %s", differences)
+        require_tied_equal(published, choice)
         meeting.barrier()
-        for metas, published in checkpoints:
-            with loader_of() as loader:
-                _load(metas, published, loader, meeting, device)
 
+        def run(bucket: Bucket) -> None:
+            if metas.check_finite is not False:
+                require_sound(bucket, choice.needs)
+            self.has_written = True
+            loader.run(bucket._replace(waiter=meeting))
+            device.callers_stream().finish()  # The bucket's memory is reused as soon as this returns.
 
-def _load(metas: Metas, published: Published, loader: Loader, meeting: Meeting, device: Device) -> None:
-    catalogue = published.catalogue
-    choice = _choose(metas, catalogue, None if metas.only is None else np.sort(catalogue.find(metas.only)), loader)
-    if choice.needs.differences and meeting.position == 0:
-        differences = name_some(list(choice.needs.differences))
-        logger.warning("the engine's answers will differ from the model's, whose config has %s", differences)
-    require_tied_equal(published, choice)
-    meeting.barrier()
-
-    def run(bucket: Bucket) -> None:
-        if metas.check_finite is not False:
-            require_sound(bucket, choice.needs)
-        loader.run(bucket._replace(waiter=meeting))
-        device.callers_stream().finish()  # The bucket's memory is reused as soon as this returns.
-
-    published.load(choice, run)
-    meeting.barrier()  # Post-hooks may wait for each other, so none starts unless all will.
-    if loader.post_hook is not None:
-        loader.post_hook()
-        device.callers_stream().finish()
+        published.load(choice, run)
+        meeting.barrier()  # Post-hooks may wait for each other, so none starts unless all will.
+        if loader.post_hook is not None:
+            loader.post_hook()
+            device.callers_stream().finish()
 
 
 def _choose(metas: Metas, catalogue: Catalogue, only: Ints | None, loader: Loader) -> Choice:
@@ -146,7 +167,7 @@ def _choose(metas: Metas, catalogue: Catalogue, only: Ints | None, loader: Loade
     except MismatchError as error:
         with suppress(MismatchError):  # The survey's own refusal would only hide this one.
             if not dtypes.any_fp8(catalogue.dtype) and loader.survey(catalogue, only).fp8:
-                raise NeedsFp8Error(f"the engine needs FP8, but {metas.name!r} was not published in that") from error
+                raise StaysEmptyError(f"it needs FP8, but {metas.name!r} was not published in that") from error
         raise
     if choice.needs.missing:
         raise MismatchError(f"{metas.name!r} has nothing for {name_some(list(choice.needs.missing))}")

@@ -15,7 +15,7 @@ from checkpoint_engine.api import Handles, redact
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.cuda import gpu_id
 from checkpoint_engine.engines.contract import REMOTE
-from checkpoint_engine.engines.starting.loading import NeedsFp8Error, load_newest
+from checkpoint_engine.engines.starting.loading import StaysEmptyError, load_newest
 from checkpoint_engine.engines.vllm.adapters import Adapters
 from checkpoint_engine.engines.vllm.connectors import connectors_of
 from checkpoint_engine.engines.vllm.contract import BACKEND, Description, Lockstep, is_started_by_us, state_of
@@ -69,8 +69,8 @@ class VllmColocateWorkerExtension:
             with lifecycle.heads_shared(draft):
                 content, label = load_newest(location, meeting, device, partial(_loader, self, draft, make_room=True))
             _refresh(self, was_discarded=False)
-        except NeedsFp8Error as error:
-            logger.warning("%s, so it holds requests until its first update", error)
+        except StaysEmptyError as error:
+            logger.warning("the engine holds requests until its first update, since %s", error)
             return {}
         except Exception as error:
             log_failure(error)
