@@ -1,5 +1,6 @@
 """Metas: all that another job needs to fetch a checkpoint. They hold a secret."""
 
+import errno
 import json
 import os
 import tempfile
@@ -134,7 +135,8 @@ def read_metas(
         except FileNotFoundError:
             raise NoMetasError(f"there are no metas at {where}: no such file") from None
         except OSError as error:
-            raise UsageError(f"cannot read metas from {where}: {error.strerror}") from error
+            kind = NoMetasError if error.errno == errno.ESTALE else UsageError  # On NFS, it has just been replaced.
+            raise kind(f"cannot read metas from {where}: {error.strerror}") from error
     try:
         parsed = json.loads(data)
         if isinstance(parsed, dict) and "checkpoint_engine_notice" in parsed:
