@@ -5,6 +5,7 @@ An adapter is no version of the weights, and neither is a call that fails.
 """
 
 import logging
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from checkpoint_engine.update.rank.options import UpdateOptions
 from checkpoint_engine.update.record import Change, Content
 
 logger = logging.getLogger(__name__)
+
+_MOST_LABELS = 4096
 
 
 class _HasPath(wire.Message):
@@ -46,7 +49,9 @@ class Newest:
         self._file: MetasFile | None = None
         self._metas: Metas | None = None
         self._has_warned = False
-        self._has_delivered = False
+        self._content: Content | None = None  # Of the newest version, with or without a snapshot.
+        self._labels = deque[str](maxlen=_MOST_LABELS)  # Of the versions that the file has named.
+        self._engines: Collection[str] = ()  # Those of the last update that had any.
         self._awaits_engines = False
 
     def open_file(self, cluster: Cluster, path: Location | None, timeout: Timeout) -> None:
@@ -76,21 +81,35 @@ class Newest:
         self._awaits_engines = False
         self.refresh_file()
 
+    def opened(self, engines: Collection[str]) -> None:
+        """Call this on all ranks when an update's engines have said what they hold.
+
+        An engine that is new to this server but reports one of its labels has started from the file. It was meant to
+        follow the job from then on, so `only=` and adapters must not go on top of a version that has been superseded.
+        """
+        history, earlier = self._history, self._engines
+        self._engines = tuple(engines) or earlier
+        strangers = {label: history[label].status for label in engines if not history[label].meant}
+        started = [label for label, status in strangers.items() if status and status.version in self._labels]
+        if started and self._content:
+            history.mean(started, history.meant_for([*engines, *earlier], [self._content]) or self._content)
+
     def delivered(self, offer: Offer, options: UpdateOptions, engines: Collection[str]) -> None:
         """Call this on all ranks when an update has succeeded. `options` are as its target met them."""
         manifest, only, selection = offer.payload.gathered.manifest, offer.payload.only, options.selection
         names = manifest.layout.catalogue.names
         if adapter_in(names) is not None:
             return
-        self._has_delivered = True
         change = Change(version=manifest.version, selection=selection, merged=offer.merged)
+        if self._content or not selection:
+            self._content = (self._content or Content()).after(change)
         beneath = self._deliveries if selection else []
         content = (beneath[-1].served.content if beneath else Content()).after(change)
         sent = None if only is None else [names[tensor] for tensor in only.tolist()]
         served = Served(name=manifest.name, version=manifest.version, only=sent, content=content)
         deliveries = [delivery for delivery in beneath if delivery.selection != selection]
         deliveries.append(_Delivery(served, selection, offer.label, options.check_finite))
-        if selection and not (beneath and (not engines or self._history.meant_for(engines) == content)):
+        if selection and not (beneath and self._meant(engines, beneath[-1].served, change) == content):
             self._lose(manifest.name, "it went with only= on top of weights that were not the last sent whole")
         elif not self._are_registered(deliveries):
             self._lose(manifest.name, "keep= leaves no snapshot of it, or of an update that lies beneath it")
@@ -98,6 +117,14 @@ class Newest:
             self._deliveries, self._has_warned = deliveries, False
             self._metas = self._metas_of(deliveries) if self._file else None
             self._history.note_newest(served)
+            if self._job_has_file:
+                self._labels.append(offer.label)
+
+    def _meant(self, engines: Collection[str], beneath: Served, patch: Change) -> Content | None:
+        """The weights that a patch was to make. One for no engine goes on top of what engines have missed, too."""
+        if engines:
+            return self._history.meant_for(engines)
+        return (self._history.meant_for(self._engines, [beneath.content]) or beneath.content).after(patch)
 
     def _lose(self, name: str, reason: str) -> None:
         self._deliveries, self._metas = [], None
@@ -124,7 +151,7 @@ class Newest:
         """Call this after anything that may have delivered or unregistered a checkpoint."""
         if self._file:
             metas = self._metas if self._are_registered(self._deliveries) else None
-            self._file.name(metas, else_notice=self._has_delivered or self._awaits_engines)
+            self._file.name(metas, else_notice=self._content is not None or self._awaits_engines)
 
     def close(self) -> None:
         if self._file:

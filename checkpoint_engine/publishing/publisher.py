@@ -244,6 +244,7 @@ class Publisher:
     def _open(self, target: Target) -> None:
         with self.newest.awaiting_engines() if target.engines else nullcontext():
             target.open()
+        self.newest.opened(target.engines)
 
     def _deliver(self, target: Target, offer: Offer, options: UpdateOptions) -> Callable[[], Report]:
         """`Target.deliver`. Once its last round has succeeded, the offer is the newest version."""

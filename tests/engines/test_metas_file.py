@@ -150,6 +150,24 @@ def test_a_patch_of_other_weights_is_not_named(trainer, path, vllm):
     await_names(path)
 
 
+def test_a_patch_of_a_version_that_failed_is_not_named(trainer, path, vllm):
+    trainer.publish("a", A, engine := client_of(server := vllm()))
+    await_names(path, "a")
+    server.fail_once_on("w5")
+    with pytest.raises(errors.WorkerError, match="was restored to 'a'"):
+        trainer.publish("b", B, engine)
+    trainer.publish("patch", C, [], only=["w1"])
+    await_names(path)
+
+
+def test_a_file_that_another_host_replaces_during_the_read_counts_as_absent(path, monkeypatch):
+    def read_bytes(_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(type(path), "read_bytes", read_bytes)
+    assert names_in(path) == []
+
+
 def test_a_stuck_file_system_holds_up_no_publish_and_a_full_one_leaves_no_old_version(trainer, path, monkeypatch):
     trainer.publish("a", A, [])
     await_names(path, "a")

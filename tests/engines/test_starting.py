@@ -135,6 +135,21 @@ def test_a_restarted_engine_takes_patches_and_is_rolled_back(trainer, path, vllm
     assert server.weights == [patched(A, C, "w1", "w2")] * 2
 
 
+def test_an_unknown_engine_takes_a_patch_only_if_it_started_from_the_newest(trainer, path, vllm):  # noqa: F811
+    trainer.publish("a", A, [])
+    server = vllm()
+    assert start(server, path) == [None]
+    trainer.publish("b", B, [])
+    with pytest.raises(errors.UsageError, match=BEHIND):
+        trainer.publish("patch", C, client_of(server), only=["w1"])
+    assert server.weights == [fingerprints(A)]
+    server = vllm()
+    await_names(path, "b")
+    assert start(server, path) == [None]
+    trainer.publish("patch", C, client_of(server), only=["w1"])
+    assert server.weights == [patched(B, C, "w1")]
+
+
 def test_workers_hold_one_version_whenever_the_trainer_evicts_it(trainer, path, vllm, monkeypatch):  # noqa: F811
     server, lease, leases, later = vllm(2), loading.Published, [], [("c", C)]
 
