@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S, Deadline, Waiter, timed_out
+from checkpoint_engine.base.descriptors import keep_spare_descriptors
 from checkpoint_engine.base.wire import MAX_MESSAGE_BYTES
 from checkpoint_engine.errors import PeerDiedError, PeerTimeoutError, ProtocolError
 from checkpoint_engine.replication import zmtp
@@ -41,6 +42,7 @@ class Connection:
         self._loopback = host.startswith("127.") or host == "::1"
         self._socket = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         try:
+            keep_spare_descriptors(self._socket.fileno())
             zmtp.configure(self._socket)
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(TICK_S * 1e6)))

@@ -12,10 +12,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-import numpy as np
-
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S
+from checkpoint_engine.base.descriptors import keep_spare_descriptors
 from checkpoint_engine.base.sockets import tcp_endpoint
 from checkpoint_engine.base.threads import ThreadPool, start_loop
 from checkpoint_engine.errors import CheckpointEngineError, ProtocolError, ResourceError
@@ -27,7 +26,9 @@ logger = logging.getLogger(__name__)
 
 _STOP_S = 10.0
 _MOST_UNANSWERED = 64  # Requests of one connection. Each has a thread.
-_SMALL_BYTES = 1 << 16  # Smaller frames are copied together, which saves system calls.
+_READ_BYTES = 1 << 16
+_MOST_BUFFERS = 1024  # In one system call.
+_MOST_PACKED_BYTES = 1 << 19  # Strided frames are sent once so much is packed, which keeps them in the cache.
 
 Frames = list[bytes | Bytes]
 """A reply. A strided array is packed only as it is sent."""
@@ -113,6 +114,7 @@ class Listener:
             if not self._is_closed:  # The process may be out of descriptors, and the client then stays in the queue.
                 time.sleep(TICK_S)
             return
+        keep_spare_descriptors(connection.fileno())
         self._clients[connection.fileno()] = _Client(connection)
         self._events.register(connection, select.EPOLLIN)
         with suppress(OSError):  # The next read finds the connection broken.
@@ -133,7 +135,7 @@ class Listener:
     def _read(self, client: _Client) -> bool:
         """False if the client has gone, or does not keep to the protocol."""
         try:
-            data = client.socket.recv(_SMALL_BYTES, socket.MSG_DONTWAIT)
+            data = client.socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
             bodies = client.requests.feed(data)
         except BlockingIOError:
             return True
@@ -183,15 +185,17 @@ def _answer(client: _Client, work: Work, before: "Future[None] | None") -> None:
 
 
 def _send(connection: socket.socket, frames: Frames) -> None:
-    small = bytearray()
+    """It makes few system calls, since a thread of a busy process waits for the GIL after each."""
+    buffers, packed_bytes = deque[memoryview](), 0
     for number, frame in enumerate(frames, 1):
-        data = frame if isinstance(frame, bytes) else np.ascontiguousarray(frame).reshape(-1).data
-        small += zmtp.header(len(data), zmtp.MORE if number < len(frames) else 0)
-        if len(data) < _SMALL_BYTES:
-            small += data
-        else:
-            connection.sendall(small, socket.MSG_NOSIGNAL | socket.MSG_MORE)
-            connection.sendall(data, socket.MSG_NOSIGNAL)
-            small.clear()
-    if small:
-        connection.sendall(small, socket.MSG_NOSIGNAL)
+        data = memoryview(frame) if isinstance(frame, bytes) else frame.ravel().data
+        buffers += memoryview(zmtp.header(len(data), zmtp.MORE if number < len(frames) else 0)), data
+        packed_bytes += 0 if isinstance(frame, bytes) or frame.flags.c_contiguous else len(data)
+        if number == len(frames) or len(buffers) >= _MOST_BUFFERS or packed_bytes >= _MOST_PACKED_BYTES:
+            packed_bytes = 0
+            while buffers:
+                sent = connection.sendmsg(buffers, (), socket.MSG_NOSIGNAL)
+                while buffers and sent >= len(buffers[0]):
+                    sent -= len(buffers.popleft())
+                if buffers:
+                    buffers[0] = buffers[0][sent:]

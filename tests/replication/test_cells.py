@@ -55,7 +55,7 @@ def test_experts_that_are_wanted_alike_are_not_cut_apart(source):
     assert sorted(cells.size.tolist()) == [[8, 64, 32]] * 4 + [[8, 64, 64]] * 2 + [[128, 1, 1]]
 
 
-@pytest.mark.parametrize("blob", [b"", b"not zstd", Cuts(np.arange(9)).encoded[:-1]])
+@pytest.mark.parametrize("blob", [b"", b"not zstd", Cuts(np.arange(1, 9)).encoded[:-1], Cuts(np.array([2, 1])).encoded])
 def test_malformed_cuts_are_refused(blob):
     with pytest.raises(errors.ProtocolError, match="malformed cuts"):
         Cuts.decode(blob)

@@ -13,7 +13,7 @@ import zstandard
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import ProtocolError
-from checkpoint_engine.layout.boxes import row_hashes, row_major, spans
+from checkpoint_engine.layout.boxes import Boxes, group_starts, row_hashes, row_major, spans
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.layout.wants import Want
@@ -53,52 +53,68 @@ class Cuts:
         return cls(np.sort(np.concatenate(found)))
 
     def __or__(self, other: "Cuts") -> "Cuts":
-        return self if self.include(other) else Cuts(np.union1d(self.planes, other.planes))
+        planes = np.sort(np.concatenate([self.planes, other.planes]), kind="stable")
+        firsts = group_starts(planes)
+        return self if len(firsts) == len(self.planes) else Cuts(planes[firsts])
 
     def include(self, other: "Cuts") -> bool:
-        return bool(np.isin(other.planes, self.planes, assume_unique=True).all())
+        return self | other is self
 
     @cached_property
     def encoded(self) -> bytes:
         """Layers and experts repeat their cuts, so this is small."""
-        return zstandard.compress(np.diff(self.planes, prepend=0).tobytes(), 1)
+        return zstandard.compress(np.diff(self.planes, prepend=0).tobytes())
 
     @classmethod
     def decode(cls, blob: bytes) -> "Cuts":
         try:
             if not 0 <= zstandard.frame_content_size(blob) <= wire.MAX_MESSAGE_BYTES:
                 raise ValueError("they are too many")
-            steps = np.frombuffer(zstandard.decompress(blob), np.int64)
+            planes = np.frombuffer(zstandard.decompress(blob), np.int64).cumsum()
+            if (np.diff(planes, prepend=0) <= 0).any():
+                raise ValueError("they are out of order")
         except (zstandard.ZstdError, ValueError) as error:
             raise ProtocolError(f"malformed cuts: {error}") from None
-        return cls(np.unique(steps.cumsum()))
+        return cls(planes)
 
     def cells(self, layout: Layout) -> BlockLayout:
-        """A block layout whose pieces are the cells. The n-th slices of all tensors lie together."""
+        """A block layout whose pieces are the cells."""
         pieces, catalogue = layout.pieces, layout.catalogue
         axes = _axis_starts(catalogue)[pieces.tensor]
         first_plane = np.searchsorted(self.planes, axes + pieces.start, "right")
-        counts = np.searchsorted(self.planes, axes + pieces.start + pieces.size) - first_plane + 1
+        end_plane = np.searchsorted(self.planes, axes + pieces.start + pieces.size)
+        counts = end_plane - first_plane + 1
         # With cuts in only one dimension besides the first, a cell is runs at even distances in its piece.
         counts[:, 1:][(counts[:, 1:] > 1).cumsum(1) > 1] = 1
         counts[pieces.nbytes < _SMALLEST_CELL_BYTES * counts.prod(1)] = 1
 
         piece, number = spans(np.zeros_like(pieces.tensor), counts.prod(1))
-        whole, counts, axes = pieces.take(piece), counts[piece], axes[piece]
+        whole, counts, shape = pieces.take(piece), counts[piece], catalogue.shape[pieces.tensor[piece]]
         index = number[:, None] // row_major(counts, np.ones_like(piece)) % counts
-        plane, bounds = first_plane[piece] + index, np.concatenate([[0], self.planes, [0]])
-        slice_start = np.maximum(bounds[plane] - axes, 0)  # In the whole tensor, which may have many pieces.
-        start = np.where(index > 0, slice_start, whole.start)
-        size = np.where(index < counts - 1, bounds[plane + 1] - axes, whole.start + whole.size) - start
+        below = first_plane[piece] + index
+        above = np.where(counts > 1, below, end_plane[piece]) + 1
+        bounds = np.concatenate([[0], self.planes, [np.iinfo(np.int64).max]])
+        # The slice of the whole tensor in which each cell lies.
+        low, high = (np.clip(bounds[plane] - axes[piece], 0, shape) for plane in (below, above))
+        cells = whole.clip(low, high - low)
 
-        stride, cell = row_major(whole.size, whole.stride[:, -1]), np.arange(len(piece))
-        inner = np.where(counts > 1, np.arange(counts.shape[1]), 0).max(1)  # The last dimension that is cut.
-        runs = np.where(np.arange(size.shape[1]) < inner[:, None], size, 1).prod(1)
-        pitch = np.where(runs > 1, stride[cell, inner - 1], 0)
-        origins = Origins(piece, ((start - whole.start) * stride).sum(1), runs, pitch)
-        order = np.argsort((slice_start / catalogue.shape[whole.tensor])[cell, inner], kind="stable")
-        tensor, owner, start, size = (column[order] for column in (whole.tensor, whole.owner, start, size))
-        origins = Origins(*(column[order] for column in origins))
-        return BlockLayout(
-            wire.digest(layout.key, self.planes.tobytes()), catalogue, tensor, owner, start, size, origins
-        )
+        # The n-th slices of all tensors lie together, so that a worker's cells are a few long ranges of a mirror.
+        sliced = np.arange(len(piece)), _last_dimension(high - low < shape)
+        order = np.lexsort((high[sliced] / shape[sliced], low[sliced] / shape[sliced]))
+        origins = Origins(*(column[order] for column in _origins(cells, whole, piece)))
+        cells, key = cells.take(order), wire.digest(layout.key, self.planes.tobytes())
+        return BlockLayout(key, catalogue, cells.tensor, cells.owner, cells.start, cells.size, origins)
+
+
+def _last_dimension(flags: "np.typing.NDArray[np.bool_]") -> Ints:
+    """For each row, the last dimension whose flag is set, or 0."""
+    found: Ints = np.where(flags, np.arange(flags.shape[1]), 0).max(1)
+    return found
+
+
+def _origins(cells: Boxes, whole: Boxes, piece: Ints) -> Origins:
+    """Each cell is cut out of the box in the same row of `whole`, which is the source's piece of that number."""
+    stride, cut = row_major(whole.size, whole.stride[:, -1]), _last_dimension(cells.size < whole.size)
+    runs = np.where(np.arange(stride.shape[1]) < cut[:, None], cells.size, 1).prod(1)
+    pitch_bytes = np.where(runs > 1, stride[np.arange(len(piece)), cut - 1], 0)
+    return Origins(piece, ((cells.start - whole.start) * stride).sum(1), runs, pitch_bytes)

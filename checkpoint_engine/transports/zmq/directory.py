@@ -15,6 +15,7 @@ class Meeting:
 
     def __init__(self, present: list[Introduction], earlier: list[Introduction], known: list[Introduction]) -> None:
         self._fetching, self._holding = _endpoints(present), _endpoints(earlier)
+        self._crowd = sum(worker.mirror is not None for worker in present)
         self._mirrors: dict[tuple[str, str], list[MirrorRef]] = {}
         for ref in sorted((worker.mirror for worker in known if worker.mirror), key=lambda ref: (ref.born, ref.key)):
             self._mirrors.setdefault((ref.holder.host, ref.cells), []).append(ref)
@@ -29,7 +30,9 @@ class Meeting:
             return {other: endpoint for other, endpoint in found.items() if other != host}
 
         mirrors = self._mirrors.get((host, worker.mirror.cells), [])
-        return Company(mirrors=mirrors, fetching=elsewhere(self._fetching), holding=elsewhere(self._holding))
+        return Company(
+            crowd=self._crowd, mirrors=mirrors, fetching=elsewhere(self._fetching), holding=elsewhere(self._holding)
+        )
 
 
 class Directory:

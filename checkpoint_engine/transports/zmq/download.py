@@ -24,6 +24,7 @@ from checkpoint_engine.transports.zmq.peers import Peer, Peers
 
 _PATIENCE_S = 30.0
 _POLL_S = 0.002
+_REQUESTS_FOR_A_RANK = 64  # In flight from all workers together. Each costs the rank a thread and a connection.
 
 
 class Stuck(Exception):
@@ -57,10 +58,12 @@ class Download:
         mirror.require_room(requests.blocks)
         batches = mirror.cells.block_batch[[blocks[0] for blocks in requests.each]]
         patience, works = Deadline(min(_PATIENCE_S, waiter.timeout_s / 2)), list[Callable[[Crew], None]]()
+        owners = sum(endpoint is not None for endpoint in self.metas.ranks)
+        threads = min(crew_size(), max(2, _REQUESTS_FOR_A_RANK * owners // self.company.crowd))
         # The batches that this host seeds have threads of their own, which never wait for another seed.
         for rows in self._peers.assign(batches):
             waiting = deque((batches.item(row), requests.each[row], peer) for row, peer in rows)
-            works += [partial(self._work, mirror, waiting, patience)] * min(crew_size(), len(waiting))
+            works += [partial(self._work, mirror, waiting, patience)] * min(threads, len(waiting))
         try:
             run_together(works, waiter)
         finally:

@@ -60,6 +60,7 @@ class Introduction(Message):
 class Company(Message):
     """Who else has one worker's checkpoint. A peer needs the same blocks on another host, by whose id it is listed."""
 
+    crowd: int = 1  # How many workers fetch now, on all hosts.
     mirrors: list[MirrorRef] = Field(default_factory=list)  # Of the workers on its host, oldest first.
     fetching: dict[str, str] = Field(default_factory=dict)  # The endpoints of the peers that fetch it now.
     holding: dict[str, str] = Field(default_factory=dict)  # Those of the peers that fetched it earlier.
