@@ -124,6 +124,14 @@ def test_the_suite_of_nixl_runs():
 
 
 @pytest.mark.slow
+def test_the_suite_of_tcp_runs():
+    output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.02", "--repeats=1", "--suite=tcp"])
+    first, *others = json.loads(output)["rows"]  # The others need network namespaces.
+    assert first["name"].startswith("a step on loopback")
+    assert all(1 < row["ratio"] < 1.5 for row in others if row["unit"] == "MB")
+
+
+@pytest.mark.slow
 def test_the_suite_of_fleets_runs():
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.02", "--repeats=1", "--suite=fleet"])
     rows = json.loads(output)["rows"]
