@@ -12,7 +12,7 @@ from torch import Tensor
 
 from checkpoint_engine.cli.bench import network
 from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, in_own_process
-from checkpoint_engine.cli.bench.piped_engine import PipedEngine
+from checkpoint_engine.cli.bench.piped_engine import Piped, PipedEngine
 from checkpoint_engine.cli.bench.workloads import Shapes, Worker, digest, qwen, random_weights, total_bytes
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.devices.host import SharedMemory
@@ -69,7 +69,7 @@ class _Trainer:
         report = self.ps.publish_async(str(self._steps), self.weights, list(engines)).result()
         return report.stages["stage"] if engines else 0.0
 
-    def check(self, worker: Child, slices: Slices | None = None) -> None:
+    def check(self, worker: Piped, slices: Slices | None = None) -> None:
         due = {name: self.weights[name][where].contiguous() for name, where in slices.items()} if slices else None
         if worker.call("digest") != digest(due or self.weights):
             raise VerificationError("the benchmark's worker did not get the last version")
