@@ -2,22 +2,26 @@
 
 import json
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import pytest
+import uvicorn
 
-from checkpoint_engine import ParameterServer, VllmEngine, errors
+from checkpoint_engine import ParameterServer, VllmEngine, errors, request_inference_to_update
 from checkpoint_engine.replication.blocks import BlockIndex
+from checkpoint_engine.service.access import Access
+from checkpoint_engine.service.app import create_app
 from tests.support.actors import wait_until
 from tests.support.jobs import free_port
 from tests.vllm import models
 from tests.vllm.objects import alike
 from tests.vllm.scene import A, B, losing_one_answer
-from tests.vllm.servers import FROM_TRAINER, WITH_INSPECTOR, Server
+from tests.vllm.servers import FROM_TRAINER, WITH_EXTENSION, WITH_INSPECTOR, Server
 
 FLOAT32 = ("--dtype", "float32")
 PATCH = ["model.norm.weight"]
@@ -40,6 +44,18 @@ def scene(serve, tmp_path_factory):
         return next((name for name in answers if alike(answer, answers[name])), None)
 
     return SimpleNamespace(bare=bare, a=a, b=b, version_of=version_of)
+
+
+@contextmanager
+def serving(ps):
+    """Yields the URL of a service of this server."""
+    service = uvicorn.Server(uvicorn.Config(create_app(ps, Access()), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        pool.submit(service.run, [listener])
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            service.should_exit = True
 
 
 def test_an_engine_starts_and_restarts_from_the_running_job(scene, tmp_path):
@@ -81,6 +97,18 @@ def test_an_engine_starts_for_a_first_publish_that_waits_for_it(scene, tmp_path)
     ):
         ps.publish("b", scene.b, VllmEngine(server.url), version="b")
         assert (scene.version_of(server.answer()), server.get("/weight_info")) == ("b", "b")
+
+
+def test_an_engine_that_started_from_a_service_reports_the_version_of_a_later_req_func(scene, ps, tmp_path):
+    def req_func(paths):
+        request_inference_to_update(f"{server.url}/collective_rpc", paths)
+
+    ps.publish("a", scene.a, [], version="a")
+    flags = *FLOAT32, *FROM_TRAINER, *WITH_EXTENSION
+    with serving(ps) as url, closing(Server(tmp_path, scene.bare, *flags, PS_METAS=url)) as server:
+        assert (scene.version_of(server.wait().answer()), server.get("/weight_info")) == ("a", "a")
+        report = ps.publish("b", scene.b, req_func)
+        assert (scene.version_of(server.answer()), server.get("/weight_info")) == ("b", report.version)
 
 
 def test_an_engine_without_metas_holds_requests_while_it_has_no_weights(scene, serve, ps):

@@ -5,11 +5,14 @@ from functools import wraps
 from typing import Any
 
 from checkpoint_engine.base.settings import Settings
+from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, Description, is_started_by_us
 from checkpoint_engine.engines.vllm.releases.lifecycle import after_each_call, offer_kv_cache, optional
 from checkpoint_engine.errors import WorkerError
 
 logger = logging.getLogger("vllm.checkpoint_engine")  # vLLM shows only its own loggers' lines of information.
+
+_MAY_LOAD = "update_weights_from_ipc", "update_weights", "finish_weight_update", "reload_weights"
 
 
 def install(core_class: Any) -> None:
@@ -36,12 +39,13 @@ def _start(core: Any) -> None:
     if getattr(vllm.envs, "VLLM_ELASTIC_EP_SCALE_UP_LAUNCH", False):
         return  # A replica that joins a running engine copies its weights from the others.
     gate, settings = _Gate(core), Settings.read()
-    if settings.metas is None or (label := _load(core, settings.metas, settings.timeout_seconds)) is None:
+    label = settings.metas and _load(core, settings.metas, settings.timeout_seconds)
+    if hasattr(core, "set_weight_version"):  # Before 0.27, only the workers' records have the version.
+        _report_version(core, label or INITIAL)
+    if label is None:
         gate.close_at_start()
         logger.info("The engine has no weights, and holds requests until its first update.")
     else:
-        if hasattr(core, "set_weight_version"):  # Before 0.27, only the workers' records have the version.
-            core.set_weight_version(label)
         logger.info("The engine has started from version %s.", label)
 
 
@@ -54,6 +58,30 @@ def _load(core: Any, location: str, timeout_s: float) -> str | None:
         raise WorkerError(f"the engine cannot start from PS_METAS: {errors[0]}")
     label: str | None = results[0].get("version")
     return label
+
+
+def _report_version(core: Any, first: str) -> None:
+    """Set the engine's weight version, and keep it true until someone else sets one, as a `VllmEngine` does.
+
+    A `req_func`'s update and vLLM's own reload set none, so the first would otherwise outlive its weights.
+    """
+    reported: str | None = first
+
+    def follow(method: object, timeout: object = None, args: Any = (), kwargs: object = None) -> None:
+        nonlocal reported
+        if core.get_weight_version() != reported:
+            reported = None
+        elif (args[0] if method == DISPATCHER else method) in _MAY_LOAD:
+            holdings = [worker.holding for worker in _describe(core)]
+            reported = (holdings[0].label or INITIAL) if all(holding.is_whole for holding in holdings) else INCOMPLETE
+            core.set_weight_version(reported)
+
+    core.set_weight_version(first)
+    after_each_call(core, "collective_rpc", follow)
+
+
+def _describe(core: Any) -> list[Description]:
+    return [Description.model_validate(result) for result in _call_workers(core, "checkpoint_engine_describe")]
 
 
 def _call_workers(core: Any, *method_and_arguments: object) -> Any:
@@ -104,9 +132,7 @@ class _Gate:
     def _resume_if_due(self) -> None:
         if not self._is_resume_due:
             return
-        if self._is_closed:
-            workers = map(Description.model_validate, _call_workers(self._core, "checkpoint_engine_describe"))
-            if any(worker.is_empty or worker.is_torn for worker in workers):
-                return
+        if self._is_closed and any(worker.is_empty or worker.is_torn for worker in _describe(self._core)):
+            return
         self._is_closed = self._has_never_run = self._is_resume_due = False
         self._resume_scheduler()
