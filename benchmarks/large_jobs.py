@@ -44,7 +44,7 @@ from checkpoint_engine.layout.plan import Plan, packed_plan
 from checkpoint_engine.layout.ring import STAGES
 from checkpoint_engine.layout.steps import Merging, merged_steps, merging
 from checkpoint_engine.layout.wants import Want
-from checkpoint_engine.models import conversions
+from checkpoint_engine.models import rules
 from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.publishing.intake import PublishOptions, open_for, place
 from checkpoint_engine.sources.memory.tensors import TensorSource
@@ -182,7 +182,7 @@ def qwen(folder: Path) -> Iterator[Row]:
     """Qwen3-235B, from transformers' fused experts in FSDP2's shards on 64 ranks, into engines at TP=8."""
     ranks, model = 64, meta_model(large.config_of(large.QWEN, 94))
     state = model.state_dict()
-    files = conversions.trace(model, state)
+    conversion = rules.conversion_of(model, state)
 
     def source_of(rank: int) -> TensorSource:
         def weight(name: str) -> Weight:
@@ -191,7 +191,7 @@ def qwen(folder: Path) -> Iterator[Row]:
             piece = Piece(shard, (rank * rows, *[0] * len(shape[1:])), shape)
             return Weight(tuple(shape), shard.dtype, [piece], shard.device, replicas=Replicas(0, 1))
 
-        return placed(conversions.converted(model, files, lambda name: Shards(weight(name).pieces), weight))
+        return placed(conversion.pairs(lambda name: Shards(weight(name).pieces), weight))
 
     blobs = [source_of(rank).holdings.encode() for rank in range(ranks)]
     layout = planning.joined(blobs)

@@ -1,129 +1,181 @@
-"""From the tensors of a transformers 5 model to those of its checkpoint files, by the rules of `save_pretrained`.
+"""From a module's tensors to those of its checkpoint: transformers' rules, Megatron's export, or a user's function.
 
-Its own function runs once for each model, on the meta device. What that shows is then applied to each rank's shards.
+The function runs once, on stand-ins. What that shows is then applied to each rank's shards at every step.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import Module
+from torch import Tensor
 
 from checkpoint_engine.errors import SourceError, name_some
-from checkpoint_engine.models import rules
-from checkpoint_engine.models.views import Block, ViewTracer
+from checkpoint_engine.models.tracing.cuts import pieces_of
+from checkpoint_engine.models.tracing.geometry import UNWRITTEN, Geometry
+from checkpoint_engine.models.tracing.origins import Origin
+from checkpoint_engine.models.tracing.tape import Replay
+from checkpoint_engine.models.tracing.tracer import CannotFollow, NeedsValues, StandIn, Tracer
 from checkpoint_engine.models.weight import Weight, gather
 from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Shards
 
+logger = logging.getLogger(__name__)
+
+Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]]
+"""From a state dict of whole tensors to the checkpoint's tensors."""
+
 
 class Stored(NamedTuple):
-    """A tensor of the checkpoint files, or a `Stack` of several, and the module's tensors that it is made from."""
+    """A tensor of the checkpoint, or a `Stack` of several, and how it is made.
+
+    With no `origin`, `replay` or `constant`, it is its one source, but perhaps for the name.
+    """
 
     names: tuple[str, ...]
-    shape: tuple[int, ...]
-    sources: tuple[str, ...]
-    blocks: list[Block] | None = None  # None if it has to be computed from whole tensors.
-    unchanged: bool = False  # It is its one source, but perhaps for the name.
+    sources: tuple[str, ...]  # The module's tensors that it is made from.
+    dtype: torch.dtype
+    origin: Origin | None = None
+    replay: Replay | None = None
+    constant: Tensor | None = None  # One that the function returns from elsewhere.
 
 
-def trace(model: Module, tensors: Mapping[str, Any]) -> list[Stored]:
-    """All that the files hold, in the order of the module's tensors. Those of the same sources are neighbours."""
-    as_they_are = [Stored((name,), tuple(tensor.size()), (name,), unchanged=True) for name, tensor in tensors.items()]
-    if not rules.apply_to(model):
-        return as_they_are
-    tracer, position = ViewTracer(), {name: number for number, name in enumerate(tensors)}
-    given = {name: tracer.stand_in(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()}
-    names = {id(tensor): name for name, tensor in given.items()}
-    try:
-        with torch.no_grad(), tracer:
-            results = rules.reverted(model, dict(given))
-    except Exception as error:
-        # Some quantisers' rules have no reverse. An engine cannot tell the module's layout from the files' by its name.
-        if getattr(model, "hf_quantizer", None) is not None and not rules.rearranged(model, tensors, in_place=True):
-            return as_they_are
-        raise SourceError(
-            f"transformers cannot turn this {type(model).__name__}'s tensors into those of its checkpoint ({error!r}): "
-            "pass a folder, or tensors that you have named and laid out as the engine's own files are"
-        ) from error
-    found = []
-    for name, result in results.items():
-        sources, blocks = tracer.origin(result)
-        ordered = tuple(sorted(sources, key=position.__getitem__))
-        unchanged = id(result) in names and (blocks is not None or not result.numel())
-        found.append(Stored((name,), tuple(result.shape), ordered, blocks, unchanged))
-    found.sort(key=lambda stored: [position[source] for source in stored.sources])
-    return _stacked(found, {name: tensor.shape for name, tensor in given.items()})
+class Conversion:
+    """Making one is local. It keeps no reference to the function, unless it must run that at every step.
+
+    Attributes:
+        stored: In the order of the module's tensors, so those of the same sources are neighbours.
+    """
+
+    def __init__(self, convert: Convert | None, tensors: Mapping[str, Any]) -> None:
+        """Of `tensors`, only the sizes and dtypes are read. Without `convert`, they stay as they are."""
+        self._forms = {name: (tuple(tensor.size()), tensor.dtype) for name, tensor in tensors.items()}
+        self._indices: list[tuple[Tensor, Tensor]] = []
+        self._logged: set[str] = set()
+        self._reads_values: Convert | None = None
+        self.stored = [Stored((name,), (name,), dtype) for name, (_, dtype) in self._forms.items()]
+        if convert is not None:
+            try:
+                self.stored = self._trace(convert, None)
+            except NeedsValues:
+                self.stored, self._reads_values = [], convert
+
+    @property
+    def gathers(self) -> bool:
+        """Whether `pairs` makes collective calls, if the module is sharded."""
+        return self._reads_values is not None or any(stored.replay for stored in self.stored)
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether a later step may use it: it does not depend on values, and the function's indices are unchanged."""
+        return self._reads_values is None and all(torch.equal(now, then) for now, then in self._indices)
+
+    def _trace(self, convert: Convert, evaluate: Callable[[Replay], Tensor] | None) -> list[Stored]:
+        tracer = Tracer(max((len(shape) for shape, _ in self._forms.values()), default=0), evaluate)
+        given = {name: tracer.stand_in(name, *form) for name, form in self._forms.items()}
+        position = {name: number for number, name in enumerate(given)}
+        try:
+            with torch.inference_mode(False), torch.no_grad(), tracer:
+                results = convert({**given})
+                if not isinstance(results, Iterable):
+                    raise SourceError(f"convert must return names and tensors, not {type(results).__name__}")
+                # A generator may write to a tensor again once it has yielded it, so each is looked at as it comes.
+                pairs = results.items() if isinstance(results, Mapping) else results
+                found = [_stored(tracer, name, result, position) for name, result in pairs]
+        except CannotFollow as cause:
+            raise SourceError(f"the conversion cannot be traced: {cause}") from None
+        indices = (index for used in tracer.indices.values() if (index := used()) is not None)
+        self._indices = [(index, index.clone()) for index in indices]
+        found = [stored for stored in found if stored.sources or stored.origin is None]  # The rest is other ranks'.
+        found.sort(key=lambda stored: [position[source] for source in stored.sources])
+        return _stacked(found, {name: shape for name, (shape, _) in self._forms.items()})
+
+    def pairs(self, value: Callable[[str], Any], weight: Callable[[str], Weight]) -> Iterator[tuple[str, Any]]:
+        """This rank's part of each tensor, if it has one. `value` and `weight` give the module's, by name."""
+        if self._reads_values is not None:
+
+            def evaluate(replay: Replay) -> Tensor:
+                weights = {name: weight(name) for name in replay.sources}
+                return replay.run(self._gathered(weights, "the conversion looks at the values", replay.sources))
+
+            self.stored = self._trace(self._reads_values, evaluate)
+        for sources, group in groupby(self.stored, lambda stored: stored.sources):
+            weights, wholes = None, None
+            for names, _, dtype, origin, replay, constant in group:
+                if origin is None and replay is None:
+                    yield names[0], value(sources[0]) if constant is None else constant
+                    continue
+                weights = weights or {name: weight(name) for name in sources}
+                if replay is not None:
+                    wholes = self._gathered(weights, "no view of the shards gives it", names, wholes)
+                    like = max(weights.values(), key=lambda weight: len(weight.groups), default=None)
+                    result = replay.run(wholes)
+                    yield names[0], like.share_of(result).value if like else result
+                elif origin is not None and (part := _part(origin, weights, dtype)) is not None:
+                    yield names[0], part if len(names) == 1 else Stack(names, part)
+
+    def _gathered(
+        self, weights: dict[str, Weight], why: str, names: Iterable[str], known: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """Collective. The first rank that holds the weights logs each name once."""
+        is_first = not any(w.replicas and w.replicas.position for w in weights.values())
+        is_first &= not any(group.rank() for w in weights.values() for group in w.groups)
+        new = [name for name in names if name not in self._logged]
+        self._logged.update(new)
+        if new and is_first and not all(w.is_whole for w in weights.values()):
+            logger.warning("gathering %s, since %s", name_some(new), why)
+        return known or dict(zip(weights, gather(list(weights.values())), strict=True))
 
 
-def _stacked(files: list[Stored], source_shapes: Mapping[str, Sequence[int]]) -> list[Stored]:
+def _stored(tracer: Tracer, name: str, result: Any, position: Mapping[str, int]) -> Stored:
+    if not isinstance(result, Tensor):
+        raise SourceError(f"convert gave a {type(result).__name__} for {name!r}, not a tensor")
+    if not isinstance(result, StandIn):
+        return Stored((name,), (), result.dtype, constant=result if tracer.is_from_outside(result) else result.clone())
+    if result.node.source is not None and not result.node.writes:
+        return Stored((name,), (result.node.source,), result.dtype)
+    if (origin := tracer.origin(result)) is not None and UNWRITTEN not in origin.geometry.slots:
+        sources = {source for slot in origin.geometry.slots if (source := origin.slots[slot].source) is not None}
+        return Stored((name,), tuple(sorted(sources, key=position.__getitem__)), result.dtype, origin)
+    replay = tracer.replay(result)
+    return Stored((name,), tuple(sorted(replay.sources, key=position.__getitem__)), result.dtype, replay=replay)
+
+
+def _stacked(found: list[Stored], source_shapes: Mapping[str, tuple[int, ...]]) -> list[Stored]:
     """Make a stack of the tensors that are the same cut of successive entries of one source, as experts are."""
     stacks: list[tuple[int, list[Stored]]] = []  # The source's dimension that each runs along, and its entries.
     awaited: dict[object, list[Stored]] = {}  # By what the next entry would be.
-    for stored in files:
+    for stored in found:
         dim, members = 0, [stored]
-        if stored.blocks is not None and len(stored.blocks) == 1 and not stored.unchanged:
-            (block,) = stored.blocks
-            lengths = enumerate(source_shapes[block.source])
-            dim = next((dim for dim, length in lengths if length > 1 and dim not in block.axes), -1)
+        if stored.origin is not None and len((geometry := stored.origin.geometry).slots) == 1:
+            slot, lengths = stored.origin.slots[geometry.slots[0]], enumerate(source_shapes[stored.sources[0]])
+            dim = next((dim for dim, length in lengths if length > 1 and geometry.terms[1 + dim].size == 1), -1)
             if dim >= 0:
-                members = awaited.pop((stored.shape, block), [])
+                members = awaited.pop((slot, geometry.pattern, geometry.corner), [])
                 members.append(stored)
-                start = tuple(low + (axis == dim) for axis, low in enumerate(block.region.start))
-                awaited[stored.shape, block._replace(region=block.region._replace(start=start))] = members
+                corner = tuple(low + (axis == dim) for axis, low in enumerate(geometry.corner))
+                awaited[slot, geometry.pattern, corner] = members
         if len(members) == 1:
             stacks.append((dim, members))
-    return [members[0] if len(members) == 1 else _stack_of(members, dim) for dim, members in stacks]
+    stack_geometry = cache(Geometry.stacked)
+
+    def stack_of(first: Stored, names: tuple[str, ...], dim: int) -> Stored:
+        assert first.origin is not None
+        geometry = stack_geometry(first.origin.geometry, dim, len(names))
+        return first._replace(names=names, origin=first.origin._replace(geometry=geometry))
+
+    return [
+        members[0] if len(members) == 1 else stack_of(members[0], tuple(member.names[0] for member in members), dim)
+        for dim, members in stacks
+    ]
 
 
-def _stack_of(members: list[Stored], dim: int) -> Stored:
-    first, count = members[0], len(members)
-    assert first.blocks is not None
-    (block,) = first.blocks
-    region = block.region._replace(size=(*block.region.size[:dim], count, *block.region.size[dim + 1 :]))
-    stacked = Block(block.source, region, (dim, *block.axes), (0, *block.start))
-    return Stored(tuple(member.names[0] for member in members), (count, *first.shape), first.sources, [stacked])
-
-
-def converted(
-    model: Module, files: list[Stored], value: Callable[[str], Any], weight: Callable[[str], Weight]
-) -> Iterator[tuple[str, Any]]:
-    """This rank's part of each tensor of `files`, if it has one. `value` and `weight` give the module's, by name."""
-    for sources, group in groupby(files, lambda stored: stored.sources):
-        listed = list(group)
-        if len(listed) == 1 and listed[0].unchanged:
-            yield listed[0].names[0], value(sources[0])
-            continue
-        weights = {name: weight(name) for name in sources}
-        sharded = not all(held.is_whole for held in weights.values())
-        if all(stored.blocks is not None and (sharded or len(stored.blocks) == 1) for stored in listed):
-            yield from _as_views(listed, weights)
-        else:
-            yield from _gathered(model, listed, weights)
-
-
-def _as_views(listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
-    """Of whole tensors, each result must be one block."""
-    whole, replicas = all(w.is_whole for w in weights.values()), {weight.replicas for weight in weights.values()}
-    common = replicas.pop() if len(replicas) == 1 else None
-    for names, shape, _, blocks, _ in listed:
-        cuts = (block.cut_from(piece, shape) for block in blocks or () for piece in weights[block.source].pieces)
-        if pieces := [piece for piece in cuts if piece is not None]:
-            value = pieces[0].tensor if whole else Shards(pieces, common)
-            yield names[0], value if len(names) == 1 else Stack(names, value)
-
-
-def _gathered(model: Module, listed: list[Stored], weights: Mapping[str, Weight]) -> Iterator[tuple[str, Any]]:
-    """A rule that no view expresses runs on whole tensors, and each rank keeps a share of its results."""
-    results = {}
-    if rules.apply_to(model) and weights:
-        wholes = zip(weights, gather(list(weights.values())), strict=True)
-        with torch.no_grad():
-            results = rules.reverted(model, {name: whole.clone() for name, whole in wholes})
-    names = [name for stored in listed for name in stored.names]
-    if absent := [repr(name) for name in names if name not in results]:
-        raise SourceError(f"transformers makes {name_some(absent)} only from all tensors at once: pass a saved folder")
-    like = max(weights.values(), key=lambda weight: len(weight.groups))
-    for name in names:
-        yield name, like.share_of(results.pop(name)).value
+def _part(origin: Origin, weights: Mapping[str, Weight], dtype: torch.dtype) -> Tensor | Shards | None:
+    """A tensor that is made of whole ones is whole."""
+    is_whole = all(w.is_whole for w in weights.values()) and all(origin.slots[n].source for n in origin.geometry.slots)
+    if not (pieces := pieces_of(origin, weights, dtype, in_one=is_whole)):
+        return None
+    replicas = {weight.replicas for weight in weights.values()}
+    return pieces[0].tensor if is_whole else Shards(pieces, replicas.pop() if len(replicas) == 1 else None)

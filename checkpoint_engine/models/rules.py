@@ -1,7 +1,8 @@
 """transformers 5's rules for loading a model's files, and how they are run backwards."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_engine.errors import SourceError
+from checkpoint_engine.models.conversions import Conversion
 from checkpoint_engine.models.unwrapping import is_pretrained, loaded_class
 
 _LOADING = "transformers.core_model_loading"
@@ -20,8 +23,22 @@ def apply_to(model: Module) -> bool:
     return is_pretrained(model) and hasattr(sys.modules.get(_LOADING), "revert_weight_conversion")
 
 
-def reverted(model: Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of the module's tensors, as the released files of its architecture have them."""
+def conversion_of(model: Module, tensors: Mapping[str, Any]) -> Conversion:
+    """From a module's tensors to those of its checkpoint files."""
+    try:
+        return Conversion(partial(_reverted, model) if apply_to(model) else None, tensors)
+    except Exception as error:
+        # Some quantisers' rules have no reverse. An engine cannot tell the module's layout from the files' by its name.
+        if getattr(model, "hf_quantizer", None) is not None and not rearranged(model, tensors, in_place=True):
+            return Conversion(None, tensors)
+        raise SourceError(
+            f"transformers cannot turn this {type(model).__name__}'s tensors into those of its checkpoint ({error!r}): "
+            "pass a folder, or convert= with a function that names and lays them out as the engine's own files are"
+        ) from error
+
+
+def _reverted(model: Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The module's tensors, as the released files of its architecture have them."""
     return _revert(model, list(map(_reversible, _rules_of(model))), tensors)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module, Parameter
 
 from checkpoint_engine.errors import SourceError
-from checkpoint_engine.models.views import window_of
+from checkpoint_engine.models.tracing.cuts import pieces_of
+from checkpoint_engine.models.tracing.geometry import View
+from checkpoint_engine.models.tracing.origins import Origin, Origins
 from checkpoint_engine.models.weight import Weight, gather
 
 _BATCH_BYTES = 4 << 20
@@ -74,11 +77,16 @@ class StandIns:
         made, weight = self._weights[value.untyped_storage()]
         if _form(value) == _form(made):
             return weight()
-        if (block := window_of(value, made)) is None:
-            raise SourceError(f"the module's state_dict() reshapes {name!r}, which shards and adapters cannot follow")
-        whole, shape = weight(), tuple(value.shape)
-        cuts = (block.cut_from(piece, shape) for piece in whole.pieces)
-        return replace(whole, shape=shape, pieces=[piece for piece in cuts if piece is not None])
+        if value.dtype != made.dtype or (origin := _origin_of_view(View.of(value), View.of(made))) is None:
+            raise SourceError(f"the module's state_dict() changes {name!r} in a way that shards cannot follow")
+        whole = weight()
+        return replace(whole, shape=tuple(value.shape), pieces=pieces_of(origin, {"whole": whole}, whole.dtype))
+
+
+@lru_cache(1 << 10)
+def _origin_of_view(view: View, base: View) -> Origin | None:
+    origins = Origins(len(base.shape))
+    return origins.viewed(origins.of_input("whole", base.shape), view, base)
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:

@@ -36,21 +36,21 @@ class Opened(NamedTuple):
 
 def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None, ranks: int) -> Opened:
     """A module keeps its own names, unless it goes to engines with no `rename=`."""
-    model, exclude = source, None
+    model, exclude, convert = source, None, None
     if isinstance(source, ModelTensors) and not source.begun:
-        model, exclude = source.model, source.exclude
+        model, exclude, convert = source.model, source.exclude, source.convert
     if adapter is not None and source is not None:
         if not isinstance(adapter, str) or not adapter:
             raise UsageError(f"adapter must be the name under which engines are to serve it, not {adapter!r}")
-        if not isinstance(model, Module) or renamed or not for_engines:
-            raise UsageError("adapter= takes a PEFT model as the source and engines as the target, and no rename=")
+        if not isinstance(model, Module) or renamed or convert or not for_engines:
+            raise UsageError("adapter= takes a PEFT model and engines as the target, and neither rename= nor convert=")
         alone = AdapterAlone(model, exclude or [], adapter)
         return Opened(tensors=alone.tensors, read_early=dict(model.named_parameters()))
     if not isinstance(model, Module):
         return _not_a_module(source)
     if exclude is None and (renamed or not for_engines):
         return Opened(tensors=partial(_own_tensors, model))
-    merged = MergedModel(model, exclude or [], keep_unknown_ties=exclude is None, ranks=ranks)
+    merged = MergedModel(model, exclude or [], convert, keep_unknown_ties=exclude is None, ranks=ranks)
     return Opened(
         tensors=lambda: MarkedPairs(list(merged.pairs()), merged.mark(), merged.config),
         stored_names=merged.stored_names,

@@ -1,9 +1,10 @@
 """`model_tensors`: unwrap a trainer's module, merge its adapters, drop tied weights, and undo transformers' changes."""
 
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakMethod, ref
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from torch.nn import Embedding, Module
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.layout.adapters import Marked, MergeMark, ending
 from checkpoint_engine.layout.config import ModelConfig
-from checkpoint_engine.models import conversions
+from checkpoint_engine.models import rules
+from checkpoint_engine.models.conversions import Conversion, Convert
 from checkpoint_engine.models.marking import merged_sample
 from checkpoint_engine.models.merging import Merger
 from checkpoint_engine.models.shadows import StandIns, child_path
@@ -23,10 +25,12 @@ from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
 
 _KEYS = "_tied_weights_keys"  # Patterns of the names that transformers leaves out of files, if they are tied.
-_traces: WeakKeyDictionary[Module, tuple[object, list[conversions.Stored]]] = WeakKeyDictionary()
+_traces: WeakKeyDictionary[Module, tuple[object, Conversion]] = WeakKeyDictionary()
 
 
-def model_tensors(model: Module, *, exclude: str | Iterable[str] = ()) -> "ModelTensors":
+def model_tensors(
+    model: Module, *, exclude: str | Iterable[str] = (), convert: Convert | None = None
+) -> "ModelTensors":
     """A module's tensors as `(name, tensor)` pairs, under the names and shapes of its checkpoint files.
 
     Wrappers leave no trace in the names, adapters are merged, and tied weights come once. The module does not change,
@@ -35,17 +39,21 @@ def model_tensors(model: Module, *, exclude: str | Iterable[str] = ()) -> "Model
 
     Args:
         exclude: Modules or tensors to leave out, such as a value head, by their names in the unwrapped model.
+        convert: A function from the unwrapped model's state dict, as whole tensors, to the checkpoint's tensors. It
+            takes the place of transformers' rules. It is traced once, and must depend on nothing but its argument.
     """
     if not isinstance(model, Module):
         raise UsageError(f"model_tensors takes a torch.nn.Module, not a {type(model).__name__}")
-    return ModelTensors(model, [exclude] if isinstance(exclude, str) else list(exclude))
+    if not (convert is None or callable(convert)):
+        raise UsageError(f"convert must be a function of a state dict, not a {type(convert).__name__}")
+    return ModelTensors(model, [exclude] if isinstance(exclude, str) else list(exclude), convert)
 
 
 class ModelTensors(Iterator[tuple[str, Tensor | Piece]], Marked):
     """What `model_tensors` returns. Until a pair has been taken, `publish` reads the module itself in its place."""
 
-    def __init__(self, model: Module, exclude: list[str]) -> None:
-        self.model, self.exclude = model, exclude
+    def __init__(self, model: Module, exclude: list[str], convert: Convert | None) -> None:
+        self.model, self.exclude, self.convert = model, exclude, convert
         self._pairs: Iterator[tuple[str, Tensor | Piece]] | None = None
 
     @property
@@ -57,7 +65,7 @@ class ModelTensors(Iterator[tuple[str, Tensor | Piece]], Marked):
         return next(self._pairs)
 
     def _read(self) -> Iterator[tuple[str, Tensor | Piece]]:
-        merged = MergedModel(self.model, self.exclude)
+        merged = MergedModel(self.model, self.exclude, self.convert)
         yield from _evaluated(merged.pairs())
         self.mark, self.config = merged.mark(), merged.config
 
@@ -80,7 +88,12 @@ class MergedModel:
     """A trainer's module as its checkpoint has it. Making this is local, and raises for what cannot be sent."""
 
     def __init__(
-        self, model: Module, exclude: list[str], keep_unknown_ties: bool = False, ranks: int | None = None
+        self,
+        model: Module,
+        exclude: list[str],
+        convert: Convert | None = None,
+        keep_unknown_ties: bool = False,
+        ranks: int | None = None,
     ) -> None:
         """With `keep_unknown_ties`, a tied weight is dropped only where transformers says that files lack it.
         `ranks` is the size of the server that is to publish it."""
@@ -91,15 +104,19 @@ class MergedModel:
         self._merges = merger.merges
         self._state = _state_of(self._model)
         self._tied = _tied(self._model, keep_unknown_ties)
-        skipped = {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())}
+        # A user's function is given the whole state dict, and itself drops what the checkpoint lacks.
+        skipped = () if convert else {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())}
         tensors = {n: v for n, v in self._state.items() if n not in skipped and isinstance(v, Tensor)}
-        self._others = [(n, v) for n, v in self._state.items() if n not in skipped and n not in tensors]
-        signature = [(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()]
-        if model not in _traces or _traces[model][0] != signature:
-            _traces[model] = signature, conversions.trace(self._model, tensors)
-        self._files = _traces[model][1]
+        self._others = [(n, v) for n, v in self._state.items() if not (convert or n in skipped or n in tensors)]
+        signature = _weakly(convert), [(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()]
+        known, conversion = _traces.pop(model, (None, None))
+        if conversion is None or known != signature or not conversion.is_reusable:
+            conversion = Conversion(convert, tensors) if convert else rules.conversion_of(self._model, tensors)
+        if conversion.is_reusable:
+            _traces[model] = signature, conversion
+        self._conversion = conversion
         self.gathers_among = 0  # How many ranks must read `pairs` together, if it makes collective calls.
-        if self._merges or any(stored.blocks is None and not stored.unchanged for stored in self._files):
+        if self._merges or conversion.gathers:
             parameters: Iterable[Any] = unwrapped.parameters()
             meshes = {(p.device_mesh, p.placements): p for p in parameters if hasattr(p, "device_mesh")}
             self.gathers_among = max([unwrapper.spread, *(Weight.of("", p).spread for p in meshes.values())])
@@ -111,7 +128,7 @@ class MergedModel:
         def value(name: str) -> Any:
             return stand_ins.weight(name, state[name]).value if state[name] in stand_ins else state[name]
 
-        yield from conversions.converted(self._model, self._files, value, lambda n: stand_ins.weight(n, state[n]))
+        yield from self._conversion.pairs(value, lambda n: stand_ins.weight(n, state[n]))
         yield from self._others
 
     def mark(self) -> MergeMark | None:
@@ -119,17 +136,17 @@ class MergedModel:
         if (sample := merged_sample(self._merges, self._stand_ins)) is None:
             return None
         own = {ending(child_path(m.path, name)) for m in self._merges for name, _ in m.result.named_parameters()}
-        converted = (stored for stored in self._files if stored.names != stored.sources)
+        converted = (stored for stored in self._conversion.stored if stored.names != stored.sources)
         others = {ending(stored.names[0]) for stored in converted if not own.isdisjoint(map(ending, stored.sources))}
         return MergeMark(merged=tuple(own | others), sample=sample)
 
     def stored_names(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For those of these names that are the module's and not the checkpoint's: what became of each."""
         made: dict[str, list[str]] = {}
-        for stored in self._files:
+        for stored in self._conversion.stored:
             for source in stored.sources:
                 made.setdefault(source, []).extend(stored.names)
-        own = set(names) - {name for stored in self._files for name in stored.names}
+        own = set(names) - {name for stored in self._conversion.stored for name in stored.names}
         return {name: found for name in own if (found := made.get(self._tied.get(name, name)))}
 
     @property
@@ -141,6 +158,11 @@ class MergedModel:
 
         ties_head = any(is_embedding(kept) and not is_embedding(dropped) for dropped, kept in self._tied.items())
         return ModelConfig.of(getattr(self._model, "config", None), ties_head)
+
+
+def _weakly(convert: Convert | None) -> object:
+    """Equal for the same function while that lives. A function may refer to its model, which a cache must not keep."""
+    return convert and (WeakMethod(convert) if inspect.ismethod(convert) else ref(convert))
 
 
 def _state_of(model: Module) -> dict[str, Any]:

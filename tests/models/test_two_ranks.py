@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor.debug import CommDebugMode
 
 from checkpoint_engine import ParameterServer, errors, model_tensors, receive_into
+from checkpoint_engine.models import conversions
 from checkpoint_engine.registry.registry import Registry
 from tests.models import trainers
 from tests.models.trainers import ADAPTED, WRAPPERS, build
@@ -75,7 +76,7 @@ def test_of_an_adapted_model_only_the_factors_are_gathered(two, label, wrapper):
 
 
 def test_rules_of_every_kind(two):
-    """Concatenations and transposes are views too. An interleaving is none, and only its tensor is gathered."""
+    """Concatenations, transposes and interleavings need no gather."""
 
     def run(state):
         from transformers import core_model_loading as rules
@@ -95,7 +96,26 @@ def test_rules_of_every_kind(two):
         assert fingerprints(arrives(state, model_tensors(model), expected)) == fingerprints(expected)
         return collectives.get_total_counts()
 
-    assert two.each(run) == [2, 2]
+    assert two.each(run) == [0, 0]
+
+
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp2"])
+def test_only_a_tensor_that_cannot_be_traced_is_gathered_and_the_log_names_it_once(two, wrapper):
+    def convert(tensors):
+        query, head = tensors["model.layers.0.self_attn.q_proj.weight"], tensors["lm_head.weight"]
+        rotary = query.view(4, 2, -1, query.shape[1]).transpose(1, 2).reshape(query.shape)
+        return {"rotary": rotary, "centred": head - head.max(0).values, "norm": tensors["model.norm.weight"] + 1}
+
+    def run(state):
+        model = build("llama")
+        expected, wrapped = convert(model.state_dict()), getattr(trainers, wrapper)(model)
+        with patch.object(conversions.logger, "warning") as warning, CommDebugMode() as collectives:
+            list(model_tensors(wrapped, convert=convert))
+            list(model_tensors(wrapped, convert=convert))
+        assert fingerprints(arrives(state, model_tensors(wrapped, convert=convert), expected)) == fingerprints(expected)
+        return collectives.get_total_counts(), [call.args[1] for call in warning.call_args_list]
+
+    assert two.each(run) == [(2, ["centred"]), (2, [])]
 
 
 def test_sharded_tensors_are_a_source(two):
