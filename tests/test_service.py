@@ -18,6 +18,7 @@ import pytest
 
 from checkpoint_engine.cli import main
 from checkpoint_engine.errors import PeerTimeoutError
+from checkpoint_engine.replication.metas import of_newest
 from checkpoint_engine.service.access import MAX_BODY_BYTES
 from checkpoint_engine.service.call_queue import CallQueue
 from checkpoint_engine.service.metrics import Metrics
@@ -223,6 +224,19 @@ def test_a_line_break_stays_text_in_the_log(guarded):
     assert guarded.client.post("/v1/checkpoints/x%0Aforged/gather-metas").is_client_error
     lines = [line for line in (guarded.root / "log").read_text().splitlines() if "forged" in line]
     assert ["failed" in line for line in lines] == [True] * 4
+
+
+def test_an_engine_starts_from_what_was_delivered_and_not_from_what_is_only_gathered(guarded):
+    def newest():
+        return guarded.client.get(of_newest(f"http://127.0.0.1:{guarded.port}/v1/metas")).json()["name"]
+
+    offer(guarded, "first")
+    with closing(Vllm()) as engine:
+        guarded.client.post("/v1/checkpoints/first/update", json={"update_url": f"{engine.url}/collective_rpc"})
+        offer(guarded, "second")
+        assert (newest(), guarded.client.get("/v1/metas").json()["name"]) == ("first", "second")
+        guarded.client.post("/v1/checkpoints/second/update", json={"update_url": f"{engine.url}/collective_rpc"})
+    assert newest() == "second"
 
 
 def test_metas_go_out_and_come_in(guarded, ps, monkeypatch):

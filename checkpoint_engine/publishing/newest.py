@@ -147,6 +147,10 @@ class Newest:
         }
         return self._replicator.metas_of(self._registry.find(served.name).manifest).model_copy(update=fields)
 
+    def metas(self) -> Metas | None:
+        """Of the newest version, if that is still registered. The ranks must be serving."""
+        return self._metas_of(self._deliveries) if self._deliveries and self._are_registered(self._deliveries) else None
+
     def refresh_file(self) -> None:
         """Call this after anything that may have delivered or unregistered a checkpoint."""
         if self._file:

@@ -146,6 +146,13 @@ def read_metas(
     return Metas.parse(parsed).plain
 
 
+def of_newest(location: str) -> str:
+    """Where the metas of the newest delivered version are. A service would otherwise give those gathered last."""
+    if not is_url(location):
+        return location
+    return location + ("&" if "?" in location else "?") + "newest=true"
+
+
 def _download(url: str, headers: Mapping[str, str], timeout_s: float) -> tuple[str, bytes]:
     """The URL as errors show it, and the body."""
     try:

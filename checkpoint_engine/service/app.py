@@ -71,14 +71,14 @@ class _Service:
         self._metrics = Metrics(lambda: len(_overview(ps)))
         self._queue = CallQueue(ps, self._metrics)
         self._report: Report | None = None
-        self._metas: Json | None = None
+        self._metas: dict[bool, Json] = {}  # By the `newest` of `get_metas`.
 
     async def _change_metas(self, label: str, work: Callable[[], None]) -> None:
         def forgetting() -> None:
             try:
                 work()
             finally:
-                self._metas = None
+                self._metas = {}
 
         await self._queue.change(label, forgetting)
 
@@ -112,6 +112,7 @@ class _Service:
                 name, req_func, timeout_s, ranks(), only=body.only, verify=body.verify, check_finite=body.check_finite
             )
             self._metrics.updated(self._report)
+            self._metas.pop(True, None)
             return self._report
 
         return _as_json(await self._queue.change("update", update)) | unknown
@@ -121,15 +122,20 @@ class _Service:
         await self._change_metas("unregister", lambda: self._ps.unregister_checkpoint(name))
         return unknown or None
 
-    async def get_metas(self) -> Json:
-        """A follower that has asked before does not wait for an update, which cannot change them."""
+    async def get_metas(self, newest: bool = False) -> Json:
+        """Of the checkpoint gathered last. With `newest`, of the weights that updates have delivered, if any have.
+
+        Whoever has asked before does not wait for an update that is under way.
+        """
 
         def read() -> Json:
-            self._metas = self._ps.get_metas()
-            return self._metas
+            metas = self._ps.get_metas()
+            delivered = self._ps._runtime.publisher.newest.metas() if newest else None
+            self._metas[newest] = delivered.plain if delivered else metas
+            return self._metas[newest]
 
         try:
-            return self._metas or await self._queue.read(read)
+            return self._metas.get(newest) or await self._queue.read(read)
         except errors.UsageError as error:
             raise HTTPException(404, str(error)) from None
 

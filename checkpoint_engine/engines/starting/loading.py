@@ -32,7 +32,7 @@ from checkpoint_engine.layout import dtypes
 from checkpoint_engine.layout.adapters import MergeMark, adapter_in
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Want
-from checkpoint_engine.replication.metas import Metas, Notice, NoticeError, read_metas
+from checkpoint_engine.replication.metas import Metas, Notice, NoticeError, of_newest, read_metas
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.choosing import Published
 from checkpoint_engine.transports.needs import Choice
@@ -116,7 +116,7 @@ class _Start:
     def read_metas(self) -> bytes:
         timeout_s = min(_LEASE_S, self._meeting.timeout_s / 2)
         try:
-            return Metas.parse(read_metas(self._location, timeout_s=timeout_s)).encode()
+            return Metas.parse(read_metas(of_newest(self._location), timeout_s=timeout_s)).encode()
         except NoticeError as error:
             earlier, self._notice = self._notice, error.notice
             if earlier not in (None, self._notice):  # A dead job's notice does not change.

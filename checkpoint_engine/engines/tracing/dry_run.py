@@ -220,7 +220,7 @@ def _explain(tensor: Offered, error: Exception, model: Module) -> str:
 def _likely_cause(name: str, error: Exception, model: Module) -> str:
     parts = name.split(".")
     if wrapper := wrapper_in(name):
-        return f": {wrapper}; pass the module itself to publish, or model_tensors(model)"
+        return f": {wrapper}; publish model_tensors(model), which sees through wrappers before any rename= applies"
     if any(part.startswith("lora_") for part in parts):
         return ": it is a LoRA adapter's; pass the module itself to publish, which merges it"
     if parts[-2:] == ["lm_head", "weight"] and not any(path.endswith("lm_head") for path, _ in model.named_modules()):
