@@ -19,6 +19,7 @@ from checkpoint_engine.replication.block_layout import BLOCK_BYTES
 from checkpoint_engine.transports.zmq import download
 from checkpoint_engine.transports.zmq.crew import crew_size
 from checkpoint_engine.transports.zmq.inlet import ZmqInlet
+from checkpoint_engine.transports.zmq.memory import RemoteMemory
 from checkpoint_engine.transports.zmq.pace import Pace
 from checkpoint_engine.update.worker import links
 from tests.engines.stand_ins import Vllm, VllmProcess, operation_in
@@ -307,6 +308,17 @@ def test_a_worker_that_freezes_with_a_lock_holds_up_no_other_and_harms_none_when
     assert sound.state[0] == [fingerprints(large(1))]
     ps.publish("c", large(2), engines, verify=True)
     assert sound.state[0] == frozen.state[0] == [fingerprints(large(2))]
+
+
+@pytest.mark.slow
+def test_a_worker_that_freezes_before_the_workers_have_met_costs_only_its_engine(actors, vllm):
+    job, sound, frozen = Job(actors, 2, "streamed", workers=[None] * 2), vllm(2), VllmProcess(actors, 2)
+    engines = [VllmEngine(sound.url), VllmEngine(frozen.url)]  # Each rank speaks to one.
+    job.each(publish, 1, engines)
+    frozen.run(lambda _: setattr(RemoteMemory, "fetch", lambda *_: os.kill(os.getpid(), signal.SIGSTOP)))
+    assert job.each(publish, 2, engines, timeout=4, skip_after=0)[0].skipped == (repr(engines[1]),)
+    assert sound.served[-1] == [whole(2, 2)] * 2
+    os.kill(frozen.actor.pid, signal.SIGKILL)
 
 
 def test_a_worker_hears_of_its_trainers_death(actors, vllm):
