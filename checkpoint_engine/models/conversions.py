@@ -41,12 +41,18 @@ class Stored(NamedTuple):
     replay: Replay | None = None
     constant: Tensor | None = None  # One that the function returns from elsewhere.
 
+    @property
+    def communicates(self) -> bool:
+        """Whether making it runs the function's own collectives."""
+        return self.replay is not None and any(call.is_collective for call in self.replay.calls)
+
 
 class Conversion:
     """Making one is local. It keeps no reference to the function, unless it must run that at every step.
 
     Attributes:
         stored: In the order of the module's tensors, so those of the same sources are neighbours.
+        gathered_by: For each of the module's tensors, the process groups in which the function all-gathers it.
     """
 
     def __init__(self, convert: Convert | None, tensors: Mapping[str, Any]) -> None:
@@ -54,6 +60,7 @@ class Conversion:
         self._forms = {name: (tuple(tensor.size()), tensor.dtype) for name, tensor in tensors.items()}
         self._indices: list[tuple[Tensor, Tensor]] = []
         self._logged: set[str] = set()
+        self.gathered_by: dict[str, set[Any]] = {}
         self._reads_values: Convert | None = None
         self.stored = [Stored((name,), (name,), dtype) for name, (_, dtype) in self._forms.items()]
         if convert is not None:
@@ -88,20 +95,27 @@ class Conversion:
             raise SourceError(f"the conversion cannot be traced: {cause}") from None
         indices = (index for used in tracer.indices.values() if (index := used()) is not None)
         self._indices = [(index, index.clone()) for index in indices]
+        self.gathered_by = tracer.gathered_by
         found = [stored for stored in found if stored.sources or stored.origin is None]  # The rest is other ranks'.
-        found.sort(key=lambda stored: [position[source] for source in stored.sources])
+        # The function's own collectives stay in its order, which is the same on all ranks. Their sources may not be.
+        found.sort(key=lambda stored: [] if stored.communicates else [position[name] for name in stored.sources])
         return _stacked(found, {name: shape for name, (shape, _) in self._forms.items()})
 
-    def pairs(self, value: Callable[[str], Any], weight: Callable[[str], Weight]) -> Iterator[tuple[str, Any]]:
-        """This rank's part of each tensor, if it has one. `value` and `weight` give the module's, by name."""
+    def pairs(
+        self, value: Callable[[str], Any], weight: Callable[[str], Weight], some: Iterable[Stored] | None = None
+    ) -> Iterator[tuple[str, Any]]:
+        """This rank's part of each tensor, if it has one. `value` and `weight` give the module's, by name.
+
+        `some` chooses among `stored`, unless the function looks at values and so runs anew.
+        """
         if self._reads_values is not None:
 
             def evaluate(replay: Replay) -> Tensor:
                 weights = {name: weight(name) for name in replay.sources}
                 return replay.run(self._gathered(weights, "the conversion looks at the values", replay.sources))
 
-            self.stored = self._trace(self._reads_values, evaluate)
-        for sources, group in groupby(self.stored, lambda stored: stored.sources):
+            self.stored = some = self._trace(self._reads_values, evaluate)
+        for sources, group in groupby(self.stored if some is None else some, lambda stored: stored.sources):
             weights, wholes = None, None
             for names, _, dtype, origin, replay, constant in group:
                 if origin is None and replay is None:

@@ -104,7 +104,7 @@ def merged(layer: Any, adapters: list[str], base: Weight, whole: Callable[[Tenso
         if magnitude:
             norms = _norms(base, delta, across=0 if transposed else 1)
             gains = (magnitude[0].to(norms.device).view_as(norms) / norms).expand(base.shape)
-        result = result.map(partial(_merged_piece, delta, gains))
+        result = result.map(partial(merged_piece, delta, gains))
     return result
 
 
@@ -136,7 +136,7 @@ def _norms(base: Weight, delta: Delta, across: int) -> Tensor:
     return base.summed(squares).sqrt().to(dtype)
 
 
-def _merged_piece(delta: Delta, gains: Tensor | None, piece: Piece) -> Tensor:
+def merged_piece(delta: Delta, gains: Tensor | None, piece: Piece) -> Tensor:
     tensor, own = piece.tensor, delta.for_piece(piece)
     if gains is not None:  # Of an expanded tensor, only one row or column is moved.
         lean = gains[piece.region.slices][tuple(slice(None if stride else 1) for stride in gains.stride())]

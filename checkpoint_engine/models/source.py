@@ -14,6 +14,8 @@ from checkpoint_engine.layout.adapters import Marked
 from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models.adapter import AdapterAlone
 from checkpoint_engine.models.marking import MarkedPairs
+from checkpoint_engine.models.megatron.chunks import HOW_TO_PASS, are_chunks, is_bridge
+from checkpoint_engine.models.megatron.model import MegatronModel
 from checkpoint_engine.models.tensors import MergedModel, ModelTensors
 from checkpoint_engine.models.unwrapping import is_zero_placeholder
 from checkpoint_engine.sources.memory.tensors import NamedTensors
@@ -46,16 +48,23 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
             raise UsageError("adapter= takes a PEFT model and engines as the target, and neither rename= nor convert=")
         alone = AdapterAlone(model, exclude or [], adapter)
         return Opened(tensors=alone.tensors, read_early=dict(model.named_parameters()))
+    if is_bridge(convert):
+        chunks = MegatronModel(model, convert, exclude or [])
+        return _opened(chunks, chunks.read_early)
     if not isinstance(model, Module):
         return _not_a_module(source)
     if exclude is None and (renamed or not for_engines):
         return Opened(tensors=partial(_own_tensors, model))
     merged = MergedModel(model, exclude or [], convert, keep_unknown_ties=exclude is None, ranks=ranks)
+    return _opened(merged, dict(model.named_parameters()))
+
+
+def _opened(merged: MergedModel | MegatronModel, read_early: Mapping[str, Tensor]) -> Opened:
     return Opened(
         tensors=lambda: MarkedPairs(list(merged.pairs()), merged.mark(), merged.config),
         stored_names=merged.stored_names,
         gathers_among=merged.gathers_among,
-        read_early=dict(model.named_parameters()),
+        read_early=read_early,
     )
 
 
@@ -76,6 +85,8 @@ def _own_tensors(model: Module) -> NamedTensors:
 def _not_a_module(source: Any) -> Opened:
     if source is None or isinstance(source, str | os.PathLike):
         return Opened(as_paths(source))
+    if are_chunks(source):
+        raise UsageError(f"these are Megatron's model chunks, which have its own names and shards: {HOW_TO_PASS}")
     if not isinstance(source, Iterable):
         raise UsageError(f"a source is a module, tensors, files or a folder, not a {type(source).__name__}")
     if isinstance(source, list | tuple | set) and all(isinstance(item, str | os.PathLike) for item in source):

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakMethod, ref
 
@@ -16,6 +16,8 @@ from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models import rules
 from checkpoint_engine.models.conversions import Conversion, Convert
 from checkpoint_engine.models.marking import merged_sample
+from checkpoint_engine.models.megatron.chunks import HOW_TO_PASS, are_chunks, is_bridge
+from checkpoint_engine.models.megatron.model import MegatronModel
 from checkpoint_engine.models.merging import Merger
 from checkpoint_engine.models.shadows import StandIns, child_path
 from checkpoint_engine.models.unwrapping import Unwrapper, without
@@ -29,7 +31,7 @@ _traces: WeakKeyDictionary[Module, tuple[object, Conversion]] = WeakKeyDictionar
 
 
 def model_tensors(
-    model: Module, *, exclude: str | Iterable[str] = (), convert: Convert | None = None
+    model: Module | Sequence[Module], *, exclude: str | Iterable[str] = (), convert: Convert | Any = None
 ) -> "ModelTensors":
     """A module's tensors as `(name, tensor)` pairs, under the names and shapes of its checkpoint files.
 
@@ -41,18 +43,26 @@ def model_tensors(
         exclude: Modules or tensors to leave out, such as a value head, by their names in the unwrapped model.
         convert: A function from the unwrapped model's state dict, as whole tensors, to the checkpoint's tensors. It
             takes the place of transformers' rules. It is traced once, and must depend on nothing but its argument.
+            Or it is an `AutoBridge` of Megatron-Bridge, and `model` is this rank's list of Megatron's chunks.
     """
+    excluded = [exclude] if isinstance(exclude, str) else list(exclude)
+    if is_bridge(convert):
+        if not are_chunks(chunks := [model] if isinstance(model, Module) else model):
+            raise UsageError(f"an AutoBridge converts Megatron's list of model chunks, not a {type(model).__name__}")
+        return ModelTensors(list(chunks), excluded, convert)
+    if are_chunks(model):
+        raise UsageError(f"these are Megatron's model chunks: {HOW_TO_PASS}")
     if not isinstance(model, Module):
         raise UsageError(f"model_tensors takes a torch.nn.Module, not a {type(model).__name__}")
     if not (convert is None or callable(convert)):
-        raise UsageError(f"convert must be a function of a state dict, not a {type(convert).__name__}")
-    return ModelTensors(model, [exclude] if isinstance(exclude, str) else list(exclude), convert)
+        raise UsageError(f"convert must be a function of a state dict or an AutoBridge, not a {type(convert).__name__}")
+    return ModelTensors(model, excluded, convert)
 
 
 class ModelTensors(Iterator[tuple[str, Tensor | Piece]], Marked):
     """What `model_tensors` returns. Until a pair has been taken, `publish` reads the module itself in its place."""
 
-    def __init__(self, model: Module, exclude: list[str], convert: Convert | None) -> None:
+    def __init__(self, model: Module | list[Module], exclude: list[str], convert: Convert | Any) -> None:
         self.model, self.exclude, self.convert = model, exclude, convert
         self._pairs: Iterator[tuple[str, Tensor | Piece]] | None = None
 
@@ -65,7 +75,11 @@ class ModelTensors(Iterator[tuple[str, Tensor | Piece]], Marked):
         return next(self._pairs)
 
     def _read(self) -> Iterator[tuple[str, Tensor | Piece]]:
-        merged = MergedModel(self.model, self.exclude, self.convert)
+        merged: MergedModel | MegatronModel
+        if isinstance(self.model, Module):
+            merged = MergedModel(self.model, self.exclude, self.convert)
+        else:
+            merged = MegatronModel(self.model, self.convert, self.exclude)
         yield from _evaluated(merged.pairs())
         self.mark, self.config = merged.mark(), merged.config
 

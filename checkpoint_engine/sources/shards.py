@@ -50,6 +50,12 @@ class Piece:
         zeros = [0] * len(full_shape)
         return cls(torch.empty(zeros, dtype=dtype, device=device), zeros, full_shape)
 
+    def with_tensor(self, tensor: Tensor) -> "Piece":
+        """The same region, in another tensor of the same shape. Nothing is checked, since a step makes thousands."""
+        piece = object.__new__(Piece)
+        vars(piece).update(vars(self), tensor=tensor)
+        return piece
+
     @property
     def region(self) -> Region:
         return Region(self.offset, tuple(self.tensor.shape))

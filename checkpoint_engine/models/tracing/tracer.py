@@ -109,12 +109,14 @@ class Tracer(TorchDispatchMode):
 
     Attributes:
         indices: The integer tensors from outside the run whose values it has used. If one changes, the trace is stale.
+        gathered_by: For each input, the process groups of the all-gathers that were given some of it.
     """
 
     def __init__(self, width: int, evaluate: Callable[[Replay], Tensor] | None) -> None:
         """`width` is the most dimensions of any input. Without `evaluate`, a look at values raises `NeedsValues`."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.indices: dict[int, ref[Tensor]] = {}
+        self.gathered_by: dict[str, set[Any]] = {}
         self._origins, self._evaluate = Origins(width), evaluate
         self._calls = 0
         self._made_here: WeakSet[UntypedStorage] = WeakSet()
@@ -167,10 +169,11 @@ class Tracer(TorchDispatchMode):
                 is_traced = True
             elif self.is_from_outside(tensor):
                 self.indices[id(tensor)] = ref(tensor)
+        # A rank may trace without the others, so no collective may really run, whatever its tensors are.
+        if func.namespace == "c10d" or (is_traced and torch.Tag.inplace_view in func.tags):
+            raise CannotFollow(f"it calls {func}")
         if not is_traced:
             return self._noted(func(*args, **kwargs))
-        if func.namespace == "c10d" or torch.Tag.inplace_view in func.tags:
-            raise CannotFollow(f"it calls {func}")
         if func._schema.is_mutable:
             return self._write(func, args, kwargs)
         if (forms := self._forms_of(func, args, kwargs)) is None:
@@ -281,6 +284,8 @@ class Tracer(TorchDispatchMode):
         call = self._record(func, args, kwargs, is_collective=True)
         if func.__name__ == "all_gather":
             own, position = self.origin(given["tensor"]), dist.get_rank(given.get("group"))
+            for source in filter(None, (slot.source for slot in own.slots)) if own else ():
+                self.gathered_by.setdefault(source, set()).add(given.get("group"))
             for number, output in enumerate(given["tensor_list"]):
                 is_alike = own is not None and output.shape == given["tensor"].shape
                 self._overwrite(

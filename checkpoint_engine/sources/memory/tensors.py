@@ -316,10 +316,7 @@ class TensorSource:
     def readable(self, numbers: Sequence[int]) -> list[Tensor]:
         """The tensors with these numbers. Raises if the storage of one has been freed."""
         tensors = list(map(self.tensors.__getitem__, numbers))
-        all_plain = set(map(type, tensors)) <= set(PLAIN_TENSORS)
-        if not all_plain or min(map(Tensor.data_ptr, tensors), default=0) < _HIGH_ADDRESS:
-            for number, tensor in zip(numbers, tensors, strict=True):
-                require_data(self.names[number], tensor)
+        require_all_data(map(self.names.__getitem__, numbers), tensors)
         return tensors
 
     def bytes_outside(self, device: torch.device) -> int:
@@ -347,6 +344,14 @@ class TensorSource:
     def replicated_digest(self) -> str | None:
         """With `replicated=True`, a digest of the tensors' names and sizes, which must be equal on all ranks."""
         return None if self._everyone is None else wire.digest(ascii(self._replicated))
+
+
+def require_all_data(names: Iterable[str], tensors: Sequence[Tensor]) -> None:
+    """As `require_data`, with no loop in Python if all are plain and have their memory."""
+    all_plain = set(map(type, tensors)) <= set(PLAIN_TENSORS)
+    if not all_plain or min(map(Tensor.data_ptr, tensors), default=0) < _HIGH_ADDRESS:
+        for name, tensor in zip(names, tensors, strict=True):
+            require_data(name, tensor)
 
 
 def require_data(name: str, tensor: Tensor) -> None:

@@ -1,0 +1,106 @@
+"""What one rank has learnt of its chunks, and keeps for as long as they have the same modules and shapes."""
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from torch import Tensor
+from torch.nn import Module
+
+from checkpoint_engine.devices.interface import PLAIN_TENSORS
+from checkpoint_engine.errors import SourceError
+from checkpoint_engine.models.conversions import Stored
+from checkpoint_engine.models.megatron import export
+from checkpoint_engine.models.megatron.adapters import Adapted
+from checkpoint_engine.models.megatron.chunks import process_groups
+from checkpoint_engine.models.megatron.views import Views
+from checkpoint_engine.sources.shards import Replicas
+
+_FORM = attrgetter("__class__", "shape", "dtype")
+_plans: WeakKeyDictionary[Module, "Plan"] = WeakKeyDictionary()  # By the first chunk.
+
+
+def plan_for(chunks: list[Module], bridge: Any, exclude: list[str]) -> tuple["Plan", list[Tensor]]:
+    """The plan, and the shards in its order. Local."""
+    plan = _plans.pop(chunks[0], None)
+    if plan is None or (shards := plan.shards_if_unchanged(chunks, bridge, exclude)) is None:
+        plan = Plan(chunks, bridge, exclude)
+        shards = plan.shards()
+    if plan.conversion.is_reusable:
+        _plans[chunks[0]] = plan
+    return plan, shards
+
+
+class Plan:
+    """It refers to modules only weakly, and to no shard.
+
+    Attributes:
+        replicas: For each shard, by its name in the whole model: the data-parallel ranks that have the same one.
+        of_experts: The shards that Megatron divides among its expert groups, and not its ordinary ones.
+        adapted: The shards that have an adapter.
+    """
+
+    def __init__(self, chunks: list[Module], bridge: Any, exclude: list[str]) -> None:
+        tasks, groups = export.tasks_of(bridge, chunks, exclude), process_groups(chunks[0])
+        shards = {name: _plain(name, task.param_weight) for name, task in tasks.items()}
+        self.conversion = export.traced(bridge, chunks, tasks)
+        self.adapted = {name: place for name, task in tasks.items() if (place := Adapted.of(task))}
+        self.of_experts = {name for name, task in tasks.items() if _is_expert(task)}
+        dense = Replicas(groups.dp_cp.rank(), groups.dp_cp.size(), "dense")
+        sparse = Replicas(groups.expt_dp.rank(), groups.expt_dp.size(), "experts")
+        self.replicas = {name: sparse if name in self.of_experts else dense for name in tasks}
+
+        unadapted = {name: replicas for name, replicas in self.replicas.items() if name not in self.adapted}
+        own = [stored for stored in self.conversion.stored if self._is_own(stored, groups)]
+        self.views = Views(self.conversion, own, shards, unadapted)
+
+        self._holders = [ref(task.megatron_module) for task in tasks.values()]
+        self._attributes = [task.param_name.rpartition(".")[2] for task in tasks.values()]
+        self._modules = [ref(module) for chunk in chunks for module in chunk.modules()]
+        self._signature = self._signature_of(chunks, bridge, exclude, self.shards())
+
+    def _is_own(self, stored: Stored, groups: Any) -> bool:
+        """What all tensor-parallel ranks have whole comes from the first, as in Megatron's own checkpoints."""
+        if stored.communicates:
+            return True
+        if not stored.sources:
+            return not groups.tp.rank() and not groups.dp_cp.rank()
+        gathered_by = self.conversion.gathered_by
+        return any(
+            (groups.expt_tp if source in self.of_experts else groups.tp).rank() == 0
+            or any(group is not groups.ep for group in gathered_by.get(source, ()))
+            for source in stored.sources
+        )
+
+    def shards(self) -> list[Tensor]:
+        return list(map(getattr, [holder() for holder in self._holders], self._attributes))
+
+    def shards_if_unchanged(self, chunks: list[Module], bridge: Any, exclude: list[str]) -> list[Tensor] | None:
+        try:
+            shards = self.shards()
+            return shards if self._signature_of(chunks, bridge, exclude, shards) == self._signature else None
+        except AttributeError:  # A module or a parameter has gone.
+            return None
+
+    def _signature_of(self, chunks: list[Module], bridge: Any, exclude: list[str], shards: Sequence[Tensor]) -> object:
+        """A model has thousands of modules, so this has no loop in Python but the one that follows the references."""
+        modules = [module() for module in self._modules]
+        children = chain.from_iterable(map(dict.values, map(attrgetter("_modules"), modules)))
+        names = (chain.from_iterable(map(attrgetter(kind), modules)) for kind in ("_parameters", "_buffers"))
+        structure = list(map(id, chain(chunks, children))), list(chain(*names))
+        return ref(bridge), exclude, structure, list(map(_FORM, shards)), list(map(Tensor.stride, shards))
+
+
+def _is_expert(task: Any) -> bool:
+    return bool(task.mapping.is_expert) or not getattr(task.param_weight, "allreduce", True)
+
+
+def _plain(name: str, shard: Tensor) -> Tensor:
+    if type(shard) not in PLAIN_TENSORS or getattr(shard, "is_gtp_weight_remat", False):
+        raise SourceError(
+            f"{name!r} is a {type(shard).__name__} that is quantised or sharded further, so it cannot be read where it "
+            "lies: publish bridge.export_hf_weights(chunks) instead"
+        )
+    return shard
