@@ -271,6 +271,19 @@ def test_remote_workers_are_rolled_back(dense, ps, route):
     assert dense.server.answer() == dense.native.answer() == dense.a
 
 
+def test_replicas_read_their_slices_through_nixl_and_are_rolled_back(scene, ps, monkeypatch):
+    monkeypatch.setenv("PS_TRANSPORT", "nixl")
+    engines, a = [VllmEngine(scene.server.url), VllmEngine(scene.native.url)], models.weights(scene.folder, A)
+    ps.publish("b", models.weights(scene.folder, B), engines, keep=0)
+    assert scene.server.answer() == scene.native.answer() != scene.a
+    report = ps.publish_async("a", a, engines, verify=True).result()
+    assert {worker.transport for worker in report.workers} == {"nixl"}
+    assert report.network_bytes / 4 <= 0.52 * report.total_bytes
+    with losing_one_answer(engines[1]), pytest.raises(RemoteError, match="was restored to 'a', and serves"):
+        ps.publish("c", models.weights(scene.folder, B), engines)
+    assert scene.server.answer() == scene.native.answer() == scene.a
+
+
 def test_a_trainer_goes_on_while_it_publishes(dense, ps, route):
     engines, weights = [VllmEngine(dense.server.url), VllmEngine(dense.native.url)], models.weights(dense.folder, B)
     futures = []

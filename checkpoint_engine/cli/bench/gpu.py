@@ -92,7 +92,7 @@ def _dense_model(options: Options) -> Iterator[Row]:
         engine = PipedEngine([worker], device_ids=[gpu_id(0)], elsewhere=True)
         remote = fastest(partial(ps.publish, "bench", tensors, engine), keep=1)
         yield Row("publish to a remote worker on this host", remote.seconds, "to a paired one", kept.seconds)
-        yield Row("pause of a remote worker", remote.pause_seconds, upload, uploading)
+        yield Row("pause of a remote worker", remote.pause_seconds, "of a paired one", kept.pause_seconds)
         held_s = []
 
         def in_background() -> Report:
