@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _STOP_S = 10.0
 _MOST_UNANSWERED = 64  # Requests of one connection. Each has a thread.
+_MOST_STRANGERS_BYTES = 64 << 20  # What all clients that have yet to show the secret may have sent.
+_CONNECTION_BYTES = 8 << 10  # What such a client's connection counts for, which bounds their number.
 _READ_BYTES = 1 << 16
 _MOST_BUFFERS = 1024  # In one system call.
 _MOST_PACKED_BYTES = 1 << 19  # Strided frames are sent once so much is packed, which keeps them in the cache.
@@ -50,11 +52,35 @@ class _Client:
             self.socket.shutdown(socket.SHUT_RDWR)
 
 
+class _Strangers:
+    """The clients that have yet to show the secret, and how many bytes each counts for."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[_Client, int] = {}  # Oldest first.
+        self._total_bytes = 0
+
+    def __contains__(self, client: _Client) -> bool:
+        return client in self._bytes
+
+    def count(self, client: _Client, nbytes: int) -> None:
+        self._bytes[client] = self._bytes.get(client, 0) + nbytes
+        self._total_bytes += nbytes
+
+    def discard(self, client: _Client) -> None:
+        self._total_bytes -= self._bytes.pop(client, 0)
+
+    @property
+    def surplus(self) -> _Client | None:
+        """The oldest, while they are too many."""
+        return next(iter(self._bytes)) if self._total_bytes > _MOST_STRANGERS_BYTES else None
+
+
 class Listener:
     """Listens at `endpoint` for those who know the secret.
 
     One thread reads all requests. Each is then worked on and answered by a thread of its own, so hashing, encoding and
-    sending use several cores, and a client that has frozen holds up no other.
+    sending use several cores, and a client that has frozen holds up no other. A client whose first request lacks the
+    secret gets no thread: it is refused and dropped.
 
     Args:
         take: Is given each request, in order, and must not wait. It returns the work of the reply, if there is one,
@@ -80,6 +106,7 @@ class Listener:
         self._socket.setblocking(False)
         self.endpoint = tcp_endpoint(*self._socket.getsockname()[:2])
         self._clients: dict[int, _Client] = {}
+        self._strangers = _Strangers()
         self._events = select.epoll()
         self._events.register(self._socket, select.EPOLLIN)
         self._is_closed = False
@@ -101,6 +128,8 @@ class Listener:
                         self._accept()
                     elif not self._read(self._clients[fd]):
                         self._drop(fd)
+                while stranger := self._strangers.surplus:
+                    self._drop(stranger.socket.fileno())
         finally:
             for fd in list(self._clients):
                 self._drop(fd)
@@ -115,7 +144,8 @@ class Listener:
                 time.sleep(TICK_S)
             return
         keep_spare_descriptors(connection.fileno())
-        self._clients[connection.fileno()] = _Client(connection)
+        client = self._clients[connection.fileno()] = _Client(connection)
+        self._strangers.count(client, _CONNECTION_BYTES)
         self._events.register(connection, select.EPOLLIN)
         with suppress(OSError):  # The next read finds the connection broken.
             zmtp.configure(connection)
@@ -125,6 +155,7 @@ class Listener:
 
     def _drop(self, fd: int) -> None:
         client = self._clients.pop(fd)
+        self._strangers.discard(client)
         self._events.unregister(fd)
         client.hang_up()
         if client.replies:
@@ -141,6 +172,10 @@ class Listener:
             return True
         except (OSError, ProtocolError):
             return False
+        if client in self._strangers:
+            self._strangers.count(client, len(data))
+            if bodies and not self._welcome(client, bodies[0]):
+                return False
         for body in bodies:
             while client.replies and client.replies[0].done():
                 client.replies.popleft()
@@ -148,16 +183,37 @@ class Listener:
                 return False
             if work := self._admit(body):
                 before = client.replies[-1] if client.replies else None
-                client.replies.append(self._threads.submit(partial(_answer, client, work, before)))
+                try:
+                    client.replies.append(self._threads.submit(partial(_answer, client, work, before)))
+                except RuntimeError as error:  # The process is at its limit of threads.
+                    logger.warning("a request for blocks is dropped: %s", error)
+                    with suppress(Exception):
+                        work()  # It lets go of what `take` has taken.
+                    return False
         return bool(data)
+
+    def _welcome(self, client: _Client, body: bytes) -> bool:
+        """Whether a client's first request has the secret. If not, the client is told why."""
+        try:
+            self._check_head(body)
+        except ProtocolError as error:
+            refusal = ReplyHead(refusal=str(error)).encode()
+            with suppress(OSError):
+                client.socket.send(zmtp.header(len(refusal)) + refusal, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            return False
+        self._strangers.discard(client)
+        return True
+
+    def _check_head(self, body: bytes) -> None:
+        head = wire.decode(RequestHead, body)
+        if not hmac.compare_digest(head.secret.encode(), self._secret):
+            raise ProtocolError("wrong secret: the metas have been altered, or are those of an earlier job")
+        if head.protocol != messages.PROTOCOL:
+            raise ProtocolError(f"it speaks protocol version {messages.PROTOCOL}, not {head.protocol}")
 
     def _admit(self, body: bytes) -> Work | None:
         try:
-            head = wire.decode(RequestHead, body)
-            if not hmac.compare_digest(head.secret.encode(), self._secret):
-                raise ProtocolError("wrong secret: the metas have been altered, or are those of an earlier job")
-            if head.protocol != messages.PROTOCOL:
-                raise ProtocolError(f"it speaks protocol version {messages.PROTOCOL}, not {head.protocol}")
+            self._check_head(body)
             return self._take(body)
         except Exception as error:
             refusal = _refusal(error)
