@@ -26,10 +26,15 @@ class Crew:
 
     timeout_s: float
     _stop: Event
+    _on_progress: Callable[[], None] = lambda: None
 
     def progress(self) -> None:
         if self._stop.is_set():
             raise _Dismissed
+        self._on_progress()
+
+    def calling(self, on_progress: Callable[[], None]) -> "Crew":
+        return replace(self, _on_progress=on_progress)
 
     def with_timeout(self, timeout_s: float) -> "Crew":
         return replace(self, timeout_s=min(timeout_s, self.timeout_s))

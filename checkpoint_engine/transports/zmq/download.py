@@ -22,7 +22,7 @@ from checkpoint_engine.transports.zmq.mirror import Mirror
 from checkpoint_engine.transports.zmq.pace import Pace
 from checkpoint_engine.transports.zmq.peers import Peer, Peers
 
-_PATIENCE_S = 30.0
+_PATIENCE_S = 30.0  # A worker that holds a lock and shows no sign of life for so long counts as frozen.
 _POLL_S = 0.002
 _REQUESTS_FOR_A_RANK = 64  # In flight from all workers together. Each costs the rank a thread and a connection.
 
@@ -83,7 +83,7 @@ class Download:
                 return
             if mirror.try_lock(batch):
                 if stale := mirror.stale(blocks, self.serial).tolist():
-                    self._take(mirror, stale, peer, crew)
+                    self._take(mirror, stale, peer, crew.calling(partial(mirror.touch, batch)))
                 mirror.unlock(batch)
                 patience.renew()
                 passed_over = 0
@@ -91,7 +91,7 @@ class Download:
             waiting.append(entry)
             passed_over += 1
             if passed_over >= len(waiting):
-                if patience.expired:
+                if patience.expired and mirror.untouched_s(batch) >= patience.seconds:
                     raise Stuck
                 time.sleep(_POLL_S)
 

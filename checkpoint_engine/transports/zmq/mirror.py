@@ -41,6 +41,7 @@ class Mirror:
     After the cells comes a stamp for each block: the digest of its bytes, and the serial of the delivery that they
     belong to. That is 0 for a block never written, and negative during a write. A block and its stamp are changed only
     under the lock of its batch, and never for an older serial, so a worker that wakes from a freeze harms nobody.
+    Last comes, for each batch, the time at which the holder of its lock last showed that it is not frozen.
     """
 
     def __init__(self, cells: BlockLayout, fd: int | None = None, born: float | None = None) -> None:
@@ -51,13 +52,15 @@ class Mirror:
         key = host.file_key(self.fd)
         self.ref = MirrorRef(holder=here(), fd=self.fd, key=key, cells=cells.key, born=born or time.monotonic())
         offsets, count = piece_offsets(cells), len(cells.block_piece)
-        os.ftruncate(self.fd, nbytes := int(offsets[-1]) + 16 * count)
+        stamps_end = int(offsets[-1]) + 16 * count
+        os.ftruncate(self.fd, nbytes := stamps_end + 8 * (int(cells.block_batch.max()) + 1))
         self.memory = host.as_tensor(mmap.mmap(self.fd, nbytes))
         self.handle = Handle(key=key, nbytes=nbytes)
         self._bytes = self.memory.numpy()
         self._offsets = offsets[cells.block_piece] + cells.block_offset
-        self.digests, serials = self._bytes[offsets[-1] :].view(np.uint64).reshape(2, count)
+        self.digests, serials = self._bytes[offsets[-1] : stamps_end].view(np.uint64).reshape(2, count)
         self.serials = serials.view(np.int64)
+        self._touched = self._bytes[stamps_end:].view(np.float64)
 
     def or_older(self, others: Iterable[MirrorRef]) -> "Mirror":
         """The oldest mirror that can be opened, which may be this one. `others` has the oldest first."""
@@ -95,7 +98,15 @@ class Mirror:
             self._set_lock(fcntl.F_WRLCK, batch, 1)
         except (BlockingIOError, PermissionError):
             return False
+        self.touch(batch)
         return True
+
+    def touch(self, batch: int) -> None:
+        """The holder of a batch's lock calls this as long as it works or waits."""
+        self._touched[batch] = time.monotonic()
+
+    def untouched_s(self, batch: int) -> float:
+        return time.monotonic() - float(self._touched[batch])
 
     def unlock(self, batch: int) -> None:
         self._set_lock(fcntl.F_UNLCK, batch, 1)

@@ -1,0 +1,51 @@
+"""A remote worker's mirror and buffers, when a rank, a peer or a copy is slow, and when the cuts change."""
+
+import os
+import threading
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from checkpoint_engine import VllmEngine, errors
+from checkpoint_engine.base.deadline import Deadline
+from checkpoint_engine.devices.cpu import CpuDevice
+from checkpoint_engine.replication.encoder import Encoder
+from checkpoint_engine.replication.listener import Listener
+from checkpoint_engine.transports.zmq import arrangement, download, feeder
+from checkpoint_engine.transports.zmq.connections import Connections
+from checkpoint_engine.transports.zmq.crew import Crew
+from checkpoint_engine.transports.zmq.messages import Company
+from checkpoint_engine.transports.zmq.mirror import Mirror
+from checkpoint_engine.transports.zmq.peer_server import PeerServer
+from checkpoint_engine.transports.zmq.peers import Peer, Peers
+from checkpoint_engine.transports.zmq.pins import UploadBuffer
+from tests.engines.test_remote import mirror_of, sliced
+from tests.support.actors import wait_until
+from tests.support.tensors import fingerprints, model
+
+
+@pytest.fixture(autouse=True)
+def mirrored(monkeypatch):
+    monkeypatch.setenv("PS_ROUTE", "streamed")
+
+
+def test_a_worker_that_waits_long_for_a_rank_is_not_taken_for_frozen(ps, vllm, monkeypatch):
+    """Each of its neighbours would then fill a mirror of its own."""
+    rank_is_slow, touches, encode, touch = threading.Event(), [], Encoder.encode, Mirror.touch
+
+    def slowly(*args):
+        rank_is_slow.set()
+        touches.clear()
+        wait_until(lambda: len(touches) > 1)
+        return encode(*args)
+
+    expiring = type("Expiring", (Deadline,), {"expired": property(lambda _: rank_is_slow.is_set())})
+    monkeypatch.setattr(download, "Deadline", expiring)
+    monkeypatch.setattr(Encoder, "encode", slowly)
+    monkeypatch.setattr(Mirror, "touch", lambda *args: (touch(*args), touches.append(None)))
+    server, tensors = vllm(3), model(0, 1)
+    report = ps.publish("a", tensors, VllmEngine(server.url))
+    assert (report.network_bytes, server.weights) == (report.total_bytes, [fingerprints(tensors)] * 3)
