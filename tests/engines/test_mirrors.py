@@ -49,3 +49,18 @@ def test_a_worker_that_waits_long_for_a_rank_is_not_taken_for_frozen(ps, vllm, m
     server, tensors = vllm(3), model(0, 1)
     report = ps.publish("a", tensors, VllmEngine(server.url))
     assert (report.network_bytes, server.weights) == (report.total_bytes, [fingerprints(tensors)] * 3)
+
+
+def test_a_peer_whose_earlier_fetch_was_cut_short_still_seeds():
+    mirror = SimpleNamespace(
+        cells=SimpleNamespace(key="cells", block_bytes=np.array([3])), serials=np.array([0]), block=lambda _: b"abc"
+    )
+    server, crew, received = PeerServer(lambda: [mirror]), Crew(60, threading.Event()), []
+    batch = SimpleNamespace(receive=lambda connection: received.append(connection.receive()))
+    with closing(Listener("127.0.0.1", "secret", server._take, 60)) as listener, closing(Connections()) as connections:
+        hosts = {"other": listener.endpoint}
+        peers = Peers(Company(fetching=hosts, holding=hosts), connections, "secret", 1)
+        assert not peers.fill(Peer(listener.endpoint, False), "cells", [0], batch, crew)
+        mirror.serials[0] = 1
+        assert peers.fill(Peer(listener.endpoint, True), "cells", [0], batch, crew)
+    assert received == [b"abc"]

@@ -35,7 +35,7 @@ class PeerRequest(RequestHead):
 
 
 class PeerReply(ReplyHead):
-    ready: bool = False  # If so, each block follows as a frame.
+    ready: bool = False  # If so, each block follows as a frame. If not, a client that `waits` asks again.
 
 
 class PeerServer:
@@ -89,9 +89,9 @@ class PeerServer:
                 may_come = request.waits and self._fetching == request.serial
                 if mirror := self._mirror_with(request):
                     return [PeerReply(ready=True).encode(), *map(mirror.block, request.blocks)]
-                if not may_come:
+                if request.waits and not may_come:
                     raise ProtocolError("it does not have these blocks")
-                if deadline.expired:
+                if deadline.expired or not request.waits:
                     return [PeerReply(ready=False).encode()]
                 self._changed.wait(_LOOK_S)
 

@@ -72,36 +72,38 @@ class Peers:
         with self._greeting:
             if not self._has_greeted:  # All at once, so that any number that are unreachable cost one delay.
                 endpoints = {*self._company.fetching.values(), *self._company.holding.values()}
-                run_together((partial(self._ask, endpoint, lambda _: None) for endpoint in endpoints), crew)
+                run_together((partial(self._ask, endpoint, lambda _: True) for endpoint in endpoints), crew)
                 self._has_greeted = True
         request = PeerRequest(
             secret=self._secret, cells=cells, serial=self._serial, blocks=blocks, waits=peer.is_fetching
         )
         deadline = Deadline(crew.timeout_s / 2)
 
-        def receive(connection: Connection) -> None:
+        def receive(connection: Connection) -> bool:
             connection.send(request.encode())
             while not connection.reply(PeerReply).ready:
+                if not request.waits:  # Its earlier fetch was cut short. It may still be the seed of other batches.
+                    return False
                 if deadline.expired:
                     raise PeerTimeoutError("it did not get the blocks in time")
                 connection.send(request.encode())
             batch.receive(connection)
+            return True
 
         return self._ask(peer.endpoint, receive, crew)
 
-    def _ask(self, endpoint: str, talk: Callable[[Connection], None], crew: Crew) -> bool:
-        """False if the peer fails, now or earlier."""
+    def _ask(self, endpoint: str, talk: Callable[[Connection], bool], crew: Crew) -> bool:
+        """What `talk` returns, or False if the peer fails, now or earlier."""
         if endpoint in self._failed:
             return False
         try:
             with self._connections.borrow(endpoint, "the peer", crew.with_timeout(_SILENCE_S)) as connection:
-                talk(connection)
+                return talk(connection)
         except CheckpointEngineError as error:
             if endpoint not in self._failed:
                 self._failed.add(endpoint)
                 logger.warning("the trainer is asked for blocks in place of the worker at %s: %s", endpoint, error)
             return False
-        return True
 
 
 def _hashes(batches: Ints, host: str) -> "np.typing.NDArray[np.uint64]":
