@@ -64,3 +64,31 @@ def test_a_peer_whose_earlier_fetch_was_cut_short_still_seeds():
         mirror.serials[0] = 1
         assert peers.fill(Peer(listener.endpoint, True), "cells", [0], batch, crew)
     assert received == [b"abc"]
+
+
+def test_a_copy_that_is_stuck_keeps_its_pinned_buffer_to_itself(ps, vllm, monkeypatch):
+    buffers, is_stuck, thaw, copy_all = [], threading.Event(), threading.Event(), UploadBuffer.copy_all
+
+    def stick_once(buffer, *args):
+        buffers.append(buffer)
+        if not is_stuck.is_set():
+            is_stuck.set()
+            assert thaw.wait(60)
+        copy_all(buffer, *args)
+
+    def time_out(*_):
+        assert is_stuck.wait(60)
+        raise errors.PeerTimeoutError("the copy is stuck")
+
+    monkeypatch.setattr(CpuDevice, "pins", True)
+    monkeypatch.setattr(arrangement, "pages_to_pin", lambda _: None)
+    monkeypatch.setattr(UploadBuffer, "copy_all", stick_once)
+    server = vllm()
+    with monkeypatch.context() as failing, pytest.raises(errors.WorkerError, match="the copy is stuck"):
+        failing.setattr(feeder, "_await_copy", time_out)
+        failing.setattr(feeder, "_STOP_S", 0)
+        ps.publish_async("a", model(0), VllmEngine(server.url)).result()
+    ps.publish_async("b", model(1), VllmEngine(server.url)).result()
+    thaw.set()
+    assert server.weights == [fingerprints(model(1))]
+    assert buffers.count(buffers[0]) == 1 < len(buffers)

@@ -50,6 +50,7 @@ class Feeder:
         self._lane = Lane(device, "copy")
         self._rings = Rings(device)
         self._upload: UploadBuffer | None = None
+        self._uploads: list[UploadBuffer] = []  # That one, and those that a stuck copy may still write to.
         self._demands: Recent[str, Demand] = Recent()
         self._plans: Recent[tuple[object, ...], tuple[Plan, Views]] = Recent()
 
@@ -71,14 +72,16 @@ class Feeder:
         memories[RING] = ring.memory if ring else host.NO_BYTES
         if local.unpinned and self._upload is None:
             self._upload = UploadBuffer(device)
+            self._uploads.append(self._upload)
+        upload = self._upload
 
         def fill(step: Step, stream: Stream) -> None:
             stream.copy_all(
                 views((read for read in step.reads if read.source not in local.unpinned), segments, memories)
             )
-            if self._upload is not None:
+            if upload is not None:
                 unpinned = (read for read in step.reads if read.source in local.unpinned)
-                self._upload.copy_all(stream, views(unpinned, segments, memories))
+                upload.copy_all(stream, views(unpinned, segments, memories))
             stream.copy_all(views(step.assemblies, memories, memories))
 
         def feed(run: Callable[[Bucket], None]) -> int:
@@ -98,7 +101,9 @@ class Feeder:
         try:
             yield feed
         except BaseException:
-            self._rings.abandon(self._lane.stop(_STOP_S), None)
+            if stuck := self._lane.stop(_STOP_S):
+                self._upload = None
+            self._rings.abandon(stuck, None)
             raise
         memories.clear()
         self._rings.release()
@@ -127,8 +132,8 @@ class Feeder:
     def close(self) -> None:
         self._lane.stop(_STOP_S)
         self._rings.close()
-        if self._upload is not None:
-            self._upload.close()
+        while self._uploads:
+            self._uploads.pop().close()
         self.mappings.clear()
 
 
