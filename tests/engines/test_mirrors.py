@@ -22,6 +22,7 @@ from checkpoint_engine.transports.zmq.mirror import Mirror
 from checkpoint_engine.transports.zmq.peer_server import PeerServer
 from checkpoint_engine.transports.zmq.peers import Peer, Peers
 from checkpoint_engine.transports.zmq.pins import UploadBuffer
+from checkpoint_engine.transports.zmq.segments import OpenSegments
 from tests.engines.test_remote import mirror_of, sliced
 from tests.support.actors import wait_until
 from tests.support.tensors import fingerprints, model
@@ -92,3 +93,16 @@ def test_a_copy_that_is_stuck_keeps_its_pinned_buffer_to_itself(ps, vllm, monkey
     thaw.set()
     assert server.weights == [fingerprints(model(1))]
     assert buffers.count(buffers[0]) == 1 < len(buffers)
+
+
+def test_the_mirror_of_earlier_cuts_is_freed_at_once(ps, vllm, monkeypatch):
+    monkeypatch.setenv("PS_ROUTE", "auto")  # The loader is then lent a mapping of the mirror.
+    monkeypatch.setattr(OpenSegments, "of_rank", lambda *_: None)
+    server, other, tensors = vllm(), vllm(), model(0, 2, (96, 384))
+    other.wants = [dict.fromkeys(tensors, slice(0, 48))]
+    ps.publish_async("a", model(1, 2, (96, 384)), VllmEngine(server.url)).result()
+    inode = str(os.fstat(mirror_of(server).fd).st_ino)
+    ps.publish("b", tensors, [VllmEngine(server.url), VllmEngine(other.url)])
+    assert server.weights + other.weights == [fingerprints(tensors), sliced(tensors, other.wants[0])]
+    mappings = Path("/proc/self/maps").read_text().splitlines()
+    assert inode not in [line.split()[4] for line in mappings if "checkpoint-engine-mirror" in line]

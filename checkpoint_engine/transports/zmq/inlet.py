@@ -18,8 +18,8 @@ from checkpoint_engine.transports.zmq.messages import Company, Fetch, Fetched, I
 
 class ZmqInlet(Inlet):
     def __init__(self, device: Device) -> None:
-        self.memory = RemoteMemory(device)
         self._feeder = Feeder(device)
+        self.memory = RemoteMemory(device, self._feeder.mappings.clear)
         self._notes: Recent[tuple[str, bytes], str] = Recent()
 
     @property

@@ -55,11 +55,12 @@ class _Fetched(NamedTuple):
 class RemoteMemory:
     """What one remote worker keeps of one trainer's memory: mappings, mirrors, pins and connections."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, on_dropped: Callable[[], None]) -> None:
+        """`on_dropped` is called when a mirror is given up. Any mapping of it would keep all its memory."""
         self.layouts: Recent[str, TrainerLayout] = Recent()
         self._device = device
         self._worker = secrets.token_hex(8)
-        self._mirrors: Recent[str, Mirror] = Recent(_KEPT_MIRRORS)  # By the trainer's layout.
+        self._mirrors: Recent[str, Mirror] = Recent(_KEPT_MIRRORS, lambda _: on_dropped())  # By layout.
         self._stuck_mirrors: set[str] = set()
         self._segments = OpenSegments(device)
         self._connections = Connections()
@@ -79,7 +80,9 @@ class RemoteMemory:
         trainers.cuts = cuts
         if self.fetched_serial(order) == fetch.serial:  # Another engine's new cuts must not undo a prefetch.
             cuts = self._fetched.cuts
-        found = {number: self._map(fetch, number) for number in trainers.segments}
+        host = host_id()
+        near = [n for n in trainers.segments if fetch.may_map and fetch.ranks[fetch.segments[n].owner].host == host]
+        found = {number: self._map(fetch, number) for number in near}
         mapped = {number: segment for number, segment in found.items() if segment}
         arrangement, segments, network_bytes = trainers.arrange(order, tuple(mapped), cuts), [*mapped.values()], 0
         if arrangement.requests is None:
@@ -105,7 +108,8 @@ class RemoteMemory:
             fetch.metas, fetch.serial, self._connections, self._pace, company, on_written=self._server.notify
         )
         while True:
-            self._mirrors.held[key] = mirror
+            if self._mirrors.held[key] is not mirror:
+                self._mirrors.put(key, mirror)
             try:
                 download.run(mirror, requests, waiter)
             except Stuck:
@@ -116,8 +120,8 @@ class RemoteMemory:
 
     def _map(self, fetch: Fetch, number: int) -> OpenSegment | None:
         """None if the segment is out of reach."""
-        owner = fetch.ranks[(ref := fetch.segments[number]).owner]
-        return self._segments.of_rank(owner.process, ref) if fetch.may_map and owner.host == host_id() else None
+        ref = fetch.segments[number]
+        return self._segments.of_rank(fetch.ranks[ref.owner].process, ref)
 
     def _open(self, mirror: Mirror) -> OpenSegment:
         key, mirrors = mirror.ref.key, self._mirrors
