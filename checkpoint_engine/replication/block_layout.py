@@ -14,7 +14,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.errors import ProtocolError
-from checkpoint_engine.layout.boxes import spans
+from checkpoint_engine.layout.boxes import group_starts, spans
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.holdings import Kind
 from checkpoint_engine.layout.layout import Layout
@@ -103,6 +103,19 @@ class BlockLayout:
         batch = np.empty_like(order)
         batch[order] = ((np.diff(stretch, prepend=0) > 0) | (np.diff(self.block_owner[order], prepend=0) > 0)).cumsum()
         return batch
+
+    def requests(self, blocks: Ints, *apart: Ints) -> list[Ints]:
+        """These blocks, grouped into a request for each batch. Their owners take turns.
+
+        Each of `apart` has a value for every block of the layout, and a request also ends where that changes.
+        """
+        if not len(blocks):
+            return []
+        blocks = blocks[np.argsort(self.block_batch[blocks], kind="stable")]
+        starts = group_starts(*(column[blocks] for column in (self.block_batch, *apart)))
+        batches, owner = np.split(blocks, starts[1:]), self.block_owner[blocks[starts]]
+        turn = (np.arange(len(owner)) - np.searchsorted(owner, owner)) / np.bincount(owner)[owner]
+        return [batches[number] for number in np.argsort(turn, kind="stable").tolist()]
 
     @cached_property
     def regions(self) -> list[tuple[str, Kind]]:

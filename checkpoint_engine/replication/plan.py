@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.layout.boxes import aligned, group_starts
+from checkpoint_engine.layout.boxes import aligned
 from checkpoint_engine.layout.holdings import Holdings, Kind
 from checkpoint_engine.replication.block_layout import BlockLayout
 
@@ -47,25 +47,13 @@ def plan_fetch(layout: BlockLayout, base: BlockLayout | None, rank: int, world_s
 
     specs = {(name, kind.dtype, kind.shape) for name, kind in base.regions} if base and free.any() else set()
     unmatched = (layout.regions[row] for row in np.flatnonzero(free).tolist())
+    # A piece that runs on into the next batch may have another taker than the pieces that start there.
+    first_batch = layout.block_batch[layout.first_block][layout.block_piece]
     return FetchPlan(
         holdings=holdings,
         nbytes=int(room.sum()),
         block_offset=offset[layout.block_piece] + layout.block_offset,
         block_base=counterparts,
-        batches=requests(layout, np.flatnonzero(taker[layout.block_piece] == rank)),
+        batches=layout.requests(np.flatnonzero(taker[layout.block_piece] == rank), first_batch),
         resharded=any((name, kind.dtype, kind.shape) in specs for name, kind in unmatched),
     )
-
-
-def requests(layout: BlockLayout, blocks: Ints) -> list[Ints]:
-    """These blocks, grouped into requests. Their owners take turns."""
-    if not len(blocks):
-        return []
-    blocks = blocks[np.argsort(layout.block_batch[blocks], kind="stable")]
-    # A piece that runs on into the next batch may have another taker than the pieces that start there.
-    starts = group_starts(
-        layout.block_batch[blocks], layout.block_batch[layout.first_block][layout.block_piece[blocks]]
-    )
-    batches, owner = np.split(blocks, starts[1:]), layout.block_owner[blocks[starts]]
-    turn = (np.arange(len(owner)) - np.searchsorted(owner, owner)) / np.bincount(owner)[owner]
-    return [batches[number] for number in np.argsort(turn, kind="stable").tolist()]

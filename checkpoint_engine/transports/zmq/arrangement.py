@@ -8,7 +8,7 @@ import numpy as np
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.layout.boxes import Boxes, group_starts, matches, row_major
+from checkpoint_engine.layout.boxes import Boxes, matches, row_major
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.replication.block_layout import BlockLayout
@@ -30,11 +30,7 @@ class Requests:
     def __init__(self, cells: BlockLayout, blocks: Ints) -> None:
         self.cells, self.blocks = cells, blocks
         self.key = wire.digest(cells.key, blocks.tobytes())
-        blocks = blocks[np.argsort(cells.block_batch[blocks], kind="stable")]
-        starts = group_starts(cells.block_batch[blocks])
-        batches, owner = np.split(blocks, starts[1:]), cells.block_owner[blocks[starts]]
-        turn = (np.arange(len(owner)) - np.searchsorted(owner, owner)) / np.bincount(owner)[owner]
-        self.each = [batches[number] for number in np.argsort(turn, kind="stable").tolist()]  # Owners take turns.
+        self.each = cells.requests(blocks)
 
 
 class Arrangement:
