@@ -53,6 +53,7 @@ class BlockServer:
         self._shared = SharedCheckpoints(new_agent)
         self._lease_s = lease_s
         self._leases: dict[tuple[str, ...], _Lease] = {}  # Only the listener's reading thread changes this.
+        self._next_expiry = Deadline(0)  # No lease expires before it, since all last equally long.
         self._lock = threading.Lock()  # For the leases' users and agents.
         self._listener = Listener(address, secret, self._take, max(lease_s, _LEAST_PATIENCE_S), self._expire)
         self.endpoint = self._listener.endpoint
@@ -63,10 +64,12 @@ class BlockServer:
             self._release(key)
 
     def _expire(self) -> float | None:
-        """Returns the time until the next lease can expire."""
-        for key in [key for key, lease in self._leases.items() if lease.deadline.expired]:
-            self._release(key)
-        return min((lease.deadline.left_s for lease in self._leases.values()), default=None)
+        """Returns the time until the next lease can expire. It is called between any two requests."""
+        if self._next_expiry.expired:
+            for key in [key for key, lease in self._leases.items() if lease.deadline.expired]:
+                self._release(key)
+            self._next_expiry = Deadline(min((lease.deadline.left_s for lease in self._leases.values()), default=0))
+        return self._next_expiry.left_s if self._leases else None
 
     def _take(self, body: bytes) -> Work | None:
         request = wire.decode(BlockRequest, body)
