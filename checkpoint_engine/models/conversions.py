@@ -14,8 +14,10 @@ from torch import Tensor
 
 from checkpoint_engine.errors import SourceError, name_some
 from checkpoint_engine.models.tracing.cuts import pieces_of
+from checkpoint_engine.models.tracing.direct import DirectAccess
 from checkpoint_engine.models.tracing.geometry import UNWRITTEN, Geometry
 from checkpoint_engine.models.tracing.origins import Origin
+from checkpoint_engine.models.tracing.outside import Guard
 from checkpoint_engine.models.tracing.tape import Replay
 from checkpoint_engine.models.tracing.tracer import CannotFollow, NeedsValues, StandIn, Tracer
 from checkpoint_engine.models.weight import Weight, gather
@@ -55,10 +57,14 @@ class Conversion:
         gathered_by: For each of the module's tensors, the process groups in which the function all-gathers it.
     """
 
-    def __init__(self, convert: Convert | None, tensors: Mapping[str, Any]) -> None:
-        """Of `tensors`, only the sizes and dtypes are read. Without `convert`, they stay as they are."""
+    def __init__(self, convert: Convert | None, tensors: Mapping[str, Any], tied: Mapping[str, str] = {}) -> None:
+        """Of `tensors`, only the sizes and dtypes are read. Without `convert`, they stay as they are.
+
+        `tied` leads from a name to another for the same parameter.
+        """
         self._forms = {name: (tuple(tensor.size()), tensor.dtype) for name, tensor in tensors.items()}
-        self._indices: list[tuple[Tensor, Tensor]] = []
+        self._tied = {name: other for name, other in tied.items() if name in tensors and other in tensors}
+        self._guard = Guard()
         self._logged: set[str] = set()
         self.gathered_by: dict[str, set[Any]] = {}
         self._reads_values: Convert | None = None
@@ -76,15 +82,16 @@ class Conversion:
 
     @property
     def is_reusable(self) -> bool:
-        """Whether a later step may use it: it does not depend on values, and the function's indices are unchanged."""
-        return self._reads_values is None and all(torch.equal(now, then) for now, then in self._indices)
+        """Whether a later step may use it: it does not depend on values, and what else it read is unchanged."""
+        return self._reads_values is None and self._guard.holds
 
     def _trace(self, convert: Convert, evaluate: Callable[[Replay], Tensor] | None) -> list[Stored]:
         tracer = Tracer(max((len(shape) for shape, _ in self._forms.values()), default=0), evaluate)
         given = {name: tracer.stand_in(name, *form) for name, form in self._forms.items()}
+        given |= {name: tracer.tied_to(given[other]) for name, other in self._tied.items()}
         position = {name: number for number, name in enumerate(given)}
         try:
-            with torch.inference_mode(False), torch.no_grad(), tracer:
+            with torch.inference_mode(False), torch.no_grad(), tracer, DirectAccess(tracer):
                 results = convert({**given})
                 if not isinstance(results, Iterable):
                     raise SourceError(f"convert must return names and tensors, not {type(results).__name__}")
@@ -93,8 +100,7 @@ class Conversion:
                 found = [_stored(tracer, name, result, position) for name, result in pairs]
         except CannotFollow as cause:
             raise SourceError(f"the conversion cannot be traced: {cause}") from None
-        indices = (index for used in tracer.indices.values() if (index := used()) is not None)
-        self._indices = [(index, index.clone()) for index in indices]
+        self._guard = tracer.outside.guard()
         self.gathered_by = tracer.gathered_by
         found = [stored for stored in found if stored.sources or stored.origin is None]  # The rest is other ranks'.
         # The function's own collectives stay in its order, which is the same on all ranks. Their sources may not be.
@@ -147,7 +153,7 @@ def _stored(tracer: Tracer, name: str, result: Any, position: Mapping[str, int])
     if not isinstance(result, Tensor):
         raise SourceError(f"convert gave a {type(result).__name__} for {name!r}, not a tensor")
     if not isinstance(result, StandIn):
-        return Stored((name,), (), result.dtype, constant=result if tracer.is_from_outside(result) else result.clone())
+        return Stored((name,), (), result.dtype, constant=tracer.kept(result))
     if result.node.source is not None and not result.node.writes:
         return Stored((name,), (result.node.source,), result.dtype)
     if (origin := tracer.origin(result)) is not None and UNWRITTEN not in origin.geometry.slots:
@@ -167,10 +173,11 @@ def _stacked(found: list[Stored], source_shapes: Mapping[str, tuple[int, ...]]) 
             slot, lengths = stored.origin.slots[geometry.slots[0]], enumerate(source_shapes[stored.sources[0]])
             dim = next((dim for dim, length in lengths if length > 1 and geometry.terms[1 + dim].size == 1), -1)
             if dim >= 0:
-                members = awaited.pop((slot, geometry.pattern, geometry.corner), [])
+                kind = repr(slot), geometry.pattern  # As text, since 1 and 1.0 are equal and give other dtypes.
+                members = awaited.pop((kind, geometry.corner), [])
                 members.append(stored)
                 corner = tuple(low + (axis == dim) for axis, low in enumerate(geometry.corner))
-                awaited[slot, geometry.pattern, corner] = members
+                awaited[kind, corner] = members
         if len(members) == 1:
             stacks.append((dim, members))
     stack_geometry = cache(Geometry.stacked)

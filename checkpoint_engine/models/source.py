@@ -44,7 +44,7 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
     if adapter is not None and source is not None:
         if not isinstance(adapter, str) or not adapter:
             raise UsageError(f"adapter must be the name under which engines are to serve it, not {adapter!r}")
-        if not isinstance(model, Module) or renamed or convert or not for_engines:
+        if not isinstance(model, Module) or renamed or convert is not None or not for_engines:
             raise UsageError("adapter= takes a PEFT model and engines as the target, and neither rename= nor convert=")
         alone = AdapterAlone(model, exclude or [], adapter)
         return Opened(tensors=alone.tensors, read_early=dict(model.named_parameters()))

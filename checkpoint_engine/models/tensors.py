@@ -3,8 +3,9 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary, WeakMethod, ref
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Piece, is_sharded, shards_of
 
 _KEYS = "_tied_weights_keys"  # Patterns of the names that transformers leaves out of files, if they are tied.
-_traces: WeakKeyDictionary[Module, tuple[object, Conversion]] = WeakKeyDictionary()
+_traces: WeakKeyDictionary[Module, tuple[object, list[ref[Any]], Conversion]] = WeakKeyDictionary()
 
 
 def model_tensors(
@@ -42,7 +43,7 @@ def model_tensors(
     Args:
         exclude: Modules or tensors to leave out, such as a value head, by their names in the unwrapped model.
         convert: A function from the unwrapped model's state dict, as whole tensors, to the checkpoint's tensors. It
-            takes the place of transformers' rules. It is traced once, and must depend on nothing but its argument.
+            takes the place of transformers' rules. It is traced once, so a change to a Python value is not seen.
             Or it is an `AutoBridge` of Megatron-Bridge, and `model` is this rank's list of Megatron's chunks.
     """
     excluded = [exclude] if isinstance(exclude, str) else list(exclude)
@@ -119,15 +120,21 @@ class MergedModel:
         self._state = _state_of(self._model)
         self._tied = _tied(self._model, keep_unknown_ties)
         # A user's function is given the whole state dict, and itself drops what the checkpoint lacks.
-        skipped = () if convert else {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())}
+        has_rules = convert is None
+        skipped = {*self._tied, *(getattr(self._model, "_keys_to_ignore_on_save", None) or ())} if has_rules else ()
         tensors = {n: v for n, v in self._state.items() if n not in skipped and isinstance(v, Tensor)}
-        self._others = [(n, v) for n, v in self._state.items() if not (convert or n in skipped or n in tensors)]
-        signature = _weakly(convert), [(name, tensor.size(), tensor.dtype) for name, tensor in tensors.items()]
-        known, conversion = _traces.pop(model, (None, None))
-        if conversion is None or known != signature or not conversion.is_reusable:
-            conversion = Conversion(convert, tensors) if convert else rules.conversion_of(self._model, tensors)
+        self._others = [(n, v) for n, v in self._state.items() if has_rules and not (n in skipped or n in tensors)]
+        parts = _identity(convert)
+        signature = list(map(id, parts)), self._tied, [(n, t.size(), t.dtype) for n, t in tensors.items()]
+        known, living, conversion = _traces.pop(model, (None, [], None))
+        if conversion is None or known != signature or any(p() is None for p in living) or not conversion.is_reusable:
+            conversion = (
+                rules.conversion_of(self._model, tensors) if has_rules else Conversion(convert, tensors, self._tied)
+            )
         if conversion.is_reusable:
-            _traces[model] = signature, conversion
+            # A function may refer to its model, which a cache must not keep. One with no weak references is not cached.
+            with suppress(TypeError):
+                _traces[model] = signature, list(map(ref, parts)), conversion
         self._conversion = conversion
         self.gathers_among = 0  # How many ranks must read `pairs` together, if it makes collective calls.
         if self._merges or conversion.gathers:
@@ -174,9 +181,11 @@ class MergedModel:
         return ModelConfig.of(getattr(self._model, "config", None), ties_head)
 
 
-def _weakly(convert: Convert | None) -> object:
-    """Equal for the same function while that lives. A function may refer to its model, which a cache must not keep."""
-    return convert and (WeakMethod(convert) if inspect.ismethod(convert) else ref(convert))
+def _identity(convert: Convert | None) -> list[object]:
+    """The objects that make a function the same one as before. A bound method is a new object at each lookup."""
+    if inspect.ismethod(convert):
+        return [convert.__self__, convert.__func__]
+    return [] if convert is None else [convert]
 
 
 def _state_of(model: Module) -> dict[str, Any]:

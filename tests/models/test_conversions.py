@@ -1,7 +1,9 @@
 """`convert=`: a function is traced on stand-ins, and each rank's pieces must be those of its run on whole tensors."""
 
+import copy
+import gc
 import random
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from checkpoint_engine import Piece, errors, model_tensors
 from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.models.conversions import Conversion
 from checkpoint_engine.models.tensors import _evaluated
+from checkpoint_engine.models.tracing import cuts
 from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.sources.memory import computed
 from checkpoint_engine.sources.memory.computed import Computed
@@ -175,6 +178,12 @@ UNTRACEABLE = [
     lambda state: {"positive": state["a"][state["a"] > 0]},
     lambda state: {"listed": torch.tensor(state["a"].tolist()), "numpy": torch.tensor(state["b"].numpy() * 2)},
     lambda state: {"into plain": torch.arange(6.0).copy_(state["a"][0])},
+    lambda state: {"scalars": torch.tensor([state["a"][0, 0], state["b"][1, 1]])},
+    lambda state: {"copied": copy.deepcopy(state)["a"].mul_(2), "kept": state["a"]},
+    lambda state: {"written": state["a"].unsafe_chunk(2)[1].mul_(2), "whole": state["a"]},
+    lambda state: {"int": state["a"].int()[0] + 1, "float": state["a"].int()[1] + 1.0},
+    lambda state: {"zero": state["a"][0] * 0.0, "negative zero": state["a"][1] * -0.0},
+    lambda state: {"exp": state["a"].exp()},
     reuses_a_buffer,
     writes_through_a_view,
     assigns_to_data,
@@ -201,20 +210,99 @@ def test_what_views_cannot_express_is_right_at_every_step_and_leaves_the_model_a
 
 
 def test_a_function_is_traced_once_and_again_only_if_its_indices_change(ps):
-    model, order, average, runs = module_of(inputs()), torch.arange(8), torch.ones(6), []
+    model, order, runs = module_of(inputs()), torch.arange(8), []
 
     def convert(state):
         runs.append(None)
-        return {"rows": state["a"][order], "average": average * 2, "plus one": state["c"] + 1}
+        return {"rows": state["a"][order], "plus one": state["c"] + 1}
 
     for step in range(4):
-        average += 1
         if step == 2:
             order.copy_(order.flip(0))
         ps.publish(str(step), model_tensors(model, convert=convert), lambda paths: load(paths[0][1]))
-        expected = {"rows": inputs()["a"][order], "average": average * 2, "plus one": inputs()["c"] + 1}
+        expected = {"rows": inputs()["a"][order], "plus one": inputs()["c"] + 1}
         assert delivered(ps, str(step)) == fingerprints(expected)
     assert len(runs) == 2
+
+
+class Stateful(torch.nn.Module):
+    """Conversions that read or write tensors of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.order, self.scale, self.buffer = torch.arange(8), torch.ones(6), torch.ones(16, 6)
+
+    def advance(self, rebinds):
+        for name, value in (("order", self.order.roll(1)), ("scale", self.scale * 3)):
+            setattr(self, name, value) if rebinds else getattr(self, name).copy_(value)
+
+    def by_operators(self, state):
+        return {"a": state["a"][self.order] * self.scale, "scale": self.scale}
+
+    def by_a_list(self, state):
+        return {"a": state["a"][self.order.tolist()]}
+
+    def by_numpy(self, state):
+        return {"a": state["a"] * float(self.scale.numpy()[0])}
+
+    def into_slices(self, state):
+        self.buffer[:8], self.buffer.data[8:] = state["a"], state["b"]
+        return {"both": self.buffer}
+
+    def through_a_buffer(self, state):
+        for name in "ab":
+            yield name, self.buffer[:8].copy_(state[name])
+
+    def averaging(self, state):
+        return {"average": self.buffer[:8].mul_(0.5).add_(state["a"]) + state["b"]}
+
+
+@pytest.mark.parametrize("rebinds", [False, True])
+@pytest.mark.parametrize(
+    "way", ["by_operators", "by_a_list", "by_numpy", "into_slices", "through_a_buffer", "averaging"]
+)
+def test_tensors_from_elsewhere_are_read_and_written_as_in_a_plain_run(way, rebinds):
+    model, traced, plain = module_of(inputs()), Stateful(), Stateful()
+    for seed in range(3):
+        model.load_state_dict(inputs(seed))
+        found = fingerprints(model_tensors(model, convert=getattr(traced, way)))
+        assert found == fingerprints(run_plainly(getattr(plain, way), inputs(seed)))
+        traced.advance(rebinds)
+        plain.advance(rebinds)
+
+
+def test_tied_weights_are_one_tensor_to_the_function():
+    model = module_of(inputs())
+    model["b"] = model["a"]
+
+    def convert(state):
+        state["a"][4:].neg_()
+        return {"b": state["b"]} if state["a"].data_ptr() == state["b"].data_ptr() else {}
+
+    expected = torch.cat([inputs()["a"][:4], -inputs()["a"][4:]])
+    assert fingerprints(model_tensors(model, convert=convert)) == fingerprints({"b": expected})
+
+
+def test_an_equal_function_is_traced_anew_and_the_old_trace_is_freed():
+    @dataclass
+    class Scaled:
+        factor: float = field(compare=False)
+
+        def __call__(self, state):
+            return {"a": state["a"].T * self.factor}
+
+    model, functions, counts = module_of(inputs()), [Scaled(2.0), Scaled(3.0), Scaled(4.0)], []
+    for convert in functions:
+        assert fingerprints(model_tensors(model, convert=convert)) == fingerprints(convert(inputs()))
+        gc.collect()
+        counts.append(len(cuts._known_cuts))
+    assert len(set(counts)) == 1
+
+
+def writes_after_numpy(state):
+    array = state["a"].numpy()
+    state["a"].mul_(2)
+    return {"a": torch.tensor(array)}
 
 
 @pytest.mark.parametrize(
@@ -223,6 +311,10 @@ def test_a_function_is_traced_once_and_again_only_if_its_indices_change(ps):
         (lambda state: None, "must return names and tensors"),
         (lambda state: {"a": 3}, "gave a int for 'a'"),
         (lambda state: {"a": state["a"].t_()}, "cannot be traced: it calls aten.t_"),
+        (torch.inference_mode()(lambda state: {"a": state["a"].T.contiguous()}), "must use torch.no_grad"),
+        (lambda state: {"a": torch.add(state["a"], 1, out=torch.empty(0))}, "an out= of another shape"),
+        (lambda state: setattr(torch.ones(8, 6), "data", state["a"]), "to the .data of a tensor from elsewhere"),
+        (writes_after_numpy, "after calling its numpy"),
     ],
 )
 def test_a_function_that_cannot_be_followed_is_refused(convert, message):

@@ -5,9 +5,9 @@ permutation is one piece, however many rows it has.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import islice, pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ from checkpoint_engine.models.tracing.origins import Origin, Step
 from checkpoint_engine.models.weight import Weight
 from checkpoint_engine.sources.memory.computed import Computed, copied_out, inputs_of, read
 from checkpoint_engine.sources.shards import Piece
+
+# All layers are cut alike, and at every step. A cut must not refer to its geometry, so that it ends with its trace.
+_known_cuts: WeakKeyDictionary[Geometry, dict[object, list["Cut"]]] = WeakKeyDictionary()
 
 
 class Held(NamedTuple):
@@ -68,7 +71,6 @@ def _boxes(labels: Ints) -> Iterator[tuple[tuple[slice, ...], int]]:
         yield from (((slice(low, high), *slices), label) for slices, label in _boxes(labels[low]))
 
 
-@lru_cache(1 << 12)  # All layers are cut alike, and at every step.
 def _cuts(geometry: Geometry, held: tuple[Held, ...], in_one: bool) -> list["Cut"]:
     """With `in_one`, neighbouring elements of different inputs are never parted to give views."""
     # Which piece an element is in changes only at a few edges along each dimension. Those bound the cells of a grid.
@@ -168,7 +170,7 @@ class Cut:
     """One piece of a traced tensor. It holds no weight, so it serves every step and every layer."""
 
     def __init__(self, geometry: Geometry, region: Region, held: dict[int, Held]) -> None:
-        self._geometry, self._region, self._held = geometry, region, held
+        self._shape, self._terms, self._region, self._held = geometry.shape, geometry.terms, region, held
         self._gathers: dict[tuple[Region, torch.device], list[_Gather]] = {}
         self._view = None
         if len(held) == 1 and next(iter(held.values())).strides is not None:
@@ -177,7 +179,7 @@ class Cut:
 
     def _gathers_for(self, tile: Region, device: torch.device) -> list[_Gather]:
         if (tile, device) not in self._gathers:
-            terms = list(map(compact, _within(_within(self._geometry.terms, self._region.slices), tile.slices)))
+            terms = list(map(compact, _within(_within(self._terms, self._region.slices), tile.slices)))
             found = (_Gather.of(number, piece, terms, device) for number, piece in self._held.items())
             self._gathers[tile, device] = [gather for gather in found if gather is not None]
         return self._gathers[tile, device]
@@ -186,7 +188,7 @@ class Cut:
         """`tensors` and `steps` have an entry for each of the pieces that the cuts were made for."""
         (start, size), view = self._region, self._view
         if view is not None and not steps[view.number]:
-            return Piece(view.take(tensors[view.number], size), start, self._geometry.shape)
+            return Piece(view.take(tensors[view.number], size), start, self._shape)
         inputs = [tensors[number] for number in self._held]
 
         def compute(tile: Region) -> Tensor:
@@ -202,7 +204,7 @@ class Cut:
 
         computed = Computed(inputs[0], compute, size, dtype)
         computed.inputs = [tensor for given in inputs for tensor in inputs_of(given)]
-        return Piece(computed, start, self._geometry.shape)
+        return Piece(computed, start, self._shape)
 
 
 def pieces_of(origin: Origin, inputs: Mapping[str, Weight], dtype: torch.dtype, in_one: bool = False) -> list[Piece]:
@@ -214,4 +216,7 @@ def pieces_of(origin: Origin, inputs: Mapping[str, Weight], dtype: torch.dtype, 
             held.append(Held.of(slot, piece))
             tensors.append(piece.tensor)
             steps.append(of_slot)
-    return [cut.piece(tensors, steps, dtype) for cut in _cuts(origin.geometry, tuple(held), in_one)] if held else []
+    known, key = _known_cuts.setdefault(origin.geometry, {}), (tuple(held), in_one)
+    if held and key not in known:
+        known[key] = _cuts(origin.geometry, *key)
+    return [cut.piece(tensors, steps, dtype) for cut in known.get(key, ())]

@@ -66,7 +66,10 @@ def _affordable(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def coordinates(view: View, base: View) -> list[Ints]:
-    """For each dimension of a dense tensor, where along it each element of a view of that tensor lies."""
+    """For each dimension of a dense tensor, where along it each element of a view of that tensor lies.
+
+    For the view `[2:4].T` of a matrix with 3 columns, that is the rows `[[2, 3]]` and the columns `[[0], [1], [2]]`.
+    """
     ndim = len(view.shape)
     _affordable([max(view.shape, default=1)])
     steps = [

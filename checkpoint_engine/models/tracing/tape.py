@@ -54,9 +54,9 @@ class Replay(NamedTuple):
         return [node.source for node in self.inputs if node.source is not None]
 
     def run(self, wholes: Mapping[str, Tensor]) -> Tensor:
-        """`wholes` has its sources, which stay as they are. It runs where they lie."""
+        """`wholes` has its sources, which stay as they are. It runs where the first of them lies."""
         device = next((whole.device for whole in wholes.values()), None)
-        values = {node: wholes[node.source or ""].contiguous() for node in self.inputs}
+        values = {node: wholes[node.source or ""].to(device).contiguous() for node in self.inputs}
         values = {node: value.clone() if node.writes else value for node, value in values.items()}
 
         def real(leaf: Any) -> Any:

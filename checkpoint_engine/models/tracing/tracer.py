@@ -8,16 +8,17 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakSet, ref
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.models.tracing.geometry import View
 from checkpoint_engine.models.tracing.origins import Origin, Origins, Step
+from checkpoint_engine.models.tracing.outside import Outside
 from checkpoint_engine.models.tracing.tape import Call, Node, Replay
 
 _aten = torch.ops.aten
@@ -28,6 +29,13 @@ _BLANK = (
     _aten.zeros_like.default,
     _aten.new_empty.default,
     _aten.new_zeros.default,
+)
+_UNMARKED_VIEWS = (_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes)
+_LAZY_VIEWS = (_aten._conj, _aten._neg_view)  # They change values by a flag of the tensor.
+# The elementwise operators that round the same in a tile as in the whole tensor. On the CPU, `exp` and its like do not.
+_EXACT = frozenset(
+    {"add", "sub", "rsub", "mul", "div", "neg", "abs", "round", "floor", "ceil", "clamp", "clamp_min", "clamp_max"}
+    | {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "logical_not"}
 )
 _COLLECTIVES = dist.all_gather.__module__ if dist.is_available() else None
 
@@ -46,6 +54,7 @@ class _Storage:
     dtype: torch.dtype
     origin: Origin | None  # Of that tensor, as it is now.
     writes: list[Call] = field(default_factory=list)
+    is_in_numpy: bool = False  # An array has a copy of it, which a write would not reach.
 
 
 class StandIn(Tensor):
@@ -66,6 +75,9 @@ class StandIn(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"StandIn({list(self.place.shape)})"
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
 
     @property
     def data(self) -> Tensor:
@@ -89,6 +101,7 @@ class StandIn(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         values = self.tracer.values_of(self).numpy()
         values.flags.writeable = False  # A write to it would not reach this tensor.
+        self.memory.is_in_numpy = True
         return values
 
     @classmethod
@@ -108,24 +121,26 @@ class Tracer(TorchDispatchMode):
     """One run of one conversion.
 
     Attributes:
-        indices: The integer tensors from outside the run whose values it has used. If one changes, the trace is stale.
+        outside: The plain tensors that the run has made and read.
         gathered_by: For each input, the process groups of the all-gathers that were given some of it.
     """
 
     def __init__(self, width: int, evaluate: Callable[[Replay], Tensor] | None) -> None:
         """`width` is the most dimensions of any input. Without `evaluate`, a look at values raises `NeedsValues`."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.indices: dict[int, ref[Tensor]] = {}
+        self.outside = Outside()
         self.gathered_by: dict[str, set[Any]] = {}
         self._origins, self._evaluate = Origins(width), evaluate
         self._calls = 0
-        self._made_here: WeakSet[UntypedStorage] = WeakSet()
         self._forms: dict[Hashable, Any] = {}
 
     def stand_in(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> StandIn:
         place = View.of(torch.empty(shape, device="meta"))
         memory = _Storage(place, dtype, self._origins.of_input(name, place.shape))
         return StandIn(self, memory, place, dtype, Node(memory.writes, source=name))
+
+    def tied_to(self, other: StandIn) -> StandIn:
+        return StandIn(self, other.memory, other.place, other.dtype, other.node)
 
     def origin(self, tensor: object) -> Origin | None:
         """What a tensor is made of at this moment, if that is known."""
@@ -137,23 +152,20 @@ class Tracer(TorchDispatchMode):
         """How to make a tensor as it is at this moment."""
         return Replay.of(tensor.node, self._calls)
 
-    def is_from_outside(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, StandIn) and (
-            type(tensor) is not Tensor or tensor.untyped_storage() not in self._made_here
-        )
+    def kept(self, tensor: Tensor) -> Tensor:
+        """A plain tensor as it is at this moment. Only a run that may look at values can write to one from outside."""
+        self.outside.note_read(tensor)
+        with _disable_current_modes():
+            return tensor.detach() if tensor in self.outside and self._evaluate is None else tensor.detach().clone()
 
     def values_of(self, tensor: StandIn) -> Tensor:
         replay = self.replay(tensor)
-        leaves = (leaf for call in replay.calls for leaf in tree_leaves(call.args) if isinstance(leaf, Tensor))
+        if replay.inputs and self._evaluate is None:
+            raise NeedsValues
         with _disable_current_modes():
-            is_constant = not (replay.inputs or any(map(self.is_from_outside, leaves)))
-            if not is_constant and self._evaluate is None:
-                raise NeedsValues
-            return self._noted((self._evaluate(replay) if self._evaluate else replay.run({})).to("cpu", copy=True))  # type: ignore[no-any-return]
-
-    def _noted(self, result: Any) -> Any:
-        self._made_here.update(leaf.untyped_storage() for leaf in tree_leaves(result) if type(leaf) is Tensor)
-        return result
+            values = (self._evaluate(replay) if self._evaluate else replay.run({})).to("cpu", copy=True)
+        self.outside.note_made(values)
+        return values
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -161,22 +173,26 @@ class Tracer(TorchDispatchMode):
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is _aten.lift_fresh.default:
-            return self._noted(args[0])
+            return self.outside.note_made(args[0])
+        if torch.is_inference_mode_enabled():  # Operators such as `contiguous` would arrive whole, and pass for views.
+            raise CannotFollow("it runs in torch.inference_mode(), where it must use torch.no_grad()")
         is_traced = func in _FACTORIES and (kwargs.get("dtype") or torch.get_default_dtype()).is_floating_point
+        may_communicate = func.namespace == "_c10d_functional"
         for tensor in _tensors((*args, *kwargs.values())):
-            # Weights from outside, such as a second model's, go on the tape, so that each step reads them anew.
-            if isinstance(tensor, StandIn) or (self.is_from_outside(tensor) and tensor.is_floating_point()):
+            if isinstance(tensor, StandIn):
                 is_traced = True
-            elif self.is_from_outside(tensor):
-                self.indices[id(tensor)] = ref(tensor)
-        # A rank may trace without the others, so no collective may really run, whatever its tensors are.
-        if func.namespace == "c10d" or (is_traced and torch.Tag.inplace_view in func.tags):
+            else:
+                self.outside.note_read(tensor)
+                may_communicate |= type(tensor) not in PLAIN_TENSORS
+        # A rank may trace without the others, so no collective may really run. All ranks look at values together.
+        if may_communicate and self._evaluate is None:
+            raise NeedsValues
+        changes_form = torch.Tag.inplace_view in func.tags or func.overloadpacket in _LAZY_VIEWS
+        if func.namespace == "c10d" or (is_traced and changes_form):
             raise CannotFollow(f"it calls {func}")
-        if not is_traced:
-            return self._noted(func(*args, **kwargs))
         if func._schema.is_mutable:
             return self._write(func, args, kwargs)
-        if (forms := self._forms_of(func, args, kwargs)) is None:
+        if not is_traced or (forms := self._forms_of(func, args, kwargs)) is None:
             return self._run_on_values(func, args, kwargs)
         call = self._record(func, args, kwargs)
         if isinstance(forms, _Form):
@@ -184,11 +200,10 @@ class Tracer(TorchDispatchMode):
         return type(forms)(self._result(call, form, None, args) for form in forms)
 
     def _run_on_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """For an operator whose result is no tensor, has a shape that depends on values, or goes to a plain tensor."""
-        if self._evaluate is None and any(map(self.is_from_outside, _tensors(args))):
-            raise NeedsValues
+        """For an operator on plain tensors, or one whose result is no tensor or has a shape that depends on values."""
         args, kwargs = tree_map_only(StandIn, self.values_of, (args, kwargs))
-        return self._noted(func(*args, **kwargs))
+        result = func(*args, **kwargs)
+        return result if _is_view(func) or func._schema.is_mutable else self.outside.note_made(result)
 
     def _forms_of(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The form of each tensor that an operator returns, from a run on the meta device. None if that fails."""
@@ -208,22 +223,20 @@ class Tracer(TorchDispatchMode):
                 return type(value)(map(kept, value))
             if isinstance(value, StandIn):
                 return value.node
-            return value.clone() if isinstance(value, Tensor) and not self.is_from_outside(value) else value
+            return self.kept(value) if isinstance(value, Tensor) else value
 
         self._calls += 1
         return Call(self._calls - 1, func, kept(tuple(args)), {k: kept(v) for k, v in kwargs.items()}, is_collective)
 
     def _result(self, call: Call, form: "_Form", origin: Origin | None, args: Any) -> StandIn:
-        func: Any = call.function
-        is_view = (func.is_view or func is _aten._unsafe_view.default) and isinstance(args[0], StandIn)
-        memory = args[0].memory if is_view else _Storage(form.place, form.dtype, origin)
+        memory = args[0].memory if _is_view(call.function) else _Storage(form.place, form.dtype, origin)
         call.results.append(node := Node(memory.writes, call=call))
         return StandIn(self, memory, form.place, form.dtype, node)
 
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Origin | None:
         """The origin of the new tensor that an operator returns."""
         origins = self._origins
-        if func.is_view:
+        if _is_view(func):
             return None
         if func in _BLANK:
             return origins.unwritten(self._forms_of(func, args, kwargs).place.shape)
@@ -247,9 +260,10 @@ class Tracer(TorchDispatchMode):
         return origin.then(Step.cast(dtype)) if origin and tensor.dtype != dtype else origin
 
     def _mapped(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Origin | None:
-        """The origin of an elementwise operator's result, if its first argument is its only tensor."""
-        is_elementwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
-        if is_elementwise and not any(True for _ in _tensors((*args[1:], *kwargs.values()))):
+        """The origin of an exact elementwise operator's result, if its first argument is its only tensor."""
+        # An `alpha` may fuse a multiplication into the addition.
+        is_exact = func.overloadpacket.__name__.removesuffix("_") in _EXACT and "alpha" not in kwargs
+        if is_exact and not any(True for _ in _tensors((*args[1:], *kwargs.values()))):
             origin = self.origin(args[0])
             return origin and origin.then(Step(func, tuple(args[1:]), tuple(kwargs.items())))
         return None
@@ -259,9 +273,17 @@ class Tracer(TorchDispatchMode):
         names = [a.name for a in func._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
         written = list(_tensors(given.get(name) for name in names))
         if not (targets := [tensor for tensor in written if isinstance(tensor, StandIn)]):
+            if self._evaluate is None and any(tensor in self.outside for tensor in written):
+                raise NeedsValues  # The write must happen at every step, and once.
             return self._run_on_values(func, args, kwargs)
         if len(targets) < len(written) or len(func._schema.returns) > 1:
             raise CannotFollow(f"it calls {func}")
+        if (
+            targets[0] is not args[0]
+            and func._schema.returns
+            and self._forms_of(func, args, kwargs) != _Form.of(targets[0])
+        ):
+            raise CannotFollow(f"it calls {func} with an out= of another shape than the result")
         call, values = self._record(func, args, kwargs), None
         if len(targets) == 1 and targets[0] is args[0]:
             is_copy = func is _aten.copy_.default
@@ -271,6 +293,8 @@ class Tracer(TorchDispatchMode):
         return targets[0] if func._schema.returns else None
 
     def _overwrite(self, target: StandIn, call: Call, values: Origin | None) -> None:
+        if target.memory.is_in_numpy:
+            raise CannotFollow("it writes to a tensor after calling its numpy()")
         memory, values = target.memory, values if target.dtype == target.memory.dtype else None
         memory.origin = self._origins.overwritten(memory.origin, target.place, memory.base, values)
         memory.writes.append(call)
@@ -303,6 +327,10 @@ class _Form(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "_Form":
         return cls(tensor.place if isinstance(tensor, StandIn) else View.of(tensor), tensor.dtype)
+
+
+def _is_view(func: Any) -> bool:
+    return bool(func.is_view or func.overloadpacket in _UNMARKED_VIEWS)
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
