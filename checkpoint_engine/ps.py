@@ -18,7 +18,7 @@ from checkpoint_engine.cluster.identity import identify
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.fleet.options import FleetOptions
-from checkpoint_engine.models.source import Source
+from checkpoint_engine.models.source import Source, for_registering
 from checkpoint_engine.publishing.backlog import is_failure
 from checkpoint_engine.publishing.intake import Destination, PublishOptions
 from checkpoint_engine.replication.fetch import Origin
@@ -123,9 +123,7 @@ class ParameterServer:
             "base": base,
         }
         with self._runtime.in_use(collective=False):
-            self._runtime.registry.register(
-                checkpoint_name, files, {} if named_tensors is None else named_tensors, options
-            )
+            self._runtime.registry.register(checkpoint_name, files, lambda: for_registering(named_tensors), options)
 
     def unregister_checkpoint(self, checkpoint_name: str, force: bool = False) -> None:
         """Drop this rank's part. Local. With `force`, also free the pool."""

@@ -3,5 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/with_megatron.sh python -m pytest -o addopts=--strict-markers -o testpaths=tests/megatron \
+HF_HUB_OFFLINE=1 scripts/with_megatron.sh python -m pytest -o addopts=--strict-markers -o testpaths=tests/megatron \
     --disable-plugin-autoload -p pytest_timeout --timeout 900 --disable-warnings "$@"

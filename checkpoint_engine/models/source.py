@@ -14,7 +14,7 @@ from checkpoint_engine.layout.adapters import Marked
 from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models.adapter import AdapterAlone
 from checkpoint_engine.models.marking import MarkedPairs
-from checkpoint_engine.models.megatron.chunks import HOW_TO_PASS, are_chunks, is_bridge
+from checkpoint_engine.models.megatron.chunks import is_bridge, refuse_bare_chunks
 from checkpoint_engine.models.megatron.model import MegatronModel
 from checkpoint_engine.models.tensors import MergedModel, ModelTensors
 from checkpoint_engine.models.unwrapping import is_zero_placeholder
@@ -59,6 +59,14 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
     return _opened(merged, dict(model.named_parameters()))
 
 
+def for_registering(tensors: NamedTensors | None) -> NamedTensors:
+    """Megatron's chunks are read as `publish` reads them, so that their replicas share the work."""
+    refuse_bare_chunks(tensors)
+    if isinstance(tensors, ModelTensors) and not tensors.begun and is_bridge(tensors.convert):
+        return open_source(tensors, for_engines=False, renamed=False, adapter=None, ranks=0).tensors()
+    return {} if tensors is None else tensors
+
+
 def _opened(merged: MergedModel | MegatronModel, read_early: Mapping[str, Tensor]) -> Opened:
     return Opened(
         tensors=lambda: MarkedPairs(list(merged.pairs()), merged.mark(), merged.config),
@@ -85,8 +93,7 @@ def _own_tensors(model: Module) -> NamedTensors:
 def _not_a_module(source: Any) -> Opened:
     if source is None or isinstance(source, str | os.PathLike):
         return Opened(as_paths(source))
-    if are_chunks(source):
-        raise UsageError(f"these are Megatron's model chunks, which have its own names and shards: {HOW_TO_PASS}")
+    refuse_bare_chunks(source)
     if not isinstance(source, Iterable):
         raise UsageError(f"a source is a module, tensors, files or a folder, not a {type(source).__name__}")
     if isinstance(source, list | tuple | set) and all(isinstance(item, str | os.PathLike) for item in source):

@@ -17,7 +17,7 @@ from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models import rules
 from checkpoint_engine.models.conversions import Conversion, Convert
 from checkpoint_engine.models.marking import merged_sample
-from checkpoint_engine.models.megatron.chunks import HOW_TO_PASS, are_chunks, is_bridge
+from checkpoint_engine.models.megatron.chunks import are_chunks, is_bridge, refuse_bare_chunks
 from checkpoint_engine.models.megatron.model import MegatronModel
 from checkpoint_engine.models.merging import Merger
 from checkpoint_engine.models.shadows import StandIns, child_path
@@ -51,8 +51,7 @@ def model_tensors(
         if not are_chunks(chunks := [model] if isinstance(model, Module) else model):
             raise UsageError(f"an AutoBridge converts Megatron's list of model chunks, not a {type(model).__name__}")
         return ModelTensors(list(chunks), excluded, convert)
-    if are_chunks(model):
-        raise UsageError(f"these are Megatron's model chunks: {HOW_TO_PASS}")
+    refuse_bare_chunks(model)
     if not isinstance(model, Module):
         raise UsageError(f"model_tensors takes a torch.nn.Module, not a {type(model).__name__}")
     if not (convert is None or callable(convert)):

@@ -7,7 +7,7 @@ So no reader finds a part half made, and a call that fails before its commit has
 Only the thread that holds the server's lock changes entries. It replaces the whole table, so any thread may read.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -117,13 +117,15 @@ class Registry:
         if self.entries.get(name, Entry()).part is not None:
             raise UsageError(f"checkpoint {name!r} is already registered; unregister it first")
 
-    def register(self, name: str, files: Files, tensors: NamedTensors, options: Mapping[str, Any]) -> None:
+    def register(
+        self, name: str, files: Files, tensors: Callable[[], NamedTensors], options: Mapping[str, Any]
+    ) -> None:
         """Local. A failure stays under the name and fails its gather, so that other ranks' parts never ship alone."""
         self._require_free(name)
         before = self.entries.get(name, Entry())
         try:
             with self.claim(name, self.new_part(Options.of(options))) as part:
-                self.place(part, as_paths(files), tensors, lambda nbytes: None)
+                self.place(part, as_paths(files), tensors(), lambda nbytes: None)
                 part.fill(lambda nbytes: None)
                 self.entries = {**self.entries, name: Entry(part.retain(), before.manifest)}
         except BaseException as error:

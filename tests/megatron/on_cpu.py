@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 import typing_extensions
 
-os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="disabled", OTEL_SDK_DISABLED="true")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="disabled", OTEL_SDK_DISABLED="true")
 os.environ.update(GLOO_SOCKET_IFNAME="lo")
 torch.set_num_threads(1)  # A process that has started OpenMP's threads cannot be forked.
 
@@ -59,13 +59,16 @@ def _import_bridge():
 
 
 def _do_without_cuda():
-    from megatron.core.models.common.embeddings import YarnRotaryEmbedding
+    from megatron.bridge.peft import utils
+    from megatron.core.models.common.embeddings import RotaryEmbedding, YarnRotaryEmbedding
     from megatron.core.models.gpt import gpt_layer_specs
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer import multi_token_prediction
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     plain = DotProductAttention.__init__  # Latent attention passes two options that only Transformer Engine's takes.
     DotProductAttention.__init__ = lambda *args, k_channels=0, v_channels=0, **kwargs: plain(*args, **kwargs)
+    RotaryEmbedding._get_cached_emb = lambda self, length, offset, *args: self._get_emb_and_scale(length, offset)
     YarnRotaryEmbedding._set_cos_sin_cache = lambda *args, **kwargs: None
     for_prediction = (
         gpt_layer_specs.get_gpt_mtp_block_spec
@@ -74,10 +77,23 @@ def _do_without_cuda():
         *args, use_transformer_engine=False, **kwargs
     )
     multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+    utils.HAVE_TE = False  # The bridge takes Megatron's mocks of Transformer Engine for the real one.
+    CudaRNGStatesTracker.fork = lambda *args: nullcontext()
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.Stream = torch.cuda.current_stream = mock.Mock
     torch.cuda.stream = nullcontext
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+
+
+def _pose_as_a_gpu():
+    """Megatron's optimiser checks that parameters are on a GPU, and puts its scalars there."""
+    type_of = torch.Tensor.type
+
+    def on_the_cpu(make, *args, device=None, **kwargs):
+        return make(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+    torch.Tensor.type = lambda self, *args: type_of(self, *args) if args else type_of(self).replace(".", ".cuda.")
+    torch.tensor, torch.zeros = partial(on_the_cpu, torch.tensor), partial(on_the_cpu, torch.zeros)
 
 
 def use_plain_layers(provider):
@@ -90,3 +106,4 @@ def use_plain_layers(provider):
 
 _import_bridge()
 _do_without_cuda()
+_pose_as_a_gpu()

@@ -1,6 +1,8 @@
 """Rows, and how their times are taken."""
 
+import ctypes
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -75,3 +77,22 @@ def empty_folder(folder: Path, ps: ParameterServer) -> None:
 def resident_bytes(pid: int | str = "self", fields: tuple[str, ...] = ("RssAnon", "RssShmem")) -> int:
     lines = (line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return sum(int(parts[1].split()[0]) << 10 for parts in lines if parts[0] in fields)
+
+
+def peak_private_bytes(run: Callable[[], object]) -> int:
+    """How far it rises, sampled each millisecond. Snapshots and the ring are shared memory, and so do not count."""
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that the allocator has kept would hide the rise.
+    samples, done = [resident_bytes(fields=("RssAnon",))], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(resident_bytes(fields=("RssAnon",)))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        run()
+    finally:
+        done.set()
+        sampler.join()
+    return max(samples) - samples[0]

@@ -1,8 +1,6 @@
 """Real models under FSDP2, against gathering them and then converting or merging. It needs transformers and PEFT."""
 
-import ctypes
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
@@ -14,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers.core_model_loading import revert_weight_conversion
 
-from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, resident_bytes
+from checkpoint_engine.cli.bench.measuring import Options, Row, best_of, peak_private_bytes
 from checkpoint_engine.cli.bench.workloads import Worker, asking
 from checkpoint_engine.cli.launch import Child, run_ranks
 from checkpoint_engine.layout.fp8 import Fp8Format
@@ -91,7 +89,7 @@ def _measure(options: Options, adapted: bool) -> list[Row]:
         def gather_and_publish() -> None:
             ps.publish(f"step-{next(steps)}", _gathered(model), asking(worker, ps.rank), replicated=True)
 
-        extra = _peak_private_bytes(publish)
+        extra = peak_private_bytes(publish)
         for run in (publish, gather_and_publish):
             run()
             worker.call("check", 1)
@@ -102,25 +100,6 @@ def _measure(options: Options, adapted: bool) -> list[Row]:
         Row(f"publish {name}, 2 FSDP ranks", times[0], f"gather, {work}, publish", times[1], 3, higher_is_better=True),
         Row("its extra memory", extra / 1e6, "the largest shard", largest / 1e6, 2, "MB"),
     ]
-
-
-def _peak_private_bytes(run: Callable[[], object]) -> int:
-    """How far it rises, sampled each millisecond. Snapshots and the ring are shared memory, and so do not count."""
-    ctypes.CDLL(None).malloc_trim(0)  # Memory that the allocator has kept would hide the rise.
-    samples, done = [resident_bytes(fields=("RssAnon",))], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.001):
-            samples.append(resident_bytes(fields=("RssAnon",)))
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        run()
-    finally:
-        done.set()
-        sampler.join()
-    return max(samples) - samples[0]
 
 
 def _fp8_bytes(model: Any) -> Row:

@@ -31,6 +31,10 @@ class Adapted(NamedTuple):
         match = _ADAPTED.fullmatch(task.param_name)
         return cls(match[1], task.vp_stage or 0, int(match[2] or 0)) if match else None
 
+    @property
+    def layer(self) -> tuple[int, str]:
+        return self.chunk, self.path
+
 
 class Adapter(NamedTuple):
     """One weight's factors as this rank holds them. Making this is local."""
@@ -38,7 +42,7 @@ class Adapter(NamedTuple):
     down: Weight
     up: Weight
     scaling: float
-    expert: int
+    place: Adapted
 
     @classmethod
     def of(cls, place: Adapted, chunks: list[Module], base: Tensor, group: Any) -> "Adapter | None":
@@ -56,7 +60,7 @@ class Adapter(NamedTuple):
         if (down.shape[-1], up.shape[-1]) != (base.shape[1], layer.adapter.dim):
             raise SourceError(f"the adapter of {place.path!r} is not sharded as its layer is, so it cannot be merged")
         factors = _rows_of(down, layer.adapter.dim, group, place.path), _rows_of(up, len(base), group, place.path)
-        return cls(*factors, layer.adapter.alpha / layer.adapter.dim, place.expert)
+        return cls(*factors, layer.adapter.alpha / layer.adapter.dim, place)
 
 
 def _is_plain_lora(layer: Module, adapter: Any) -> bool:
@@ -80,19 +84,13 @@ def _rows_of(factor: Tensor, rows: int, group: Any, path: str) -> Weight:
 
 def merged(adapters: Mapping[str, Adapter], shards: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each adapted shard as a `Computed` tensor. Collective: one call for each group that divides factors."""
-    factors = {_identity(factor): factor for adapter in adapters.values() for factor in adapter[:2]}
-    wholes = dict(zip(factors, gather(list(factors.values())), strict=True))
+    layers = {adapter.place.layer: adapter for adapter in adapters.values()}  # Grouped experts share their adapter.
+    wholes = iter(gather([factor for adapter in layers.values() for factor in (adapter.up, adapter.down)]))
+    factors = {layer: (next(wholes), next(wholes)) for layer in layers}
     results = {}
-    for name, (down, up, scaling, expert) in adapters.items():
-        left, right = (wholes[_identity(factor)] for factor in (up, down))
-        left, right = (factor[expert].float() if factor.ndim == 3 else factor.float() for factor in (left, right))
-        shard = shards[name].detach()
-        results[name] = merged_piece(
-            Delta(left, right, scaling, torch.float32), None, Piece(shard, (0, 0), shard.shape)
-        )
+    for name, adapter in adapters.items():
+        expert, shard = adapter.place.expert, shards[name].detach()
+        up, down = ((each[expert] if each.ndim == 3 else each).float() for each in factors[adapter.place.layer])
+        delta = Delta(up, down, adapter.scaling, torch.float32)
+        results[name] = merged_piece(delta, None, Piece(shard, (0, 0), shard.shape))
     return results
-
-
-def _identity(factor: Weight) -> int:
-    """Grouped experts share their adapter, which is gathered once."""
-    return factor.pieces[0].tensor.data_ptr()

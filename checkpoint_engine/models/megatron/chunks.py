@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from checkpoint_engine.errors import SourceError
+from checkpoint_engine.errors import SourceError, UsageError
 from checkpoint_engine.models.unwrapping import loaded_class
-
-HOW_TO_PASS = "pass model_tensors(chunks, convert=bridge), with the model's AutoBridge from Megatron-Bridge"
 
 
 def is_bridge(value: object) -> bool:
@@ -20,6 +18,14 @@ def are_chunks(value: object) -> bool:
     """Whether a value is a list of Megatron's modules. Its wrappers are such modules too."""
     chunk = loaded_class("megatron.core.transformer.module", "MegatronModule")
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, chunk) for item in value)
+
+
+def refuse_bare_chunks(value: object) -> None:
+    if are_chunks(value):
+        raise UsageError(
+            "Megatron's model chunks have its own names and shards: pass model_tensors(chunks, convert=bridge), "
+            "with the model's AutoBridge from Megatron-Bridge"
+        )
 
 
 def unwrapped(chunks: Sequence[Module]) -> list[Module]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any
 
-from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.errors import SourceError
@@ -57,7 +56,7 @@ class MegatronModel:
         def weight(name: str) -> Weight:
             return as_weight(computed[name] if name in computed else self._shards[name].detach(), plan.replicas[name])
 
-        yield from plan.views.pairs(list(map(Tensor.detach, self._shards.values())))
+        yield from plan.views.pairs(list(self._shards.values()))
         yield from plan.conversion.pairs(lambda name: weight(name).value, weight, plan.views.others)
 
     def mark(self) -> MergeMark | None:

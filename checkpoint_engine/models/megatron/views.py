@@ -1,6 +1,6 @@
 """Most of a checkpoint is plain views of shards. Those are worked out once, so a step only makes them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,8 +54,10 @@ class Views:
             else:
                 self.others.append(one)
 
-    def pairs(self, shards: Sequence[Tensor]) -> Iterator[tuple[str, Shards]]:
-        """`shards` are detached, and have the order and the forms of those that this was made for."""
+    @torch.no_grad()
+    def pairs(self, shards: Sequence[Tensor]) -> list[tuple[str, Shards]]:
+        """`shards` have the order and the forms of those that this was made for."""
+        pairs = []
         for name, views, replicas in self._views:
             pieces = []
             for number, place, like in views:
@@ -63,4 +65,5 @@ class Views:
                 if place is not None:
                     shard = shard.as_strided(place[0], place[1], place[2] + shard.storage_offset())
                 pieces.append(like.with_tensor(shard))
-            yield name, Shards(pieces, replicas)
+            pairs.append((name, Shards(pieces, replicas)))
+        return pairs

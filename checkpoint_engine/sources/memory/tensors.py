@@ -357,7 +357,7 @@ def require_all_data(names: Iterable[str], tensors: Sequence[Tensor]) -> None:
 def require_data(name: str, tensor: Tensor) -> None:
     """Raises if the storage of a tensor, or of one that it is computed from, has been freed."""
     for given in inputs_of(tensor):
-        address = given.data_ptr() if type(given) in PLAIN_TENSORS else _HIGH_ADDRESS
+        address = given.data_ptr() if type(given) in PLAIN_TENSORS and not given.is_meta else _HIGH_ADDRESS
         if address < _HIGH_ADDRESS and given.numel() and address == given.storage_offset() * given.itemsize:
             raise SourceError(f"tensor {name!r} has no data: its storage has been freed")
 
