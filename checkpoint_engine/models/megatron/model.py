@@ -11,6 +11,7 @@ from checkpoint_engine.layout.adapters import MergeMark, ending
 from checkpoint_engine.layout.config import ModelConfig
 from checkpoint_engine.models.megatron.adapters import Adapter, merged
 from checkpoint_engine.models.megatron.chunks import finish_param_gather, process_groups, unwrapped
+from checkpoint_engine.models.megatron.export import config_of
 from checkpoint_engine.models.megatron.plan import plan_for
 from checkpoint_engine.models.megatron.views import as_weight
 from checkpoint_engine.models.weight import Weight
@@ -43,10 +44,9 @@ class MegatronModel:
         except SourceError as error:
             raise SourceError(f"{error}. Load the offloaded parameters back first") from None
         self.gathers_among = prod(group.size() for group in (groups.tp, groups.pp, groups.dp_cp))
-        config = getattr(bridge.hf_pretrained, "config", bridge.hf_pretrained)
         is_tied = getattr(getattr(bare[0], "config", None), "share_embeddings_and_output_weights", None)
         is_tied = getattr(bare[0], "share_embeddings_and_output_weights", False) if is_tied is None else is_tied
-        self.config = ModelConfig.of(config, bool(is_tied))
+        self.config = ModelConfig.of(config_of(bridge), bool(is_tied))
 
     def pairs(self) -> Iterator[tuple[str, Any]]:
         """As `MergedModel.pairs`. Collective with `overlap_param_gather`, adapters, or a rule that must be replayed."""
