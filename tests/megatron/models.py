@@ -94,6 +94,6 @@ def load(folder, **options):
 
 def exported(bridge, chunks):
     """The bridge's own gathered export. Before 0.8 that keeps the vocabulary's padding, which no checkpoint has."""
-    tensors = {name: tensor.clone() for name, tensor in bridge.export_hf_weights(chunks, show_progress=False)}
+    tensors = {name: tensor.detach().clone() for name, tensor in bridge.export_hf_weights(chunks, show_progress=False)}
     padded = tensors.keys() & {"model.embed_tokens.weight", "lm_head.weight"}
     return tensors | {name: tensors[name][: _DENSE["vocab_size"]] for name in padded}

@@ -85,15 +85,22 @@ def _do_without_cuda():
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *args, **kwargs: self
 
 
+class _TorchOnTheCpu:
+    """Stands for `torch` in the modules of Megatron's optimiser, which put their scalars on a GPU."""
+
+    def __getattr__(self, name):
+        found = getattr(torch, name)
+        return (lambda *args, device=None, **kwargs: found(*args, **kwargs)) if name in ("tensor", "zeros") else found
+
+
 def _pose_as_a_gpu():
-    """Megatron's optimiser checks that parameters are on a GPU, and puts its scalars there."""
+    """Megatron's optimiser also checks that parameters are on a GPU."""
+    from megatron.core import utils
+    from megatron.core.optimizer import clip_grads, optimizer
+
     type_of = torch.Tensor.type
-
-    def on_the_cpu(make, *args, device=None, **kwargs):
-        return make(*args, device="cpu" if device == "cuda" else device, **kwargs)
-
     torch.Tensor.type = lambda self, *args: type_of(self, *args) if args else type_of(self).replace(".", ".cuda.")
-    torch.tensor, torch.zeros = partial(on_the_cpu, torch.tensor), partial(on_the_cpu, torch.zeros)
+    clip_grads.torch = optimizer.torch = utils.torch = _TorchOnTheCpu()
 
 
 def use_plain_layers(provider):

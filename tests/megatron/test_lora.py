@@ -89,10 +89,15 @@ def test_on_divided_experts_it_is_what_the_forward_pass_uses(four, files):
 
 
 def test_other_adapters_are_refused(four, files):
-    def check(folder):
+    def check(folder, tied):
         bridge, chunks = models.load(folder, tp=2, pp=2)
         DoRA(target_modules=["linear_qkv"], dim=4)(chunks)
         with pytest.raises(errors.SourceError, match=r"DoRALinear.*only plain LoRA"):
             published(model_tensors(chunks, convert=bridge))
 
-    four.each(check, files("llama"))
+        bridge, chunks = models.load(tied, tp=2)
+        LoRA(target_modules=["output_layer"], dim=4)(chunks)
+        with pytest.raises(errors.SourceError, match="'output_layer' has an adapter, but no weight"):
+            published(model_tensors(chunks, convert=bridge))
+
+    four.each(check, files("llama"), files("qwen3", tie_word_embeddings=True))

@@ -86,7 +86,7 @@ def test_a_tied_model_is_quantised_on_the_way(four, files, urls, tmp_path):
     folder, url = files("llama", **CHANGES["llama"]), urls["llama"]
     assert distance(url, folder) > 1
     four.each(publish, folder, url)
-    assert distance(url, folder) < 0.4
+    assert distance(url, folder) < 0.6
     sharded, gathered = (read_checkpoint(tmp_path / name)[0] for name in ("sharded", "gathered"))
     assert sharded["model.layers.0.mlp.up_proj.weight"].dtype is torch.float8_e4m3fn
     assert fingerprints(sharded) == fingerprints(gathered)

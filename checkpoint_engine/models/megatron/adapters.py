@@ -1,7 +1,7 @@
 """The bridge's LoRA, merged on each shard with the roundings of the bridge's own export. Only factors are gathered."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,17 @@ class Adapted(NamedTuple):
     @property
     def layer(self) -> tuple[int, str]:
         return self.chunk, self.path
+
+
+def require_all_merged(places: Iterable[Adapted], chunks: list[Module], exclude: Sequence[str]) -> None:
+    """Raises for an adapter that belongs to no weight which is sent, since its training would be lost."""
+    known, excluded = {place.layer for place in places}, tuple(f"{name}." for name in exclude)
+    for number, chunk in enumerate(chunks):
+        for path, layer in chunk.named_modules():
+            if "adapter" in layer._modules and (number, path) not in known and not f"{path}.".startswith(excluded):
+                raise SourceError(
+                    f"{path!r} has an adapter, but no weight of its own in the checkpoint to merge it into"
+                )
 
 
 class Adapter(NamedTuple):

@@ -84,7 +84,7 @@ def _this_stage_alone(chunks: list[Module]) -> Iterator[None]:
     def exchange(gathered: list[Any], own: Any, *args: Any, **options: Any) -> None:
         if threading.get_ident() != thread:
             real(gathered, own, *args, **options)
-        elif options.get("group") is stages and isinstance(own, list):
+        elif isinstance(own, list) and options == {"group": stages}:
             gathered[:] = [own if stage == stages.rank() else [] for stage in range(stages.size())]
         else:
             raise SourceError("this model's bridge exchanges objects as it exports: publish its export_hf_weights")

@@ -13,7 +13,7 @@ from checkpoint_engine.devices.interface import PLAIN_TENSORS
 from checkpoint_engine.errors import SourceError
 from checkpoint_engine.models.conversions import Stored
 from checkpoint_engine.models.megatron import export
-from checkpoint_engine.models.megatron.adapters import Adapted
+from checkpoint_engine.models.megatron.adapters import Adapted, require_all_merged
 from checkpoint_engine.models.megatron.chunks import process_groups
 from checkpoint_engine.models.megatron.views import Views
 from checkpoint_engine.sources.shards import Replicas
@@ -47,6 +47,7 @@ class Plan:
         shards = {name: _plain(name, task.param_weight) for name, task in tasks.items()}
         self.conversion = export.traced(bridge, chunks, tasks)
         self.adapted = {name: place for name, task in tasks.items() if (place := Adapted.of(task))}
+        require_all_merged(self.adapted.values(), chunks, exclude)
         self.of_experts = {name for name, task in tasks.items() if _is_expert(task)}
         dense = Replicas(groups.dp_cp.rank(), groups.dp_cp.size(), "dense")
         sparse = Replicas(groups.expt_dp.rank(), groups.expt_dp.size(), "experts")
