@@ -33,7 +33,7 @@ class Caller(ABC):
 
     def examine(self, names: list[str], timeout_s: float) -> tuple[list[str], int]:
         """Those of these methods that it has, and how many data-parallel replicas it serves."""
-        return _examine(self.target, names)
+        return examine_object(self.target, names)
 
     @abstractmethod
     def call(self, steps: list[Step], timeout_s: float | None) -> list[Any]:
@@ -99,7 +99,7 @@ class _Actor(Caller):
         return f"<Ray actor {self.target._actor_id.hex()}>"
 
     def examine(self, names: list[str], timeout_s: float) -> tuple[list[str], int]:
-        found, replicas = _get(self.target.__ray_call__.remote(_examine, names), timeout_s)
+        found, replicas = _get(self.target.__ray_call__.remote(examine_object, names), timeout_s)
         return [name for name in found if hasattr(self.target, name) or not self.is_async], replicas
 
     def call(self, steps: list[Step], timeout_s: float | None) -> list[Any]:
@@ -109,6 +109,8 @@ class _Actor(Caller):
 
 
 def caller_for(target: Any) -> Caller:
+    if isinstance(target, Caller):
+        return target
     if hasattr(target.collective_rpc, "remote"):
         return _Actor(target)
     return _AsyncLlm(target) if inspect.iscoroutinefunction(target.collective_rpc) else _Llm(target)
@@ -119,7 +121,7 @@ def _method(target: Any, name: str) -> Any:
     return getattr(target, name, None) or getattr(getattr(target, "llm_engine", None), name, None)
 
 
-def _examine(target: Any, names: list[str]) -> tuple[list[str], int]:
+def examine_object(target: Any, names: list[str]) -> tuple[list[str], int]:
     """Only an `AsyncLLM` has replicas. Workers cannot tell, since each replica of a dense model thinks itself alone.
 
     An actor may be one, or hold one in an attribute.
