@@ -20,6 +20,12 @@ from tests.vllm.scene import A, B, losing_one_answer
 from tests.vllm.servers import ENV
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "WANDB_MODE": "disabled"}
+VERL_ON_CPU = {
+    "VERL_USE_EXTERNAL_MODULES": "tests.vllm.verl_platform",
+    "VERL_PLATFORM": "cpu",
+    "VERL_ENGINE_DEVICE": "cuda",  # verl registers its FSDP engine under this name.
+    "VLLM_SERVER_DEV_MODE": "0",
+}
 
 
 def start_cluster(state, folder):
@@ -28,7 +34,8 @@ def start_cluster(state, folder):
     # Whatever its options, the dashboard's process would call the addresses of clouds' metadata.
     with patch("ray._private.node.Node.start_api_server"):
         options = {"include_dashboard": False, "object_store_memory": 1 << 27, "_node_ip_address": "127.0.0.1"}
-        os.environ["RAY_ADDRESS"] = ray.init("local", num_cpus=8, _temp_dir=folder, **options)["address"]
+        options["resources"] = {"NPU": 2}  # verl needs accelerators that Ray numbers. The example would take GPUs.
+        os.environ["RAY_ADDRESS"] = ray.init("local", num_cpus=10, _temp_dir=folder, **options)["address"]
 
 
 @pytest.fixture(scope="module")
@@ -96,3 +103,13 @@ def test_the_example_replaces_a_killed_engine(cluster, tmp_path):
 def test_verl_syncs_through_the_backend(cluster, tmp_path):
     script = ["-m", "tests.vllm.verl_script", models.dense(tmp_path)]
     assert "all syncs arrived" in run_script(cluster, *script, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+
+
+def run_colocated_verl(cluster, folder, *arguments):
+    script = ["-m", "tests.vllm.verl_colocated", folder, *arguments]
+    assert "all syncs arrived" in run_script(cluster, *script, **VERL_ON_CPU, HF_HOME=str(folder))
+
+
+def test_verls_colocated_trainer_publishes_slices_with_no_gather(cluster, tmp_path):
+    """With verl's defaults: FSDP1, two workers of one replica on dummy weights, and a sleep at level 2."""
+    run_colocated_verl(cluster, tmp_path, "qwen3_moe")

@@ -1,4 +1,4 @@
-"""verl's checkpoint-engine backend named `checkpoint_engine`. verl imports this module through its entry point."""
+"""verl's checkpoint-engine backend named `checkpoint_engine`, for rollouts that have devices of their own."""
 
 import asyncio
 import uuid
