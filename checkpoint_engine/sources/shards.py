@@ -53,7 +53,8 @@ class Piece:
     def with_tensor(self, tensor: Tensor) -> "Piece":
         """The same region, in another tensor of the same shape. Nothing is checked, since a step makes thousands."""
         piece = object.__new__(Piece)
-        vars(piece).update(vars(self), tensor=tensor)
+        fields = piece.__dict__
+        fields["tensor"], fields["offset"], fields["full_shape"] = tensor, self.offset, self.full_shape
         return piece
 
     @property

@@ -27,7 +27,7 @@ def plan_for(chunks: list[Module], bridge: Any, exclude: list[str]) -> tuple["Pl
     plan = _plans.pop(chunks[0], None)
     if plan is None or (shards := plan.shards_if_unchanged(chunks, bridge, exclude)) is None:
         plan = Plan(chunks, bridge, exclude)
-        shards = plan.shards()
+        _, shards = plan.read(chunks, bridge, exclude)
     if plan.conversion.is_reusable:
         _plans[chunks[0]] = plan
     return plan, shards
@@ -57,10 +57,11 @@ class Plan:
         own = [stored for stored in self.conversion.stored if self._is_own(stored, groups)]
         self.views = Views(self.conversion, own, shards, unadapted)
 
-        self._holders = [ref(task.megatron_module) for task in tasks.values()]
-        self._attributes = [task.param_name.rpartition(".")[2] for task in tasks.values()]
-        self._modules = [ref(module) for chunk in chunks for module in chunk.modules()]
-        self._signature = self._signature_of(chunks, bridge, exclude, self.shards())
+        modules = [module for chunk in chunks for module in chunk.modules()]
+        places = ((id(table), name) for table in _tables_of(modules) for name in table)
+        positions = {place: position for position, place in enumerate(places)}
+        self._modules, self._positions = list(map(ref, modules)), [positions[_place(task)] for task in tasks.values()]
+        self._signature, _ = self.read(chunks, bridge, exclude)
 
     def _is_own(self, stored: Stored, groups: Any) -> bool:
         """What all tensor-parallel ranks have whole comes from the first, as in Megatron's own checkpoints."""
@@ -75,23 +76,32 @@ class Plan:
             for source in stored.sources
         )
 
-    def shards(self) -> list[Tensor]:
-        return list(map(getattr, [holder() for holder in self._holders], self._attributes))
-
     def shards_if_unchanged(self, chunks: list[Module], bridge: Any, exclude: list[str]) -> list[Tensor] | None:
         try:
-            shards = self.shards()
-            return shards if self._signature_of(chunks, bridge, exclude, shards) == self._signature else None
-        except AttributeError:  # A module or a parameter has gone.
+            signature, shards = self.read(chunks, bridge, exclude)
+        except (AttributeError, IndexError):  # A module or a parameter has gone.
             return None
+        return shards if signature == self._signature else None
 
-    def _signature_of(self, chunks: list[Module], bridge: Any, exclude: list[str], shards: Sequence[Tensor]) -> object:
-        """A model has thousands of modules, so this has no loop in Python but the one that follows the references."""
-        modules = [module() for module in self._modules]
+    def read(self, chunks: list[Module], bridge: Any, exclude: list[str]) -> tuple[object, list[Tensor]]:
+        """All that the plan depends on, and the shards. There are thousands of modules, so the loops run in C."""
+        modules = list(map(ref.__call__, self._modules))
         children = chain.from_iterable(map(dict.values, map(attrgetter("_modules"), modules)))
-        names = (chain.from_iterable(map(attrgetter(kind), modules)) for kind in ("_parameters", "_buffers"))
-        structure = list(map(id, chain(chunks, children))), list(chain(*names))
-        return ref(bridge), exclude, structure, list(map(_FORM, shards)), list(map(Tensor.stride, shards))
+        tables = _tables_of(modules)
+        shards = list(map(list(chain.from_iterable(map(dict.values, tables))).__getitem__, self._positions))
+        structure = list(map(id, chain(chunks, children))), list(chain.from_iterable(tables))
+        return (ref(bridge), exclude, structure, list(map(_FORM, shards)), list(map(Tensor.stride, shards))), shards
+
+
+def _tables_of(modules: Sequence[Any]) -> list[dict[str, Any]]:
+    """The dicts in which these modules have parameters or buffers."""
+    return list(filter(None, chain(map(attrgetter("_parameters"), modules), map(attrgetter("_buffers"), modules))))
+
+
+def _place(task: Any) -> tuple[int, str]:
+    """Which of those dicts has a task's tensor, and under what key."""
+    module, name = task.megatron_module, task.param_name.rpartition(".")[2]
+    return id(module._parameters if name in module._parameters else module._buffers), name
 
 
 def _is_expert(task: Any) -> bool:
