@@ -4,7 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-bare=(vllm==0.32.0 verl==0.9.1 TransferQueue==0.1.11 torchvision==0.28.0) # Installed without their dependencies.
+# These are installed without their dependencies.
+bare=(vllm==0.32.0 verl==0.9.1 TransferQueue==0.1.11 torchvision==0.28.0 nixl==1.5.2 nixl-cu13==1.5.2)
 release=${VLLM_RELEASE:-}
 python=${PYTHON:-python3}
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/checkpoint-engine
