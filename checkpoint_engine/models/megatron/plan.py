@@ -25,7 +25,8 @@ _plans: WeakKeyDictionary[Module, "Plan"] = WeakKeyDictionary()  # By the first 
 def plan_for(chunks: list[Module], bridge: Any, exclude: list[str]) -> tuple["Plan", list[Tensor]]:
     """The plan, and the shards in its order. Local."""
     plan = _plans.pop(chunks[0], None)
-    if plan is None or (shards := plan.shards_if_unchanged(chunks, bridge, exclude)) is None:
+    shards = plan.shards_if_unchanged(chunks, bridge, exclude) if plan and plan.conversion.is_reusable else None
+    if plan is None or shards is None:
         plan = Plan(chunks, bridge, exclude)
         _, shards = plan.read(chunks, bridge, exclude)
     if plan.conversion.is_reusable:
