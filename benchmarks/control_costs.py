@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,29 +40,39 @@ def read_s() -> float:
         return best_of(4, read_many)[0] / 1000
 
 
-def round_s(ranks: int) -> float:
-    """The CPU time of rank 0 and of its referee's thread for one round. The other ranks are threads of one process."""
-    seconds: float = run_ranks(2, _take_rounds_as_process, ranks, free_port())[0]
-    return seconds
+class Rounds(NamedTuple):
+    """The CPU time of rank 0 and of its referee's thread."""
+
+    seconds: float  # For one round.
+    upkeep: float  # The share of all time that goes to the ranks' heartbeats, however many rounds they take.
 
 
-def _take_rounds_as_process(ranks: int, port: int) -> float:
+def rounds(ranks: int) -> Rounds:
+    """The other ranks are threads of one process, so a round here lasts for several heartbeats, unlike a real one.
+
+    The cheapest round is therefore taken for a round's own cost, and all that the others cost more for upkeep.
+    """
+    wall, cpu = np.diff(run_ranks(2, _take_rounds_as_process, ranks, free_port())[0], axis=0).T
+    return Rounds(cpu.min(), (cpu - cpu.min()).sum() / wall.sum())
+
+
+def _take_rounds_as_process(ranks: int, port: int) -> list[tuple[float, float]]:
     own = [0] if os.environ["RANK"] == "0" else range(1, ranks)
     with ThreadPoolExecutor(len(own)) as pool:
         return max(pool.map(lambda rank: _take_rounds(rank, ranks, port), own))
 
 
-def _take_rounds(rank: int, ranks: int, port: int) -> float:
-    cluster = Cluster(CpuDevice(), *identify(rank, ranks, "127.0.0.1", port), 60)
+def _take_rounds(rank: int, ranks: int, port: int) -> list[tuple[float, float]]:
+    """The time and the CPU time at the end of each round."""
+    cluster, readings = Cluster(CpuDevice(), *identify(rank, ranks, "127.0.0.1", port), 60), []
     with closing(cluster), cluster.call("rounds", None) as call:
         threads = [threading.current_thread(), *(t for t in threading.enumerate() if t.name.endswith("-hub"))]
         clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads]
-        start = sum(map(time.clock_gettime, clocks))
         for step in range(_ROUNDS):
             call.exchange(_Counts(packed=step, groups={} if rank else {ALONE: (step, step)}, lost=[]))
-        seconds = sum(map(time.clock_gettime, clocks)) - start
+            readings.append((time.perf_counter(), sum(map(time.clock_gettime, clocks))))
         call.barrier()
-    return seconds / _ROUNDS
+    return readings
 
 
 def messages_s(workers: int) -> float:

@@ -232,7 +232,9 @@ def _to_other_gpus(
     link_s = np.maximum(sent, [of_step.nbytes.sum() for of_step in runs]) / (_LINK_GB_S * 1e9)
     pack_s, load_s = rank_costs(packing, source)[0].seconds, worker_cost(layout, reading, trace).seconds
     post_s = control.read_s() * np.array([len(np.unique(of_step.owner)) for of_step in runs])
-    control_s = control.round_s(ranks) + control.messages_s(ranks)  # For each step.
+    round_s, upkeep = control.rounds(ranks)
+    control_s = (round_s + min(control.messages_s(ranks) for _ in range(4))) / (1 - upkeep)  # For each step.
+    pack_s = pack_s / (1 - upkeep)
 
     # When each step has been packed, read and loaded. The round that frees a slot follows a read, and the one that
     # tells of the slot's new step follows the next read.
@@ -250,6 +252,7 @@ def _to_other_gpus(
     yield Row(f"{label}: a rank's ring", packing.ring_bytes / 1e9, "a worker's", reading.ring_bytes / 1e9, unit="GB")
     yield Row(f"{label}: a worker's first plan", planning_s, "a second", 1)
     yield Row(f"{label}: opening the module", opening_s, "a second", 1)
+    yield Row(f"{label}: a step's round and messages", control_s, "a second", 1)
     yield Row(f"{label}: host time of rank 0", rank_s, "a second", 1)
     yield Row(f"{label}: host time of a worker", worker_s, "a second", 1)
     yield Row(f"{label}: MODEL of the links alone", link_s.sum(), "a second", 1)
