@@ -1,5 +1,6 @@
 """The host time that it takes to keep owners and readers in step, measured with the real code and real sockets."""
 
+import math
 import os
 import threading
 import time
@@ -23,6 +24,7 @@ from checkpoint_engine.transports.pull.pacing import ALONE, _Counts
 from checkpoint_engine.update.messages import Letter
 
 _ROUNDS = 50
+_UPKEEP_S = 3.0
 
 
 def read_s() -> float:
@@ -48,31 +50,40 @@ class Rounds(NamedTuple):
 
 
 def rounds(ranks: int) -> Rounds:
-    """The other ranks are threads of one process, so a round here lasts for several heartbeats, unlike a real one.
+    """The other ranks are threads of one process, which makes a round last far longer than a real one.
 
-    The cheapest round is therefore taken for a round's own cost, and all that the others cost more for upkeep.
+    Heartbeats go by the clock, so they are measured first by themselves, and then stopped for the rounds.
     """
-    wall, cpu = np.diff(run_ranks(2, _take_rounds_as_process, ranks, free_port())[0], axis=0).T
-    return Rounds(cpu.min(), (cpu - cpu.min()).sum() / wall.sum())
+    return Rounds(*run_ranks(2, _take_rounds_as_process, ranks, free_port())[0])
 
 
-def _take_rounds_as_process(ranks: int, port: int) -> list[tuple[float, float]]:
+def _take_rounds_as_process(ranks: int, port: int) -> tuple[float, float]:
     own = [0] if os.environ["RANK"] == "0" else range(1, ranks)
     with ThreadPoolExecutor(len(own)) as pool:
         return max(pool.map(lambda rank: _take_rounds(rank, ranks, port), own))
 
 
-def _take_rounds(rank: int, ranks: int, port: int) -> list[tuple[float, float]]:
-    """The time and the CPU time at the end of each round."""
-    cluster, readings = Cluster(CpuDevice(), *identify(rank, ranks, "127.0.0.1", port), 60), []
+def _take_rounds(rank: int, ranks: int, port: int) -> tuple[float, float]:
+    cluster = Cluster(CpuDevice(), *identify(rank, ranks, "127.0.0.1", port), 60)
     with closing(cluster), cluster.call("rounds", None) as call:
         threads = [threading.current_thread(), *(t for t in threading.enumerate() if t.name.endswith("-hub"))]
         clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads]
+
+        def cpu_s() -> float:
+            return sum(map(time.clock_gettime, clocks))
+
+        call.barrier()
+        start, end = cpu_s(), time.monotonic() + _UPKEEP_S
+        call.wait(lambda: time.monotonic() >= end)
+        upkeep = (cpu_s() - start) / _UPKEEP_S
+        call._next_tick = math.inf
+        call.barrier()
+        start = cpu_s()
         for step in range(_ROUNDS):
             call.exchange(_Counts(packed=step, groups={} if rank else {ALONE: (step, step)}, lost=[]))
-            readings.append((time.perf_counter(), sum(map(time.clock_gettime, clocks))))
+        seconds = (cpu_s() - start) / _ROUNDS
         call.barrier()
-    return readings
+    return seconds, upkeep
 
 
 def messages_s(workers: int) -> float:
