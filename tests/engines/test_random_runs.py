@@ -146,7 +146,10 @@ def is_refusal(error):
 
 
 @pytest.mark.parametrize("fleet", FLEETS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 3))])
+@pytest.mark.parametrize(
+    "seed",
+    [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+)
 def test_a_serving_engine_holds_the_version_that_it_reports(ps, actors, vllm, sglang, fleet, seed):
     def starter(workers):
         if workers is None:

@@ -127,13 +127,24 @@ def publish_and_drop(state, keep):
 
 
 def matrix(names):
-    """The quick suite has one case for each fault and each path of paired workers; every step is among them."""
+    """The quick suite has one case for each fault and each path of paired workers; every step is among them.
+
+    CI has each fault at each step on two of those four paths, and all cases of remote workers.
+    """
+
+    def marks(column, row, path, step):
+        number = STEPS.index(step)
+        if PATHS[path].transport:
+            return [pytest.mark.slow]
+        if (row + 2 * column) % len(STEPS) == number:
+            return []
+        return [pytest.mark.slow, pytest.mark.exhaustive] if (column + row + number) % 2 else [pytest.mark.slow]
+
     return [
-        pytest.param(path, name, step, marks=() if quick and not PATHS[path].transport else pytest.mark.slow)
+        pytest.param(path, name, step, marks=marks(column, row, path, step))
         for column, path in enumerate(PATHS)
         for row, name in enumerate(names)
         for step in PATHS[path].steps
-        for quick in [STEPS[(row + 2 * column) % len(STEPS)] == step]
     ]
 
 
