@@ -29,7 +29,7 @@ def pairs(device):
     weight = whole_numbers(50, 40).bfloat16().to(device)
     delta = lora.Delta(whole_numbers(50, 4).to(device), whole_numbers(4, 40).to(device), 0.5, torch.float32)
     pieces = [Piece(weight[:21], (0, 0), weight.shape), Piece(weight[21:], (21, 0), weight.shape)]
-    merged = Weight((50, 40), weight.dtype, pieces, weight.device).map(partial(lora._merged_piece, delta, None)).pieces
+    merged = Weight((50, 40), weight.dtype, pieces, weight.device).map(partial(lora.merged_piece, delta, None)).pieces
     wide, formats = TensorSource(Holdings(), Options(), Replicas(0, 1)), {"q": Fp8Format(16, 16, "_scale", True)}
     wide.place(("q", piece) for piece in merged)
     _, quantised = fp8.quantise(fp8.LocalTensor.all_of(wide), formats, lambda blob: [blob], lambda done: None)
