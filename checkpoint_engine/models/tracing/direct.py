@@ -14,7 +14,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class DirectAccess(TorchFunctionMode):
-    """Tells a tracer of such reads, and refuses such writes."""
+    """Tells a tracer when a plain tensor is read as by `tolist()`, and refuses a stand-in as its `.data`."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()

@@ -28,12 +28,15 @@ class Outside:
             self._read[id(tensor)] = ref(tensor)
 
     def guard(self) -> "Guard":
-        """For the end of the run. A tensor that has not outlived it, such as one read from a file, cannot change."""
+        """Guards the tensors that outlive the run. Any other, such as one read from a file, cannot change."""
         return Guard(tensor for read in self._read.values() if (tensor := read()) is not None)
 
 
 class Guard:
-    """Indices are small, so they are compared with copies. Weights, such as a second model's, count as changed."""
+    """Tells whether the tensors that a trace read from elsewhere are unchanged.
+
+    Indices are small, so they are compared with copies. Weights, such as a second model's, always count as changed.
+    """
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self._copies = [(ref(tensor), None if tensor.is_floating_point() else tensor.clone()) for tensor in tensors]
