@@ -9,7 +9,7 @@ __version__ = "1.0.0"
 _HOMES = {
     "ParameterServer": "ps",
     "VllmEngine": "fleet.vllm.engine",
-    "SglangEngine": "fleet.sglang",
+    "SglangEngine": "fleet.sglang.engine",
     "Piece": "sources.shards",
     "model_tensors": "models.tensors",
     "read_checkpoint": "sources.files.read_checkpoint",

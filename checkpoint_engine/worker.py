@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import zmq
 
-from checkpoint_engine.engines.sglang.worker import receiver_for, traced_loader
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.wants import Regions, Want, several
@@ -40,8 +39,6 @@ def update_weights_from_ipc(
         post_hook: Called when all workers have loaded all buckets, and the ring is freed.
         want: Only these tensors; of each, only the region that its slices give (None for all of it). For a
             list of such regions, each a tuple of slices, `run` gets the name once for each, with a `Piece`.
-
-    When SGLang's own hook calls this, the checkpoint is checked against its model, and the worker takes only slices.
     """
     full_shapes: dict[str, tuple[int, ...]] = {}  # Of the tensors that are handed over as pieces.
 
@@ -61,9 +58,7 @@ def update_weights_from_ipc(
             ]
         run(handed)
 
-    of_sglang = traced_loader(run, post_hook) if want is None else None
-    take = receiver.receive if (receiver := receiver_for(post_hook)) else receive
-    take(zmq_handle, device_id, of_sglang or Loader(choose, load, post_hook))
+    receive(zmq_handle, device_id, Loader(choose, load, post_hook))
 
 
 class Received(NamedTuple):

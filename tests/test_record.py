@@ -110,7 +110,7 @@ def test_a_rollback_keeps_the_content_and_the_label():
 def test_a_rank_that_fell_silent_is_fenced_once_another_has_committed(another_commits):
     record = Record()
     record.claim(WRITER, "frozen")
-    record.forget_rank(WRITER, is_silent=True)
+    record.note_silence(WRITER)
     record.release(WRITER)
     record.claim(RIVAL, "other")
     if another_commits:

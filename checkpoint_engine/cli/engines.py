@@ -5,7 +5,8 @@ import os
 
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.fleet.engine import Engine
-from checkpoint_engine.fleet.sglang import KEY_VARIABLE, SglangEngine
+from checkpoint_engine.fleet.sglang.callers import KEY_VARIABLE
+from checkpoint_engine.fleet.sglang.engine import SglangEngine
 from checkpoint_engine.fleet.vllm.engine import VllmEngine
 
 ENDPOINT = "http://localhost:19730"
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, variables = parser.add_argument, " or ".join(_KEY_VARIABLES.values())
     add("--engine", choices=_KEY_VARIABLES, default="vllm", help=f"its API key is taken from {variables}")
     add("--uds", help="a Unix socket through which to reach the engine")
-    add("--wake", action="store_true", help="wake a sleeping vLLM: its weights before the update, and the rest after")
+    add("--wake", action="store_true", help="wake a sleeping engine: its weights before the update, and the rest after")
     add("--no-check-finite", dest="check_finite", action="store_false", help="let NaN and infinities through")
 
 
@@ -27,8 +28,4 @@ def engine_at(url: str, args: argparse.Namespace) -> Engine:
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{variable} holds characters that an HTTP header cannot")
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    if args.engine == "vllm":
-        return VllmEngine(url, wake=args.wake, headers=headers, uds=args.uds)
-    if args.wake:
-        raise UsageError("--wake is for vLLM: give SGLang its memory back with /resume_memory_occupation first")
-    return SglangEngine(url, headers=headers, uds=args.uds)
+    return (VllmEngine if args.engine == "vllm" else SglangEngine)(url, wake=args.wake, headers=headers, uds=args.uds)

@@ -1,11 +1,12 @@
 """What an update needs of an inference engine."""
 
 from abc import ABC, abstractmethod
+from typing import get_args
 
 from pydantic import Field, PositiveInt
 
 from checkpoint_engine.base import wire
-from checkpoint_engine.engines.contract import INCOMPLETE
+from checkpoint_engine.engines.contract import INCOMPLETE, Pause
 from checkpoint_engine.engines.vllm.contract import Lockstep
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.update.address import Contact
@@ -16,18 +17,17 @@ Handles = dict[str, str]
 
 
 class Status(wire.Message):
-    """What is known of an engine. Only `version` and `paused` can change without a restart."""
+    """What is known of an engine. `Engine.refresh` renews what can change without a restart."""
 
     workers: PositiveInt
     device_ids: list[str]  # Of the first workers, as far as the engine tells them.
     version: str
     paused: bool
+    stays_paused: bool = False  # Its user has paused it, and no update resumes it.
     identity: str = ""  # It differs between engines, and after a restart.
     worker_ids: list[str] = Field(default_factory=list)  # Those of the first workers' records.
     features: list[str] = Field(default_factory=list)  # Notes that the engine's client makes for itself.
-    calls_while_serving: bool = False  # Its workers can be called without a pause.
     quantised: bool = False  # Then a survey can tell which tensors it needs in FP8.
-    can_be_remote: bool = False  # Its workers find an address under `REMOTE`, not only under their devices' ids.
     elsewhere: bool = False  # No rank is to serve any of its workers.
     located: bool = False  # Its workers have been asked where they are.
     lockstep: Lockstep | None = None  # Set if it takes every step together with other engines.
@@ -36,6 +36,12 @@ class Status(wire.Message):
     @property
     def serving(self) -> bool:
         return not self.paused and self.version != INCOMPLETE
+
+
+def checked_pause(pause: Pause) -> Pause:
+    if pause not in get_args(Pause):
+        raise UsageError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
+    return pause
 
 
 class Engine(ABC):

@@ -159,10 +159,7 @@ class Fleet:
         handles = {self.devices[rank]: text(self.addresses[rank]) for rank in (*also, *self.ranks[label])}
         for ticket in self.sessions.tickets_of([label]):
             if not ticket.address.paired:
-                # SGLang looks even for a remote worker's address under the id of its device.
-                can_be_remote = self.statuses[label].can_be_remote
-                keys = [f"{REMOTE}{n}" for n in range(ticket.workers)] if can_be_remote else self.devices.values()
-                handles |= dict.fromkeys(keys, text(ticket.address))
+                handles |= dict.fromkeys((f"{REMOTE}{n}" for n in range(ticket.workers)), text(ticket.address))
         return handles
 
     def call_workers(
@@ -202,29 +199,6 @@ class Fleet:
         self.step(draining, stop, lose_on_any_trouble=True)
         self._draining.difference_update(draining)
 
-    def unopened(self) -> list[str]:
-        """The engines that this rank has paused without learning what they hold, except any that do not answer."""
-        lost, paused = self.sessions.lost, [label for label in self.resume_to if label not in self.holdings]
-        return [label for label in paused if label not in lost or lost[label].kind == "error"]
-
-    def undo_pause(self, labels: Collection[str]) -> dict[str, str]:
-        """Resume `unopened` engines, unless their version says that they are torn. Returns why any stay paused.
-
-        No version is set: without its workers' records, nobody knows which weights an engine has.
-        """
-
-        def undo(label: str, engine: Engine) -> str:
-            status = engine.refresh(self.statuses[label], self.call.timeout_s)
-            if not status.serving:
-                return "an earlier update has failed halfway"
-            engine.resume(status, self.call.timeout_s)
-            return ""
-
-        reasons, troubles = self.controls.run(self.call, labels, undo)
-        for label in labels:
-            del self.resume_to[label]
-        return {label: reason for label, reason in reasons.items() if reason} | {k: t.text for k, t in troubles.items()}
-
     def step(
         self, labels: Iterable[str], action: Action, lose_on_any_trouble: bool = False, may_be_overtaken: bool = False
     ) -> None:
@@ -251,10 +225,7 @@ class Fleet:
             sessions.lose(label, Failure(call.rank, "worker", "died", call.step, f"{label}: {trouble.text}"))
 
     def _confirm(self, labels: list[str]) -> None:
-        asked = []
-        for label in labels:
-            resume_to = self.resume_to.get(label) if label in self.holdings else None
-            asked += self._send(label, Confirm(), resume_to)
+        asked = [session for label in labels for session in self._send(label, Confirm(), self.resume_to.get(label))]
         list(replies(asked, Ack, "it did not confirm that the update may go on"))
 
     def commit(self, labels: Collection[str], commit: Commit) -> None:

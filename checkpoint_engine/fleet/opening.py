@@ -7,7 +7,7 @@ from functools import partial
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
-from checkpoint_engine.errors import Failure, FailureKind, Fault, UsageError
+from checkpoint_engine.errors import Failure, FailureKind, Fault
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.examining import BUSY_S, require_lockstep_peers, wait_until_up
 from checkpoint_engine.fleet.fleet import Fleet
@@ -32,7 +32,6 @@ class _Worker(RemoteWorker):
     paired: bool
     holding: Holding
     fitting: list[str]
-    is_familiar: bool
     was_serving: bool
 
 
@@ -59,7 +58,7 @@ class Opener:
         self._addresses = self._fleet.call.share(_Address(text=self._paired.address.reveal() if self._paired else None))
 
     def open(self) -> list[RemoteWorker]:
-        """Open the sessions of all engines that can be called while they serve. Returns their remote workers."""
+        """Open the sessions of all engines, while they serve. Returns their remote workers."""
         fleet, history, call = self._fleet, self._history, self._fleet.call
         call.step, patience_s = "wait for engines", fleet.options.skip_after_s
         deadline = Deadline(call.timeout_s if patience_s is None else patience_s)
@@ -78,8 +77,7 @@ class Opener:
                 continue
             require_lockstep_peers(fleet, deadline.seconds)
             self._pair()
-            labels = [label for label, status in fleet.statuses.items() if status.calls_while_serving]
-            workers = self._open_sessions(labels, remembered, max(deadline.left_s, BUSY_S))
+            workers = self._open_sessions(list(fleet.statuses), remembered, max(deadline.left_s, BUSY_S))
             if not (stale := [label for label in remembered if label in self._sessions.lost_by_all]):
                 break
             forget(stale)
@@ -89,35 +87,6 @@ class Opener:
         fleet.waves()  # A roll that cannot be made is refused now, before anything is copied.
         return [worker for worker in workers if not worker.paired and worker.engine in fleet.living]
 
-    def open_paused(self, labels: Collection[str]) -> bool:
-        """Open the sessions of those of these engines that can be called only in a pause. False if there are none."""
-        fleet = self._fleet
-        if labels := [label for label in labels if not fleet.statuses[label].calls_while_serving]:
-            by_engine = self._by_engine(self._open_sessions(labels, {}, 0))
-            if unfamiliar := [label for label, found in by_engine.items() if not all(w.is_familiar for w in found)]:
-                self._catch_up(unfamiliar, by_engine)
-            self._conclude(by_engine)
-            fleet.undo_pause([label for label in fleet.unopened() if label in self._sessions.lost])
-        return bool(labels)
-
-    def _catch_up(self, labels: list[str], by_engine: Mapping[str, list[_Worker]]) -> None:
-        """A restart or another trainer may have resumed or relabelled these engines before their sessions opened."""
-        fleet, call = self._fleet, self._fleet.call
-
-        def refresh(label: str, engine: Engine) -> Status:
-            return engine.refresh(fleet.statuses[label], call.timeout_s)
-
-        fleet.pause(labels)
-        statuses, troubles = fleet.controls.run(call, fleet.spoken_for(labels), refresh)
-        for label, trouble in troubles.items():
-            self._lose(label, "died" if trouble.is_absence else "error", trouble.text)
-        shared = call.share(_Opened(workers=[], statuses=statuses))
-        self._sessions.agree()
-        for label, status in (item for reply in shared.replies for item in reply.statuses.items()):
-            before, fleet.statuses[label] = fleet.statuses[label].version, status
-            if before not in (status.version, INCOMPLETE) and status.version == by_engine[label][0].holding.label:
-                raise UsageError(f"{label}: another trainer has updated this engine since this update began")
-
     def _pair(self) -> None:
         """Decide which workers are served by ranks, and which rank speaks to each engine."""
         fleet, rank = self._fleet, self._fleet.call.rank
@@ -125,8 +94,6 @@ class Opener:
         if self._may_pair:
             self._locate()
             fleet.ranks = pair(fleet.statuses, fleet.given_by, fleet.devices)
-        else:  # SGLang finds its addresses under the ranks' device ids, so it needs those ranks all the same.
-            pair({k: s for k, s in fleet.statuses.items() if not s.can_be_remote}, fleet.given_by, fleet.devices)
         # A speaker must have a session with one of the engine's workers, to confirm each of its requests.
         for label, ranks in fleet.ranks.items():
             fleet.controls.speakers[label] = min(set(ranks) & set(fleet.given_by[label]) or fleet.given_by[label])
@@ -148,8 +115,7 @@ class Opener:
         labels = [
             label
             for label, status in fleet.statuses.items()
-            if status.can_be_remote
-            and not status.located
+            if not status.located
             and len(status.device_ids) < status.workers
             and (status.device_ids or not fleet.on_cpu or label not in fleet.local)
         ]
@@ -174,22 +140,19 @@ class Opener:
     def _open_sessions(self, labels: list[str], remembered: Collection[str], remembered_s: float) -> list[_Worker]:
         """Engines that fail go into `sessions.lost`. The `remembered` ones have `remembered_s` to answer.
 
-        Their statuses are refreshed, as are those of engines that open while they serve: until its sessions are open,
-        another trainer can pause or resume an engine.
+        Statuses are refreshed, since another trainer can pause or resume an engine until its sessions are open.
         """
         fleet, sessions, call = self._fleet, self._sessions, self._fleet.call
-        sessions.expendable = {*labels, *remembered}
-        refreshed = {*remembered, *(label for label in labels if fleet.statuses[label].calls_while_serving)}
+        sessions.expendable = set(labels)
         # Workers on GPUs choose by device id, so an engine that does not tell its devices gets all ranks' addresses.
         targets = [] if fleet.on_cpu else [rank for label in labels for rank in fleet.ranks[label]]
 
         def request(label: str, handles: Handles, timeout_s: float, engine: Engine) -> Status:
-            if label in labels:
-                engine.call_workers(fleet.statuses[label], handles, timeout_s)
-            return engine.refresh(fleet.statuses[label], timeout_s) if label in refreshed else fleet.statuses[label]
+            engine.call_workers(fleet.statuses[label], handles, timeout_s)
+            return engine.refresh(fleet.statuses[label], timeout_s)
 
         requests: dict[str, tuple[Future[Status], Deadline]] = {}
-        for label in fleet.spoken_for(dict.fromkeys([*labels, *remembered])):
+        for label in fleet.spoken_for(labels):
             handles = fleet.handles(label, "open", () if fleet.remote_workers(label) else targets)
             deadline = Deadline(min(remembered_s, call.timeout_s) if label in remembered else call.timeout_s)
             requests[label] = fleet.controls.start(label, partial(request, label, handles, deadline.seconds)), deadline
@@ -198,7 +161,7 @@ class Opener:
             call.wait_in_progress(lambda: all(requests[k][1].expired for k in sessions.requests_pending if k))
         for label in filter(None, sessions.requests_pending):
             self._lose(label, "timeout", timed_out("it did not answer", requests[label][1].seconds))
-        for label in filter(requests.__contains__, labels):
+        for label in requests:
             # On GPUs, a paired worker may have called another rank than the one that it was thought to be beside.
             certain = [ticket for ticket in sessions.tickets_of([label]) if fleet.on_cpu or not ticket.address.paired]
             if any(len(ticket.sessions) < ticket.workers for ticket in certain):
@@ -213,9 +176,7 @@ class Opener:
 
             sessions.wait_for_each(sessions.tickets_of(labels), over, "it did not open a session", patient=True)
             statuses = {label: future.result() for label, (future, _) in requests.items() if label not in sessions.lost}
-            return _Opened(
-                workers=self._own_workers(labels), statuses={k: statuses[k] for k in statuses if k in refreshed}
-            )
+            return _Opened(workers=self._own_workers(labels), statuses=statuses)
 
         if (replies := call.exchange_unless(in_trouble, own_report(unless_cut_short=True))) is None:
             sessions.agree()
@@ -251,7 +212,6 @@ class Opener:
                             holding=called.holding,
                             fitting=called.fitting,
                             probed=called.probed,
-                            is_familiar=called.is_familiar,
                             was_serving=called.was_serving,
                         )
                     )
@@ -289,8 +249,5 @@ def _version(status: Status, holdings: list[Holding]) -> str:
     """The version that an engine is to report while its weights stay as they are."""
     if not all(holding.is_whole for holding in holdings):
         return INCOMPLETE
-    # A status has the current version only for an engine that opens in its pause. Any other's may be an old one.
-    candidates = (
-        [holdings[0].label, status.version] if status.calls_while_serving else [status.version, holdings[0].label]
-    )
+    candidates = holdings[0].label, status.version  # A remembered status may have an old version.
     return next((version for version in candidates if version and version != INCOMPLETE), INITIAL)

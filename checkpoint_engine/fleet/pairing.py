@@ -13,7 +13,7 @@ def pair(
 
     A worker whose device is known gets the rank on it, and is remote if there is none. Any other gets the next free
     rank, counting from the engine's first; ranks that were given the engine come before the others. But if there are
-    too few ranks for all of those, every one that can be is remote.
+    too few ranks for all of those, they are all remote.
     """
     free = dict(sorted(devices.items()))
     paired: dict[str, list[int]] = {engine: [] for engine in statuses}
@@ -25,16 +25,10 @@ def pair(
                 del free[paired[engine][-1]]
     unplaced = {engine: max(status.workers - len(status.device_ids), 0) for engine, status in near.items()}
     too_few = sum(unplaced.values()) > len(free)
-    for engine, status in near.items():
+    for engine in near:
         ranks, givers = paired[engine], set(given_by[engine])
-        first, lacking = min(ranks or givers), 0 if too_few and status.can_be_remote else unplaced[engine]
+        first, lacking = min(ranks or givers), 0 if too_few else unplaced[engine]
         queue = sorted(free, key=lambda rank: (rank not in givers, rank < first))
-        if lacking > len(queue):
-            raise UsageError(
-                f"{engine} has {status.workers} workers, each of which needs a rank on its device, but there are only "
-                f"{len(queue)} for it. Have the trainer write get_metas() to a file after each step, and run this on "
-                f"the engine's host: checkpoint-engine join METAS_FILE --follow --engine sglang --endpoint URL"
-            )
         for rank in sorted(queue[:lacking]):
             ranks.append(rank)
             del free[rank]

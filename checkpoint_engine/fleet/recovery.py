@@ -22,8 +22,6 @@ from checkpoint_engine.update.messages import Commit
 from checkpoint_engine.update.rank.coordinator import Coordinator, Offer
 from checkpoint_engine.update.rank.session import Ticket
 
-_UNCHANGED = "is unchanged, and serves"
-
 
 @dataclass
 class Attempt:
@@ -39,17 +37,11 @@ class Attempt:
 
 class _Progress(wire.Message):
     paused: list[str]  # The engines that the sender has asked to pause, and has not resumed.
-    unopened: list[str]  # Those of them whose workers have not said what they hold.
     loaded: list[str]
 
 
 class _Stopped(wire.Message):
     written: list[str]  # The engines of which a worker of the sender's has changed a weight.
-    contested: list[str]  # Those of which one has refused it for another trainer.
-
-
-class _StillPaused(wire.Message):
-    reasons: dict[str, str]
 
 
 class Recovery:
@@ -80,6 +72,9 @@ class Recovery:
             self._roll_back(torn)
         return [f"{label} {self._outcome(label)}." for label in fleet.statuses]
 
+    def _goes_on(self, label: str) -> str:
+        return "stays paused, as its user left it" if self._fleet.statuses[label].stays_paused else "serves"
+
     def _outcome(self, label: str) -> str:
         if label in self._outcomes:
             return self._outcomes[label]
@@ -87,8 +82,8 @@ class Recovery:
             cause = "" if label in self._lost_before else f" ({failure.cause.removeprefix(f'{label}: ')})"
             return f"was lost{cause}: if it lives, it has whole weights, or stays paused until an update succeeds"
         if label in self._attempt.loaded:
-            return f"holds {self._attempt.name!r}, and serves"
-        return _UNCHANGED if self._fleet.statuses[label].serving else "stays paused, as it was before"
+            return f"holds {self._attempt.name!r}, and {self._goes_on(label)}"
+        return "is unchanged, and serves" if self._fleet.statuses[label].serving else "stays paused, as it was before"
 
     @contextmanager
     def _call(self) -> Iterator[Call]:
@@ -110,29 +105,17 @@ class Recovery:
         """Resume the paused engines that hold their old weights, or all of the new. Returns the others."""
         fleet, sessions, attempt = self._fleet, self._sessions, self._attempt
         with self._call() as call:
-            own_unopened = fleet.unopened()
-            fleet.controls.run(call, own_unopened, lambda label, engine: None)  # This waits for their open requests.
-            own = _Progress(paused=fleet.spoken_for(fleet.resume_to), unopened=own_unopened, loaded=attempt.loaded)
-            progress = call.share(own)
+            progress = call.share(_Progress(paused=fleet.spoken_for(fleet.resume_to), loaded=attempt.loaded))
             sessions.agree()
             self._lost_before |= sessions.lost.keys()
-            unopened = [label for rank in progress.replies for label in rank.unopened]
-            asked = [label for rank in progress.replies for label in rank.paused if label not in unopened]
-            self._paused = fleet.with_peers(asked)
+            self._paused = fleet.with_peers([label for rank in progress.replies for label in rank.paused])
             attempt.loaded = max((rank.loaded for rank in progress.replies), key=len)
             fleet.commit(attempt.loaded, attempt.commit)  # A rank may have failed just before it told its workers.
-            if not (self._paused or unopened):
+            if not self._paused:
                 return []
-            tickets = self._await_stop(self._paused + unopened)
-            stopped = call.share(
-                _Stopped(
-                    written=[t.engine or "" for t in tickets if any(session.has_written for session in t.sessions)],
-                    contested=[ticket.engine or "" for ticket in sessions.tickets if ticket.has_rival],
-                )
-            )
+            own = [t.engine or "" for t in self._await_stop(self._paused) if any(s.has_written for s in t.sessions)]
+            stopped = call.share(_Stopped(written=own))
             sessions.agree()
-            contested = [label for rank in stopped.replies for label in rank.contested]
-            still = call.share(_StillPaused(reasons=fleet.undo_pause([k for k in own_unopened if k not in contested])))
             paused = [label for label in self._paused if label in fleet.living]
             written = {label for rank in stopped.replies for label in rank.written}.difference(attempt.loaded)
             torn = [label for label in fleet.with_peers(written) if label in paused]
@@ -140,7 +123,9 @@ class Recovery:
             fleet.stop_draining(untouched)
             if (adapter := attempt.adapter) is not None:  # Workers keep an adapter's previous tensors themselves.
                 fleet.step(torn, lambda e, status: e.undo_adapter(status, adapter, call.timeout_s), True)
-                self._outcomes |= dict.fromkeys(torn, f"was restored to what it had as {adapter!r}, and serves")
+                self._outcomes |= {
+                    k: f"was restored to what it had as {adapter!r}, and {self._goes_on(k)}" for k in torn
+                }
                 torn = []
             resume_to = {k: (fleet.statuses[k].version, fleet.statuses[k].serving) for k in paused if k not in torn}
             resume_to |= {label: (attempt.commit.label or "", True) for label in paused if label in attempt.loaded}
@@ -148,8 +133,6 @@ class Recovery:
             sessions.agree()
         for label in sessions.lost:
             self._outcomes.pop(label, None)
-        self._outcomes |= {k: "is left to the other trainer" if k in contested else _UNCHANGED for k in unopened}
-        self._outcomes |= {label: _stays_paused(why) for rank in still.replies for label, why in rank.reasons.items()}
         return [label for label in torn if label in fleet.living]
 
     def _roll_back(self, labels: list[str]) -> None:
@@ -183,7 +166,7 @@ class Recovery:
                 labels = [label for label in labels if label not in failed]
             else:
                 restored = [label for label in labels if label in self._fleet.living]
-                self._outcomes |= dict.fromkeys(restored, f"was restored to {served.name!r}, and serves")
+                self._outcomes |= {k: f"was restored to {served.name!r}, and {self._goes_on(k)}" for k in restored}
                 return
 
     def _restore(self, labels: list[str], served: Served, version: str) -> None:

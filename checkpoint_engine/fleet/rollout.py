@@ -137,7 +137,7 @@ class Rollout(Target):
 
     def _askable(self) -> list[str]:
         statuses = self._fleet.statuses
-        return [k for k in self._fleet.living if statuses[k].serving and statuses[k].calls_while_serving]
+        return [k for k in self._fleet.living if statuses[k].serving]
 
     def _require_current(self) -> None:
         """An update that leaves most weights as they are applies only on top of those that it was meant for."""
@@ -222,9 +222,6 @@ class Rollout(Target):
         call.step, attempt.wave = "pause", labels
         fleet.plan_resuming(labels)
         fleet.pause(labels)
-        if self._opener.open_paused(labels):
-            fleet.plan_resuming(labels)
-            self._require_current()
         if attempt.adapter is None:  # An adapter is never half written.
             fleet.step(labels, lambda engine, status: engine.set_version(status, INCOMPLETE, call.timeout_s))
         paused = time.perf_counter()

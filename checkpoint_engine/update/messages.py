@@ -40,9 +40,6 @@ from checkpoint_engine.transports.needs import Needs
 from checkpoint_engine.update.address import Operation
 from checkpoint_engine.update.record import Change, Holding
 
-CLAIM_STEP = "claim"
-"""The step at which a worker refuses a session because it has another."""
-
 
 class Letter(NamedTuple):
     """A message that has arrived. Whoever expects it knows its class, which may be a transport's."""
@@ -93,7 +90,6 @@ class Called(Message):
     cached: list[str]  # Keys of the catalogues and tables that the worker has.
     fitting: list[str]  # Keys of the layouts that it has loaded from this rank, with no parameter left out.
     probed: dict[str, bool]  # The transports that it has tried with this rank's job, and whether each worked.
-    is_familiar: bool  # Its last session was with this rank too, so no restart and no other trainer has come between.
     was_serving: bool  # Its engine served until a trainer paused it, which this session has now replaced.
 
 

@@ -126,7 +126,7 @@ class Record:
         self.label: str | None = None
         self.writer: object = None
         self.resuming = threading.Lock()
-        self._rank: str | None = None  # The id of the last writer's rank.
+        self._rank = ""  # The id of the last writer's rank.
         self._silent: set[str] = set()  # The ranks that have fallen silent as writers since the last commit.
         self._fenced = deque[str](maxlen=_MOST_FENCED)
         self._lock = threading.RLock()
@@ -152,16 +152,11 @@ class Record:
     def is_fenced(self, rank: str) -> bool:
         return rank in self._fenced
 
-    def was_last_claimed_by(self, rank: str) -> bool:
-        return self._rank == rank
-
-    def forget_rank(self, writer: object, is_silent: bool) -> None:
-        """The writer's rank has left the engine without ending the update, and so cannot know the engine's state."""
+    def note_silence(self, writer: object) -> None:
+        """The writer's rank has fallen silent without ending its update."""
         with self._lock:
-            if self.writer is writer and self._rank is not None:
-                if is_silent:
-                    self._silent.add(self._rank)
-                self._rank = None
+            if self.writer is writer:
+                self._silent.add(self._rank)
 
     def require_writer(self, writer: object) -> None:
         if self.writer is not writer:

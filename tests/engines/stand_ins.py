@@ -13,7 +13,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
-from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, PAUSE, Description, Lockstep, state_of
+from checkpoint_engine.engines.contract import state_of
+from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, PAUSE, Description, Lockstep
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.layout.masks import mask_of
 from checkpoint_engine.layout.wants import Want

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from checkpoint_engine.integrations.importing import import_after
+from checkpoint_engine.base.importing import import_after
 
 
 @pytest.mark.parametrize("first", ["hook", "trigger", "follower"])

@@ -35,14 +35,6 @@ def _make_importable():
     multiprocessing.set_start_method = lambda *args, **kwargs: None  # SGLang would spawn, and import all again.
 
 
-def _bridge_device_ids():
-    """SGLang's hook gives all CPU workers one id, and its post-hook fails unless the device has an index."""
-    from sglang.srt.checkpoint_engine import checkpoint_engine_worker as hook
-
-    hook.SGLangCheckpointEngineWorkerExtensionImpl.get_device_uuid = lambda _: f"CPU-{torch.distributed.get_rank()}"
-    hook.get_device_module = lambda: type("Cpu", (), {"current_device": staticmethod(lambda: 0)})
-
-
 def _choose_latent_attention():
     """Plain torch's attention fails on the expanded form, which SGLang would choose for a prompt."""
     from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
@@ -62,7 +54,6 @@ def main():
     import sglang.srt.entrypoints.http_server
     import sglang.srt.models.registry  # noqa: F401
 
-    _bridge_device_ids()
     _choose_latent_attention()
     _let_draft_models_start()
     fork_servers("sglang.launch_server")

@@ -28,7 +28,7 @@ class PipedEngine(Engine):
 
     def __init__(self, workers: Sequence[Piped], **status: Any) -> None:
         """`status` has the fields of its `Status` that differ from those of a plain engine on the CPU."""
-        self._status = {"device_ids": [], "calls_while_serving": True, "can_be_remote": True, **status}
+        self._status = {"device_ids": [], **status}
         self.workers, self._version, self._number = workers, INITIAL, next(_numbers)
         self.pausing, self.may_pause = threading.Event(), threading.Event()
         self.may_pause.set()

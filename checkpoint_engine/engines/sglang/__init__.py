@@ -1,1 +1,1 @@
-"""What runs inside SGLang: the loader that its own hook reaches in each worker."""
+"""What runs inside SGLang. Only its own processes import the modules here that import it."""

@@ -10,8 +10,9 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from checkpoint_engine.api import Handles
+from checkpoint_engine.engines.failures import log_failure
 from checkpoint_engine.engines.vllm.releases.lifecycle import calling_worker
-from checkpoint_engine.engines.vllm.worker import address_for, log_failure, take_update, watch
+from checkpoint_engine.engines.vllm.worker import address_for, take_update, watch
 from checkpoint_engine.errors import UsageError
 
 

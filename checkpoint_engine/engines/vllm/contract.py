@@ -1,13 +1,13 @@
 """What a trainer must know of this package's code in vLLM."""
 
-import re
 from typing import Any
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.engines.contract import PLUGIN
 from checkpoint_engine.update.record import Holding
 
-BACKEND = "checkpoint_engine"
-"""The name of the plug-in, of its weight-transfer backend and of its load format."""
+BACKEND = PLUGIN
+"""The name of the plug-in's weight-transfer backend."""
 EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
 DISPATCHER = "checkpoint_engine_call"
 """The method through which the plug-in lets a worker be called that has no extension."""
@@ -20,12 +20,6 @@ IN_MEMORY = "checkpoint-engine:memory"
 """The path under which an adapter that has no files is registered."""
 NEWEST_TESTED = (0, 36)
 """In a later release of vLLM, no shortcut is taken that depends on how its loaders or its scheduler work inside."""
-
-
-def release_numbers(version: str) -> tuple[int, ...]:
-    """The major and minor number of a release. A build from source counts as newer than all."""
-    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    return numbers if numbers >= (0, 2) else (1000,)
 
 
 def is_started_by_us(config: Any) -> bool:
@@ -56,8 +50,3 @@ class Description(wire.Message):
     stale_connectors: list[str]  # Those whose cache cannot be reset.
     shared_connectors: list[str]  # Those whose cache other engines may read.
     pauses_in_core: bool = False  # The plug-in sets this in the engine core, as the description passes through.
-
-
-def state_of(worker: str, is_whole: bool) -> str:
-    """What the extension's method `checkpoint_engine_state` returns."""
-    return f"{worker} is {'whole' if is_whole else 'torn'}"

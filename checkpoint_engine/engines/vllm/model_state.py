@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module
 
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.engines.served_models import LayoutTraces
 from checkpoint_engine.engines.tracing.coverage import DUMMY_BOUND, looks_dummy
 from checkpoint_engine.engines.tracing.replay import Replayer
 from checkpoint_engine.engines.vllm.contract import BACKEND
@@ -26,7 +27,7 @@ class ModelState:
         self.quantised = [path for path, layer in model.named_modules() if is_quantised(layer)]
         # Processing a quantised layer may launch kernels that torch does not see, or keep its scales.
         self.replayer = Replayer(device, self.quantised)
-        self.traces: Recent[str, Any] = Recent()
+        self.traces: Recent[str, LayoutTraces] = Recent()
         self._load_format = (load_config or config.load_config).load_format
         # True until its first whole update.
         self.dummy = left_empty.get(model, self._load_format in ("dummy", BACKEND))

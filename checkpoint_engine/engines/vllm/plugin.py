@@ -6,8 +6,9 @@ extension, and installs its parts in the engine core and in an `LLM`'s own proce
 
 from typing import Any
 
+from checkpoint_engine.engines.contract import release_numbers
 from checkpoint_engine.engines.vllm import core, frontend, replicas, start
-from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, NEWEST_TESTED, release_numbers
+from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, NEWEST_TESTED
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.engines.vllm.worker import VllmColocateWorkerExtension, watch
 

@@ -1,7 +1,6 @@
 """The receiver in a vLLM worker. vLLM is imported only when it runs."""
 
 import logging
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -13,17 +12,17 @@ from torch.nn import Module
 from checkpoint_engine import devices
 from checkpoint_engine.api import Handles, redact
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.devices.cuda import gpu_id
-from checkpoint_engine.engines.contract import REMOTE
+from checkpoint_engine.engines.addresses import choose_address, device_id_of
+from checkpoint_engine.engines.contract import state_of
+from checkpoint_engine.engines.failures import log_failure
 from checkpoint_engine.engines.starting.loading import StaysEmptyError, load_newest
 from checkpoint_engine.engines.vllm.adapters import Adapters
 from checkpoint_engine.engines.vllm.connectors import connectors_of
-from checkpoint_engine.engines.vllm.contract import BACKEND, Description, Lockstep, is_started_by_us, state_of
+from checkpoint_engine.engines.vllm.contract import BACKEND, Description, Lockstep, is_started_by_us
 from checkpoint_engine.engines.vllm.models import Models
 from checkpoint_engine.engines.vllm.releases import lifecycle
 from checkpoint_engine.engines.vllm.releases.scheduling import Preemptions
 from checkpoint_engine.engines.vllm.replicas import meeting_of
-from checkpoint_engine.errors import UsageError, name_some
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice
@@ -85,7 +84,7 @@ class VllmColocateWorkerExtension:
         model, connectors = self.vllm_config.model_config, connectors_of(self.vllm_config)
         return Description(
             release=vllm.__version__,
-            device_id=_device_id(self.device),
+            device_id=device_id_of(self.device),
             holding=_receiver(self).record.holding,
             is_torn=_receiver(self).record.state in (State.WRITING, State.TORN),
             is_empty=is_started_by_us(self.vllm_config) and _has_no_weights(self),
@@ -194,12 +193,6 @@ def _refresh(worker: Any, was_discarded: bool) -> None:
         lifecycle.refresh(worker.model_runner, was_discarded)
 
 
-def log_failure(error: Exception) -> str:
-    text = redact("".join(traceback.format_exception(error)))
-    logger.error("the weight update failed:\n%s", text)
-    return text
-
-
 def _lockstep(parallel: Any) -> Lockstep | None:
     """Each replica of a dense model thinks itself alone. Those of an external launcher pause each for itself."""
     if parallel.data_parallel_size == 1 or parallel.distributed_executor_backend == "external_launcher":
@@ -208,28 +201,10 @@ def _lockstep(parallel: Any) -> Lockstep | None:
     return Lockstep(address=address, workers=parallel.world_size * parallel.data_parallel_size)
 
 
-def _device_id(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return None
-    return gpu_id(torch.cuda.current_device() if device.index is None else device.index)
-
-
 def address_for(worker: Any, zmq_handles: Handles) -> str:
-    """A worker on a GPU chooses by its device's id, and one on the CPU by its position."""
     handles: dict[str, str] = dict(zmq_handles)  # type: ignore[arg-type]
     parallel = worker.vllm_config.parallel_config
-    if device_id := _device_id(worker.device):
-        if device_id not in handles and f"{REMOTE}0" in handles:
-            return handles[f"{REMOTE}0"]
-        if device_id not in handles:
-            raise UsageError(f"this worker is on {device_id}, but the addresses are for {name_some(list(handles))}")
-        return handles[device_id]
     if len(handles) == 1 and parallel.distributed_executor_backend == "external_launcher":
-        return next(iter(handles.values()))  # Each of its workers has an `LLM` to itself.
-    if not handles or len(handles) % parallel.world_size:
-        raise UsageError(f"each replica has {parallel.world_size} workers, but there are {len(handles)} addresses")
+        return choose_address(handles, worker.device, 0, 1)  # Each of its workers has an `LLM` to itself.
     replica: int = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
-    # Behind an external load balancer, a server has only some of the replicas, and is given only their addresses.
-    addresses = list(handles.values())
-    position: int = replica * parallel.world_size + worker.rank
-    return addresses[position % len(addresses)]
+    return choose_address(handles, worker.device, replica * parallel.world_size + worker.rank, parallel.world_size)

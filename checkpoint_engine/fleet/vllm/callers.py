@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from checkpoint_engine.errors import UsageError
+from checkpoint_engine.fleet.event_loops import running_loop
 from checkpoint_engine.fleet.vllm.common import replicas_served
 
 Step = tuple[str, dict[str, Any]]
@@ -67,12 +68,12 @@ class _AsyncLlm(Caller):
     def __init__(self, target: Any) -> None:
         super().__init__(target)
         task = getattr(target, "output_handler", None)
-        if (loop := task.get_loop() if task else _running_loop()) is None:
+        if (loop := task.get_loop() if task else running_loop()) is None:
             raise UsageError("create VllmEngine(async_llm) within the event loop in which that AsyncLLM is used")
         self._loop = loop
 
     def check_thread(self, background: bool) -> None:
-        if not background and _running_loop() is self._loop:
+        if not background and running_loop() is self._loop:
             raise UsageError("this would block the AsyncLLM's event loop: await asyncio.to_thread(ps.publish, ...)")
 
     def call(self, steps: list[Step], timeout_s: float | None) -> list[Any]:
@@ -141,10 +142,3 @@ def _run(target: Any, steps: list[Step]) -> list[Any]:
 def _get(reference: Any, timeout_s: float | None) -> Any:
     future: Future[Any] = reference.future()
     return future.result(timeout_s)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None

@@ -1,26 +1,18 @@
 """What the clients of a vLLM server and of a vLLM object have in common."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
-from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
-from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED, Description, release_numbers
+from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL, release_numbers
+from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED, Description
 from checkpoint_engine.errors import UsageError, name_some
 from checkpoint_engine.fleet.engine import Status
 from checkpoint_engine.fleet.vllm.releases import require_supported, warn_once_of_untested
 
-Pause = Literal["wait", "keep", "abort"]
-
 PAUSES_IN_CORE = "the plug-in pauses it"
 UNTESTED = "its release is newer than any that was tested"
-
-
-def checked_pause(pause: Pause) -> Pause:
-    if pause not in get_args(Pause):
-        raise UsageError(f"pause must be 'wait', 'keep' or 'abort', not {pause!r}")
-    return pause
 
 
 def replicas_served(parallel: Mapping[str, Any]) -> int:
@@ -67,8 +59,6 @@ def status_of(
         identity=identity_of(described),
         worker_ids=[worker.holding.worker for worker in described],
         features=features + [PAUSES_IN_CORE] * first.pauses_in_core + [UNTESTED] * is_untested,
-        calls_while_serving=True,
-        can_be_remote=True,
         quantised=first.quantised,
         lockstep=first.lockstep if first.lockstep and first.lockstep.workers > workers else None,
         shared_caches=first.shared_connectors,

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from checkpoint_engine import api
-from checkpoint_engine.engines.contract import INCOMPLETE
+from checkpoint_engine.engines.contract import INCOMPLETE, Pause
 from checkpoint_engine.engines.vllm.contract import BACKEND, DISPATCHER, FREE_ADAPTERS, LOAD_UNPAUSED, PAUSE
 from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError, name_some
-from checkpoint_engine.fleet.engine import Engine, Handles, Status
+from checkpoint_engine.fleet.engine import Engine, Handles, Status, checked_pause
 from checkpoint_engine.fleet.vllm.callers import Step, caller_for
-from checkpoint_engine.fleet.vllm.common import PAUSES_IN_CORE, Pause, checked_pause, descriptions, status_of
+from checkpoint_engine.fleet.vllm.common import PAUSES_IN_CORE, descriptions, status_of
 
 _STEPS_ON_DEMAND = "it steps on demand"  # A status's other features are the names of the methods that the object has.
 _STATES = ["is_paused", "is_sleeping"]

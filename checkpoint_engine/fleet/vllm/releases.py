@@ -3,7 +3,8 @@
 import logging
 from functools import cache
 
-from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED, release_numbers
+from checkpoint_engine.engines.contract import release_numbers
+from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED
 from checkpoint_engine.errors import UsageError
 
 logger = logging.getLogger(__name__)

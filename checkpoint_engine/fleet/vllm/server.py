@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from checkpoint_engine import api
-from checkpoint_engine.engines.contract import INCOMPLETE
+from checkpoint_engine.engines.contract import INCOMPLETE, Pause, state_of
 from checkpoint_engine.engines.vllm.contract import (
     BACKEND,
     DISPATCHER,
@@ -14,16 +14,13 @@ from checkpoint_engine.engines.vllm.contract import (
     IN_MEMORY,
     PAUSE,
     Description,
-    state_of,
 )
 from checkpoint_engine.errors import RemoteError, UsageError
-from checkpoint_engine.fleet.engine import Engine, Handles, Status
+from checkpoint_engine.fleet.engine import Engine, Handles, Status, checked_pause
 from checkpoint_engine.fleet.http_client import HttpClient
 from checkpoint_engine.fleet.vllm.common import (
     PAUSES_IN_CORE,
     UNTESTED,
-    Pause,
-    checked_pause,
     descriptions,
     identity_of,
     replicas_served,

@@ -1,6 +1,6 @@
 """verl's plug-in, which `import verl` loads through an entry point. It registers a backend and a trainer."""
 
-from checkpoint_engine.integrations.importing import import_after
+from checkpoint_engine.base.importing import import_after
 from checkpoint_engine.integrations.verl.backend import Backend
 
 __all__ = ["Backend"]

@@ -31,7 +31,6 @@ class Ticket:
     calls: int = 0  # Since the engine was last sent a request.
     heard: int = 0  # The number of messages from the workers.
     state: WorkerState = "untouched"
-    has_rival: bool = False  # A worker has refused its session, because another trainer is updating it.
 
     @property
     def is_open(self) -> bool:

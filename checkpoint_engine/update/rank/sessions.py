@@ -258,7 +258,6 @@ class Sessions:
             self.lose(engine, self._failure(engine, "died", letter.read(messages.Left).reason))
         elif letter.is_a(messages.Failed):
             session.has_stopped, failure = True, _of(engine, letter.read(messages.Failed).failure)
-            ticket.has_rival |= failure.step == messages.CLAIM_STEP
             if session.unanswered_aborts:
                 return
             if failure.step != FETCH_STEP:

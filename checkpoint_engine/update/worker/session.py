@@ -23,7 +23,7 @@ from checkpoint_engine.transports.read_back import ReadBack
 from checkpoint_engine.update import messages
 from checkpoint_engine.update.address import Address, Operation
 from checkpoint_engine.update.messages import Abort, Ack, Called, Commit, Confirm, Contents, Letter, ResumePlan, Wanted
-from checkpoint_engine.update.record import Event, FencedError, Record, ReplacedError
+from checkpoint_engine.update.record import Event, Record, ReplacedError
 from checkpoint_engine.update.worker import links
 from checkpoint_engine.update.worker.connection import Ended, RankConnection
 from checkpoint_engine.update.worker.loader import Loader
@@ -59,7 +59,7 @@ class Session:
             raise
         self._link.rank, self._remote_device = self._rank.rank.process, remote
         self._has_claimed = self._has_failed = self._has_written = self._has_committed = False
-        self._is_familiar = self._was_serving = False
+        self._was_serving = False
         self._loaded: set[Operation] = set()  # The operations that have been through the loader and the post-hook.
         self._others_may_be_written = False  # The engine's other workers may be loading, even if this one is not.
         self._resume_plan: ResumePlan | None = None
@@ -72,8 +72,6 @@ class Session:
         with self._during_call():
             if self.ended.is_set() or (self._has_failed and operation != "restore"):
                 raise ProtocolError("the update that this call belongs to has failed")
-            if operation == "open" and self._has_claimed:
-                return ""  # SGLang makes each call again for its draft model.
             with self._reporting():
                 self._claim()
                 self._rank.send(
@@ -83,7 +81,6 @@ class Session:
                         cached=self._link.cached,
                         fitting=[*self._link.fitting],
                         probed=self._link.probed,
-                        is_familiar=self._is_familiar,
                         was_serving=self._was_serving,
                     )
                 )
@@ -117,18 +114,13 @@ class Session:
         return version
 
     def _claim(self) -> None:
+        self._rank.step = "open"
         if not self._has_claimed:
-            self._rank.step, rank = messages.CLAIM_STEP, self.address.server
+            rank = self.address.server
             if isinstance(rival := self._record.writer, Session) and not self._record.is_fenced(rank):
                 rival.give_way(self)
-            self._is_familiar = self._record.was_last_claimed_by(rank)
-            try:
-                self._record.claim(self, rank)
-            except FencedError:
-                self._rank.step = "open"  # No rival is at work, so this rank must undo any pause of its own.
-                raise
+            self._record.claim(self, rank)
             self._has_claimed = True
-        self._rank.step = "open"
         self._record.require_writer(self)
         self._device = self._remote_device or devices.for_worker(self._rank.rank.device_id, self._device_index)
 
@@ -152,7 +144,7 @@ class Session:
             newcomer._resume_plan = self._usable_resume_plan
             newcomer._was_serving = self._resume_plan is not None and self._resume_plan.resumes
             if not same_rank:
-                self._record.forget_rank(self, is_silent=True)
+                self._record.note_silence(self)
             self._record.release(self)
 
     @property
@@ -317,7 +309,7 @@ class Session:
         except Ended as ended:
             abort = ended.abort
             if ended.rank_is_gone and abort.failures[0].kind == "timeout":
-                self._record.forget_rank(self, is_silent=True)
+                self._record.note_silence(self)
             self._stop(None if ended.rank_is_gone else abort)
         error_for_all = _error(abort, own_error)
         raise error_for_all from error_for_all.__cause__
@@ -340,7 +332,6 @@ class Session:
         self._wake_writer.close()
         links.give_back(self._link)
         if (contact := self.address.contact) and (resume_plan := self._usable_resume_plan):
-            self._record.forget_rank(self, is_silent=False)
             start_loop("resume-engine", partial(resume_engine, contact, resume_plan, self._record, self))
         else:
             self._record.release(self)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from checkpoint_engine.engines.contract import release_numbers
 from checkpoint_engine.engines.tracing.replay import alike, own_tensors
 from checkpoint_engine.engines.tracing.vocabulary import HeadFromEmbedding
 from checkpoint_engine.engines.vllm import contract
@@ -24,7 +25,7 @@ _hooked: WeakSet[Module] = WeakSet()  # The models whose `load_weights` ends by 
 
 def is_tested_release() -> bool:
     """Whether it is known how this release's loaders work inside, on which replaying them rests."""
-    return contract.release_numbers(import_module("vllm").__version__) <= contract.NEWEST_TESTED
+    return release_numbers(import_module("vllm").__version__) <= contract.NEWEST_TESTED
 
 
 class Reloader:

@@ -1,0 +1,95 @@
+"""The loader of an SGLang worker, for its model and its draft models."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_parallel
+from torch.nn import Module
+
+from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.engines.served_models import DRAFT, LayoutTraces, ServedModels
+from checkpoint_engine.engines.sglang.model_state import ModelState
+from checkpoint_engine.engines.sglang.reloader import Reloader
+from checkpoint_engine.engines.tracing.trace import CheckedTrace
+from checkpoint_engine.errors import MismatchError
+from checkpoint_engine.layout.catalogue import Catalogue
+from checkpoint_engine.transports.buckets import Bucket
+from checkpoint_engine.transports.needs import Choice, Needs
+
+
+class Models:
+    """One update of a worker's models. `updater` is the scheduler's `weight_updater`."""
+
+    def __init__(self, updater: Any, state_of: Callable[[Any], ModelState], traces: Recent[str, LayoutTraces]) -> None:
+        main, *drafts = runners = [runner for _, runner in updater._select_runners()]
+        self._states, self._traces = [state_of(runner) for runner in runners], traces
+        self._cut_head = _CutHead(updater.draft_worker, main.model)
+        self._reloaders = [Reloader(main, None)]
+        self._reloaders += [Reloader(d, _shared_layers(d.model, main.model) | self._cut_head.layers) for d in drafts]
+        settings, parallel = main.model_config, get_parallel()
+        self._served = ServedModels(
+            main=self._reloaders[0],
+            drafts=self._reloaders[1:],
+            drafts_share_checkpoint=all(draft.model_config.model_path == settings.model_path for draft in drafts),
+            config=settings.hf_config,
+            text_config=settings.hf_text_config,
+            computes_logits=settings.is_generation and parallel.pp_rank == parallel.pp_size - 1,
+        )
+
+    def survey(self, catalogue: Catalogue, selected: Ints | None) -> Needs:
+        return self._served.survey(catalogue, selected)
+
+    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
+        """Raises, with nothing written, unless the checkpoint fits."""
+        traced = self._served.traced(catalogue, selected, self._traces)
+        if len(catalogue):
+            self._require_real([None if selected is not None and not t.is_checked else t for t in traced.traces])
+        for reloader, found in zip(self._reloaders, traced.traces, strict=True):
+            reloader.begin(found.trace)
+        return traced.choice
+
+    def _require_real(self, left_out: list[CheckedTrace | None]) -> None:
+        if lost := self._states[0].unreal(left_out[0]):
+            raise MismatchError(f"{lost}. Send all tensors. If no checkpoint has these, start the engine from files")
+        for state, found in zip(self._states[1:], left_out[1:], strict=True):
+            if lost := state.unreal(found, DRAFT):
+                raise MismatchError(
+                    f"the draft model's {lost}. Send its tensors too, with {DRAFT!r} before their names; or start it "
+                    "from files, with --speculative-draft-load-format auto"
+                )
+
+    def load(self, bucket: Bucket) -> None:
+        for reloader in self._reloaders:
+            reloader.load(bucket)
+
+    def finish(self) -> None:
+        for reloader in self._reloaders:
+            reloader.finish()
+        self._cut_head.refresh()
+        for state in self._states:
+            state.note_update()
+
+    def close(self) -> None:
+        for reloader in self._reloaders:
+            reloader.abandon()
+
+
+def _shared_layers(draft: Module, main: Module) -> set[Module]:
+    """SGLang gives a draft model the main one's embedding and head by sharing their parameters."""
+    memory = {parameter.data_ptr() for parameter in main.parameters() if parameter.numel()}
+    return {layer for layer in draft.modules() if any(p.data_ptr() in memory for p in layer.parameters(recurse=False))}
+
+
+class _CutHead:
+    """With `--speculative-token-map`, an EAGLE draft model's head is a copy of some rows of the main model's."""
+
+    def __init__(self, speculative_worker: Any, main: Any) -> None:
+        worker, self._main = getattr(speculative_worker, "draft_worker", None), main
+        self._rows = getattr(worker, "hot_token_id", None)
+        is_cut = worker is not None and self._rows is not None and not worker.speculative_algorithm.is_eagle3()
+        self.layers: set[Any] = {worker.draft_runner.model.lm_head} if worker is not None and is_cut else set()
+
+    def refresh(self) -> None:
+        for head in self.layers:
+            head.weight.data.copy_(self._main.get_embed_and_head()[1].data[self._rows])
