@@ -59,7 +59,7 @@ def test_a_refused_publish_keeps_the_only_checkpoint(ps, mistake):
 @pytest.mark.parametrize("form", [dict, iter])
 def test_nor_does_an_engine_that_cannot_take_it_cost_the_checkpoint(ps, form):
     ps.publish("only", model(1), take(ps), keep=1)
-    with closing(Sglang(2)) as server, pytest.raises(errors.UsageError, match="has 2 workers"):
+    with closing(Sglang(admin_key="")) as server, pytest.raises(errors.CheckpointEngineError, match="answers 403"):
         ps.publish("next", form(model().items()), SglangEngine(server.url), keep=1)
     assert delivered(ps, "only") == fingerprints(model(1))
 

@@ -92,7 +92,6 @@ def test_mistakes_end_in_a_message(folder, capsys):
     for flags, cause in [
         ([], "give --checkpoint-path"),
         (["--load-metas-file=metas", "--metas-url=http://127.0.0.1:1"], "not both"),
-        ([f"--checkpoint-path={folder}", "--engine=sglang", "--wake"], "--wake is for vLLM"),
         ([f"--checkpoint-path={folder}/absent"], "absent: No such file"),
         ([f"--checkpoint-path={folder}", f"--endpoint=http://127.0.0.1:{free_port()}", "--timeout=0.3"], "was not up"),
     ]:

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import secrets
 import socket
 import socketserver
 import threading
@@ -14,6 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
 from checkpoint_engine.engines.contract import state_of
+from checkpoint_engine.engines.sglang.contract import ROUTE
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, PAUSE, Description, Lockstep
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.layout.masks import mask_of
@@ -352,56 +352,67 @@ class VllmProcess:
 
 
 class Sglang(StandIn):
-    """Worker n looks its address up by the id `CPU-<first_device + n>`, as SGLang does by its GPU's.
+    """In `calls` and `before`, each of the plug-in's methods counts as a route, under the name that it has for vLLM.
 
     With an `admin_key` it guards routes as SGLang 1.0 does; an empty one stands for a server that was given none.
+    `described` has fields of its workers' descriptions.
     """
 
-    stages = 1
-
-    def __init__(self, workers=1, draft=False, first_device=0, admin_key=None, **options):
-        self._admin_key = admin_key
-        self.drafts = [{} for _ in range(workers)] if draft else None
-        self.first_device = first_device
+    def __init__(self, workers=1, admin_key=None, **options):
+        self._admin_key, self._is_held, self.described = admin_key, False, {}
+        self.drafts = [{} for _ in range(workers)]
         self.flushes = 0
-        self._startup_time = {"scheduler_e2e": 20 + secrets.randbits(30) / 2**30}
         super().__init__(workers, **options)
 
     def answer(self, route, query, body, headers):
-        if self._admin_key is not None and not route.endswith(("info", "ping")):
-            if not self._admin_key:
-                return 403, {"error": "Forbidden"}
-            if headers.get("Authorization") != f"Bearer {self._admin_key}":
-                return 401, {"error": "Unauthorized"}
-        if route == "update_weights_from_ipc" and body is None:
-            return 405, {"detail": "Method Not Allowed"}
-        return super().answer(route, query, body, headers)
+        if self._admin_key == "":
+            return 403, {"error": "Forbidden"}
+        if self._admin_key and headers.get("Authorization") != f"Bearer {self._admin_key}":
+            return 401, {"error": "Unauthorized"}
+        if f"/{route}" != ROUTE:
+            return super().answer(route, query, body, headers)
+        route = "update_weight_version" if body["method"] == "set_version" else body["method"]
+        status, answer = super().answer(route, query, body, headers)
+        return status, {"result": answer} if status == 200 else answer
 
-    def route_ping(self, query, body):
-        return 200 if self.weights[0] else 503, None
+    def route_describe(self, query, body):
+        plain = {"device_id": None, "quantised": False, "asleep": False, "shared_caches": [], "refusal": ""}
+        fields = plain | {"is_held": self._is_held} | self.described
+        workers = [{"holding": receiver.record.holding.model_dump(), **fields} for receiver in self.receivers]
+        return {"release": "1.0.1", "version": self.version, "paused": self.paused, "workers": workers}
 
-    def route_model_info(self, query, body):
-        return {"weight_version": self.version}
+    def route_states(self, query, body):
+        return [
+            state_of(receiver.record.holding.worker, receiver.record.holding.is_whole) for receiver in self.receivers
+        ]
 
-    def route_server_info(self, query, body):
-        sizes = {"tp_size": len(self.weights), "pp_size": self.stages}
-        return sizes | {"random_seed": 42, "startup_time": self._startup_time}  # Replicas are often given one seed.
-
-    def route_pause_generation(self, query, body):
-        assert body == {"mode": "retract"}
+    def route_pause(self, query, body):
+        self._is_held |= not self.paused
         self.paused = True
 
-    def route_continue_generation(self, query, body):
-        assert body == {}
-        self._serve_again()
+    def route_resume(self, query, body):
+        if self._is_held or not self.paused:
+            self._is_held = False
+            self._serve_again()
+
+    def route_update_weight_version(self, query, body):
+        (self.version,) = body["arguments"]
+
+    def route_load(self, query, body):
+        addresses = list(body["arguments"][0].values())
+        errors = self._on_all_workers(lambda worker: self._take(worker, addresses[worker], self.weights[worker]))
+        return next(((409, repr(error)) for error in errors if error), None)
+
+    route_ask = route_load
 
     def route_update_weights_from_ipc(self, query, body):
+        """Without the plug-in, SGLang's hook calls its address once for the model and once for the draft model."""
+
         def work(worker):
-            for models in filter(None, (self.weights, self.drafts)):
-                self._take(worker, body["zmq_handles"][f"CPU-{self.first_device + worker}"], models[worker])
+            for models in (self.weights, self.drafts):
+                self._take(worker, body["zmq_handles"][f"CPU-{worker}"], models[worker])
 
         if errors := [error for error in self._on_all_workers(work) if error]:
             return 400, {"success": False, "message": f"IPC weight update failed: {errors[0]}"}
         self.flushes += body["flush_cache"]
-        self.version = body["weight_version"] or self.version
         return {"success": True, "message": "Succeeded to update model weights."}

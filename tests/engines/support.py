@@ -34,10 +34,10 @@ def at(server, moment, action):
             strike()
 
     hooks = {
-        "pause": dict.fromkeys(["pause", "pause_generation"], strike),
+        "pause": {"pause": strike},
         "label": {"update_weight_version": strike},
-        "load": dict.fromkeys(["collective_rpc", "update_weights_from_ipc"], strike_at_load),
-        "resume": dict.fromkeys(["resume", "continue_generation"], strike),
+        "load": dict.fromkeys(["collective_rpc", "load"], strike_at_load),
+        "resume": {"resume": strike},
     }
     if moment == "bucket":
         server.on_bucket = strike

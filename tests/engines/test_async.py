@@ -206,8 +206,8 @@ def test_a_req_func_is_given_tickets_and_cannot_call_its_server(ps):
 
 
 def test_many_ranks_publish_while_an_engine_is_stalled(four, stalled, sglang):
-    drafting = sglang(2, draft=True, first_device=1)
-    engines = [VllmEngine(stalled.url), SglangEngine(drafting.url)]
+    other = sglang(2)
+    engines = [VllmEngine(stalled.url), SglangEngine(other.url)]
 
     def give(state):
         sources = [model(seed, 3, prefix=f"{state.rank}.") for seed in range(3)]
@@ -215,9 +215,8 @@ def test_many_ranks_publish_while_an_engine_is_stalled(four, stalled, sglang):
 
     four.each(give)
     stalled.go.set()
-    assert four.each(lambda state: [len(future.result(60).workers) for future in state.futures]) == [[6] * 3] * 4
-    assert stalled.served == drafting.served == [[whole(seed)] * 2 for seed in range(3)]
-    assert drafting.drafts == [whole(2)] * 2
+    assert four.each(lambda state: [len(future.result(60).workers) for future in state.futures]) == [[4] * 3] * 4
+    assert stalled.served == other.served == [[whole(seed)] * 2 for seed in range(3)]
 
 
 def test_a_bad_source_on_one_rank_fails_the_call_on_all(four, vllm):

@@ -25,7 +25,7 @@ def publish(state, seed, engines_by_rank, **options):
 
 
 def test_every_rank_passes_the_same_engines(four, vllm, sglang):
-    first, second = vllm(2), sglang(1, first_device=2)
+    first, second = vllm(2), sglang(1)
     reports = four.each(publish, 1, [[VllmEngine(first.url), SglangEngine(second.url)]] * 4)
     assert (first.served, second.served) == ([[whole(1)] * 2], [[whole(1)]])
     assert [worker.rank for worker in reports[3].workers] == [0, 1, 2]  # The last only feeds.
@@ -132,7 +132,7 @@ ALL = list(GPUS)
         # Workers with no rank on their device are remote.
         ({"a": status(2, 9, 1), "b": status(1, 1)}, {"a": ALL, "b": ALL}, {"a": [1], "b": []}),
         ({"a": status(2, 0, 1, elsewhere=True)}, {"a": ALL}, {"a": []}),
-        ({"a": status(5, can_be_remote=True), "b": status(2)}, {"a": ALL, "b": ALL}, {"a": [], "b": [0, 1]}),
+        ({"a": status(5), "b": status(2)}, {"a": ALL, "b": ALL}, {"a": [], "b": []}),
     ],
 )
 def test_pairing_by_device_id(statuses, given_by, expected):
@@ -143,13 +143,6 @@ def test_of_two_ranks_on_a_device_the_one_given_the_engine_serves_it():
     assert pair({"a": status(1, 0)}, {"a": [1]}, {0: "GPU-0", 1: "GPU-0"}) == {"a": [1]}
 
 
-@pytest.mark.parametrize(
-    ("statuses", "given_by", "message"),
-    [
-        ({"a": status(7)}, {"a": ALL}, "has 7 workers.*checkpoint-engine join .* --follow --engine sglang"),
-        ({"a": status(2, 4, 5)}, {"a": [0]}, "pair with ranks 4, 5: pass the engine there"),
-    ],
-)
-def test_workers_that_cannot_be_paired(statuses, given_by, message):
-    with pytest.raises(UsageError, match=message):
-        pair(statuses, given_by, GPUS)
+def test_an_engine_must_be_given_on_one_of_its_workers_ranks():
+    with pytest.raises(UsageError, match="pair with ranks 4, 5: pass the engine there"):
+        pair({"a": status(2, 4, 5)}, {"a": [0]}, GPUS)

@@ -8,7 +8,6 @@ import pytest
 from checkpoint_engine import (
     CheckpointEngineError,
     ParameterServer,
-    SglangEngine,
     VllmEngine,
     request_inference_to_update,
 )
@@ -97,7 +96,7 @@ def test_the_wait_has_a_deadline(ps, vllm):
     assert "pause" not in server.routes
 
 
-def test_mistakes_are_named_before_any_pause(ps, vllm, sglang):
+def test_mistakes_are_named_before_any_pause(ps, vllm):
     server = vllm()
     with pytest.raises(UsageError, match="pause must be"):
         VllmEngine(server.url, pause="drain")
@@ -111,8 +110,6 @@ def test_mistakes_are_named_before_any_pause(ps, vllm, sglang):
         ps.update("a", VllmEngine(server.url))
     with pytest.raises(MismatchError, match="no tensor 'x'"):
         ps.publish("a", A, VllmEngine(server.url), only=["x"])
-    with pytest.raises(UsageError, match=r"has 2 workers.*checkpoint-engine join METAS_FILE"):
-        ps.publish("a", A, SglangEngine(sglang(2).url))
     assert "pause" not in server.routes
     server = vllm()
     server.extension = ""

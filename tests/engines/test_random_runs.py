@@ -39,7 +39,7 @@ class Run:
 
     def __init__(self, seed, starters, actors, rival):
         self.random, self.starters, self.actors, self.rival = random.Random(seed), starters, actors, rival
-        self.servers = [start(number, 0) for number, start in enumerate(starters)]
+        self.servers = [start(0) for start in starters]
         self.ever_started = list(self.servers)
         self.job, self.trained = Job(actors, RANKS, workers=[None] * RANKS), FILES
         self.versions = {"default": fingerprints(FILES)}
@@ -59,11 +59,10 @@ class Run:
 
     def restart(self, number):
         self.servers[number].close()
-        self.servers[number] = self.starters[number](number, urlsplit(self.servers[number].url).port)
+        self.servers[number] = self.starters[number](urlsplit(self.servers[number].url).port)
         self.ever_started.append(self.servers[number])
 
     def publish_as_rival(self, label, tensors):
-        """The rival has one rank, so it can serve only the first SGLang server."""
         with suppress(errors.CheckpointEngineError):
             self.rival.publish(label, tensors, self.engines[0], version=label, timeout=20)
 
@@ -100,7 +99,7 @@ class Run:
         if fault == "loader":
             server.fail_on(self.random.choice(["w0", "w5"]), times=self.random.choice([1, 2]))
         elif fault == "down":
-            server.before |= dict.fromkeys(["health", "is_sleeping", "model_info"], lambda body: (503, {}))
+            server.before |= dict.fromkeys(["health", "is_sleeping", "describe"], lambda body: (503, {}))
             options["skip_after"] = 0
         elif fault == "restart":
             action = lambda: self.restart(number)  # noqa: E731
@@ -153,8 +152,8 @@ def is_refusal(error):
 def test_a_serving_engine_holds_the_version_that_it_reports(ps, actors, vllm, sglang, fleet, seed):
     def starter(workers):
         if workers is None:
-            return lambda number, port: sglang(first_device=number, files=FILES, port=port)
-        return lambda number, port: vllm(workers, files=FILES, port=port)
+            return lambda port: sglang(files=FILES, port=port)
+        return lambda port: vllm(workers, files=FILES, port=port)
 
     run = Run(f"{fleet}-{seed}", [starter(workers) for workers in FLEETS[fleet]], actors, ps)
     for _ in range(30 if seed else 12):

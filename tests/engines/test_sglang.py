@@ -16,31 +16,25 @@ from tests.support.tensors import fingerprints, model
 A, B = model(1), model(2)
 
 
-def test_publish_serves_the_second_call_for_a_draft_model(ps, sglang, route):
-    server = sglang(draft=True)
-    report = ps.publish("a", A, SglangEngine(server.url))
-    assert server.served == [server.drafts] == [[fingerprints(A)]]
-    assert (server.version, server.flushes, server.written_while_serving) == (report.version, 1, False)
-    assert len(report.workers) == 2
-
-
-def test_a_failure_in_the_draft_model_rolls_back_both(ps, sglang, tmp_path):
+def test_a_failure_is_rolled_back_through_a_socket_and_with_a_key(ps, sglang, tmp_path):
     uds = str(tmp_path / "s")
-    server = sglang(draft=True, uds=uds, token="sesame")
+    server = sglang(uds=uds, admin_key="sesame")
     engine = SglangEngine(server.url, uds=uds, headers={"Authorization": "Bearer sesame"})
     version = ps.publish("a", A, engine).version
-
-    def fail_once_in_the_draft(worker, weights):
-        if server.drafts[0]["w3"] != fingerprints(A)["w3"]:
-            assert server.weights == [fingerprints(B)]
-            server.on_bucket = lambda worker, weights: None
-            raise ValueError("no room for the draft")
-
-    server.on_bucket = fail_once_in_the_draft
-    with pytest.raises(WorkerError, match=r"(?s)no room for the draft.*was restored to 'a'"):
+    server.fail_once_on("w3")
+    with pytest.raises(WorkerError, match=r"(?s)cannot load w3.*was restored to 'a', and serves"):
         ps.publish("b", B, engine)
-    assert server.served == [[fingerprints(A)]] * 2
-    assert (server.drafts, server.version) == ([fingerprints(A)], version)
+    assert (server.served, server.version) == ([[fingerprints(A)]] * 2, version)
+
+
+def test_a_failure_says_that_the_users_pause_stays(ps, sglang):
+    engine = SglangEngine((server := sglang()).url)
+    ps.publish("a", A, engine)
+    server.paused = True
+    server.fail_once_on("w3")
+    with pytest.raises(WorkerError, match="was restored to 'a', and stays paused, as its user left it"):
+        ps.publish("b", B, engine)
+    assert (server.weights, server.paused) == ([fingerprints(A)], True)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +42,6 @@ def test_a_failure_in_the_draft_model_rolls_back_both(ps, sglang, tmp_path):
     [
         ({"admin_key": "sesame"}, "401 without its --admin-api-key"),
         ({"admin_key": ""}, "start it with --admin-api-key"),
-        ({"token": "sesame"}, "401 without its --api-key"),
     ],
 )
 def test_a_lacking_key_is_found_before_the_pause(ps, sglang, keys, advice):
@@ -57,23 +50,19 @@ def test_a_lacking_key_is_found_before_the_pause(ps, sglang, keys, advice):
         ps.publish("a", A, SglangEngine(server.url, headers={"Authorization": "Bearer hunter2"}))
     assert "hunter2" not in str(caught.value)
     assert "paused" not in str(caught.value)
-    assert set(server.routes) <= {"model_info", "server_info"}
+    assert not server.routes
 
 
-def test_pipeline_stages_are_refused_before_the_pause(ps, sglang):
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [((404, {"detail": "Not Found"}), "lacks this package's plug-in"), ((200, {"release": "1"}), "another release")],
+)
+def test_a_server_without_this_release_of_the_plug_in_is_refused(ps, sglang, answer, advice):
     server = sglang()
-    server.stages = 2
-    with pytest.raises(CheckpointEngineError, match="2 pipeline stages"):
+    server.before["describe"] = lambda body: answer
+    with pytest.raises(CheckpointEngineError, match=advice):
         ps.publish("a", A, SglangEngine(server.url))
-    assert server.routes == ["model_info", "server_info"]
-
-
-def test_an_early_release_is_refused(ps, sglang):
-    server = sglang()
-    server.before["model_info"] = lambda body: (404, {"detail": "Not Found"})
-    with pytest.raises(CheckpointEngineError, match=r"no route /model_info.*upgrade it"):
-        ps.publish("a", A, SglangEngine(server.url))
-    assert server.routes == ["model_info"]
+    assert server.routes == ["describe"]
 
 
 def script(state, url, metas=None):
@@ -107,7 +96,7 @@ def test_its_own_script_updates_one_server_and_joins_another(actors, sglang):
         ranks = [actors.start({**env, "RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""}) for rank in range(2)]
         return [reply.result() for reply in [rank.submit(script, server.url, *args) for rank in ranks]]
 
-    first, second = sglang(2, draft=True), sglang(2, draft=True)
+    first, second = sglang(2), sglang(2)
     launch(second, launch(first)[0])
     expected = [fingerprints({**model(0, prefix="0."), **model(1, prefix="1.")})] * 2
     assert first.weights == first.drafts == second.weights == second.drafts == expected

@@ -12,8 +12,7 @@ from tests.engines.test_many_ranks import publish, whole
 from tests.support.actors import wait_until
 from tests.support.tensors import fingerprints, model
 
-# The rounds in all and within the pause. SGLang's workers can be called only once it has paused.
-ROUNDS = {"paired": (8, 4), "remote": (11, 4), "sglang": (9, 5)}
+ROUNDS = {"paired": (8, 4), "remote": (11, 4), "sglang": (8, 4)}  # In all, and within the pause.
 
 
 def keep_connections(state):

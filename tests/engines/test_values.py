@@ -49,15 +49,6 @@ def test_values_too_large_for_a_float16_engine(ps, vllm, keep):
     refused(server, MismatchError, "above 65504", lambda: ps.publish_async("x", weights(w=7e4), engine).result())
 
 
-def test_an_engine_that_answers_only_when_paused_is_paused_for_a_refusal_just_once(ps, sglang):
-    engine = client_of(server := sglang())
-    server.float16 = ["w"]
-    with pytest.raises(MismatchError, match="above 65504"):
-        ps.publish("x", weights(w=7e4), engine)
-    assert (server.weights, server.paused) == ([{}], False)
-    refused(server, MismatchError, "above 65504", lambda: ps.publish("x", weights(w=7e4), engine))
-
-
 def is_connected(ps):
     """Whether the rank can still reach any worker. A stand-in's connections close a moment after it does."""
     listener, connections = ps._runtime.resources.listener, ps._runtime.publisher._history._connections

@@ -57,7 +57,7 @@ def test_a_trainer_that_thaws_after_its_replacement_changes_nothing(ps, actors, 
     requests = len(server.calls)
     os.kill(job.ranks[0].pid, signal.SIGCONT)
     assert isinstance(late.outcome()[1], errors.CheckpointEngineError)
-    assert set(server.routes[requests:]) <= {"collective_rpc", "update_weights_from_ipc"}  # Workers refuse such a call.
+    assert set(server.routes[requests:]) <= {"collective_rpc", "load"}  # Workers refuse such a call.
     assert state_of(server) == (whole(50, 1), "50", False)
     assert "another has updated the engine since" in str(job.errors(publish, 12, [engine], version="12")[0])
     assert state_of(server) == (whole(50, 1), "50", False)
@@ -80,11 +80,8 @@ def test_a_trainer_is_not_taken_for_frozen_while_its_worker_is_busy(ps, vllm, mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arrives", ["in the pause", "after the sessions have opened"])
-def test_a_workers_own_resume_never_ends_the_pause_of_a_retry(ps, server, arrives):
-    is_sglang, engine = type(server).__name__ == "Sglang", client_of(server)
-    if arrives == "in the pause" and not is_sglang:
-        pytest.skip("vLLM's sessions open before its pause")
+def test_a_workers_own_resume_never_ends_the_pause_of_a_retry(ps, server):
+    engine = client_of(server)
     sent, may_arrive, has_failed = threading.Event(), threading.Event(), threading.Event()
 
     def travel(body):
@@ -95,21 +92,14 @@ def test_a_workers_own_resume_never_ends_the_pause_of_a_retry(ps, server, arrive
         may_arrive.set()
         wait_until(lambda: len(server.served) > 1)
 
-    def pause_slowly(query, body):
-        server.paused = True
-        let_it_arrive()
-
     ps.publish("a", A, engine, version="1")
     server.before["update_weight_version"] = lambda body: None if has_failed.is_set() else (503, {})
-    server.before["continue_generation" if is_sglang else "resume"] = travel
+    server.before["resume"] = travel
     with pytest.raises(errors.RemoteError):
         ps.publish("b", B, engine, version="2")
     has_failed.set()
     assert sent.wait(60)
-    if arrives == "in the pause":
-        server.route_pause_generation = pause_slowly
-    else:
-        at(server, "load", let_it_arrive)
+    at(server, "load", let_it_arrive)
     ps.publish("b", B, engine, version="2")
     assert not server.written_while_serving
     assert state_of(server) == (fingerprints(B), "2", False)
@@ -159,8 +149,6 @@ def test_a_refused_replacement_resumes_the_engine_that_a_frozen_trainer_had_paus
     ],
 )
 def test_an_engine_with_whole_weights_serves_again_when_its_trainer_goes(actors, server, moment, number):
-    if (type(server).__name__, moment, number) == ("Sglang", "pause", signal.SIGKILL):
-        pytest.skip("SGLang's workers can be called only once it has paused")
     job, engine = Job(actors, 1, workers=[None]), client_of(server)
     job.each(publish, 1, [engine], version="1")
     at(server, moment, signaller(job.ranks[0], number))
