@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 
+from tests.sglang import lora_kernels
 from tests.support.forking import fork_servers
 
 
@@ -56,6 +57,7 @@ def main():
 
     _choose_latent_attention()
     _let_draft_models_start()
+    lora_kernels.install()
     fork_servers("sglang.launch_server")
 
 

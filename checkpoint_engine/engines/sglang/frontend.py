@@ -12,7 +12,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.engines.contract import INITIAL, PLUGIN, Pause, state_of
-from checkpoint_engine.engines.sglang import pausing
+from checkpoint_engine.engines.sglang import adapter_names, pausing
 from checkpoint_engine.engines.sglang.calls import call_workers
 from checkpoint_engine.engines.sglang.contract import ENTRY, Description, WorkerDescription
 from checkpoint_engine.engines.sglang.hooking import around
@@ -46,6 +46,15 @@ class Frontend:
     async def load(self, handles: dict[str, str]) -> None:
         await call_workers(self._manager, "load", handles)
         self._manager.initial_weights_loaded = True
+
+    async def check_adapter(self, name: str) -> None:
+        await adapter_names.check(self._manager, name)
+
+    async def serve_adapter(self, name: str) -> None:
+        await adapter_names.serve(self._manager, name)
+
+    async def undo_adapter(self, name: str) -> None:
+        await adapter_names.undo(self._manager, name)
 
     async def set_version(self, version: str) -> None:
         await self._manager.update_weight_version(UpdateWeightVersionReqInput(new_version=version))

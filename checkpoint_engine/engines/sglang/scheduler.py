@@ -1,6 +1,7 @@
 """The plug-in's part in each of SGLang's schedulers: it answers `calls.py`, and sees what else changes the weights."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch.distributed
@@ -50,7 +51,7 @@ def _run_deferred(original: Callable[..., Any], scheduler: Any) -> Any:
 def _run(worker: Worker, call: WorkerCall) -> Reply:
     """The results of all the workers that get a request in the same step as this one."""
     try:
-        own = WorkerResult(position=worker.position, value=getattr(worker, call.method or "")(*call.arguments))
+        own = WorkerResult(position=worker.position, value=attrgetter(call.method or "")(worker)(*call.arguments))
     except Exception as error:
         text = redact(str(error)) if isinstance(error, UsageError) else log_failure(error)
         own = WorkerResult(position=worker.position, error=text or repr(error))

@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.engines.addresses import choose_address, device_id_of
 from checkpoint_engine.engines.served_models import LayoutTraces
+from checkpoint_engine.engines.sglang.adapters import Adapters
 from checkpoint_engine.engines.sglang.caches import Storage
 from checkpoint_engine.engines.sglang.contract import WorkerDescription
 from checkpoint_engine.engines.sglang.model_state import ModelState
@@ -38,6 +39,7 @@ class Worker:
         self._states = {runner.model: ModelState(runner) for _, runner in self._updater._select_runners()}
         self._traces: Recent[str, LayoutTraces] = Recent()
         self._is_held = False
+        self.adapters = Adapters(scheduler, self.state_of(self._runner), self.receiver.record)
 
     @classmethod
     def of(cls, scheduler: Any) -> "Worker":
@@ -95,7 +97,7 @@ class Worker:
         if GPU_MEMORY_TYPE_WEIGHTS in self._updater.offload_tags:
             raise UsageError("the engine has released its weights' memory: resume that, or pass wake=True")
         with torch.no_grad(), closing(Models(self._updater, self.state_of, self._traces)) as models:
-            yield Loader(models.choose, models.load, models.finish, models.survey)
+            yield self.adapters.beside(Loader(models.choose, models.load, models.finish, models.survey))
 
     @property
     def _is_stopped(self) -> bool:

@@ -10,17 +10,14 @@ from collections.abc import Collection
 from itertools import count
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.engines.incoming_adapter import AdaptedLayer, IncomingAdapter
 from checkpoint_engine.engines.vllm.contract import IN_MEMORY
 from checkpoint_engine.engines.vllm.releases.lifecycle import OnePerWorker, after_each_call
 from checkpoint_engine.errors import MismatchError, UsageError, name_some
-from checkpoint_engine.layout.adapters import SCALING, AdapterTensor
 from checkpoint_engine.layout.catalogue import Catalogue
-from checkpoint_engine.transports.buckets import Weights
-from checkpoint_engine.transports.needs import Choice, Needs
 
 _PEFT = "base_model.model."
 _UNLOADED_KEPT_S = 1800.0  # In a busy engine, from the unloading or from the last request that ran with it.
@@ -138,33 +135,16 @@ class Adapters(OnePerWorker):
 
 
 class AdapterUpdate:
-    """One update of an adapter. Nothing changes before `finish`."""
+    """One update of an adapter. Making this raises unless the adapter fits, and nothing changes before `finish`."""
 
-    def __init__(self, worker: Any, name: str) -> None:
-        self._adapters, self._name = Adapters.of(worker), name
-        self._received: dict[AdapterTensor, Tensor] = {}
-        self._uses_mla = worker.vllm_config.model_config.use_mla
-        self._names: dict[str, str] = {}  # For each of the adapter's layers, the name by which the engine knows it.
-        self._rank = 0
-
-    def choose(self, catalogue: Catalogue, selected: Ints | None) -> Choice:
-        """Raises unless every layer will be applied: vLLM itself skips in silence those that it does not know."""
-        if selected is not None:
-            raise UsageError("an adapter is replaced whole, so only= cannot be used")
-        layers: dict[str, dict[str, tuple[int, ...]]] = {}
-        for name, shape in zip(catalogue.names, catalogue.shapes, strict=True):
-            if (parsed := AdapterTensor.parse(name)) is None or parsed.adapter != self._name:
-                raise MismatchError(f"{name!r} is no tensor of the adapter {self._name!r}, and must go apart from it")
-            layers.setdefault(parsed.layer, {})[parsed.part] = shape
-            if parsed.part == SCALING:
-                self._names[parsed.layer] = parsed.alias or parsed.layer
-        if lacking := [layer for layer, parts in layers.items() if len(parts) != 3 or SCALING not in parts]:
-            raise MismatchError(f"the adapter has only some tensors of {name_some(lacking)}")
-        self._require_fit({layer: [parts[part] for part in sorted(parts)[:2]] for layer, parts in layers.items()})
+    def __init__(self, worker: Any, name: str, catalogue: Catalogue, selected: Ints | None) -> None:
+        self._adapters = Adapters.of(worker)
+        self.incoming = IncomingAdapter(name, catalogue, selected, self._adapters.manager.lora_config.max_lora_rank)
+        self._names = self._place(worker.vllm_config.model_config.use_mla)
         self._adapters.begin()
-        return Choice(None, Needs(is_engine=True))
 
-    def _require_fit(self, factors: dict[str, list[tuple[int, ...]]]) -> None:
+    def _place(self, uses_mla: bool) -> dict[AdaptedLayer, str]:
+        """The name by which the engine knows each layer. vLLM itself skips in silence those that it does not know."""
         from vllm.model_executor.models.utils import is_pp_missing_parameter
 
         manager, mapper = self._adapters.manager._adapter_manager, self._adapters.mapper
@@ -174,39 +154,30 @@ class AdapterUpdate:
         def own_name(layer: str) -> str:
             return ((mapper._map_name(f"{layer}.") if mapper else f"{layer}.") or "")[:-1]
 
-        unknown = []
-        for layer, ((rank, inputs), (outputs, _)) in factors.items():
-            self._rank = max(self._rank, rank)
-            # A loader may rename the files' layers by hand, where `mapper` does not show it, and to the module's names.
-            names = [layer, self._names[layer]]
-            self._names[layer] = next((name for name in names if own_name(name) in homes), layer)
-            if (home := homes.get(own_name(self._names[layer]))) is None:
+        known_as, unknown = {}, []
+        for layer in self.incoming.layers:
+            names = [layer.name, layer.alias]
+            known_as[layer] = next((name for name in names if own_name(name) in homes), layer.name)
+            if (home := homes.get(own_name(known_as[layer]))) is None:
                 if not any(is_pp_missing_parameter(f"{own_name(name)}.", manager.model) for name in names):
-                    unknown.append(repr(layer))
-            elif not _fits(manager.modules[home], inputs, outputs):
-                raise MismatchError(f"the adapter of {layer!r} is for a layer of another size than the engine's")
-            elif self._uses_mla and _is_absorbed(home, manager.modules[home]):
+                    unknown.append(repr(layer.name))
+            elif not _fits(manager.modules[home], layer.inputs, layer.outputs):
+                raise layer.wrong_size()
+            elif uses_mla and _is_absorbed(home, manager.modules[home]):
                 raise MismatchError(
-                    f"the engine would decode without the adapter of {layer!r}: publish the model merged"
+                    f"the engine would decode without the adapter of {layer.name!r}: publish the model merged"
                 )
         if unknown:
             raise MismatchError(f"the engine applies no adapter to {name_some(unknown)}: publish the model merged")
-        if self._rank > (most := self._adapters.manager.lora_config.max_lora_rank):
-            raise MismatchError(f"the adapter has rank {self._rank}, but the engine's --max-lora-rank is {most}")
-
-    def load(self, weights: Weights) -> None:
-        for name, tensor in weights:
-            if parsed := AdapterTensor.parse(name):
-                self._received[parsed._replace(alias="")] = tensor.to("cpu", copy=True)
+        return known_as
 
     def finish(self) -> None:
-        tensors, dtype = {}, self._adapters.manager.lora_config.lora_dtype
-        for key, tensor in self._received.items():
-            if key.part.removesuffix(".weight").endswith("B"):
-                tensor = tensor.float() * float(self._received[key._replace(part=SCALING)].view(torch.float64))
-            if key.part != SCALING:
-                tensors[f"{_PEFT}{self._names[key.layer]}.{key.part}"] = tensor.to(dtype)
-        self._adapters.replace(self._name, _Adapter(tensors, self._rank, next(_serials)))
+        tensors = {
+            f"{_PEFT}{self._names[layer]}.{part}": factor
+            for layer, *factors in self.incoming.factors(self._adapters.manager.lora_config.lora_dtype)
+            for part, factor in zip(layer.parts, factors, strict=True)
+        }
+        self._adapters.replace(self.incoming.name, _Adapter(tensors, self.incoming.rank, next(_serials)))
 
 
 def _is_absorbed(name: str, wrapper: Any) -> bool:

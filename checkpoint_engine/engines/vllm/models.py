@@ -88,8 +88,8 @@ class Models:
         if self._target and (adapter := adapter_in(catalogue.names)) is not None:
             base = self._target.model
             self._target.state.require_real(base, list(dict(base.named_parameters())), self._sleep.discarded)
-            self._adapter = AdapterUpdate(self._worker, adapter)
-            return self._adapter.choose(catalogue, selected)
+            self._adapter = AdapterUpdate(self._worker, adapter, catalogue, selected)
+            return Choice(None, Needs(is_engine=True))
         for model in self._models:
             model.require_reloadable()
         traced = self._served.traced(catalogue, selected, self._models[0].state.traces)
@@ -140,7 +140,7 @@ class Models:
 
     def load(self, bucket: Bucket) -> None:
         if self._adapter:
-            self._adapter.load(bucket.weights())
+            self._adapter.incoming.load(bucket.weights())
         self._collectives.waiter = bucket.waiter
         for reload in self._reloads:
             reload.load(bucket)

@@ -83,6 +83,15 @@ class SglangEngine(Engine):
         """The pause has reset the caches."""
         self._caller.call(None, "load", handles)
 
+    def check_adapter(self, status: Status, name: str, timeout_s: float) -> None:
+        self._caller.call(timeout_s, "check_adapter", name)
+
+    def serve_adapter(self, status: Status, name: str, timeout_s: float) -> None:
+        self._caller.call(timeout_s, "serve_adapter", name)
+
+    def undo_adapter(self, status: Status, name: str, timeout_s: float) -> None:
+        self._caller.call(timeout_s, "undo_adapter", name)
+
     def set_version(self, status: Status, version: str, timeout_s: float) -> None:
         self._caller.call(timeout_s, "set_version", version)
 
