@@ -207,15 +207,21 @@ def test_it_needs_a_real_base_and_outlasts_an_update_of_that(ps, server):
     [
         ("llama", ("--pp-size", "2"), ["q_proj", "down_proj", "embed_tokens", "lm_head"]),
         ("llama", ("--dp-size", "2"), ["q_proj"]),
+        ("llama", ("--tokenizer-worker-num", "2"), ["q_proj"]),
         ("phi3", ("--tp-size", "2"), ["qkv_proj", "gate_up_proj"]),
-        ("deepseek_v3", (), ["kv_a_proj_with_mqa", "q_b_proj", "o_proj"]),
+        # With "all", SGLang would run its GPU kernel for `kv_b_proj`.
+        (
+            "deepseek_v3",
+            ("--lora-target-modules", "q_a_proj", "q_b_proj", "o_proj"),
+            ["kv_a_proj_with_mqa", "q_b_proj", "o_proj"],
+        ),
     ],
-    ids=["pipeline stages", "replicas", "fused in the files", "latent attention"],
+    ids=["pipeline stages", "replicas", "tokenizer managers", "fused in the files", "latent attention"],
 )
 def test_other_engines(launcher, tmp_path, ps, kind, flags, targets):
     with serving(launcher, tmp_path, *flags, kind=kind) as server:
         for seed in (2, 3):
             model = policy(seed, kind, target_modules=targets)
             publish(ps, server, model)
-            assert all(answers_as(server, model) for _ in range(2))
+            assert all(answers_as(server, model) for _ in range(4))
         assert not answers_as(server, model, None)
