@@ -4,12 +4,14 @@ The official wheels are for GPUs, so a few things are bridged here. None of them
 """
 
 import multiprocessing
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import torch
 
+from tests.sglang import kernels as gpu_kernels
 from tests.sglang import lora_kernels
 from tests.support.forking import fork_servers
 
@@ -58,6 +60,7 @@ def main():
     _choose_latent_attention()
     _let_draft_models_start()
     lora_kernels.install()
+    os.register_at_fork(after_in_child=gpu_kernels.install)
     fork_servers("sglang.launch_server")
 
 

@@ -1,29 +1,37 @@
-"""An SGLang model, made fit for a dry run of its loader."""
+"""An SGLang model, made fit for its loader: in a dry run, or in an update."""
 
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
+from checkpoint_engine.engines.sglang.built import built_of
+from checkpoint_engine.engines.sglang.staged import StagedLayer, all_installed
 from checkpoint_engine.engines.tracing.effects import replaced_on_this_thread
 from checkpoint_engine.engines.tracing.recorder import NeedsValues
+from checkpoint_engine.engines.tracing.replay import on_meta
 from checkpoint_engine.engines.tracing.vocabulary import HeadFromEmbedding
 
 _ABOUT_SHAPES = re.compile(r"shape|size|length|dimension|out of (range|bounds)", re.IGNORECASE)
 _ABOUT_MEMORY = re.compile(r"meta|device|storage", re.IGNORECASE)
+_CACHED_PARAMETERS = "_cached_params_dict"  # A few loaders list the parameters only once, and would miss staged ones.
+_DISCARD = "discard_pending_weight_halves"
+_META = torch.device("meta")
 
 
 class LoadableModel:
-    """What `dry_run` needs of a model.
+    """A model as its loader knows it: with no LoRA wrappers, and without the layers that it has `shared`.
 
     Attributes:
-        unpaired: Tensors that the latest run kept for a partner that never came, and would drop.
+        layers: By the names that they have without wrappers.
+        staged: The records of the layers that are loaded beside their live tensors, and then processed.
+        unpaired: Tensors that the latest dry run kept for a partner that never came, and would drop.
     """
 
     stock_loaders = tuple(
@@ -34,37 +42,87 @@ class LoadableModel:
         )
     )
 
-    def __init__(self, model: Module, head: HeadFromEmbedding) -> None:
-        self.model, self._head = model, head
+    def __init__(self, model: Module, shared: Set[Module]) -> None:
+        self.model, self.head = model, HeadFromEmbedding()
+        self.layers = dict(model.named_modules())
+        wrappers = {layer for layer in self.layers.values() if "base_layer" in layer._modules and _is_lora(layer)}
+        parents = self.layers.values() if wrappers else ()
+        self._wrapped = [(p, name, child) for p in parents for name, child in p._modules.items() if child in wrappers]
+        if wrappers:
+            with self._unwrapped():
+                self.layers = dict(model.named_modules())
+        self.shared = {name for name, layer in self.layers.items() if layer in shared}
+        records = ((name, built_of(layer)) for name, layer in self.layers.items() if layer not in shared)
+        self.staged = {name: built for name, built in records if built and built.needs_staging}
         self.unpaired: list[str] = []
         # The stand-ins for the coming run, by the live parameter's id, so that tied parameters stay tied.
         self._made: dict[int, Tensor] = {}
 
+    @contextmanager
+    def _unwrapped(self) -> Iterator[None]:
+        for parent, name, wrapper in self._wrapped:
+            parent._modules[name] = wrapper._modules["base_layer"]
+        try:
+            yield
+        finally:
+            for parent, name, wrapper in self._wrapped:
+                parent._modules[name] = wrapper
+
+    @contextmanager
+    def for_loader(self, staged: Iterable[StagedLayer]) -> Iterator[None]:
+        """Within the block, the model's loader may run, and finds these layers in place of the live ones."""
+        with self._unwrapped(), all_installed(staged), _ignoring_weights([self.layers[n] for n in self.shared]):
+            try:
+                vars(self.model).pop(_CACHED_PARAMETERS, None)
+                yield
+            finally:
+                vars(self.model).pop(_CACHED_PARAMETERS, None)
+
+    def as_built(self) -> AbstractContextManager[None]:
+        """Dry runs belong within this block."""
+        return self.for_loader(StagedLayer(name, built, _META, {}) for name, built in self.staged.items())
+
     def stand_ins(self, layer: Module) -> dict[str, Tensor]:
         own = {name: live for name, live in layer._parameters.items() if live is not None}
-        for live in own.values():
-            if id(live) not in self._made:
-                data = torch.empty_strided(live.shape, live.stride(), dtype=live.dtype, device="meta")
-                made = self._made[id(live)] = Tensor._make_subclass(type(live), data)
-                vars(made).update(vars(live))
-        return {name: self._made[id(live)] for name, live in own.items()}
+        return {name: self._made.setdefault(id(live), on_meta(live)) for name, live in own.items()}
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """The loader's call in a dry run."""
         self._made = {}
         # The loader then starts a new store of pending halves, and leaves the live model's alone.
-        self._discard_halves()
+        self.discard_halves()
         try:
             with _pools_inline():
-                self.model.load_weights(self._head(weights))  # type: ignore[operator]
+                self.model.load_weights(self.head(weights))  # type: ignore[operator]
         except Exception as error:
             if _would_recur(error):
                 raise
             raise NeedsValues(repr(error)) from error
-        self.unpaired = self._discard_halves()
+        self.unpaired = self.discard_halves()
 
-    def _discard_halves(self) -> list[str]:
-        discards = (getattr(layer, "discard_pending_weight_halves", list) for layer in self.model.modules())
-        return [name for discard in discards for name in discard()]
+    def discard_halves(self) -> list[str]:
+        """Drop the tensors that the loader keeps until it can fuse them with others. Returns their names."""
+        holders: Iterator[Any] = (layer for layer in self.layers.values() if hasattr(type(layer), _DISCARD))
+        return [name for holder in holders for name in getattr(holder, _DISCARD)()]
+
+
+def _is_lora(layer: Module) -> bool:
+    return any(kind.__name__ == "BaseLayerWithLoRA" for kind in type(layer).__mro__)
+
+
+@contextmanager
+def _ignoring_weights(layers: list[Module]) -> Iterator[None]:
+    """Give these layers' parameters loaders that do nothing. The parameters themselves are another model's too."""
+    held = [(layer, dict(layer._parameters)) for layer in layers]
+    for layer in layers:
+        for name, parameter in list(layer.named_parameters(recurse=False)):
+            alias = layer._parameters[name] = Parameter(parameter.data, requires_grad=False)
+            vars(alias).update(vars(parameter), weight_loader=lambda *args, **kwargs: None)
+    try:
+        yield
+    finally:
+        for layer, parameters in held:
+            layer._parameters.update(parameters)
 
 
 def _would_recur(error: Exception) -> bool:

@@ -14,6 +14,7 @@ _PARTS = {  # This package's module, and the one of SGLang's that it follows.
     "route": "entrypoints.http_server",
     "frontend": "managers.tokenizer_manager",
     "scheduler": "managers.scheduler",
+    "building": "model_loader.loader",
 }
 
 

@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, pattern
-from checkpoint_engine.engines.tracing.recorder import ParameterName, RecordedCopy
+from checkpoint_engine.engines.tracing.recorder import ParameterName
 from checkpoint_engine.errors import MismatchError, name_some
 from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.layout.dtypes import is_wide
@@ -17,8 +18,8 @@ from checkpoint_engine.layout.dtypes import is_wide
 DUMMY_BOUND = 1.01e-3  # Both engines draw dummy weights that are no larger in magnitude than this.
 _QUANTISED = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.int8)
 ONLY_FP8 = (
-    "publish quantises a module or a dict of tensors for vLLM, but only to FP8 in blocks or by channel, with dynamic "
-    "activation scales"
+    "publish quantises a module or a dict of tensors, but only to FP8 in blocks or by channel, with dynamic activation "
+    "scales"
 )
 _BLOCK = re.compile(r"(?:[^.]+\.)?\d+\.[^.]+")  # Such as "layers.7.mlp".
 _UNQUANTISED = f"the engine keeps {{}} quantised, and cannot quantise it on loading ({ONLY_FP8})"
@@ -37,26 +38,28 @@ def check_coverage(
     offered: Sequence[Offered],
     required: Iterable[ParameterName],
     tp_size_of: Callable[[str], int | None],
-    whole_layers: bool = True,
+    whole_layers: Set[str] | None = None,
 ) -> list[ParameterName]:
     """Raise for all that would leave the model wrong. Returns the `required` parameters that get nothing.
 
     `tp_size_of` gives the most workers that a layer's tensors are split among, on the worker with the largest share.
-    Without `whole_layers`, the engine loads in place, and a layer may get only some of its tensors.
+    `whole_layers` are the layers that need all their tensors or none. By default, all layers do.
     """
     empty = unfilled(recording, required)
     by_number = {tensor.number: tensor for tensor in offered}
     # What is not reloaded from the meta device, such as a bias, keeps its values and may be left out.
     begun = {target.layer for target in recording.recorder.written if recording.targets[target].is_meta}
     begun |= {target.layer for target in recording.replaced}
+    if whole_layers is not None:
+        begun &= whole_layers
     lacking = [str(target) for target in empty if target.layer in begun and recording.targets[target].is_meta]
     problems = {
         "it fills only part of {}: a layer needs all its tensors or none (q, k and v are one; so are all experts)": [
-            *(partly_filled(recording) if whole_layers else ())
+            *partly_filled(recording, whole_layers)
         ],
-        "it has nothing for {}, but fills the rest of that layer": lacking if whole_layers else [],
+        "it has nothing for {}, but fills the rest of that layer": lacking,
         _UNQUANTISED: [
-            f"{by_number[source.tensor].name!r} ({source.bits} here)" for source, *_ in unquantised_copies(recording)
+            f"{by_number[cast.tensor].name!r} ({cast.dtype} here)" for cast in unquantised_copies(recording)
         ],
         "{} is larger than the engine's parameter": [*_too_large(recording, by_number, tp_size_of)],
         "the engine skips {}, so their names are probably not what it expects": _skipped_beside(
@@ -68,14 +71,14 @@ def check_coverage(
     return empty
 
 
-def partly_filled(recording: Recording) -> Iterator[str]:
+def partly_filled(recording: Recording, layers: Set[str] | None = None) -> Iterator[str]:
     short: defaultdict[str, list[ParameterName]] = defaultdict(list)
     for target in recording.recorder.written:
         tensor = recording.targets[target]
         if filled_count(recording, target) < getattr(tensor, "weight_loader_numel", tensor.numel()):
             short[target.layer].append(target)
     for layer, targets in short.items():
-        if not _padded_experts(recording, layer, targets):
+        if (layers is None or layer in layers) and not _padded_experts(recording, layer, targets):
             yield from map(str, targets)
 
 
@@ -104,15 +107,23 @@ def _evenly(stack: Tensor, views: Iterable[Strided]) -> bool:
     return len(counts) == len(stack) and len(set(counts.values())) == 1
 
 
-def unquantised_copies(recording: Recording) -> Iterator[RecordedCopy]:
-    """The copies that would merely cast a wide float into a quantised parameter."""
-    for copy in recording.recorder.copies:
-        if (
-            copy.source.cast is None
-            and is_wide(copy.source.bits)
-            and recording.targets[copy.target].dtype in _QUANTISED
-        ):
-            yield copy
+class UnquantisedCopy(NamedTuple):
+    """A copy that would merely cast a checkpoint's wide float into a quantised parameter."""
+
+    tensor: int
+    dtype: torch.dtype
+    target: ParameterName
+    transposed: bool = False
+
+
+def unquantised_copies(recording: Recording) -> Iterator[UnquantisedCopy]:
+    for source, view, target, _ in recording.recorder.copies:
+        if source.cast is None and is_wide(source.bits) and recording.targets[target].dtype in _QUANTISED:
+            transposed = len(view.shape) > 1 and view.strides[-1] > view.strides[-2]
+            yield UnquantisedCopy(source.tensor, source.bits, target, transposed)
+    for tensor, dtype, target in recording.recorder.joined:
+        if is_wide(dtype) and recording.targets[target].dtype in _QUANTISED:
+            yield UnquantisedCopy(tensor, dtype, target)
 
 
 def require_quantised(parameters: Mapping[str, Tensor | None], offered: Sequence[Offered]) -> None:

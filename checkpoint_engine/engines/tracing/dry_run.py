@@ -111,7 +111,7 @@ def _attempt(loadable: Loadable, offered: Sequence[Offered], with_values: Set[st
             if with_values and pattern(tensor.name) in with_values:
                 opaque.add(tensor.number)
                 recorder.has_values = True
-                yield tensor.name, torch.ones((), device="cpu").to(tensor.dtype).expand(tensor.shape)
+                yield tensor.name, recorder.made_up(tensor.number, tensor.shape, tensor.dtype)
             else:
                 recorder.has_values = len(drawn) > 1 and drawn[-2].number in opaque  # A loader may look one ahead.
                 yield tensor.name, recorder.stand_in(tensor.number, tensor.shape, tensor.dtype)
@@ -124,7 +124,9 @@ def _attempt(loadable: Loadable, offered: Sequence[Offered], with_values: Set[st
         storages = {target: tensor.untyped_storage() for target, tensor in targets.items()}
         for target, tensor in targets.items():
             if tensor.is_meta and callable(loader := getattr(tensor, "weight_loader", None)):
-                tensor.weight_loader = _watched(loader, recorder, target.layer)  # type: ignore[attr-defined]
+                # Some of SGLang's parameters keep their loader behind a property that cannot be set.
+                fixed = isinstance(found := getattr(type(tensor), "weight_loader", None), property) and not found.fset
+                setattr(tensor, "_" * fixed + "weight_loader", _watched(loader, recorder, target.layer))
         questions = DeviceQuestions(loadable.stock_loaders, recorder.asked_for_device)
         with changes_to(loadable.model, on_assignment) as effects, torch.no_grad(), recorder, questions:
             claimed = set(loadable.load_weights(weights()) or ())
@@ -152,7 +154,7 @@ def _on_meta(loadable: Loadable) -> Iterator[dict[ParameterName, Tensor]]:
     try:
         for layer, attributes in saved.items():
             stand_ins = loadable.stand_ins(layer)
-            vars(layer).update(_with_own_containers(attributes))
+            vars(layer).update(with_own_containers(attributes))
             for name, tensor in stand_ins.items():
                 if hasattr(layer, name):
                     delattr(layer, name)
@@ -167,14 +169,14 @@ def _on_meta(loadable: Loadable) -> Iterator[dict[ParameterName, Tensor]]:
             vars(layer).update(attributes)
 
 
-def _with_own_containers(value: Any, depth: int = 4) -> Any:
+def with_own_containers(value: Any, depth: int = 4) -> Any:
     """A copy of nested containers, since a loader may keep tensors in a dict within a dict."""
     if not (depth and isinstance(value, dict | list | set)):
         return value
     own: Any = copy(value)
     for key, item in own.items() if isinstance(own, dict) else enumerate(own) if isinstance(own, list) else ():
         if isinstance(item, dict | list | set):
-            own[key] = _with_own_containers(item, depth - 1)
+            own[key] = with_own_containers(item, depth - 1)
     return own
 
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
+from checkpoint_engine.engines.tracing.recorder import NeedsValues
+
 _BOOKKEEPING = ("loaded_shard_ids",)  # vLLM notes there which parts of a fused layer it has seen.
 _PROPERTIES = ("is_meta", "device", "is_cpu", "is_cuda")
 _QUESTIONS = {Tensor.get_device, *(getattr(Tensor, name).__get__ for name in _PROPERTIES)}
@@ -26,9 +28,13 @@ class DeviceQuestions(TorchFunctionMode):
         self._trusted, self._asked = ("torch.", "checkpoint_engine.", *trusted), asked
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        asks = func in _QUESTIONS and args[0].is_meta
-        if asks and not f"{sys._getframe(1).f_globals.get('__name__')}.".startswith(self._trusted):
-            self._asked(args[0])
+        if (func in _QUESTIONS or func is Tensor.data_ptr) and args[0].is_meta:
+            caller = f"{sys._getframe(1).f_globals.get('__name__')}."
+            if func is not Tensor.data_ptr and not caller.startswith(self._trusted):
+                self._asked(args[0])
+            elif caller.startswith("triton."):
+                # Triton would launch its kernel on the null address, which ruins the process's CUDA context.
+                raise NeedsValues("the loader launches a Triton kernel")
         return func(*args, **(kwargs or {}))
 
 

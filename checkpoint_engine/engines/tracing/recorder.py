@@ -1,7 +1,7 @@
 """Watch a loader at the level of torch's operators, and let none of its writes happen."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -67,6 +67,10 @@ class Recorder(TorchDispatchMode):
         self.computed_layers: set[str] = set()  # Layers whose tensors were used in other ways than a plain copy.
         self.combined: set[frozenset[int]] = set()  # Tensors that go into one result.
         self.reads_of_arguments: Counter[tuple[int, Strided, str]] = Counter()  # See `loader_call`.
+        # For each layer, the tensors that went to its loaders or into its writes. None is a value of unknown origin.
+        self.sources_of: defaultdict[str, set[int | None]] = defaultdict(set)
+        # Tensors that were joined with others, each with the dtype of the result and the parameter it was copied to.
+        self.joined: set[tuple[int, torch.dtype, ParameterName]] = set()
         # The layers whose stand-ins were used outside their parameters' own loaders, and those that were read there.
         self.reached_directly: set[str] = set()
         self.computed_directly: set[str] = set()
@@ -86,6 +90,12 @@ class Recorder(TorchDispatchMode):
         self._sources[made.untyped_storage()] = TracedInput(tensor, dtype)
         return made
 
+    def made_up(self, tensor: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """What a loader that needs values is given for a checkpoint's tensor."""
+        made = torch.ones((), device="cpu").to(dtype).expand(shape)
+        self._inputs[made.untyped_storage()] = frozenset([tensor])
+        return made
+
     def still_held(self) -> set[int]:
         """The checkpoint's tensors that something still refers to."""
         return {source.tensor for source in self._sources.values()}
@@ -94,6 +104,7 @@ class Recorder(TorchDispatchMode):
     def loader_call(self, layer: str, argument: object) -> Iterator[None]:
         """Around a call of a parameter's own loader: counts how much it copies of the view that it is given."""
         source, first = self._source_of(argument), len(self.copies)
+        self.sources_of[layer].update(self._origins_of([argument]))
         was_in_loader, self._in_loader = self._in_loader, True
         try:
             yield
@@ -102,6 +113,12 @@ class Recorder(TorchDispatchMode):
         if source is not None and isinstance(argument, Tensor):
             read = sum(view.numel for view in {copy.view for copy in self.copies[first:]})
             self.reads_of_arguments[source.tensor, Strided.of(argument), layer] += read
+
+    def _origins_of(self, values: Iterable[object]) -> Iterable[int | None]:
+        found: set[int] = set()
+        for storage in (value.untyped_storage() for value in values if isinstance(value, Tensor)):
+            found.update([source.tensor] if (source := self._sources.get(storage)) else self._inputs.get(storage, ()))
+        return found or [None]
 
     def asked_for_device(self, tensor: Tensor) -> None:
         """The loader may treat this tensor otherwise when it is real, so its part in the load cannot be replayed."""
@@ -158,6 +175,7 @@ class Recorder(TorchDispatchMode):
             return False
         self.copies.append(RecordedCopy(source, Strided.of(view), *place))
         self.written[place[0]].add(place[1])
+        self.sources_of[place[0].layer].add(source.tensor)
         self._reached(place[0])
         return True
 
@@ -189,6 +207,8 @@ class Recorder(TorchDispatchMode):
 
     def _compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Handle an operator that is no plain copy. It runs unless it would write to memory from before the trace."""
+        if func.namespace.lstrip("_").startswith("c10d"):  # The other workers' dry runs may never come to it.
+            raise NeedsValues("the loader runs a collective")
         given, inputs = _tensors(args, kwargs), frozenset[int]()
         for tensor in given:
             inputs |= self._inputs.get(tensor.untyped_storage(), frozenset())
@@ -209,6 +229,10 @@ class Recorder(TorchDispatchMode):
                 self.computed_layers.add(target.layer)
                 place = self._place_of(tensor)
                 self.written[target].add(place[1] if place else _rescaled(tensor, self._targets[target]))
+                if inputs or not self._in_loader:
+                    self.sources_of[target.layer].update(inputs or [None])
+                if func is _aten.copy_.default and len(inputs) > 1:
+                    self.joined.update((number, args[1].dtype, target) for number in inputs)
         if any(not tensor.is_meta and tensor.untyped_storage() not in self._temporaries for tensor in changed):
             return changed[0] if len(func._schema.returns) == 1 else tuple(changed) or None
         result = func(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from checkpoint_engine.transports.read_back import Write
 
 Process = Callable[[str, Mapping[str, Tensor]], None]
 """Repacks the named layer's new tensors, given in the checkpoint's form, into what the kernels use, as at start-up."""
+
+COPIES_OF_A_LAYER = 3  # The memory that staging and repacking a layer take, by vLLM's own estimate.
 
 # vLLM's parameters have a `__torch_function__`, which makes it several times slower to read their attributes.
 _plain_attributes = torch._C.DisableTorchFunctionSubclass
@@ -57,14 +59,22 @@ class Replayer:
 class Replay:
     """The replayed layers of one update. Each is processed as soon as its last region has come."""
 
-    def __init__(self, trace: Trace, replayer: Replayer, layers: Mapping[str, Module], process: Process | None) -> None:
-        """Without `process`, all layers are loaded in place."""
+    def __init__(
+        self,
+        trace: Trace,
+        replayer: Replayer,
+        layers: Mapping[str, Module],
+        process: Process | None,
+        staged: Set[str] | None = None,
+    ) -> None:
+        """`staged` are the layers that need processing, if the caller knows them. Others are loaded in place."""
         self._trace, self._replayer, self._process = trace, replayer, process
         self._names = list(trace.replayed)
         # Taken before the engine moves any layer to the meta device.
         self._live = {name: own_tensors(layers[name]) for name in trace.replayed}
         with _plain_attributes():
-            self.staged = {name for name in trace.replayed if process and not self._in_place(name)}
+            needs_staging = (lambda name: not self._in_place(name)) if staged is None else staged.__contains__
+            self.staged = set(filter(needs_staging, trace.replayed)) if process else set()
         self._left = set(trace.replayed)
         self._open: dict[str, dict[str, Tensor]] = {}
         self._targets: dict[int, Tensor] = {}  # The tensors of the layers being loaded, by the program's numbers.
@@ -205,6 +215,18 @@ def _same_forms(live: Mapping[str, Tensor], traced: ReplayedLayer) -> bool:
 
 def alike(one: Tensor | None, other: Tensor) -> bool:
     return one is not None and (one.dtype, one.shape, one.stride()) == (other.dtype, other.shape, other.stride())
+
+
+def with_data(like: Tensor, data: Tensor) -> Any:
+    """A tensor of the same class and attributes as `like`."""
+    made = Tensor._make_subclass(type(like), data)
+    vars(made).update(vars(like))
+    return made
+
+
+def on_meta(like: Tensor) -> Any:
+    """A tensor of the same form, class and attributes, with no memory."""
+    return with_data(like, torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta"))
 
 
 def _same(one: object, other: Tensor) -> bool:

@@ -118,13 +118,13 @@ def _loader_does_the_rest(loadable: Loadable, whole: Recording, trace: Trace, ig
 
     A loader may, say, zero a layer's padding on seeing a tensor that it does not read.
     """
+    due = {target: views for target, views in whole.recorder.written.items() if target.layer not in trace.replayed}
     if not trace.for_loader:
-        return not (whole.effects and trace.regions)
+        return {target.layer for target in due} <= ignored and not (whole.effects and trace.regions)
     try:
         part = dry_run(loadable, list(trace.for_loader.values()))
     except (Untraceable, MismatchError):
         return False
-    due = {target: views for target, views in whole.recorder.written.items() if target.layer not in trace.replayed}
     done = part.recorder.written
     differing = {target.layer for target in {*due, *done} if due.get(target, set()) != done.get(target, set())}
     uncomputed = whole.recorder.computed_layers - part.recorder.computed_layers

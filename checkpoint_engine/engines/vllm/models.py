@@ -8,7 +8,7 @@ from torch.nn import Module
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.engines.served_models import DRAFT, ServedModels
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording
-from checkpoint_engine.engines.tracing.replay import parameter_forms
+from checkpoint_engine.engines.tracing.replay import COPIES_OF_A_LAYER, parameter_forms
 from checkpoint_engine.engines.tracing.trace import CheckedTrace
 from checkpoint_engine.engines.vllm.adapters import AdapterUpdate
 from checkpoint_engine.engines.vllm.collectives import CollectiveLayers
@@ -26,8 +26,6 @@ from checkpoint_engine.layout.fp8 import Fp8Tensors
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice, Needs
 
-_COPIES_OF_A_LAYER = 3  # vLLM's own estimate of the memory that staging and repacking a layer take.
-
 
 class _Model(Reloader):
     """A `ServedModel`. A draft model comes with the layers that it has `shared` with the main one, which loads them."""
@@ -44,7 +42,7 @@ class _Model(Reloader):
 
     @property
     def reserve_bytes(self) -> int:
-        return _COPIES_OF_A_LAYER * self.largest_layer_bytes
+        return COPIES_OF_A_LAYER * self.largest_layer_bytes
 
     def trace(self, offered: Sequence[Offered]) -> tuple[CheckedTrace, Recording | None]:
         return trace_loader(self, offered, self.shared)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.engines.contract import release_numbers
-from checkpoint_engine.engines.tracing.replay import alike, own_tensors
+from checkpoint_engine.engines.tracing.replay import alike, on_meta, own_tensors, with_data
 from checkpoint_engine.engines.tracing.vocabulary import HeadFromEmbedding
 from checkpoint_engine.engines.vllm import contract
 from checkpoint_engine.engines.vllm.collectives import CollectiveLayers
@@ -74,7 +74,7 @@ class Reloader:
         for tensor in (*parameters.values(), *buffers.values(), *layer.parameters(recurse=False)):
             _name_loader(tensor)
         for name, kept in (parameters | buffers).items():
-            fresh = _with_data(kept, torch.empty_strided(kept.shape, kept.stride(), dtype=kept.dtype, device="meta"))
+            fresh = on_meta(kept)
             fresh.weight_loader = self._layerwise._get_original_loader(fresh)  # A reload leaves its wrapper there.
             made[name] = self._sanitize.restore_layer_refs(fresh, layer)
         return made
@@ -141,7 +141,7 @@ class Reloader:
                     if tensor.is_meta:
                         fits = alike(live.get(name), tensor)
                         data = live[name].data if fits else torch.zeros_like(tensor.data, device=self._device)
-                        setattr(layer, name, _with_data(tensor, data))
+                        setattr(layer, name, with_data(tensor, data))
                     getattr(layer, name).weight_loader = self._layerwise._get_original_loader(tensor)
                 self._in_memory.append(layer)
 
@@ -155,7 +155,7 @@ class Reloader:
         if not _is_open(info := self._layerwise.get_layerwise_info(layer)):
             return  # The layer opts out of layerwise reload, and was loaded in place.
         for name, data in tensors.items():
-            setattr(layer, name, _with_data(getattr(layer, name), data))
+            setattr(layer, name, with_data(getattr(layer, name), data))
 
         def run() -> None:
             # The layer already has its memory, which some releases' `materialize_layer` would replace.
@@ -213,13 +213,6 @@ class _SomeLayers:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
-
-
-def _with_data(like: Tensor, data: Tensor) -> Any:
-    """A tensor of the same class and attributes as `like`."""
-    made = Tensor._make_subclass(type(like), data)
-    vars(made).update(vars(like))
-    return made
 
 
 def _name_loader(tensor: Tensor) -> None:
