@@ -13,6 +13,7 @@ import torch
 
 from tests.sglang import kernels as gpu_kernels
 from tests.sglang import lora_kernels
+from tests.sglang import memory_saver
 from tests.support.forking import fork_servers
 
 
@@ -29,12 +30,13 @@ class _NoKernels(ModuleType):
         return absent
 
 
-def _make_importable():
+def make_importable():
     kernels = sys.modules["sgl_kernel"] = _NoKernels("sgl_kernel")
     kernels.__spec__ = ModuleSpec("sgl_kernel", None)
     kernels.copy_all_layer_kv_cache_cpu = lambda *args: None  # A server with a draft model warms it up.
+    sys.modules["torch_memory_saver"] = memory_saver
     torch.cpu._is_amx_tile_supported = lambda: False  # The same choice of kernels on every machine.
-    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *args, **kwargs: None  # SGLang would spawn, and import all again.
 
 
@@ -45,6 +47,13 @@ def _choose_latent_attention():
     handlers.AttentionBackendRegistry.register("torch_native", lambda *_: handlers.AttnForwardMethod.MLA)
 
 
+def _let_replicas_of_attention_idle():
+    """A replica with no request runs a batch of padding, whose length plain torch's attention does not give."""
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
+
+
 def _let_draft_models_start():
     """They cannot generate without kernels, but they can be loaded."""
     from sglang.srt.speculative.draft_utils import DraftBackendFactory
@@ -53,11 +62,12 @@ def _let_draft_models_start():
 
 
 def main():
-    _make_importable()
+    make_importable()
     import sglang.srt.entrypoints.http_server
     import sglang.srt.models.registry  # noqa: F401
 
     _choose_latent_attention()
+    _let_replicas_of_attention_idle()
     _let_draft_models_start()
     lora_kernels.install()
     os.register_at_fork(after_in_child=gpu_kernels.install)

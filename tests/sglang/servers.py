@@ -21,6 +21,7 @@ _ENV = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # Without it, each worker needs a NUMA node. Only AMX kernels are bound.
+    "SGLANG_HTTP_SERVER_APP_PATH": "tests.sglang.app:app",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
@@ -50,7 +51,9 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.engine = SglangEngine(self.url, headers=AUTHORISED)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, headers={"Connection": "close"})
-        ports = ("--port", str(port), "--nccl-port", str(free_port()))
+        ports = ["--port", str(port)]
+        if "--dp-size" not in flags:  # Each plain replica needs a port of its own.
+            ports += ["--nccl-port", str(free_port())]
         self._process = launcher.start(self._log, ["--model-path", str(model), *ports, *_FLAGS, *flags], env or {})
 
     def wait(self):
@@ -82,6 +85,9 @@ class Server:
     def version(self):
         return self.http.get("/model_info").raise_for_status().json()["weight_version"]
 
+    def post(self, route, **body):
+        return self.http.post(route, json=body, headers=AUTHORISED).raise_for_status()
+
     def checksums(self):
         """SGLang's own checksum of each tensor in each worker."""
         response = self.http.post("/weights_checker", json={"action": "checksum"}, headers=AUTHORISED)
@@ -98,11 +104,15 @@ class Server:
         if self._answered_at == (version := self.version):
             self.http.post("/flush_cache?timeout=60", headers=AUTHORISED).raise_for_status()
         self._answered_at = version
+        return self.sample()
+
+    def sample(self, tokens=4):
+        """An answer that may come from the cache."""
         try:
-            response = self.http.post("/generate", json=self.request(return_logprob=True, top_logprobs_num=5))
+            response = self.http.post("/generate", json=self.request(tokens, return_logprob=True, top_logprobs_num=5))
         except httpx.TransportError as error:
             raise AssertionError(self.log()) from error
         assert response.is_success, response.text + self.log()
         steps = response.json()["meta_info"]["output_top_logprobs"]
-        assert [len(step) for step in steps] == [5] * 4
+        assert [len(step) for step in steps] == [5] * tokens
         return steps

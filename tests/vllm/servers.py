@@ -74,6 +74,10 @@ class Server:
     def pid(self):
         return self._process.pid
 
+    @property
+    def version(self):
+        return self.get("/weight_info")
+
     def wait(self):
         deadline = time.monotonic() + 800
         while not has_ended(self._process) and time.monotonic() < deadline:

@@ -2,24 +2,22 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 
 from checkpoint_engine import VllmEngine, request_inference_to_update
-from checkpoint_engine.errors import RemoteError, WorkerError
-from tests.support.actors import ActorDied, Actors, wait_until
+from checkpoint_engine.errors import WorkerError
+from tests.support.actors import Actors
 from tests.support.jobs import Job, free_port
+from tests.support.scenarios import Rig, Scenarios
 from tests.vllm import models, tiny
-from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short, losing_one_answer
+from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short
 from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -132,16 +130,6 @@ def test_a_version_that_lacks_a_written_tensor_is_not_restored(dense):
     assert server.answer() == dense.a
 
 
-def test_with_no_way_back_requests_wait_for_a_whole_update(dense):
-    server = dense.server
-    assert "stays paused" in str(dense.ranks.error(B, server, fails_at=MIDWAY, keep=1))
-    assert (server.get("/is_paused"), server.get("/weight_info")) == (True, "incomplete")
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(server.answer)
-        dense.ranks.publish(A, VllmEngine(server.url, wake=True))
-        assert waiting.result() == dense.a
-
-
 @pytest.mark.parametrize("form", [dict, list])
 def test_a_plain_req_func_works_and_its_failure_does_not_kill_the_engine(dense, form):
     url, leader = f"{dense.server.url}/collective_rpc", dense.ranks.job.ranks[0].pid
@@ -156,33 +144,6 @@ def test_a_plain_req_func_works_and_its_failure_does_not_kill_the_engine(dense, 
     assert dense.server.answer() != dense.a  # Nobody paused it, so it answers from what it has.
     dense.ranks.publish(A, req_func)
     assert dense.server.answer() == dense.a
-
-
-def test_every_request_is_answered_by_one_whole_version(dense):
-    server, answers, stop = dense.server, [], threading.Event()
-    dense.ranks.publish(B, server)
-    b = server.answer(tokens=8)
-    dense.ranks.publish(A, server)
-    a = server.answer(tokens=8)
-
-    def ask():
-        while not stop.is_set():
-            answers.append(server.answer(tokens=8))
-
-    with ThreadPoolExecutor() as pool:
-        asking = pool.submit(ask)
-        try:
-            for seed, expected in [(B, b), (A, a)]:
-                dense.ranks.publish(seed, server)
-                dense.ranks.error(A + B - seed, server, fails_at=MIDWAY)
-                later = len(answers) + 1
-                wait_until(lambda later=later: len(answers) > later or asking.done())
-                assert answers[later] == expected
-        finally:
-            stop.set()
-        asking.result()
-    assert a != b
-    assert all(answer in (a, b) for answer in answers)
 
 
 @pytest.mark.parametrize("pause", ["keep", "abort"])
@@ -210,33 +171,6 @@ def test_only_updates_whole_layers_and_refuses_part_of_one(dense):
     assert server.answer() == dense.a
 
 
-@pytest.mark.parametrize("which", ["server", "native"])
-def test_a_part_is_refused_after_another_jobs_update(dense, ps, which):
-    server, some = getattr(dense, which), ["model.norm.weight"]
-    dense.ranks.publish(B, server)
-    ps.publish("a", models.weights(dense.folder, A), VllmEngine(server.url), version="other")
-    assert "does not hold the weights" in str(dense.ranks.error(B, server, only=some))
-    assert (server.answer(), server.get("/weight_info")) == (dense.a, "other")
-
-
-@pytest.mark.parametrize("which", ["server", "native"])
-def test_it_serves_again_if_its_trainer_dies_before_any_weight_changes(dense, which):
-    server, folder = getattr(dense, which), dense.folder
-    url, version = server.url, dense.ranks.publish(A, server).version
-
-    def die_in_the_pause(state):
-        def die(engine, status, handles):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-        with patch.object(VllmEngine, "load", die):
-            state.ps.publish("b", models.weights(folder, B), VllmEngine(url))
-
-    with closing(Actors()) as actors:
-        (error,) = Job(actors, 1, workers=[None]).errors(die_in_the_pause)
-    assert isinstance(error, ActorDied)
-    assert (server.answer(), server.get("/weight_info")) == (dense.a, version)
-
-
 @pytest.mark.parametrize("first", [False, True])
 def test_a_tied_head_may_come_too(dense, first):
     def with_head(tensors):
@@ -248,53 +182,18 @@ def test_a_tied_head_may_come_too(dense, first):
     assert dense.server.answer() == dense.a
 
 
-@pytest.mark.parametrize("which", ["server", "native"])
-def test_one_rank_needs_no_sidecar(scene, ps, which, route):
-    server = getattr(scene, which)
-    engine, a, b = VllmEngine(server.url), models.weights(scene.folder, A), models.weights(scene.folder, B)
-    ps.publish("b", b, engine)
-    answer = server.answer()
-    with pytest.raises(WorkerError, match=r"(?s)v_proj.weight' of shape.*is unchanged, and serves"):
-        ps.publish("short", cut_short(a), engine)
-    assert server.answer() == answer != scene.a
-    report = ps.publish("a", a, engine, verify=True)
-    assert (server.answer(), server.get("/weight_info"), report.route) == (scene.a, report.version, "remote")
-    assert report.delivered_bytes / 2 <= 0.52 * report.total_bytes
+def rig_of(scene):
+    return Rig([scene.server, scene.native], VllmEngine, partial(models.weights, scene.folder), scene.a)
 
 
-def test_remote_workers_are_rolled_back(dense, ps, route):
-    engines = [VllmEngine(dense.server.url), VllmEngine(dense.native.url)]
-    ps.publish("a", models.weights(dense.folder, A), engines)
-    with losing_one_answer(engines[1]), pytest.raises(RemoteError) as caught:
-        ps.publish("b", models.weights(dense.folder, B), engines)
-    assert str(caught.value).count("was restored to 'a', and serves") == 2
-    assert dense.server.answer() == dense.native.answer() == dense.a
+class TestFromOneRank(Scenarios):
+    @pytest.fixture
+    def rig(self, dense):
+        return rig_of(dense)
 
-
-def test_replicas_read_their_slices_through_nixl_and_are_rolled_back(scene, ps, monkeypatch):
-    monkeypatch.setenv("PS_TRANSPORT", "nixl")
-    engines, a = [VllmEngine(scene.server.url), VllmEngine(scene.native.url)], models.weights(scene.folder, A)
-    ps.publish("b", models.weights(scene.folder, B), engines, keep=0)
-    assert scene.server.answer() == scene.native.answer() != scene.a
-    report = ps.publish_async("a", a, engines, verify=True).result()
-    assert {worker.transport for worker in report.workers} == {"nixl"}
-    assert report.network_bytes / 4 <= 0.52 * report.total_bytes
-    with losing_one_answer(engines[1]), pytest.raises(RemoteError, match="was restored to 'a', and serves"):
-        ps.publish("c", models.weights(scene.folder, B), engines)
-    assert scene.server.answer() == scene.native.answer() == scene.a
-
-
-def test_a_trainer_goes_on_while_it_publishes(dense, ps, route):
-    engines, weights = [VllmEngine(dense.server.url), VllmEngine(dense.native.url)], models.weights(dense.folder, B)
-    futures = []
-    for version, seed in enumerate([B, 2, A]):
-        for name, tensor in models.weights(dense.folder, seed).items():
-            weights[name].copy_(tensor)
-        futures.append(ps.publish_async(str(version), weights, engines, version=version))
-    for tensor in weights.values():
-        tensor.zero_()
-    assert [future.result().version for future in futures] == ["0", "1", "2"]
-    assert dense.server.answer() == dense.native.answer() == dense.a
+    @pytest.fixture
+    def each_rig(self, scene):
+        return rig_of(scene)
 
 
 def test_sidecars_still_serve_an_engine(dense):
