@@ -11,9 +11,8 @@ from types import ModuleType
 
 import torch
 
+from tests.sglang import hicache_kernels, lora_kernels, memory_saver
 from tests.sglang import kernels as gpu_kernels
-from tests.sglang import lora_kernels
-from tests.sglang import memory_saver
 from tests.support.forking import fork_servers
 
 
@@ -61,7 +60,7 @@ def _let_draft_models_start():
     DraftBackendFactory.create_draft_extend_backend = lambda self: None
 
 
-def main():
+def bridge():
     make_importable()
     import sglang.srt.entrypoints.http_server
     import sglang.srt.models.registry  # noqa: F401
@@ -69,10 +68,11 @@ def main():
     _choose_latent_attention()
     _let_replicas_of_attention_idle()
     _let_draft_models_start()
+    hicache_kernels.install()
     lora_kernels.install()
     os.register_at_fork(after_in_child=gpu_kernels.install)
-    fork_servers("sglang.launch_server")
 
 
 if __name__ == "__main__":
-    main()
+    bridge()
+    fork_servers("sglang.launch_server")

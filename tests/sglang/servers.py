@@ -17,7 +17,7 @@ KEY = "an-admin-key"
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 PROMPT = [5, 81, 17, 230, 44, 9]
 
-_ENV = {
+ENV = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_CPU_OMP_THREADS_BIND": "0|0",  # Without it, each worker needs a NUMA node. Only AMX kernels are bound.
@@ -37,7 +37,7 @@ _FLAGS = (
 
 def launcher_in(folder):
     """SGLang keeps its caches and sockets in `folder`."""
-    return Launcher("tests.sglang.launch", {**_ENV, "SGLANG_CACHE_DIR": str(folder), "TMPDIR": str(folder)})
+    return Launcher("tests.sglang.launch", {**ENV, "SGLANG_CACHE_DIR": str(folder), "TMPDIR": str(folder)})
 
 
 class Server:

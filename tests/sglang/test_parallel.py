@@ -1,25 +1,18 @@
 """The scenarios of all engines, on each of SGLang's kinds of parallelism."""
 
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import pytest
 
 from checkpoint_engine import SglangEngine
 from checkpoint_engine.engines.sglang.contract import ROUTE
+from checkpoint_engine.errors import RemoteError
 from tests.sglang.servers import AUTHORISED, Server
 from tests.support.scenarios import Rig, Scenarios
 from tests.vllm import tiny
-from tests.vllm.scene import A, B
-
-RIGS = {  # The flags of two servers, and a worker's largest share.
-    "tensors and stages": (("--tp-size", "2"), ("--pp-size", "2"), 0.6),  # Both stages have the head.
-    "replicas and attention": (
-        ("--dp-size", "2", "--tokenizer-worker-num", "2"),
-        ("--tp-size", "2", "--attn-dp-size", "2"),
-        1,
-    ),
-}
+from tests.vllm.scene import A, B, losing_one_answer
 
 
 class Float32Server(Server):
@@ -40,7 +33,9 @@ class Approximate(list):
         return not self == other
 
 
-def start_rig(launcher, folder, *flags, share):
+@contextmanager
+def rig_with(launcher, folder, *flags, share):
+    """Each of `flags` is for one server."""
     saved = tiny.write(folder / "model", "qwen3_moe")
 
     def weights(seed):
@@ -48,28 +43,54 @@ def start_rig(launcher, folder, *flags, share):
 
     with ExitStack() as stack:
         servers = [stack.enter_context(closing(Float32Server(launcher, folder, folder / "model", *f))) for f in flags]
-        normal, other = (server.wait().answer() for server in servers)
-        assert normal == other
+        normal, *others = (server.wait().answer() for server in servers)
+        assert others == [normal] * len(others)
         yield Rig(servers, partial(SglangEngine, headers=AUTHORISED), weights, normal, share)
 
 
-@pytest.fixture(scope="module", params=RIGS)
-def each_rig(request, launcher, tmp_path_factory):
-    *flags, share = RIGS[request.param]
-    yield from start_rig(launcher, tmp_path_factory.mktemp("rig"), *flags, share=share)
+def test_data_parallel_attention(launcher, tmp_path, ps):
+    """Its schedulers never sleep, which makes any test beside them slow."""
+    with rig_with(launcher, tmp_path, ("--tp-size", "2", "--attn-dp-size", "2"), share=1) as rig:
+        ps.publish("b", rig.weights(B), rig.engines())
+        assert rig.a not in rig.answers() + rig.answers()  # Its replicas take turns.
+        report = ps.publish("a", rig.weights(A), rig.engines(pause="wait"))
+        with losing_one_answer(engine := rig.engines()[0]), pytest.raises(RemoteError, match="was restored to 'a'"):
+            ps.publish("undone", rig.weights(B), engine)
+        assert rig.answers() + rig.answers() == [rig.a] * 2
+        assert max(worker.delivered_bytes for worker in report.workers) < 0.7 * report.total_bytes
+
+
+@pytest.fixture(scope="module")
+def tensors_and_stages(launcher, tmp_path_factory):
+    flags, share = [("--tp-size", "2"), ("--pp-size", "2")], 0.6  # Both stages have the head.
+    with rig_with(launcher, tmp_path_factory.mktemp("rig"), *flags, share=share) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def replicas(launcher, tmp_path_factory):
+    flags = [("--dp-size", "2", "--tokenizer-worker-num", "2"), ()]
+    with rig_with(launcher, tmp_path_factory.mktemp("rig"), *flags, share=1) as rig:
+        yield rig
 
 
 @pytest.fixture
-def rig(each_rig):
-    return each_rig
+def rig(tensors_and_stages):
+    return tensors_and_stages
+
+
+@pytest.fixture(params=["tensors_and_stages", "replicas"])
+def each_rig(request):
+    return request.getfixturevalue(request.param)
 
 
 class TestFromOneRank(Scenarios):
-    def test_the_route_needs_the_key(self, rig):
-        for server in rig.servers:
+    def test_the_route_needs_the_key(self, each_rig):
+        for server in each_rig.servers:
             assert server.http.post(ROUTE, json={"method": "describe", "arguments": []}).status_code == 401
 
-    def test_a_server_that_its_user_has_paused_stays_paused(self, rig, ps):
+    def test_a_server_that_its_user_has_paused_stays_paused(self, each_rig, ps):
+        rig = each_rig
         ps.publish("b", rig.weights(B), rig.engines())
         for server in rig.servers:
             server.post("/pause_generation", mode="retract")
@@ -78,3 +99,9 @@ class TestFromOneRank(Scenarios):
         for server in rig.servers:
             server.post("/continue_generation")
         assert rig.answers() == [rig.a] * 2
+
+    def test_every_tokenizer_manager_reports_the_version(self, replicas, ps):
+        server = replicas.servers[0]
+        ps.publish("a", replicas.weights(A), server.engine, version="with a space")
+        with ThreadPoolExecutor(8) as pool:
+            assert set(pool.map(lambda _: server.version, range(64))) == {"with a space"}

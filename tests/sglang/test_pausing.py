@@ -61,7 +61,11 @@ def versions_in(meta):
 
 @pytest.mark.parametrize(
     ("pause", "hurried_at", "ending", "versions"),
-    [("keep", "load", "length", ["old", "new"]), ("wait", "pause", "length", ["old"]), ("abort", "load", "abort", ["old"])],
+    [
+        ("keep", "load", "length", ["old", "new"]),
+        ("wait", "pause", "length", ["old"]),
+        ("abort", "load", "abort", ["old"]),
+    ],
 )
 def test_a_request_in_flight_goes_on_or_finishes_or_ends(scene, ps, pause, hurried_at, ending, versions):
     engine = engine_of(scene, pause=pause)

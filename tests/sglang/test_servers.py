@@ -7,18 +7,29 @@ import pytest
 from checkpoint_engine.errors import CheckpointEngineError
 from tests.sglang.scene import DUMMY, Scene
 from tests.sglang.servers import Server
+from tests.support.actors import wait_until
 
 
-@pytest.mark.parametrize(
-    ("flags", "cause"), [(("--pp-size", "2"), "2 pipeline stages"), (("--admin-api-key", ""), "start it with --admin")]
-)
-def test_a_server_that_cannot_be_updated_is_left_alone(launcher, tmp_path, ps, flags, cause):
+def test_a_server_with_no_admin_key_is_left_alone(launcher, tmp_path, ps):
     scene = Scene(launcher, tmp_path, "llama")
-    with closing(Server(launcher, tmp_path, scene.model, *flags)) as server:
+    with closing(Server(launcher, tmp_path, scene.model, "--admin-api-key", "")) as server:
         before = server.wait().answer()
-        with pytest.raises(CheckpointEngineError, match=cause):
+        with pytest.raises(CheckpointEngineError, match="start it with --admin"):
             ps.publish("a", scene.other, server.engine)
         assert (server.answer(), server.version) == (before, "default")
+
+
+def test_the_storage_tier_forgets_the_old_weights_cache(launcher, tmp_path, ps):
+    scene, store = Scene(launcher, tmp_path, "llama", workers=1), tmp_path / "store"
+    flags = ("--enable-hierarchical-cache", "--hicache-storage-backend", "file", "--hicache-io-backend", "direct")
+    flags += ("--hicache-mem-layout", "layer_first")
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(store)}
+    with closing(Server(launcher, tmp_path, scene.model, *flags, env=env)) as server:
+        ps.publish("other", scene.other, server.wait().engine)
+        wait_until(lambda: server.sample() and any(store.iterdir()))
+        ps.publish("a", scene.weights, server.engine)
+        assert not any(store.iterdir())
+        assert server.answer() == scene.normal[1]
 
 
 def test_dummy_weights_must_all_be_replaced_once(launcher, tmp_path):

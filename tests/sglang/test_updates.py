@@ -1,15 +1,17 @@
-"""Updates through SGLang's own route, judged against a normal load: by every tensor, and by what the server answers."""
+"""Workers that are paired with ranks, judged against a normal load: by every tensor, and by the server's answers."""
 
-import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from checkpoint_engine.errors import WorkerError
 from tests.sglang.scene import DUMMY, Scene
 from tests.sglang.servers import KEY
+from tests.support.jobs import free_port
 
 CASES = {  # The model, more flags, and the largest share of its bytes that a worker may get.
     "dense": ({"kind": "llama"}, 0.52),
@@ -52,18 +54,6 @@ def test_workers_that_take_all(launcher, tmp_path, model, env):
         assert [worker.delivered_bytes for worker in report.workers] == [report.total_bytes] * 2
 
 
-def test_a_draft_model_takes_all_after_the_main_one_has_its_slices(launcher, tmp_path):
-    flags = (
-        *("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", str(tmp_path / "model")),
-        *("--speculative-num-steps", "1", "--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "2"),
-    )
-    with Scene(launcher, tmp_path, "llama", flags=flags, generates=False).running(*DUMMY) as scene:
-        report = scene.publish("a", scene.weights)
-        assert scene.observe() == scene.normal
-        assert any(name.startswith("draft.") for name in scene.normal[0][0])
-        assert [round(worker.delivered_bytes / report.total_bytes, 1) for worker in report.workers] == [0.5, 1, 0.5, 1]
-
-
 def test_a_load_that_fails_midway_is_undone(launcher, tmp_path):
     with Scene(launcher, tmp_path, "llama").running(*DUMMY, env={"PS_SGLANG_TRACE": "0"}) as scene:
         version = scene.publish("good", scene.weights).version
@@ -71,28 +61,6 @@ def test_a_load_that_fails_midway_is_undone(launcher, tmp_path):
         with pytest.raises(WorkerError, match="was restored to 'good', and serves"):
             scene.publish("bad", scene.other | {last: scene.other[last][:-1]})
         assert (scene.observe(), scene.server.version) == (scene.normal, version)
-
-
-def test_its_ranks_can_publish_in_the_background(launcher, tmp_path):
-    with Scene(launcher, tmp_path, "llama").running(*DUMMY) as scene:
-
-        def publish(state, engine, *versions):
-            sources = [None if state.rank else tensors for tensors in versions]
-            return [state.ps.publish_async(str(n), source, engine) for n, source in enumerate(sources)][-1].result()
-
-        report = scene.job.each(publish, scene.server.engine, scene.other, scene.weights)[0]
-        assert (scene.observe(), scene.server.version, report.route) == (scene.normal, report.version, "remote")
-
-
-def test_a_request_in_flight_outlives_an_update(launcher, tmp_path):
-    with Scene(launcher, tmp_path, "llama", workers=1).running(*DUMMY) as scene:
-        request = scene.server.request(tokens=400, stream=True, input_ids=[7, 8, 9])
-        with scene.server.http.stream("POST", "/generate", json=request) as response:
-            events = (line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: {"))
-            next(events)
-            scene.publish("a", scene.weights)
-            assert json.loads([*events][-1])["meta_info"]["completion_tokens"] == 400
-        assert scene.observe() == scene.normal
 
 
 def test_the_command_gives_a_waiting_server_its_first_weights(launcher, tmp_path):
@@ -107,3 +75,13 @@ def test_the_command_gives_a_waiting_server_its_first_weights(launcher, tmp_path
         command = [sys.executable, "-m", "checkpoint_engine", "update", *flags]
         subprocess.run(command, env={**os.environ, "SGLANG_ADMIN_API_KEY": KEY}, check=True)
         assert scene.observe() == scene.normal
+
+
+def test_sglangs_own_script_updates_a_server_in_both_its_ways(launcher, tmp_path):
+    with Scene(launcher, tmp_path, "llama").running(*DUMMY) as scene:
+        script = Path(find_spec("sglang").origin).parent / "srt/checkpoint_engine/update.py"
+        ranks = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port(2)}"]
+        flags = [f"--endpoint={scene.server.url}", f"--checkpoint-path={scene.model}", f"--admin-api-key={KEY}"]
+        flags += ["--inference-parallel-size=2", "--update-method=all", "--weight-version=7"]
+        subprocess.run([sys.executable, "-m", "torch.distributed.run", *ranks, script, *flags], check=True)
+        assert (scene.observe(), scene.server.version) == (scene.normal, "7")

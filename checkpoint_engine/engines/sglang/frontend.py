@@ -6,13 +6,13 @@ from typing import Any
 
 import sglang
 from sglang.srt.constants import GPU_MEMORY_TYPE_WEIGHTS
-from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput, UpdateWeightVersionReqInput
+from sglang.srt.managers.io_struct import ResumeMemoryOccupationReqInput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.engines.contract import INITIAL, PLUGIN, Pause, state_of
-from checkpoint_engine.engines.sglang import adapter_names, pausing
+from checkpoint_engine.engines.sglang import adapter_names, pausing, versions
 from checkpoint_engine.engines.sglang.calls import call_workers
 from checkpoint_engine.engines.sglang.contract import ENTRY, Description, WorkerDescription
 from checkpoint_engine.engines.sglang.hooking import around
@@ -57,7 +57,7 @@ class Frontend:
         await adapter_names.undo(self._manager, name)
 
     async def set_version(self, version: str) -> None:
-        await self._manager.update_weight_version(UpdateWeightVersionReqInput(new_version=version))
+        await versions.set_version(self._manager, version)
 
     async def resume(self, wake: bool) -> None:
         if wake:
@@ -80,10 +80,11 @@ setattr(TokenizerManager, ENTRY, _call)
 
 @around(TokenizerManager, "pause_generation")
 async def _note_users_pause(original: Callable[..., Any], manager: Any, obj: Any) -> None:
+    """A pause that comes during an update is the user's, and outlasts the update."""
     was_paused = manager.is_pause
     await original(manager, obj)
     if was_paused and obj.rid != PLUGIN:
-        await call_workers(manager, "note_users_pause")
+        await call_workers(manager, "drop_hold")
 
 
 @around(TokenizerManager, "continue_generation")
@@ -94,7 +95,7 @@ async def _refuse_torn_weights(original: Callable[..., Any], manager: Any, obj: 
             await call_workers(manager, "allow_resuming")
         except CheckpointEngineError as error:
             raise ValueError(str(error)) from None
-        await call_workers(manager, "note_users_pause")
+        await call_workers(manager, "drop_hold")
     await original(manager, obj)
 
 
@@ -110,7 +111,7 @@ async def _take_whole_update(original: object, manager: Any, obj: Any, request: 
             if obj.flush_cache:
                 await pausing.empty_caches(manager, deadline)
             if obj.weight_version is not None:
-                await Frontend(manager).set_version(obj.weight_version)
+                await versions.set_version(manager, obj.weight_version)
     except CheckpointEngineError as error:
         return False, str(error)
     return True, "The weights have been updated."

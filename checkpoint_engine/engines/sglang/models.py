@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.runtime_context import get_parallel
 from torch.nn import Module
 
@@ -24,9 +25,12 @@ class Models:
     def __init__(self, updater: Any, state_of: Callable[[Any], ModelState], traces: Recent[str, LayoutTraces]) -> None:
         main, *drafts = runners = [runner for _, runner in updater._select_runners()]
         self._states, self._traces = [state_of(runner) for runner in runners], traces
-        self._cut_head = _CutHead(updater.draft_worker, main.model)
+        self._device = torch.device(main.device)
+        self._vocabulary = _DraftVocabulary(updater.draft_worker, main.model)
         self._reloaders = [Reloader(main, None)]
-        self._reloaders += [Reloader(d, _shared_layers(d.model, main.model) | self._cut_head.layers) for d in drafts]
+        for draft in drafts:
+            shared = _shared_layers(draft.model, main.model) | self._vocabulary.copied_layers
+            self._reloaders.append(Reloader(draft, shared))
         settings, parallel = main.model_config, get_parallel()
         self._served = ServedModels(
             main=self._reloaders[0],
@@ -60,13 +64,15 @@ class Models:
                 )
 
     def load(self, bucket: Bucket) -> None:
-        for reloader in self._reloaders:
-            reloader.load(bucket)
+        self._reloaders[0].load(bucket)
+        for draft in self._reloaders[1:]:
+            with self._device:  # EAGLE-3's loader adds a new tensor to `d2t`, which it expects on the default device.
+                draft.load(bucket)
 
     def finish(self) -> None:
         for reloader in self._reloaders:
             reloader.finish()
-        self._cut_head.refresh()
+        self._vocabulary.refresh()
         for state in self._states:
             state.note_update()
 
@@ -81,15 +87,22 @@ def _shared_layers(draft: Module, main: Module) -> set[Module]:
     return {layer for layer in draft.modules() if any(p.data_ptr() in memory for p in layer.parameters(recurse=False))}
 
 
-class _CutHead:
-    """With `--speculative-token-map`, an EAGLE draft model's head is a copy of some rows of the main model's."""
+class _DraftVocabulary:
+    """An EAGLE draft model may propose only some tokens, whose ids SGLang copies to the device as it starts.
+
+    EAGLE-3 has those ids among its tensors. Otherwise they come from `--speculative-token-map`, and the draft model's
+    head is a copy of those rows of the main model's.
+    """
 
     def __init__(self, speculative_worker: Any, main: Any) -> None:
-        worker, self._main = getattr(speculative_worker, "draft_worker", None), main
-        self._rows = getattr(worker, "hot_token_id", None)
-        is_cut = worker is not None and self._rows is not None and not worker.speculative_algorithm.is_eagle3()
-        self.layers: set[Any] = {worker.draft_runner.model.lm_head} if worker is not None and is_cut else set()
+        worker: Any = getattr(speculative_worker, "draft_worker", speculative_worker)
+        self._main, self._ids = main, getattr(worker, "hot_token_id", None)
+        self._draft: Any = None if self._ids is None else worker.draft_runner.model
+        is_cut = self._ids is not None and not worker.speculative_algorithm.is_eagle3()
+        self.copied_layers: set[Any] = {self._draft.lm_head} if is_cut else set()
 
     def refresh(self) -> None:
-        for head in self.layers:
-            head.weight.data.copy_(self._main.get_embed_and_head()[1].data[self._rows])
+        for head in self.copied_layers:
+            head.weight.data.copy_(self._main.get_embed_and_head()[1].data[self._ids])
+        if self._ids is not None and not self.copied_layers:
+            self._ids.copy_(self._draft.hot_token_id)

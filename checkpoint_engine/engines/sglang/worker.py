@@ -118,7 +118,8 @@ class Worker:
         was_held, self._is_held = self._is_held and was_paused, self._is_held or not was_paused
         return was_held
 
-    def note_users_pause(self) -> None:
+    def drop_hold(self) -> None:
+        """The engine has been resumed, or its user has paused it too."""
         self._is_held = False
 
     def is_held(self) -> bool:
