@@ -15,6 +15,12 @@ _PARTS = {  # This package's module, and the one of SGLang's that it follows.
     "frontend": "managers.tokenizer_manager",
     "scheduler": "managers.scheduler",
     "building": "model_loader.loader",
+    "start.format_name": "server_args",
+    "start.dummies": "model_executor.model_runner",
+    "start.workers": "managers.scheduler",
+    "start.gate": "managers.tokenizer_manager",
+    "start.server": "entrypoints.http_server",
+    "start.engine": "entrypoints.engine",
 }
 
 

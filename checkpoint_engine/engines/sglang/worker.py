@@ -125,7 +125,15 @@ class Worker:
     def is_held(self) -> bool:
         return self._is_held
 
+    def is_paused(self) -> bool:
+        return bool(self._scheduler.pause_state.paused)
+
+    def is_empty(self) -> bool:
+        return self.state_of(self._runner).is_empty
+
     def allow_resuming(self) -> None:
+        if self.is_empty():
+            raise UsageError("the engine has no weights, so it stays paused until its first update")
         if self.receiver.record.state in (State.WRITING, State.TORN):
             raise UsageError("an update has failed halfway, so the engine stays paused until one succeeds")
 

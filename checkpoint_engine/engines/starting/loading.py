@@ -36,7 +36,7 @@ from checkpoint_engine.replication.metas import Metas, Notice, NoticeError, of_n
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.choosing import Published
 from checkpoint_engine.transports.needs import Choice
-from checkpoint_engine.update.record import Change, Content
+from checkpoint_engine.update.record import Change, Content, Record
 from checkpoint_engine.update.worker.loader import Loader
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,17 @@ class StaysEmptyError(CheckpointEngineError):
 class Started(NamedTuple):
     content: Content
     label: str
+
+
+def start_worker(location: str, meeting: Meeting, device: Device, loader_of: LoaderOf, record: Record) -> str | None:
+    """Load the newest version and enter it in the record. Returns its label, or None if the worker stays empty."""
+    try:
+        content, label = load_newest(location, meeting, device, loader_of)
+    except StaysEmptyError as error:
+        logger.warning("the engine holds requests until its first update, since %s", error)
+        return None
+    record.start_from(content, label)
+    return label
 
 
 def load_newest(location: str, meeting: Meeting, device: Device, loader_of: LoaderOf) -> Started:

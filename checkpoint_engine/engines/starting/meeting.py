@@ -1,13 +1,17 @@
 """Agreement among the workers of a starting engine, which have no rank to referee them. They share a torch store."""
 
+import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch.distributed
+
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
-from checkpoint_engine.errors import CheckpointEngineError, Failure, PeerTimeoutError
+from checkpoint_engine.errors import CheckpointEngineError, Failure, PeerTimeoutError, UsageError
 
 _POLL_S = 0.01
 _PREFIX = "checkpoint_engine/start"
@@ -88,6 +92,21 @@ class Meeting:
     def _forget(self, key: str) -> None:
         if self.position == 0:
             self._store.set(key, b"")  # A worker that looked for a deleted key would wait for it.
+
+
+def meeting_file(engine_id: str) -> str:
+    return os.path.join(tempfile.gettempdir(), f"checkpoint-engine-start-{engine_id}")
+
+
+def file_store(path: str, size: int) -> Any:
+    """A store for one host's workers that have no process group in common. The last to drop it removes the file."""
+    descriptor = os.open(path, os.O_CREAT | os.O_NOFOLLOW, 0o600)  # The store would let anyone read the metas' secret.
+    try:
+        if os.fstat(descriptor).st_uid != os.geteuid():
+            raise UsageError(f"{path} belongs to another user: set TMPDIR to a folder of your own")
+    finally:
+        os.close(descriptor)
+    return torch.distributed.FileStore(path, size)
 
 
 def _error_of(encoded: bytes) -> CheckpointEngineError:

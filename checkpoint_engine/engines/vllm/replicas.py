@@ -4,16 +4,12 @@ They have one process group, unless they are replicas of a dense model: each of 
 process that launches them leaves a note in their config, with their number and a file to meet in.
 """
 
-import os
 import secrets
-import tempfile
 from functools import wraps
 from typing import Any
 
-import torch.distributed as dist
-
 from checkpoint_engine.base.settings import Settings
-from checkpoint_engine.engines.starting.meeting import Meeting
+from checkpoint_engine.engines.starting.meeting import Meeting, file_store, meeting_file
 from checkpoint_engine.engines.vllm.contract import is_started_by_us
 from checkpoint_engine.errors import UsageError
 
@@ -27,7 +23,7 @@ def install(arguments_class: Any) -> None:
     def create_engine_config(*args: Any, **kwargs: Any) -> Any:
         config = create(*args, **kwargs)
         if is_started_by_us(config) and Settings.read().metas and (replicas := _dense_replicas(config)) > 1:
-            path = os.path.join(tempfile.gettempdir(), f"checkpoint-engine-start-{secrets.token_hex(16)}")
+            path = meeting_file(secrets.token_hex(16))
             config.load_config.model_loader_extra_config = {_REPLICAS: replicas, _FILE: path}
         return config
 
@@ -58,6 +54,5 @@ def meeting_of(config: Any, timeout_s: float) -> Meeting:
     if replicas := note.get(_REPLICAS):
         position += size * (config.parallel_config.data_parallel_index % replicas)
         size *= replicas
-        os.close(os.open(note[_FILE], os.O_CREAT, 0o600))  # The store would let anyone read the metas' secret.
-        store = dist.FileStore(note[_FILE], size)  # The last worker to drop it removes the file.
+        store = file_store(note[_FILE], size)
     return Meeting(store, position, size, timeout_s)

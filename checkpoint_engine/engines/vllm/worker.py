@@ -1,6 +1,5 @@
 """The receiver in a vLLM worker. vLLM is imported only when it runs."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -15,7 +14,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.engines.addresses import choose_address, device_id_of
 from checkpoint_engine.engines.contract import state_of
 from checkpoint_engine.engines.failures import log_failure
-from checkpoint_engine.engines.starting.loading import StaysEmptyError, load_newest
+from checkpoint_engine.engines.starting.loading import start_worker
 from checkpoint_engine.engines.vllm.adapters import Adapters
 from checkpoint_engine.engines.vllm.connectors import connectors_of
 from checkpoint_engine.engines.vllm.contract import BACKEND, Description, Lockstep, is_started_by_us
@@ -30,8 +29,6 @@ from checkpoint_engine.update.address import Address
 from checkpoint_engine.update.record import Content, State
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver, receive
-
-logger = logging.getLogger(__name__)
 
 
 class VllmColocateWorkerExtension:
@@ -65,16 +62,15 @@ class VllmColocateWorkerExtension:
         try:
             meeting, draft = meeting_of(self.vllm_config, timeout_s), lifecycle.draft_model(self.model_runner)
             device = devices.for_remote_worker(self.device.index)
+            loader_of = partial(_loader, self, draft, make_room=True)
             with lifecycle.heads_shared(draft):
-                content, label = load_newest(location, meeting, device, partial(_loader, self, draft, make_room=True))
+                label = start_worker(location, meeting, device, loader_of, _receiver(self).record)
+            if label is None:
+                return {}
             _refresh(self, was_discarded=False)
-        except StaysEmptyError as error:
-            logger.warning("the engine holds requests until its first update, since %s", error)
-            return {}
         except Exception as error:
             log_failure(error)
             return {"error": redact(str(error))}
-        _receiver(self).record.start_from(content, label)
         return {"version": label}
 
     def checkpoint_engine_describe(self: Any) -> dict[str, Any]:
