@@ -97,9 +97,10 @@ class _DraftVocabulary:
     def __init__(self, speculative_worker: Any, main: Any) -> None:
         worker: Any = getattr(speculative_worker, "draft_worker", speculative_worker)
         self._main, self._ids = main, getattr(worker, "hot_token_id", None)
-        self._draft: Any = None if self._ids is None else worker.draft_runner.model
-        is_cut = self._ids is not None and not worker.speculative_algorithm.is_eagle3()
-        self.copied_layers: set[Any] = {self._draft.lm_head} if is_cut else set()
+        self.copied_layers: set[Any] = set()
+        if self._ids is not None:
+            self._draft = worker.draft_runner.model
+            self.copied_layers = set() if worker.speculative_algorithm.is_eagle3() else {self._draft.lm_head}
 
     def refresh(self) -> None:
         for head in self.copied_layers:
