@@ -181,7 +181,7 @@ def update(ps, model, tensors=TENSORS, drafts=(), **options):
     [
         (Model, SLICED),
         (OnThreads, SLICED),
-        (DropsACache, WHOLE),
+        (DropsACache, SLICED),
         (CopiesAsideOffMeta, WHOLE),
         (KeepsItsParameters, WHOLE),
         (NeedsMemory, WHOLE),
@@ -233,7 +233,7 @@ def test_processing_sees_what_the_model_has_set_since_building_the_layer(ps):
 def test_weights_are_derived_from_the_checkpoints_form_alone(ps):
     model = started(Derives(), PackingMethod)
     memory = model.cache
-    update(ps, model)
+    assert update(ps, model).delivered_bytes == SLICED
     assert torch.equal(memory, OWN * TENSORS["norm.weight"])
     assert model.cache is memory
     with pytest.raises(errors.WorkerError, match=r"derives weights from proj.*send their tensors too"):

@@ -33,13 +33,13 @@ def _packed_scales(scales):
     return exponents.contiguous().view(torch.int32).mT.contiguous().mT
 
 
-def _from_blocks(weight, scales):
+def _from_blocks(weight, scales, block):
     if scales.dtype is torch.int32:
         exponents = scales.flatten().view(torch.uint8).view(*scales.shape[:-1], -1)
         scales = 2.0 ** (exponents.float() - 127)
     else:
-        scales = scales.repeat_interleave(128, -2)
-    return weight.float() * scales.repeat_interleave(128, -1)[..., : weight.shape[-2], : weight.shape[-1]]
+        scales = scales.repeat_interleave(block[0], -2)
+    return weight.float() * scales.repeat_interleave(block[1], -1)[..., : weight.shape[-2], : weight.shape[-1]]
 
 
 def _quantise(values, scale=None, **_):
@@ -52,7 +52,7 @@ def _quantise(values, scale=None, **_):
 def _fp8_linear(method, layer, x, bias=None):
     held = _as_captured(layer)
     if method.block_quant:
-        weight = _from_blocks(held["weight"], held["weight_scale_inv"])
+        weight = _from_blocks(held["weight"], held["weight_scale_inv"], method.weight_block_size)
     else:
         weight = (held["weight"].float() * held["weight_scale"]).t()
     values = x.float()
@@ -76,7 +76,8 @@ def _fp8_experts(method, layer, dispatch_output):
 
     def weight(name):
         if method.block_quant:
-            return _from_blocks(held[name], held[f"{name}_scale_inv"])
+            block = (name == "w2_weight" and method.w2_weight_block_size) or method.weight_block_size
+            return _from_blocks(held[name], held[f"{name}_scale_inv"], block)
         return held[name].float() * held[f"{name}_scale"][:, None, None]
 
     return _experts(dispatch_output, weight("w13_weight"), weight("w2_weight"))
@@ -114,6 +115,7 @@ def _hopper():
         for name in ("fp8", "compressed_tensors.schemes.compressed_tensors_wNa16_moe")
     )
     fp8._is_cpu = False
+    _srt("model_executor.model_runner").adjust_config_with_unaligned_cpu_tp = lambda config, *args: config
     fp8.input_to_float8 = fp8.scaled_fp8_quant = _srt("layers.quantization.utils").scaled_fp8_quant = _quantise
     fp8.Fp8LinearMethod.apply, fp8.Fp8MoEMethod.apply = _fp8_linear, _fp8_experts
     marlin.gptq_marlin_moe_repack = _marlin_repack

@@ -103,7 +103,7 @@ class Model:
         """Publish the other weights, and then its own. Returns the last report."""
         self.publish("other", self.other, strict=True)
         for now, before in zip(self.observe()[0], normal[0], strict=True):
-            assert all(now[name] != before[name] for name in now if name.endswith(("weight", "packed")))
+            assert not [name for name in now if name.endswith(("weight", "packed")) and now[name] == before[name]]
         assert self.observe()[1] != normal[1]
         report = self.publish("own", tensors or self.weights, strict=True, verify=True)
         assert self.observe() == normal
@@ -150,8 +150,7 @@ def test_block_fp8_with_derived_weights_replaces_dummies(model_of):
     with model.served("hopper", *DUMMY):
         report = model.leave_and_return(normal)
         replicated = nbytes(model.weights, "q_a_proj", "kv_a_proj", "norm", "mlp.gate.")
-        whole = nbytes(model.weights, "kv_b_proj")  # The loader derives `w_kc` and `w_vc` from it.
-        assert share_of(report) <= 0.52 + (replicated + whole) / 2 / report.total_bytes
+        assert share_of(report) <= 0.52 + replicated / 2 / report.total_bytes
         model.leave_and_return(normal, model.wide)
 
         for part in ("kv_b_proj", "o_proj"):
@@ -160,6 +159,13 @@ def test_block_fp8_with_derived_weights_replaces_dummies(model_of):
             assert model.observe()[1] != normal[1]
             model.publish("that part again", model.weights, only=only)
             assert model.observe() == normal
+
+
+def test_experts_whose_shards_meet_within_a_block_come_in_slices(model_of):
+    """SGLang's loader repeats their scales onto a finer grid, which is no plain copy."""
+    model = model_of("qwen3_moe", BLOCKS, in_blocks, **SIZES | {"moe_intermediate_size": 384})
+    with model.served("hopper") as normal:
+        assert share_of(model.leave_and_return(normal, model.wide)) <= 0.52
 
 
 def test_a_failure_to_quantise_online_is_undone(model_of):

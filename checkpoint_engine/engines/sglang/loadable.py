@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ _ABOUT_SHAPES = re.compile(r"shape|size|length|dimension|out of (range|bounds)",
 _ABOUT_MEMORY = re.compile(r"meta|device|storage", re.IGNORECASE)
 _CACHED_PARAMETERS = "_cached_params_dict"  # A few loaders list the parameters only once, and would miss staged ones.
 _DISCARD = "discard_pending_weight_halves"
+_MOST_IN_HAND = 8  # The tensors that a loader's local variables may still refer to.
 _META = torch.device("meta")
 
 
@@ -32,6 +34,7 @@ class LoadableModel:
         layers: By the names that they have without wrappers.
         staged: The records of the layers that are loaded beside their live tensors, and then processed.
         unpaired: Tensors that the latest dry run kept for a partner that never came, and would drop.
+        gathers: Whether the loader of that run collected its tensors, and did not take one after another.
     """
 
     stock_loaders = tuple(
@@ -55,6 +58,7 @@ class LoadableModel:
         records = ((name, built_of(layer)) for name, layer in self.layers.items() if layer not in shared)
         self.staged = {name: built for name, built in records if built and built.needs_staging}
         self.unpaired: list[str] = []
+        self.gathers = False
         # The stand-ins for the coming run, by the live parameter's id, so that tied parameters stay tied.
         self._made: dict[int, Tensor] = {}
 
@@ -93,12 +97,19 @@ class LoadableModel:
         self.discard_halves()
         try:
             with _pools_inline():
-                self.model.load_weights(self.head(weights))  # type: ignore[operator]
+                self.model.load_weights(self.head(self._watched(weights)))  # type: ignore[operator]
         except Exception as error:
             if _would_recur(error):
                 raise
             raise NeedsValues(repr(error)) from error
         self.unpaired = self.discard_halves()
+
+    def _watched(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        held = WeakValueDictionary[str, Tensor]()
+        for name, tensor in weights:
+            held[name] = tensor
+            yield name, tensor
+        self.gathers = len(held) > _MOST_IN_HAND
 
     def discard_halves(self) -> list[str]:
         """Drop the tensors that the loader keeps until it can fuse them with others. Returns their names."""

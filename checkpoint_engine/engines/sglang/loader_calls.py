@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from math import prod
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.engines.sglang.copy_back import keeping_addresses
 from checkpoint_engine.engines.sglang.loadable import LoadableModel
 from checkpoint_engine.engines.sglang.staged import StagedLayer
 from checkpoint_engine.engines.tracing.dry_run import Recording
-from checkpoint_engine.engines.tracing.trace import Trace
+from checkpoint_engine.engines.tracing.trace import Trace, widened
 from checkpoint_engine.transports.buckets import Weights
 
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
@@ -89,6 +90,7 @@ class LoaderCalls:
         for layer, names in trace.sources.items():
             for name in names:
                 self._layers_of[name].append(layer)
+        self._shapes = {tensor.name: tensor.shape for tensor in trace.for_loader.values()}
         self._open: dict[str, StagedLayer] = {}
         self._last: Weights = []
 
@@ -103,6 +105,10 @@ class LoaderCalls:
         for name in [name for name in self._model.staged if name in self._open]:
             self._open.pop(name).process()
 
+    def _whole(self, name: str, tensor: Tensor) -> Tensor:
+        region = self._trace.slices.get(name)
+        return widened(tensor, region, self._shapes[name]) if region else tensor
+
     def _call(self, weights: Weights) -> None:
         if not weights:
             return
@@ -112,7 +118,7 @@ class LoaderCalls:
             self._open[layer] = StagedLayer(layer, model.staged[layer], self._device, {})
         reassigned: list[Module] = [model.layers[name] for name in trace.reassigned]
         with keeping_addresses(reassigned), model.for_loader(self._open.values()):
-            model.model.load_weights(model.head(weights))  # type: ignore[operator]
+            model.model.load_weights(model.head((name, self._whole(name, tensor)) for name, tensor in weights))  # type: ignore[operator]
         given = {name for name, _ in weights}
         for layer in filled:
             self._awaited[layer] -= given

@@ -11,7 +11,7 @@ from checkpoint_engine.engines.sglang.loader_calls import StagedTrace
 from checkpoint_engine.engines.tracing.coverage import check_coverage, partly_filled, unfilled_buffers
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable, dry_run
 from checkpoint_engine.engines.tracing.recorder import ParameterName
-from checkpoint_engine.engines.tracing.trace import CheckedTrace, Trace, replay_of
+from checkpoint_engine.engines.tracing.trace import CheckedTrace, Trace, replay_of, with_loader_slices
 from checkpoint_engine.errors import MismatchError, name_some
 
 _ALWAYS_STORED = re.compile(r"(weight|bias|weight_packed|scales|weight_(global_)?scale(_inv|_2)?)$")
@@ -26,11 +26,14 @@ def trace_loader(model: LoadableModel, offered: Sequence[Offered], may_slice: bo
             raise Untraceable("it does not write to the model's parameters as it finds them")
         if model.unpaired:
             raise MismatchError(f"the engine fuses {name_some(model.unpaired)} with a tensor that the checkpoint lacks")
-    missing = _missing(model, recording, offered)
+    gathers, missing = model.gathers, _missing(model, recording, offered)
     _require_restorable(model, recording)
     if may_slice:
         with model.as_built():
             trace = replay_of(model, recording, offered, lambda t: recording.targets[t].is_meta, model.shared)
+        # A loader that gathers its tensors first would hold a bucket's slices all at once, each at its whole size.
+        if trace.loader_layers is not None and not gathers:
+            trace = with_loader_slices(trace, recording)
     else:
         trace = Trace.of_loader_alone(recording, offered)
     buffers = unfilled_buffers(recording, model.layers)
@@ -69,11 +72,12 @@ def _missing(model: LoadableModel, recording: Recording, offered: Sequence[Offer
         return getattr(group, "world_size", None) if is_linear and getattr(group, "rank_in_group", 0) == 0 else None
 
     addresses = set(map(address, written))
-    required = [target for target in stored_parameters(model) if address(target) not in addresses]
-    kept = [t for t in required if t.layer in model.staged and t.attribute in model.staged[t.layer].unchanged_biases]
-    required = [target for target in required if target not in set(kept)] if kept else required
+    unwritten = [target for target in stored_parameters(model) if address(target) not in addresses]
+    optional = {ParameterName(path, name) for path, built in model.staged.items() for name in built.unchanged_biases}
+    required = [target for target in unwritten if target not in optional]
     empty = check_coverage(recording, offered, required, tp_size_of, whole_layers=model.staged.keys())
-    return [*map(str, (*empty, *kept)), *partly_filled(recording, layers.keys() - model.shared)]
+    empty += [target for target in unwritten if target in optional]
+    return [*map(str, empty), *partly_filled(recording, layers.keys() - model.shared)]
 
 
 def _require_restorable(model: LoadableModel, recording: Recording) -> None:

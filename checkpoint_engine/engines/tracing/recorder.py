@@ -65,6 +65,7 @@ class Recorder(TorchDispatchMode):
         self.written: defaultdict[ParameterName, set[Strided]] = defaultdict(set)
         self.computed_from: set[int] = set()  # Tensors that were used in other ways than a plain copy.
         self.computed_layers: set[str] = set()  # Layers whose tensors were used in other ways than a plain copy.
+        self.asked_layers: set[str] = set()  # Those of them whose device the loader has asked for.
         self.combined: set[frozenset[int]] = set()  # Tensors that go into one result.
         self.reads_of_arguments: Counter[tuple[int, Strided, str]] = Counter()  # See `loader_call`.
         # For each layer, the tensors that went to its loaders or into its writes. None is a value of unknown origin.
@@ -125,6 +126,7 @@ class Recorder(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if target := self._target_of.get(storage):
             self.computed_layers.add(target.layer)
+            self.asked_layers.add(target.layer)
             self._reached(target)
         elif source := self._sources.get(storage):
             self.computed_from.add(source.tensor)

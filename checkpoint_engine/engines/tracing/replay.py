@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from checkpoint_engine.engines.tracing.trace import ReplayedLayer, Trace
 from checkpoint_engine.errors import ProtocolError, name_some
 from checkpoint_engine.layout.copies import Strided
+from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.transports.buckets import Bucket, Weights
 from checkpoint_engine.transports.read_back import Write
 
@@ -129,9 +130,14 @@ class Replay:
         """The bucket's tensors that the loader can have now. One that it combines with others waits for them."""
         handed, earlier = self._trace.program.step(bucket).handed, self._waiting
         offered = map(self._trace.for_loader.__getitem__, bucket.views.table.tensor[handed.rows].tolist())
-        pairs = zip(offered, bucket.weights(handed), strict=True)
-        # A smaller region of such a tensor is one that another of the worker's models has asked for.
-        present = earlier | {whole.name: tensor for whole, (_, tensor) in pairs if tensor.shape == whole.shape}
+        present = dict(earlier)
+        for whole, start, (_, tensor) in zip(
+            offered, bucket.starts(handed).tolist(), bucket.weights(handed), strict=True
+        ):
+            # Any other region of such a tensor is one that another of the worker's models has asked for.
+            wanted = self._trace.slices.get(whole.name) or Region.whole(whole.shape)
+            if wanted == (tuple(start[: tensor.ndim]), tensor.shape):
+                present[whole.name] = tensor
         groups = {id(group): group for name in present if (group := self._trace.partners.get(name))}
         early = {name for group in groups.values() if not group <= present.keys() for name in group}
         self._waiting = {

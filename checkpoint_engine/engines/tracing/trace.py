@@ -48,6 +48,8 @@ class Trace:
     partners: dict[str, set[str]] = field(default_factory=dict)
     # The layers that the loader reaches into, and not only through their parameters' own loaders.
     reached_directly: Set[str] = frozenset()
+    # For some of the loader's tensors, the region that is delivered in place of the whole. See `with_loader_slices`.
+    slices: Mapping[str, Region] = field(default_factory=dict)
 
     @classmethod
     def all_whole(cls, offered: Sequence[Offered]) -> "Trace":
@@ -129,6 +131,31 @@ def _loader_does_the_rest(loadable: Loadable, whole: Recording, trace: Trace, ig
     differing = {target.layer for target in {*due, *done} if due.get(target, set()) != done.get(target, set())}
     uncomputed = whole.recorder.computed_layers - part.recorder.computed_layers
     return differing | uncomputed <= ignored and whole.effects <= part.effects
+
+
+def with_loader_slices(trace: Trace, recording: Recording) -> Trace:
+    """Ask only for what the loader reads of a tensor that it merely copies into a layer that cannot be replayed.
+
+    The loader still needs such a tensor in its whole shape, which `widened` restores.
+    """
+    spans, in_doubt = defaultdict[int, set[Region]](set), set(recording.opaque)
+    for source, view, target, _ in recording.recorder.copies:
+        if tensor := trace.for_loader.get(source.tensor):
+            spans[tensor.number].add(spanned(view, tensor.shape))
+            if target.layer in recording.recorder.asked_layers:
+                in_doubt.add(tensor.number)
+    read = {number: Region.around(list(spans[number])) for number in spans.keys() - in_doubt}
+    slices = {
+        trace.for_loader[n].name: region for n, region in read.items() if region.size != trace.for_loader[n].shape
+    }
+    return replace(trace, regions=[(n, read.get(n, region)) for n, region in trace.regions], slices=slices)
+
+
+def widened(part: Tensor, region: Region, shape: Sequence[int]) -> Tensor:
+    """A tensor of this shape, with values only in the region."""
+    whole = part.new_empty(tuple(shape))
+    whole[region.slices].copy_(part)
+    return whole
 
 
 def demands_of(catalogue: Catalogue, traces: Sequence[Trace]) -> tuple[Want, bytes]:
