@@ -18,7 +18,7 @@ class WorkerDescription(wire.Message):
     holding: Holding
     quantised: bool
     asleep: bool  # Its weights have no memory.
-    is_held: bool  # An update has paused it, and its user has not.
+    is_held: bool  # Its last pause was an update's, and not its user's.
     shared_caches: list[str]  # The kinds of store that other engines may read and write.
     refusal: str  # Why it can take no update, or nothing.
 

@@ -80,10 +80,9 @@ setattr(TokenizerManager, ENTRY, _call)
 
 @around(TokenizerManager, "pause_generation")
 async def _note_users_pause(original: Callable[..., Any], manager: Any, obj: Any) -> None:
-    """A pause that comes during an update is the user's, and outlasts the update."""
-    was_paused = manager.is_pause
+    """No update ends a pause of the user's, not even an update that had paused the engine first."""
     await original(manager, obj)
-    if was_paused and obj.rid != PLUGIN:
+    if obj.rid != PLUGIN:
         await call_workers(manager, "drop_hold")
 
 
@@ -95,7 +94,6 @@ async def _refuse_torn_weights(original: Callable[..., Any], manager: Any, obj: 
             await call_workers(manager, "allow_resuming")
         except CheckpointEngineError as error:
             raise ValueError(str(error)) from None
-        await call_workers(manager, "drop_hold")
     await original(manager, obj)
 
 

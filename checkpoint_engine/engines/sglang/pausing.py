@@ -43,18 +43,20 @@ async def pause(manager: Any, mode: Pause, deadline: Deadline) -> None:
 
 async def resume(manager: Any) -> None:
     """An engine that its user has paused stays so."""
-    if all(await call_workers(manager, "is_held")):
-        await manager.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False))
+    if all(await call_workers(manager, "may_update_resume")):
+        await _continue(manager)
 
 
 async def empty_caches(manager: Any, deadline: Deadline) -> None:
     """A scheduler has emptied its own cache if it has released that memory. It refuses while transfers go on."""
-    while all(await call_workers(manager, "has_kv_cache")) and not (await manager.flush_cache()).success:
+    has_memory, has_storage = zip(*await call_workers(manager, "caches"), strict=True)
+    while all(has_memory) and not (await manager.flush_cache()).success:
         if deadline.expired:
             raise RemoteError(timed_out("it could not reset its prefix cache", deadline.seconds))
         await asyncio.sleep(_POLL_S)
         await call_workers(manager, "settle_storage")
-    await call_workers(manager, "clear_storage")
+    if any(has_storage):
+        await call_workers(manager, "clear_storage")
 
 
 async def _close_gate(manager: Any) -> None:
@@ -71,6 +73,10 @@ async def _stop_schedulers(manager: Any) -> None:
     await manager.pause_generation(PauseGenerationReqInput(mode="retract", rid=PLUGIN))
 
 
+async def _continue(manager: Any) -> None:
+    await manager.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False, rid=PLUGIN))
+
+
 async def _drain(manager: Any, deadline: Deadline) -> None:
     """Stop the schedulers at a moment when no request has begun."""
     while manager.is_pause and not deadline.expired:
@@ -82,7 +88,7 @@ async def _drain(manager: Any, deadline: Deadline) -> None:
             if any(worker.is_stopped for worker in before):
                 raise RemoteError("it is paused with unfinished requests: resume it first, or pass pause='keep'")
             # A request had passed the gate, and reached a scheduler only now.
-            await manager.continue_generation(ContinueGenerationReqInput(torch_empty_cache=False, rid=PLUGIN))
+            await _continue(manager)
             await _close_gate(manager)
         await asyncio.sleep(_POLL_S)
     raise RemoteError(timed_out("its requests did not finish", deadline.seconds) if manager.is_pause else _CUT_SHORT)

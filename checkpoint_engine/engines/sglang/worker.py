@@ -38,7 +38,7 @@ class Worker:
         self.receiver = Receiver()
         self._states = {runner.model: ModelState(runner) for _, runner in self._updater._select_runners()}
         self._traces: Recent[str, LayoutTraces] = Recent()
-        self._is_held = False
+        self._is_held = False  # Whether the last pause was an update's.
         self.adapters = Adapters(scheduler, self.state_of(self._runner), self.receiver.record)
 
     @classmethod
@@ -102,10 +102,15 @@ class Worker:
     @property
     def _is_stopped(self) -> bool:
         """While its KV cache is released, a scheduler runs no request, and puts off every pause."""
-        return self._scheduler.pause_state.paused or not self.has_kv_cache()
+        return self._scheduler.pause_state.paused or not self._has_kv_cache
 
-    def has_kv_cache(self) -> bool:
+    @property
+    def _has_kv_cache(self) -> bool:
         return GPU_MEMORY_TYPE_KV_CACHE not in self._updater.offload_tags
+
+    def caches(self) -> tuple[bool, bool]:
+        """Whether it has a cache in memory, and whether it has one in storage."""
+        return self._has_kv_cache, bool(Storage(self._scheduler).kinds)
 
     def progress(self) -> tuple[bool, bool, bool]:
         """The fields of `pausing.Progress`."""
@@ -119,10 +124,11 @@ class Worker:
         return was_held
 
     def drop_hold(self) -> None:
-        """The engine has been resumed, or its user has paused it too."""
         self._is_held = False
 
-    def is_held(self) -> bool:
+    def may_update_resume(self) -> bool:
+        if self._is_held:
+            self.allow_resuming()
         return self._is_held
 
     def is_paused(self) -> bool:
