@@ -20,8 +20,8 @@ CASES = {  # The model, more flags, and the largest share of its bytes that a wo
     "experts": ({"kind": "qwen3_moe"}, 0.52),
     # SGLang's experts for the CPU cannot generate when each worker has only some.
     "expert parallel": ({"kind": "qwen3_moe", "flags": ("--ep-size", "2"), "generates": False}, 0.52),
-    # Most of this one is replicated, or is `kv_b_proj`, from which the loader computes.
-    "latent attention": ({"kind": "deepseek_v3"}, 0.83),
+    # Much of this one is replicated.
+    "latent attention": ({"kind": "deepseek_v3"}, 0.7),
     # On the CPU, SGLang pads the heads. The second worker's are all padding, which only the loader zeroes.
     "padding": ({"kind": "llama", "num_key_value_heads": 1}, 1),
 }

@@ -22,6 +22,8 @@ from checkpoint_engine.update.record import State
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver
 
+_OTHER_UPDATE = "an update by SGLang's own routes has begun: end it with /end_weight_update"
+
 
 class Worker:
     """It lives as long as its scheduler. All that outlasts a request is kept here, since frontends may be many."""
@@ -64,8 +66,9 @@ class Worker:
         ).model_dump()
 
     def _refusal(self) -> str:
+        """SGLang looks at every layer for its own reasons to refuse, so the workers are asked before the pause."""
         if self._updater._session is not None:
-            return "an update by SGLang's own routes has begun: end it with /end_weight_update"
+            return _OTHER_UPDATE
         return self._updater._weight_update_error("update_weights_from_ipc") or ""
 
     def ask(self, handles: dict[str, str]) -> None:
@@ -92,8 +95,8 @@ class Worker:
 
     @contextmanager
     def loader(self) -> Iterator[Loader]:
-        if refusal := self._refusal():
-            raise UsageError(refusal)
+        if self._updater._session is not None:
+            raise UsageError(_OTHER_UPDATE)
         if GPU_MEMORY_TYPE_WEIGHTS in self._updater.offload_tags:
             raise UsageError("the engine has released its weights' memory: resume that, or pass wake=True")
         with torch.no_grad(), closing(Models(self._updater, self.state_of, self._traces)) as models:
