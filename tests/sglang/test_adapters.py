@@ -225,3 +225,9 @@ def test_other_engines(launcher, tmp_path, ps, kind, flags, targets):
             publish(ps, server, model)
             assert all(answers_as(server, model) for _ in range(4))
         assert not answers_as(server, model, None)
+        unloading = server.http.post("/unload_lora_adapter", json={"lora_name": "policy"}, headers=AUTHORISED)
+        if "--tokenizer-worker-num" in flags:
+            assert "the other tokenizer workers may be using it" in unloading.text
+            assert answers_as(server, model)
+        else:
+            assert (unloading.is_success, is_unknown(server, "policy")) == (True, True)

@@ -24,10 +24,10 @@ def numbers_in(answer):
     return pytest.approx([number for step in answer["meta_info"]["output_token_logprobs"] for number in step[:2]], 1e-4)
 
 
-def start(folder):
+def start(folder, **options):
     import sglang
 
-    options = {"device": "cpu", "attention_backend": "torch_native", "grammar_backend": "none", "dtype": "float32"}
+    options |= {"device": "cpu", "attention_backend": "torch_native", "grammar_backend": "none", "dtype": "float32"}
     options |= dict.fromkeys(["skip_tokenizer_init", "disable_overlap_schedule", "sleep_on_idle"], True)
     return sglang.Engine(model_path=folder, tp_size=2, max_total_tokens=2048, nccl_port=free_port(), **options)
 

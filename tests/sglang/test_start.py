@@ -1,16 +1,23 @@
 """`--load-format checkpoint_engine`, in a folder with no weight files. A normal load is the reference."""
 
+import os
 import shutil
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
+from safetensors.torch import load_file
 
 from checkpoint_engine import ParameterServer, SglangEngine
-from checkpoint_engine.errors import CheckpointEngineError
+from checkpoint_engine.errors import CheckpointEngineError, UsageError
 from tests.models import trainers
+from tests.sglang import test_adapters, test_objects, test_quantised
+from tests.sglang.launch import bridge
 from tests.sglang.scene import Scene
-from tests.sglang.servers import AUTHORISED, Server
+from tests.sglang.servers import AUTHORISED, ENV, Server
 from tests.support.actors import wait_until
 from tests.support.forking import has_ended
 
@@ -39,10 +46,10 @@ def trainer(metas):
 
 @pytest.fixture
 def start(launcher, tmp_path):
-    def start(scene, *flags, metas="", **options):
+    def start(scene, *flags, metas="", env=(), **options):
         (bare := tmp_path / "bare").mkdir(exist_ok=True)
         shutil.copy(scene.model / "config.json", bare)
-        env = {"PS_METAS": str(metas)} if metas else {}
+        env = dict(env, PS_METAS=str(metas)) if metas else dict(env)
         return closing(Server(launcher, tmp_path, bare, *FROM_TRAINER, *flags, env=env, **options))
 
     return start
@@ -161,3 +168,64 @@ def test_a_draft_model_is_read_from_its_own_files_or_takes_the_version(
     trainer.publish("a", scene.weights, [])
     with start(scene, *speculating(tmp_path / ("model" if has_files else "bare")), metas=metas) as server:
         assert server.wait().checksums() == scene.normal[0]
+
+
+@pytest.mark.exhaustive
+def test_a_quantised_engine_starts_empty_unless_the_version_is_in_fp8(launcher, tmp_path, start, trainer, metas):
+    scheme = test_quantised.BLOCKS, test_quantised.in_blocks
+    model = test_quantised.Model(launcher, tmp_path, trainer, "qwen3_moe", *scheme, **test_quantised.SIZES)
+    model.model, options = tmp_path / "model", {"metas": metas, "env": {"KERNELS": "hopper"}}
+    with model.served("hopper") as normal:
+        trainer.publish("wide", model.wide, [])
+    with start(model, "--tp-size", "2", **options) as model.server:
+        assert "it needs FP8" in model.server.wait().log()
+        model.publish("quantised on the way", model.wide)
+        assert model.observe() == normal
+    with start(model, "--tp-size", "2", **options) as model.server:
+        model.server.wait()
+        assert model.observe() == normal
+
+
+@pytest.mark.exhaustive
+def test_files_are_read_when_it_is_asked_to(launcher, tmp_path, start):
+    scene, adapter = Scene(launcher, tmp_path, "llama"), test_adapters.policy(**test_adapters.FILED)
+    test_adapters.build("llama").save_pretrained(scene.model)
+    adapter.save_pretrained(tmp_path / "adapter")
+    with start(scene, *test_adapters.LORA, "--lora-paths", f"policy={tmp_path}/adapter/a0") as server:
+        server.wait().post("/update_weights_from_disk", model_path=str(scene.model))
+        assert test_adapters.answers_as(server, adapter)
+
+
+def start_two_engine_objects(bare, model):
+    bridge()
+    request, metas = test_objects.REQUEST, f"{bare}/metas.json"
+    with ParameterServer(device="cpu", metas_file=metas, timeout=120) as ps:
+        llm = test_objects.start(bare, load_format="checkpoint_engine")
+        with pytest.raises(UsageError, match="has no weights yet"):
+            llm.generate(**request)
+        ps.publish("a", load_file(f"{model}/model.safetensors"), SglangEngine(llm), version="a")
+        updated = test_objects.numbers_in(llm.generate(**request))
+        os.environ["PS_METAS"] = metas
+        started = test_objects.start(bare, load_format="checkpoint_engine")
+        assert started.get_model_info()["weight_version"] == "a"
+        assert test_objects.numbers_in(started.generate(**request)).expected == updated
+    print("both engines have answered", flush=True)
+
+
+@pytest.mark.exhaustive
+def test_an_engine_object_starts_empty_or_from_the_running_job(launcher, tmp_path):
+    model = Scene(launcher, tmp_path, "llama").model
+    shutil.copy(model / "config.json", tmp_path)
+    env, command = {**os.environ, **ENV, "SGLANG_CACHE_DIR": str(tmp_path)}, [sys.executable, "-m", __name__]
+    with open(tmp_path / "output", "w") as output:
+        program = subprocess.Popen([*command, tmp_path, model], env=env, stdout=output, start_new_session=True)
+    try:
+        program.wait()
+        assert "both engines have answered" in (tmp_path / "output").read_text()
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(program.pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    start_two_engine_objects(*sys.argv[1:])

@@ -64,6 +64,7 @@ def fork_servers(module):
 
 def _serve(module, log, arguments, env):
     os.setsid()
+    sys.stdin = None  # uvicorn would pass the number of this descriptor to the workers that it spawns.
     os.chdir(Path(log).parent)
     os.environ.update(env)
     with open(log, "a") as file:
