@@ -1,6 +1,8 @@
 """A `ParameterServer` as the storage of `torch.distributed.checkpoint`.
 
 Both classes make collective calls on the server, so every rank of its job must take part in the save or load.
+A failure on one rank fails the save on all at once. The exception is a planner that raises in `finish_plan`: DCP then
+never calls that rank's writer, so the other ranks wait for their timeout.
 """
 
 import io

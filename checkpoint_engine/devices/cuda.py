@@ -1,7 +1,13 @@
 """CUDA: memory, IPC handles and pinning through CuPy; streams through torch.
 
-The ring is a raw `cudaMalloc`, shared by its bare 64-byte handle. Torch's own sharing would tie both sides to
-one torch release, fail with expandable segments, leak when a worker is killed, and need pickle.
+The ring is a raw `cudaMalloc`, shared by its bare 64-byte handle. The price is that the ring cannot use memory that
+torch has cached. Torch's own sharing of CUDA tensors has worse faults:
+
+- Its handles are versioned, so torch 2.11 rejects one from 2.13.
+- With expandable segments it needs system calls that unprivileged containers refuse, and with the `cudaMallocAsync`
+  allocator it does not work.
+- A worker that is killed never releases the memory.
+- A handle exposes the neighbouring tensors of the allocator's block, and travels as a pickle.
 """
 
 import logging

@@ -1,8 +1,9 @@
 """ZeroMQ's wire protocol on a plain TCP socket: ZMTP 3.0 with the NULL mechanism, which is a greeting and sized frames.
 
-Blocks do not go through pyzmq. libzmq reads every frame into memory of its own, so even `recv_into` is a second copy
-(docs/replication.md has figures). It takes in a whole message before handing over any of it, with a limit on each frame
-but none on their number. And it sends from its own thread, long after the bytes were hashed and left the cache.
+Blocks do not go through pyzmq. libzmq reads every frame into memory of its own, so even `recv_into` is a second copy:
+with pyzmq 27.3 on an AMD EPYC, receiving 988 MB took 0.54 s of CPU time, against 0.35 s on a plain socket. libzmq also
+takes in a whole message before handing over any of it, with a limit on each frame but none on their number. And it
+sends from its own thread, long after the bytes were hashed and left the cache.
 """
 
 import socket

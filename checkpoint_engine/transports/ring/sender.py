@@ -86,6 +86,8 @@ class RingSender(Sender):
             self._resources.rings.sweep(returned=worker.process)
         # A worker in this process may use its engine's NCCL communicator while it loads. That and our own can deadlock
         # unless all ranks use the two in the same order.
+        # An engine in this process may run NCCL collectives as it loads, and two communicators must be used in one
+        # order. So the rank's transfers wait for its worker's loads.
         shares_process = worker is not None and worker.process == Process.current()
         uses_nccl = self._resources.device.backend_name == "nccl" and len(call.members) > 1
         constraints = Constraints(
