@@ -7,6 +7,13 @@ from dataclasses import dataclass, field, replace
 from checkpoint_engine.base.spans import Span, write_trace
 from checkpoint_engine.errors import name_some
 
+DELIVERY_STAGES = ("connect", "open", "copy_in", "network", "assembly", "load", "release", "post_hook")
+_STAGES = (
+    *("fetch", "register", "snapshot", "queued", "ready", "gather", "dry_run", "scales", "stage", "pause"),
+    *DELIVERY_STAGES,
+    "resume",
+)
+
 
 @dataclass(frozen=True)
 class WorkerReport:
@@ -44,6 +51,27 @@ class Report:
     def proved_share(self) -> float:
         """The share of the delivered bytes that workers have read back from their own tensors, from 0 to 1."""
         return sum(worker.proved_bytes for worker in self.workers) / (self.delivered_bytes or 1)
+
+    def metrics(self) -> dict[str, float]:
+        """The figures as a flat dict, for `wandb.log` or TensorBoard's `add_scalar`.
+
+        Every report has the same keys, and all begin with "checkpoint_engine/". A stage that did not run took 0 s.
+        """
+        figures = {
+            "seconds": self.seconds,
+            "pause_seconds": self.pause_seconds,
+            "total_bytes": self.total_bytes,
+            "delivered_bytes": self.delivered_bytes,
+            "network_bytes": self.network_bytes,
+            "ring_bytes": self.ring_bytes,
+            "proved_share": self.proved_share,
+            "workers": len(self.workers),
+            "missing_tensors": len(self.missing),
+            "ignored_tensors": len(self.ignored),
+            "skipped_engines": len(self.skipped),
+            **{f"stage_seconds/{stage}": self.stages.get(stage, 0) for stage in _STAGES},
+        }
+        return {f"checkpoint_engine/{key}": float(value) for key, value in figures.items()}
 
     @classmethod
     def joined(cls, waves: "Sequence[Report]") -> "Report":

@@ -64,7 +64,7 @@ def workers(actors):
     yield workers
     (metrics, _), _, received = sync(workers, model(1), model(1))
     assert received == (fingerprints(model(1)), None)
-    assert metrics["checkpoint_engine/bytes"] == sum(tensor.nbytes for tensor in model().values())
+    assert metrics["checkpoint_engine/total_bytes"] == sum(tensor.nbytes for tensor in model().values())
 
 
 def test_actors_that_are_given_different_tensors_send_nothing(workers):

@@ -152,7 +152,7 @@ def sync(trainer, step):
     collectives = on_actors(trainer, count_collectives)[0] - before
     report = on_actors(trainer, lambda worker, engine: worker._report)[0]
     print(f"step {step}: {collectives} collectives\n{report}", flush=True)
-    assert {f"checkpoint_engine/{stage}" for stage in report.stages} | {"update_weights"} == set(trainer.timing_raw)
+    assert trainer._consume_sync_metrics() == report.metrics()
     settings = trainer.config.actor_rollout_ref
     if not settings.model.lora_rank:  # An adapter's factors are gathered, and every worker takes all of them.
         assert collectives == settings.rollout.free_cache_engine  # verl's own barrier, before it wakes the cache.

@@ -99,7 +99,7 @@ def main():
         """Returns whether a real vLLM that loads what they received answers as after a normal load of A."""
         actors.train(seed)
         metrics, expected = manager.update_weights(seed), models.weights(FOLDER, seed)
-        assert metrics["checkpoint_engine/bytes"] == sum(tensor.nbytes for tensor in expected.values())
+        assert metrics["checkpoint_engine/total_bytes"] == sum(tensor.nbytes for tensor in expected.values())
         for rollout in rollouts:
             (received,) = rollout.received()
             assert sorted(name for name, _ in received) == sorted(expected)

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -90,8 +91,7 @@ class Backend(CheckpointEngine):
     async def send_weights(self, weights: Pairs, global_steps: int | None = None) -> dict[str, float]:
         assert self._ps is not None
         report = self._publish(_share(weights, self._ps.rank, self._actors), None)
-        stages = {f"timing_s/checkpoint_engine/{stage}": seconds for stage, seconds in report.stages.items()}
-        return {**stages, "checkpoint_engine/bytes": report.total_bytes - _LISTING_BYTES}
+        return replace(report, total_bytes=report.total_bytes - _LISTING_BYTES).metrics()
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, Tensor]]:
         def update(hand_over: Any) -> None:

@@ -42,8 +42,7 @@ class PublishingTrainer(PPOTrainerSync):
 
     def on_step_end(self) -> None:
         super().on_step_end()
-        stages = self.actor_rollout_wg.sync_stages()[0]
-        self.timing_raw.update({f"{NAME}/{stage}": seconds for stage, seconds in stages.items()})
+        self._pending_sync_metrics = self.actor_rollout_wg.sync_metrics()[0]  # verl logs these with the step's own.
 
 
 register_trainer(NAME)(PublishingTrainer)

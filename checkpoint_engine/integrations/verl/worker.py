@@ -36,9 +36,9 @@ class PublishingWorker(ActorRolloutRefWorker):
             return await super().update_weights(global_steps, mode="naive")  # That is verl's name for colocated.
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)  # type: ignore[untyped-decorator]
-    def sync_stages(self) -> dict[str, float]:
-        """The seconds of each stage of the last sync. verl drops what a colocated `update_weights` returns."""
-        return self._report.stages
+    def sync_metrics(self) -> dict[str, float]:
+        """The figures of the last sync. verl drops what a colocated `update_weights` returns."""
+        return self._report.metrics()
 
     def _export(self, **_: Any) -> tuple[Any, dict[str, Any] | None]:
         """The sharded model. verl takes a second result other than None to mean that an adapter goes alone."""

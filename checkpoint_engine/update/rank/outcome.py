@@ -8,9 +8,8 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.spans import Span
 from checkpoint_engine.errors import Failure
 from checkpoint_engine.registry.manifest import Manifest
-from checkpoint_engine.update.report import Report, WorkerReport
+from checkpoint_engine.update.report import DELIVERY_STAGES, Report, WorkerReport
 
-_STAGES = ("connect", "open", "copy_in", "network", "assembly", "load", "release", "post_hook")
 _MAX_SHARED_SPANS = 32_768  # Of all ranks together. Beyond it, a rank's trace has only its own spans.
 
 
@@ -20,7 +19,7 @@ class Outcome(wire.Message):
     workers: list[WorkerReport] = Field(default_factory=list)
     network_bytes: int = 0
     ring_bytes: int = 0
-    stages: dict[str, float] = dict.fromkeys(_STAGES, 0.0)
+    stages: dict[str, float] = dict.fromkeys(DELIVERY_STAGES, 0.0)
     spans: list[Span] = Field(default_factory=list)  # By the wall clock.
     lost: dict[str, Failure] = Field(default_factory=dict)
 
@@ -58,7 +57,7 @@ def report_of(manifest: Manifest, label: str, route: str, seconds: float, by_ran
         delivered_bytes=sum(worker.delivered_bytes for worker in workers),
         network_bytes=sum(outcome.network_bytes for outcome in by_rank),
         ring_bytes=max(outcome.ring_bytes for outcome in by_rank),
-        stages={stage: max(outcome.stages[stage] for outcome in by_rank) for stage in _STAGES},
+        stages={stage: max(outcome.stages[stage] for outcome in by_rank) for stage in DELIVERY_STAGES},
         workers=workers,
         spans={rank: outcome.spans for rank, outcome in enumerate(by_rank)},
     )
