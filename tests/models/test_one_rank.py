@@ -10,11 +10,11 @@ import transformers
 from torch import nn
 
 from checkpoint_engine import errors, model_tensors
+from tests.loaders.test_receive_into_modules import Rounded
 from tests.models import trainers
 from tests.models.trainers import ADAPTED, adapted, build, saved
 from tests.support.jobs import load
 from tests.support.tensors import fingerprints
-from tests.test_receive_into_modules import Rounded
 from tests.vllm import tiny
 
 

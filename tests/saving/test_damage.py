@@ -12,9 +12,9 @@ from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint
 from checkpoint_engine.layout import regions
 from tests.saving.states import exact, hold, saved, slow
 from tests.saving.test_deltas import FIXTURES, fixture_state
+from tests.sources.test_inputs import INDEX
 from tests.support.jobs import delivered, load
 from tests.support.tensors import fingerprints, model, noise
-from tests.test_inputs import INDEX
 
 TENSORS = model(count=4) | {"large": noise((1100, 2000)), "scalar": torch.tensor(3), "empty": torch.empty(0, 2)}
 

@@ -11,9 +11,9 @@ import torch
 from checkpoint_engine import errors, read_checkpoint
 from checkpoint_engine.cli import main
 from tests.saving.states import contents, exact, hold, on_disk, pieces, saved, stepped
+from tests.sources.test_inputs import INDEX, assert_refused, round_trip
 from tests.support.jobs import delivered, load
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
-from tests.test_inputs import INDEX, assert_refused, round_trip
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

@@ -13,11 +13,11 @@ from checkpoint_engine import Piece, errors
 from checkpoint_engine.cli import main
 from checkpoint_engine.saving import coordinator
 from tests.saving.states import contents, exact, flat, hold, on_disk, pieces, saved, slow, training_state
+from tests.sources.test_inputs import INDEX, round_trip
 from tests.support.actors import WAIT_S
 from tests.support.files import write_folder
 from tests.support.jobs import load
 from tests.support.tensors import FILE_DTYPES, fingerprints, model, noise
-from tests.test_inputs import INDEX, round_trip
 
 
 def test_the_library_reads_every_dtype_from_sharded_files(ps, tmp_path, shm, monkeypatch):

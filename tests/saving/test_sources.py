@@ -13,9 +13,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from checkpoint_engine.sources import nesting
 from tests.saving.states import flat, training_state
+from tests.sources.test_inputs import assert_refused, round_trip
 from tests.support.jobs import delivered
 from tests.support.tensors import fingerprints, model, noise
-from tests.test_inputs import assert_refused, round_trip
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

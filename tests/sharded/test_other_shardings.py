@@ -15,9 +15,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from checkpoint_engine import errors, read_checkpoint
 from checkpoint_engine.dcp import ServerReader
 from tests.sharded.test_dtensors import into, place, whole
+from tests.sources.test_inputs import round_trip
 from tests.support.jobs import load
 from tests.support.tensors import fingerprints
-from tests.test_inputs import round_trip
 
 INTERLEAVED = [
     ((16, 6), [_StridedShard(0, split_factor=2)]),

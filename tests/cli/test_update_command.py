@@ -10,11 +10,11 @@ from functools import partial
 import pytest
 
 from checkpoint_engine.cli import main
+from tests.cli.test_commands import COMMAND
 from tests.engines.stand_ins import Sglang, Vllm
 from tests.support.files import write_folder
 from tests.support.jobs import free_port
 from tests.support.tensors import fingerprints, model
-from tests.test_commands import COMMAND
 
 WEIGHTS = fingerprints(model())
 

@@ -6,9 +6,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from checkpoint_engine import errors
+from tests.loaders.test_receive_into import network, publish
 from tests.support.jobs import bucket_setting
 from tests.support.tensors import fingerprints
-from tests.test_receive_into import network, publish
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from checkpoint_engine.layout.steps import Merging, merged_steps, merging, strea
 from checkpoint_engine.layout.transfers import Topology, links
 from checkpoint_engine.layout.wants import Want, fragment_mask
 from checkpoint_engine.transports.budget import Budget
-from tests.test_round_trip import SHAPES, cut, region
+from tests.update.test_round_trip import SHAPES, cut, region
 
 
 def view(memory, span):
