@@ -102,6 +102,7 @@ def measure(dense: bool, folder: Path, url: str, repeats: int) -> dict[str, Time
         post("/end_weight_update")
         post("/flush_cache")
 
+    post("/freeze_gc")  # SGLang does this after its warm-up, which is skipped here.
     ways = {OURS: publish, DISK: from_disk, TENSOR: partial(paused, send_buckets)}
     assert not list(trainer.differing(ways, answer))
     return trainer.best(ways, repeats)

@@ -164,7 +164,8 @@ def test_block_fp8_with_derived_weights_replaces_dummies(model_of):
 def test_experts_whose_shards_meet_within_a_block_come_in_slices(model_of):
     """SGLang's loader repeats their scales onto a finer grid, which is no plain copy."""
     model = model_of("qwen3_moe", BLOCKS, in_blocks, **SIZES | {"moe_intermediate_size": 384})
-    with model.served("hopper") as normal:
+    lora = ("--enable-lora", "--lora-backend=torch_native", "--max-lora-rank=8", "--lora-target-modules=qkv_proj")
+    with model.served("hopper", *lora) as normal:  # Its wrappers must not hide a layer's scales.
         assert share_of(model.leave_and_return(normal, model.wide)) <= 0.52
 
 
