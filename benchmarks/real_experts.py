@@ -20,7 +20,7 @@ from checkpoint_engine import ParameterServer, VllmEngine
 from checkpoint_engine.cli.bench import print_rows
 from checkpoint_engine.cli.bench.measuring import Row
 from checkpoint_engine.cli.launch import run_ranks
-from tests.vllm import tiny
+from tests.support import tiny
 from tests.vllm.servers import DUMMY, WITH_EXTENSION, Server
 
 _MANY, _FEW = 128, 2

@@ -11,9 +11,9 @@ import pytest
 
 from checkpoint_engine.cli import main
 from tests.cli.test_commands import COMMAND
-from tests.engines.stand_ins import Sglang, Vllm
 from tests.support.files import write_folder
 from tests.support.jobs import free_port
+from tests.support.stand_ins import Sglang, Vllm
 from tests.support.tensors import fingerprints, model
 
 WEIGHTS = fingerprints(model())

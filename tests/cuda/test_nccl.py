@@ -14,8 +14,8 @@ from checkpoint_engine.devices.cuda import CudaDevice
 from checkpoint_engine.devices.nccl import channels_for
 from checkpoint_engine.layout.transfers import Exchange, Transfer
 from tests import cuda_stub
-from tests.gpu.rig import await_aborts
 from tests.support.actors import WAIT_S, wait_until
+from tests.support.gpu_rig import await_aborts
 from tests.support.jobs import bucket_setting, free_port, load
 from tests.support.tensors import fingerprints, model
 

@@ -14,8 +14,8 @@ import torch
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.cuda import CudaDevice
 from tests import cuda_stub
-from tests.gpu.rig import take_violations
 from tests.support.actors import ActorDied
+from tests.support.gpu_rig import take_violations
 
 GRANULE_BYTES = 2 << 20
 

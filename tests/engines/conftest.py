@@ -2,9 +2,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.engines.stand_ins import Sglang, Vllm
 from tests.support.actors import Actors
 from tests.support.jobs import Job, bucket_setting
+from tests.support.stand_ins import Sglang, Vllm
 
 
 def _starter(kind):

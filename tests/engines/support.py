@@ -6,15 +6,10 @@ import threading
 
 import psutil
 
-from checkpoint_engine import SglangEngine, VllmEngine
-from tests.engines.stand_ins import Sglang, operation_in
 from tests.support.actors import wait_until
+from tests.support.stand_ins import operation_in
 
 MOMENTS = ["pause", "label", "load", "bucket", "resume"]
-
-
-def client_of(server):
-    return (SglangEngine if isinstance(server, Sglang) else VllmEngine)(server.url)
 
 
 def state_of(server):

@@ -8,10 +8,10 @@ import pytest
 
 from checkpoint_engine import VllmEngine
 from checkpoint_engine.errors import PeerTimeoutError, RemoteError, UsageError, WorkerError
-from tests.engines.stand_ins import Replica, Vllm
-from tests.engines.support import at, client_of, signaller, state_of
+from tests.engines.support import at, signaller, state_of
 from tests.support.actors import wait_until
 from tests.support.jobs import Job
+from tests.support.stand_ins import Replica, Vllm, client_of
 from tests.support.tensors import fingerprints, model
 
 A, B = model(1), model(2)

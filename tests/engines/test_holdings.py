@@ -9,10 +9,10 @@ import pytest
 
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.ps import runtime_of
-from tests.engines.stand_ins import VllmProcess
-from tests.engines.support import client_of, state_of
+from tests.engines.support import state_of
 from tests.engines.test_many_ranks import publish, whole
 from tests.support.actors import wait_until
+from tests.support.stand_ins import VllmProcess, client_of
 from tests.support.tensors import fingerprints, model
 
 FILES, A, B, C = (model(seed) for seed in range(4))

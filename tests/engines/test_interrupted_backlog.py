@@ -9,10 +9,11 @@ import pytest
 
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.ps import runtime_of
-from tests.engines.support import client_of, state_of
+from tests.engines.support import state_of
 from tests.engines.test_many_ranks import publish, whole
 from tests.support.actors import wait_until
 from tests.support.jobs import Job
+from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model
 
 

@@ -10,9 +10,9 @@ import torch
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.publishing import metas_file
 from checkpoint_engine.replication.metas import NoMetasError, read_metas, write_metas
-from tests.engines.support import client_of
 from tests.support.actors import wait_until
 from tests.support.jobs import Job, delivered, free_port
+from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model
 
 A, B, C = (model(seed) for seed in range(3))

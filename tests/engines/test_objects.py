@@ -7,7 +7,7 @@ import pytest
 
 from checkpoint_engine import VllmEngine, errors
 from checkpoint_engine.integrations import require_release
-from tests.engines.objects import Actor, AsyncLlm, Llm, event_loop
+from tests.support.stand_in_objects import Actor, AsyncLlm, Llm, event_loop
 from tests.support.tensors import fingerprints, model
 
 

@@ -13,9 +13,9 @@ from checkpoint_engine import VllmEngine, errors
 from checkpoint_engine.replication.connection import Connection
 from checkpoint_engine.transports.zmq import peers
 from checkpoint_engine.transports.zmq.peer_server import PeerReply, PeerRequest, PeerServer
-from tests.engines.stand_ins import VllmProcess
-from tests.replication.hosts import switched_hosts
+from tests.support.hosts import switched_hosts
 from tests.support.jobs import Job
+from tests.support.stand_ins import VllmProcess
 from tests.support.tensors import fingerprints, model
 
 pytestmark = pytest.mark.slow

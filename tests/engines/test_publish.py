@@ -12,9 +12,9 @@ from checkpoint_engine import (
     request_inference_to_update,
 )
 from checkpoint_engine.errors import MismatchError, PeerTimeoutError, RemoteError, UsageError, WorkerError
-from tests.engines.stand_ins import operation_in
 from tests.support.actors import causes
 from tests.support.jobs import free_port
+from tests.support.stand_ins import operation_in
 from tests.support.tensors import fingerprints, model, noise
 
 A, B, C = model(1), model(2), model(3)

@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from checkpoint_engine import errors
-from tests.engines.support import MOMENTS, at, client_of, signaller
+from tests.engines.support import MOMENTS, at, signaller
 from tests.support.actors import ActorDied, wait_until
 from tests.support.jobs import Job
+from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model
 
 FILES = model(0)

@@ -22,11 +22,11 @@ from checkpoint_engine.transports.zmq.inlet import ZmqInlet
 from checkpoint_engine.transports.zmq.memory import RemoteMemory
 from checkpoint_engine.transports.zmq.pace import Pace
 from checkpoint_engine.update.worker import links
-from tests.engines.stand_ins import Vllm, VllmProcess, operation_in
 from tests.engines.test_many_ranks import publish, whole
-from tests.replication.hosts import two_hosts
 from tests.support.actors import wait_until
+from tests.support.hosts import two_hosts
 from tests.support.jobs import Job, load
+from tests.support.stand_ins import Vllm, VllmProcess, operation_in
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
 
 

@@ -20,11 +20,12 @@ from checkpoint_engine.publishing import metas_file
 from checkpoint_engine.replication.metas import Notice, write_metas, write_notice
 from checkpoint_engine.transports.needs import Choice, Needs
 from checkpoint_engine.update.worker.loader import Loader
-from tests.engines.support import client_of, signaller
+from tests.engines.support import signaller
 from tests.engines.test_holdings import BEHIND, close_for_good, patched
 from tests.engines.test_metas_file import await_names, path, trainer  # noqa: F401
 from tests.support.actors import wait_until
 from tests.support.jobs import Job, free_port, load
+from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model
 
 A, B, C = (model(seed) for seed in range(3))

@@ -7,9 +7,9 @@ import pytest
 from checkpoint_engine.base import http
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.devices import host
-from tests.engines.support import client_of
 from tests.engines.test_many_ranks import publish, whole
 from tests.support.actors import wait_until
+from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model
 
 ROUNDS = {"paired": (8, 4), "remote": (11, 4), "sglang": (8, 4)}  # In all, and within the pause.

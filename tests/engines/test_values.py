@@ -12,10 +12,9 @@ from checkpoint_engine import Piece
 from checkpoint_engine.cli import main
 from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.errors import MismatchError, SourceError
-from tests.engines.stand_ins import Fp8Vllm
-from tests.engines.support import client_of
 from tests.support.actors import wait_until
 from tests.support.files import write_folder
+from tests.support.stand_ins import Fp8Vllm, client_of
 from tests.support.tensors import fingerprints, noise
 
 UNTIED = r"'embed' and 'head' are tied in the engine.*to_empty.*tie_weights.*tie_word_embeddings=false"

@@ -1,6 +1,5 @@
 """Make something happen in a rank or a worker at one step of the protocol."""
 
-import os
 import time
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -102,10 +101,3 @@ def take_update(state, address, trigger):
         raise
     finally:
         state.ended_at = time.monotonic()
-
-
-def resources(state):
-    """Counts of what a failure must not leave behind."""
-    with open("/proc/self/maps") as maps:
-        mappings = sum("memfd:checkpoint-engine" in line for line in maps)
-    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), mappings

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import pytest
 
 from checkpoint_engine import errors
-from tests.faults.scripting import BUCKETS, STEPS, Trigger, in_rank, make_workers_remote, resources, take_update
-from tests.support.actors import ActorDied, Actors, wait_until
+from tests.faults.scripting import BUCKETS, STEPS, Trigger, in_rank, make_workers_remote, take_update
+from tests.support.actors import ActorDied, Actors, resources, wait_until
 from tests.support.jobs import Job, bucket_setting, load
 from tests.support.tensors import fingerprints, model
 

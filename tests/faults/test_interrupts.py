@@ -8,8 +8,8 @@ import pytest
 
 from checkpoint_engine import VllmEngine, errors
 from checkpoint_engine.cluster.call import Call
-from tests.engines.stand_ins import Vllm
 from tests.support.jobs import load
+from tests.support.stand_ins import Vllm
 from tests.support.tensors import fingerprints, model
 
 WHOLE = fingerprints({**model(0, prefix="r0."), **model(1, prefix="r1.")})

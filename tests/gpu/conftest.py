@@ -1,7 +1,7 @@
 import pytest
 
 from tests import cuda_stub
-from tests.gpu.rig import Rig
+from tests.support.gpu_rig import Rig
 
 
 @pytest.fixture(params=[pytest.param("stub" if cuda_stub.ACTIVE else "card", marks=pytest.mark.gpu)])

@@ -9,10 +9,10 @@ from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Piece, Shards
 from tests import cuda_stub
 from tests.gpu.test_publish import DELAYED, on
+from tests.support.files import smollm
 from tests.support.fused import FusedWorker, share_of
 from tests.support.jobs import bucket_setting
 from tests.support.tensors import fingerprints, noise
-from tests.vllm.models import smollm
 
 LARGE_BUCKETS = bucket_setting(30_000_000)
 
@@ -79,7 +79,7 @@ def test_sharded_experts_arrive_in_launches_that_do_not_grow_with_their_number(r
 
 def test_a_qwen3_moe_of_transformers_arrives_bit_for_bit(rig):
     pytest.importorskip("transformers.core_model_loading")
-    from tests.vllm import tiny
+    from tests.support import tiny
 
     device, job = rig.device, rig.job(2, {**DELAYED, **LARGE_BUCKETS})
     expected = start_workers(job, device, tiny.build("qwen3_moe", num_experts=16).state_dict())

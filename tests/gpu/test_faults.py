@@ -9,8 +9,8 @@ from checkpoint_engine import update_weights_from_ipc
 from checkpoint_engine.cluster.groups import Group
 from checkpoint_engine.devices.nccl import Nccl
 from checkpoint_engine.errors import PeerDiedError, RemoteError, WorkerError
-from tests.gpu.rig import await_aborts
 from tests.support.actors import ActorDied, wait_until
+from tests.support.gpu_rig import await_aborts
 from tests.support.jobs import update
 from tests.support.tensors import fingerprints, model
 

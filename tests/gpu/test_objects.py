@@ -10,8 +10,8 @@ from checkpoint_engine.fleet.vllm.callers import caller_for
 from checkpoint_engine.loaders.handover import Handover
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.worker.loader import Loader
-from tests.engines.objects import Llm
 from tests.gpu.test_publish import DELAYED, on
+from tests.support.stand_in_objects import Llm
 from tests.support.tensors import fingerprints, model
 
 

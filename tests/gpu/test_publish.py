@@ -14,10 +14,10 @@ from checkpoint_engine.devices import cuda
 from checkpoint_engine.errors import CheckpointEngineError
 from checkpoint_engine.store.checkpoint import Checkpoint
 from tests import cuda_stub
-from tests.gpu.rig import await_aborts
+from tests.support.files import smollm
+from tests.support.gpu_rig import await_aborts
 from tests.support.jobs import load
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
-from tests.vllm.models import smollm
 
 DELAYED = {"CUDA_STUB_LAG_US": "2000"}
 

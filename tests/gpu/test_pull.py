@@ -8,9 +8,9 @@ import pytest
 from checkpoint_engine import Piece, VllmEngine, errors
 from checkpoint_engine.devices import nixl
 from tests import cuda_stub
-from tests.gpu.rig import BUCKET_BYTES
 from tests.gpu.test_publish import DELAYED, on
 from tests.gpu.test_remote import NBYTES, OTHER, TRAINERS, publish, vllm  # noqa: F401
+from tests.support.gpu_rig import BUCKET_BYTES
 from tests.support.jobs import bucket_setting
 from tests.support.tensors import fingerprints, model
 

@@ -19,12 +19,12 @@ from checkpoint_engine.transports.zmq import pins
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import Receiver
 from tests import cuda_stub
-from tests.engines.stand_ins import Fp8Vllm, Vllm, VllmProcess
-from tests.gpu.rig import BUCKET_BYTES
 from tests.gpu.test_publish import DELAYED, numbers, on
 from tests.models.test_fp8 import block_by_block
 from tests.support.actors import wait_until
+from tests.support.gpu_rig import BUCKET_BYTES
 from tests.support.jobs import bucket_setting
+from tests.support.stand_ins import Fp8Vllm, Vllm, VllmProcess
 from tests.support.tensors import fingerprints, model
 
 pytestmark = cuda_stub.required

@@ -13,10 +13,9 @@ from checkpoint_engine import ParameterServer, errors, model_tensors
 from checkpoint_engine.models.adapter import AdapterAlone
 from checkpoint_engine.models.tensors import MergedModel
 from tests.engines.conftest import vllm  # noqa: F401
-from tests.engines.support import client_of
-from tests.models import trainers
-from tests.models.trainers import adapted
-from tests.vllm import tiny
+from tests.support import tiny, trainers
+from tests.support.stand_ins import client_of
+from tests.support.trainers import adapted
 
 MERGED = "have an adapter merged into them"
 

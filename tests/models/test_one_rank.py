@@ -11,11 +11,10 @@ from torch import nn
 
 from checkpoint_engine import errors, model_tensors
 from tests.loaders.test_receive_into_modules import Rounded
-from tests.models import trainers
-from tests.models.trainers import ADAPTED, adapted, build, saved
+from tests.support import tiny, trainers
 from tests.support.jobs import load
 from tests.support.tensors import fingerprints
-from tests.vllm import tiny
+from tests.support.trainers import ADAPTED, adapted, build, saved
 
 
 def published(ps, source, name=None, **options):

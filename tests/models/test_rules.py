@@ -9,9 +9,8 @@ from safetensors.torch import save_file
 
 from checkpoint_engine import errors, model_tensors
 from checkpoint_engine.models.rules import in_files_order
-from tests.models import trainers
+from tests.support import tiny, trainers
 from tests.support.tensors import fingerprints
-from tests.vllm import tiny
 
 
 def vision_experts(width=48):

@@ -12,9 +12,9 @@ from torch.distributed.tensor.debug import CommDebugMode
 from checkpoint_engine import ParameterServer, errors, model_tensors, receive_into
 from checkpoint_engine.models import conversions
 from checkpoint_engine.registry.registry import Registry
-from tests.models import trainers
-from tests.models.trainers import ADAPTED, WRAPPERS, build
+from tests.support import trainers
 from tests.support.tensors import fingerprints
+from tests.support.trainers import ADAPTED, WRAPPERS, build
 
 
 def saved(model):

@@ -10,8 +10,8 @@ import torch
 import xxhash
 
 from checkpoint_engine import ParameterServer, Piece, SglangEngine, errors
-from tests.engines.stand_ins import Sglang
 from tests.support.jobs import delivered, load
+from tests.support.stand_ins import Sglang
 from tests.support.tensors import fingerprints, model
 
 

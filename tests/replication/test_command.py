@@ -10,10 +10,10 @@ import pytest
 from checkpoint_engine.cli import join, main
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.replication.metas import NoMetasError, read_metas, write_metas
-from tests.engines.stand_ins import Vllm
 from tests.replication.steps import offer, stepped
 from tests.support.actors import wait_until
 from tests.support.jobs import delivered, free_port
+from tests.support.stand_ins import Vllm
 from tests.support.tensors import fingerprints, model
 
 

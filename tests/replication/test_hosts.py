@@ -13,9 +13,9 @@ from checkpoint_engine.errors import (
     ProtocolError,
     VerificationError,
 )
-from tests.replication.hosts import InTurn, ip, two_hosts
 from tests.replication.steps import fetch, is_blank, leases, metas_of, midway, stepped
 from tests.support.actors import wait_until
+from tests.support.hosts import InTurn, ip, two_hosts
 from tests.support.jobs import Job
 from tests.support.tensors import fingerprints, model, noise
 

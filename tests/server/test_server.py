@@ -18,8 +18,7 @@ from checkpoint_engine import ParameterServer, errors, update_weights_from_ipc
 from checkpoint_engine.cli.bench.measuring import resident_bytes
 from checkpoint_engine.devices import cpu, host
 from checkpoint_engine.layout import plan as planner
-from tests.faults.scripting import resources
-from tests.support.actors import wait_until
+from tests.support.actors import resources, wait_until
 from tests.support.jobs import delivered, free_port, load, update
 from tests.support.tensors import fingerprints, model
 

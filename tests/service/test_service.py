@@ -22,10 +22,10 @@ from checkpoint_engine.replication.metas import of_newest
 from checkpoint_engine.service.access import MAX_BODY_BYTES
 from checkpoint_engine.service.call_queue import CallQueue
 from checkpoint_engine.service.metrics import Metrics
-from tests.engines.stand_ins import Vllm
 from tests.support.actors import wait_until
 from tests.support.files import write_folder
 from tests.support.jobs import delivered, free_port
+from tests.support.stand_ins import Vllm
 from tests.support.tensors import fingerprints, model
 
 TOKEN = "open sesame"

@@ -4,9 +4,9 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 
 from tests.sglang.servers import Server
+from tests.support import tiny
 from tests.support.actors import Actors
 from tests.support.jobs import Job, bucket_setting
-from tests.vllm import tiny
 
 DUMMY = ("--load-format", "dummy")
 

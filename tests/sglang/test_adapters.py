@@ -10,10 +10,10 @@ import torch
 
 from checkpoint_engine import SglangEngine
 from checkpoint_engine.errors import CheckpointEngineError
-from tests.models import trainers
 from tests.sglang.scene import _CHANGES
 from tests.sglang.servers import AUTHORISED, PROMPT, Server
-from tests.vllm.trained import build
+from tests.support import trainers
+from tests.support.served import build, on_a_head, other_size
 
 CLOSE = 0.08
 LORA = ("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8", "--lora-target-modules", "all")
@@ -159,16 +159,6 @@ def test_a_failure_after_the_workers_have_it_is_undone(ps, server, name):
         publish(ps, server, policy(5), name)
     assert state() == before
     assert is_unknown(server, "new")
-
-
-def other_size():
-    return trainers.adapted(build("llama", num_key_value_heads=1), {})
-
-
-def on_a_head():
-    model = build("llama")
-    model.v_head = torch.nn.Linear(128, 8)
-    return trainers.adapted(model, {"target_modules": ["q_proj", "v_head"]})
 
 
 @contextmanager

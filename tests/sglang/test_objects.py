@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from checkpoint_engine import ParameterServer, SglangEngine, errors
 from tests.sglang.launch import bridge
 from tests.sglang.servers import ENV, PROMPT
+from tests.support import tiny
+from tests.support.engines import losing_one_answer
 from tests.support.jobs import free_port
-from tests.vllm import tiny
-from tests.vllm.scene import losing_one_answer
 
 REQUEST = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 4, "temperature": 0}, "return_logprob": True}
 

@@ -10,9 +10,9 @@ from checkpoint_engine import SglangEngine
 from checkpoint_engine.engines.sglang.contract import ROUTE
 from checkpoint_engine.errors import RemoteError
 from tests.sglang.servers import AUTHORISED, Server
+from tests.support import tiny
+from tests.support.engines import A, B, losing_one_answer
 from tests.support.scenarios import Rig, Scenarios
-from tests.vllm import tiny
-from tests.vllm.scene import A, B, losing_one_answer
 
 
 class Float32Server(Server):

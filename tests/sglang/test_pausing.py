@@ -10,7 +10,7 @@ from checkpoint_engine import SglangEngine
 from checkpoint_engine.errors import CheckpointEngineError, RemoteError
 from tests.sglang.scene import Scene
 from tests.sglang.servers import AUTHORISED
-from tests.vllm.scene import losing_one_answer
+from tests.support.engines import losing_one_answer
 
 NORM = "model.norm.weight"
 

@@ -15,8 +15,8 @@ from checkpoint_engine.errors import CheckpointEngineError
 from tests.sglang.kernels import FP8, TOO_LARGE
 from tests.sglang.scene import _CHANGES, DUMMY
 from tests.sglang.servers import AUTHORISED, Server
+from tests.support import tiny
 from tests.support.jobs import bucket_setting
-from tests.vllm import tiny
 
 SIZES = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256}
 BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

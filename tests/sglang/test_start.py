@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 
 from checkpoint_engine import ParameterServer, SglangEngine
 from checkpoint_engine.errors import CheckpointEngineError, UsageError
-from tests.models import trainers
 from tests.sglang import test_adapters, test_objects, test_quantised
 from tests.sglang.launch import bridge
 from tests.sglang.scene import Scene
 from tests.sglang.servers import AUTHORISED, ENV, Server
+from tests.support import trainers
 from tests.support.actors import wait_until
 from tests.support.forking import has_ended
 

@@ -138,3 +138,10 @@ def wait_until(condition, what="the condition", seconds=30):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.005)
     return value
+
+
+def resources(state):
+    """Counts of what a failure must not leave behind."""
+    with open("/proc/self/maps") as maps:
+        mappings = sum("memfd:checkpoint-engine" in line for line in maps)
+    return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), mappings

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from pathlib import Path
 
 from safetensors.torch import save_file
 
@@ -35,3 +36,11 @@ def write_folder(folder, tensors, shards=3, index=True):
     if index:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder
+
+
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
+    )

@@ -13,8 +13,8 @@ import pytest
 
 from checkpoint_engine.errors import RemoteError, UsageError, WorkerError
 from tests.support.actors import ActorDied, Actors, wait_until
+from tests.support.engines import A, B, losing_one_answer
 from tests.support.jobs import Job, free_port
-from tests.vllm.scene import A, B, losing_one_answer
 
 NORM = "model.norm.weight"
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from checkpoint_engine import Piece, errors, update_weights_from_ipc
 from checkpoint_engine.cli.bench.measuring import resident_bytes
 from checkpoint_engine.transports.ring import sender
-from tests.faults.scripting import resources
+from tests.support.actors import resources
 from tests.support.files import write_folder
 from tests.support.jobs import delivered, update
 from tests.support.tensors import fingerprints, model, noise

@@ -1,7 +1,6 @@
 """Model folders for the tests."""
 
 import json
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,14 +18,6 @@ _SMALL = {
     "hidden_act": "silu",
     "dtype": "float32",
 }
-
-
-def smollm():
-    from huggingface_hub import snapshot_download
-
-    return Path(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
-    )
 
 
 def dense(folder):

@@ -9,7 +9,6 @@ from checkpoint_engine.update.rank.session import Session
 from tests.support.jobs import Job, bucket_setting
 from tests.vllm import models
 
-A, B = 0, 1  # Seeds of weights.
 MIDWAY = 8  # A bucket.
 
 
@@ -62,15 +61,3 @@ def cut_short(tensors):
     """Only the second worker finds that its part of one tensor is missing."""
     name = "model.layers.1.self_attn.v_proj.weight"
     return {**tensors, name: tensors[name][:32]}
-
-
-def losing_one_answer(engine):
-    """A patch under which the engine's next load takes place, and then seems to have failed."""
-    load, errors = engine.load, [OSError("lost")]
-
-    def load_and_fail(*args):
-        load(*args)
-        if errors:
-            raise errors.pop()
-
-    return patch.object(engine, "load", load_and_fail)

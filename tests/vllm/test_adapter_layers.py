@@ -12,8 +12,7 @@ from checkpoint_engine import errors
 from checkpoint_engine.engines.vllm import adapters
 from checkpoint_engine.engines.vllm.contract import IN_MEMORY
 from checkpoint_engine.models.adapter import AdapterAlone
-from tests.models import trainers
-from tests.vllm import tiny
+from tests.support import tiny, trainers
 from tests.vllm.in_process import CPU, Worker
 
 _steps = count()

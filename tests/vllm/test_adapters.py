@@ -3,14 +3,14 @@
 from unittest.mock import patch
 
 import pytest
-import torch
 import transformers
 
 from checkpoint_engine import VllmEngine, errors
 from checkpoint_engine.engines.vllm.contract import FREE_ADAPTERS, IN_MEMORY
-from tests.models import trainers
+from tests.support import trainers
+from tests.support.served import build, on_a_head, other_size
 from tests.vllm.servers import WITH_EXTENSION
-from tests.vllm.trained import SMALL, build, distance, publish_from_two
+from tests.vllm.trained import SMALL, distance, publish_from_two
 
 CLOSE = 0.08
 EVERYWHERE = {"target_modules": ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj", "embed_tokens", "lm_head"]}
@@ -112,16 +112,6 @@ def test_an_adapter_that_was_unloaded_is_freed_by_the_next(two, server):
     assert kept_though_unloaded() == [["old"]] * 2
     publish_from_two(two, policy, server, adapter="policy")
     assert (kept_though_unloaded(), server.answer(model="policy")) == ([[]] * 2, before)
-
-
-def other_size():
-    return trainers.adapted(build("llama", num_key_value_heads=1), {})
-
-
-def on_a_head():
-    model = build("llama")
-    model.v_head = torch.nn.Linear(128, 8)
-    return trainers.adapted(model, {"target_modules": ["q_proj", "v_head"]})
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from checkpoint_engine import VllmEngine
+from tests.support import tiny
 from tests.support.actors import Actors
-from tests.vllm import models, tiny
-from tests.vllm.scene import MIDWAY, A, B, Ranks
+from tests.support.engines import A, B
+from tests.vllm import models
+from tests.vllm.scene import MIDWAY, Ranks
 from tests.vllm.trained import SMALL
 
 

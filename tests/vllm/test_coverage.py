@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from checkpoint_engine.errors import CheckpointEngineError
-from tests.vllm import tiny
+from tests.support import tiny
 from tests.vllm.in_process import Worker
 
 Q, DOWN = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.experts.2.down_proj.weight"

@@ -12,8 +12,9 @@ import pytest
 
 from checkpoint_engine import VllmEngine
 from tests.support.actors import Actors, wait_until
+from tests.support.engines import A, B
 from tests.vllm import models
-from tests.vllm.scene import MIDWAY, A, B, Ranks
+from tests.vllm.scene import MIDWAY, Ranks
 from tests.vllm.servers import DUMMY, PROMPT, WITH_EXTENSION
 
 HELD = ("--middleware", "checkpoint_engine.HoldUntilUpdated", *DUMMY, *WITH_EXTENSION)

@@ -12,13 +12,13 @@ from checkpoint_engine.engines.vllm.fp8 import survey
 from checkpoint_engine.engines.vllm.releases.lifecycle import optional
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.layout.fp8 import Fp8Format, formats_by_name
-from tests.models import trainers
 from tests.models.test_fp8 import quantised as our_fp8
+from tests.support import tiny, trainers
+from tests.support.served import build
 from tests.support.tensors import fingerprints
-from tests.vllm import tiny
 from tests.vllm.in_process import CPU, Worker
 from tests.vllm.servers import WITH_EXTENSION
-from tests.vllm.trained import SMALL, build, distance, publish, publish_from_two
+from tests.vllm.trained import SMALL, distance, publish, publish_from_two
 
 SIZES = {"hidden_size": 384, "head_dim": 128, "intermediate_size": 384}  # So that two shards meet within a block.
 KEPT = "model.layers.1.self_attn.o_proj"

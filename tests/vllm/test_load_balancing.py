@@ -7,7 +7,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.vllm import kernels, tiny
+from tests.support import tiny
+from tests.vllm import kernels
 from tests.vllm.in_process import CPU, Worker
 from tests.vllm.test_coverage import refusal, without
 

@@ -7,10 +7,10 @@ import pytest
 from checkpoint_engine import VllmEngine
 from checkpoint_engine.errors import RemoteError, UsageError
 from tests.support.actors import wait_until
+from tests.support.engines import A, B, losing_one_answer
 from tests.support.jobs import free_port
 from tests.vllm import models
 from tests.vllm.objects import alike
-from tests.vllm.scene import A, B, losing_one_answer
 from tests.vllm.servers import WITH_INSPECTOR, a_long_request
 
 

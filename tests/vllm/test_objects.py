@@ -8,12 +8,14 @@ import pytest
 
 from checkpoint_engine import ParameterServer, VllmEngine, errors
 from checkpoint_engine.engines.vllm.reload import Reload
-from tests.models import trainers
+from tests.support import trainers
+from tests.support.engines import A, B, losing_one_answer
 from tests.support.jobs import Job, bucket_setting, free_port
+from tests.support.served import build
 from tests.vllm import models, trained
 from tests.vllm.kernels import release
 from tests.vllm.objects import LONG, OPTIONS, alike, answer, sampling, start_llm, steps_of, with_descendants
-from tests.vllm.scene import A, B, cut_short, losing_one_answer
+from tests.vllm.scene import cut_short
 from tests.vllm.servers import ENV
 
 
@@ -109,7 +111,7 @@ def test_an_async_llm_with_replicas_and_an_adapter(actors, tmp_path):
         from vllm.lora.request import LoRARequest
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        base, other = trained.build("llama"), trainers.trained(trained.build("llama"), 3)
+        base, other = build("llama"), trainers.trained(build("llama"), 3)
         base.save_pretrained(tmp_path)
         replicated = {"data_parallel_size": 2, "data_parallel_rpc_port": free_port(), "enable_lora": True}
         llm = AsyncLLM.from_engine_args(AsyncEngineArgs(str(tmp_path), **OPTIONS, **replicated))
@@ -143,7 +145,7 @@ def test_an_async_llm_with_replicas_and_an_adapter(actors, tmp_path):
 
             await asyncio.wrap_future(ps.publish_async("base", base, engine))
             for seed in (1, 2):
-                policy = trainers.trained(trainers.adapted(trained.build("llama"), {}), seed)
+                policy = trainers.trained(trainers.adapted(build("llama"), {}), seed)
                 await asyncio.wrap_future(ps.publish_async(str(seed), policy, engine, adapter="policy"))
                 found = await ask(lora_request=LoRARequest("policy", 1, "checkpoint-engine:memory"))
                 assert trained.distance(found, policy) < 0.08 < trained.distance(found, base)

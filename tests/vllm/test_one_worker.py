@@ -9,6 +9,7 @@ import pytest
 
 from checkpoint_engine import VllmEngine
 from checkpoint_engine.replication.metas import write_metas
+from tests.support.files import smollm
 from tests.support.jobs import bucket_setting
 from tests.vllm import models
 from tests.vllm.servers import DUMMY, WITH_EXTENSION
@@ -18,7 +19,7 @@ LONG = list(range(100, 240))  # More than a block, so that the prefix cache keep
 
 @pytest.fixture(scope="module")
 def smol(serve):
-    folder = models.smollm()
+    folder = smollm()
     reference, server = serve(folder, (), (*DUMMY, *WITH_EXTENSION), VLLM_PLUGINS="kernels,always_cpu")
     short, long = reference.answer(), reference.answer(LONG, 1)
     assert server.answer() != short

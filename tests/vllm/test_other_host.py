@@ -7,10 +7,10 @@ from unittest.mock import patch
 import pytest
 
 from checkpoint_engine import VllmEngine, errors
-from tests.replication.hosts import two_hosts
+from tests.support.engines import A, B
+from tests.support.hosts import two_hosts
 from tests.support.jobs import Job, free_port
 from tests.vllm import models
-from tests.vllm.scene import A, B
 from tests.vllm.servers import DUMMY, WITH_EXTENSION, Server
 
 FLAGS = ("--host", "0.0.0.0", "--dtype", "float32", *WITH_EXTENSION)  # Its namespace has no way out.

@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from checkpoint_engine import ParameterServer, VllmEngine, errors
-from tests.replication.hosts import Host
+from tests.support import tiny
 from tests.support.actors import Actors, wait_until
-from tests.vllm import models, tiny
+from tests.support.engines import A, B, losing_one_answer
+from tests.support.hosts import Host
+from tests.vllm import models
 from tests.vllm.objects import LONG, OPTIONS, alike, answer, with_descendants
-from tests.vllm.scene import A, B, losing_one_answer
 from tests.vllm.servers import ENV
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "WANDB_MODE": "disabled"}

@@ -11,9 +11,10 @@ import pytest
 from checkpoint_engine import VllmEngine
 from checkpoint_engine.errors import RemoteError, WorkerError
 from tests.support.actors import Actors, wait_until
+from tests.support.engines import A, B
 from tests.vllm import models
 from tests.vllm.kernels import release
-from tests.vllm.scene import MIDWAY, A, B, Ranks
+from tests.vllm.scene import MIDWAY, Ranks
 from tests.vllm.servers import PROMPT, WITH_BACKEND, WITH_INSPECTOR, a_long_request
 
 ANSWERS = release() in (32, 35, 36)  # Only these have stand-ins for all the kernels that answering needs.

@@ -7,9 +7,10 @@ import pytest
 
 from checkpoint_engine import VllmEngine, request_inference_to_update
 from tests.support.actors import Actors
+from tests.support.engines import A, B
 from tests.support.jobs import free_port
 from tests.vllm import models
-from tests.vllm.scene import MIDWAY, A, B, Ranks
+from tests.vllm.scene import MIDWAY, Ranks
 from tests.vllm.servers import WITH_BACKEND, WITH_EXTENSION, WITH_INSPECTOR
 
 

@@ -9,8 +9,9 @@ import transformers
 
 from checkpoint_engine import model_tensors
 from checkpoint_engine.engines.vllm import contract
+from tests.support import tiny
 from tests.support.jobs import bucket_setting
-from tests.vllm import shrinking, tiny
+from tests.vllm import shrinking
 from tests.vllm.in_process import Worker
 from tests.vllm.test_coverage import refusal, without
 

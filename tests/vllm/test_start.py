@@ -17,10 +17,10 @@ from checkpoint_engine.replication.blocks import BlockIndex
 from checkpoint_engine.service.access import Access
 from checkpoint_engine.service.app import create_app
 from tests.support.actors import wait_until
+from tests.support.engines import A, B, losing_one_answer
 from tests.support.jobs import free_port
 from tests.vllm import models
 from tests.vllm.objects import alike
-from tests.vllm.scene import A, B, losing_one_answer
 from tests.vllm.servers import FROM_TRAINER, WITH_EXTENSION, WITH_INSPECTOR, Server
 
 FLOAT32 = ("--dtype", "float32")

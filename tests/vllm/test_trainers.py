@@ -7,12 +7,12 @@ import torch
 import transformers
 
 from checkpoint_engine import errors, model_tensors
-from tests.models import trainers
-from tests.models.trainers import WRAPPERS, saved
+from tests.support import tiny, trainers
 from tests.support.jobs import free_port
-from tests.vllm import tiny
+from tests.support.served import build
+from tests.support.trainers import WRAPPERS, saved
 from tests.vllm.servers import DUMMY, WITH_EXTENSION, WITH_INSPECTOR
-from tests.vllm.trained import SMALL, build, distance, publish, publish_from_two
+from tests.vllm.trained import SMALL, distance, publish, publish_from_two
 
 CLOSE = 0.08  # In bfloat16, with other kernels.
 

@@ -11,8 +11,8 @@ import tokenizers
 import torch
 import transformers
 
+from tests.support import tiny
 from tests.support.jobs import free_port
-from tests.vllm import tiny
 from tests.vllm.servers import ENV
 
 FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}

@@ -13,11 +13,13 @@ import pytest
 
 from checkpoint_engine import VllmEngine, request_inference_to_update
 from checkpoint_engine.errors import WorkerError
+from tests.support import tiny
 from tests.support.actors import Actors
+from tests.support.engines import A, B
 from tests.support.jobs import Job, free_port
 from tests.support.scenarios import Rig, Scenarios
-from tests.vllm import models, tiny
-from tests.vllm.scene import MIDWAY, A, B, Ranks, cut_short
+from tests.vllm import models
+from tests.vllm.scene import MIDWAY, Ranks, cut_short
 from tests.vllm.servers import DUMMY, WITH_BACKEND, WITH_EXTENSION
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

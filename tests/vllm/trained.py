@@ -5,20 +5,10 @@ from itertools import count
 import torch
 
 from checkpoint_engine import VllmEngine
-from tests.models import trainers
 from tests.vllm.servers import PROMPT
 
 SMALL = ("--max-model-len", "256", "--dtype", "bfloat16")
 _steps = count()
-
-
-def build(label, **changes):
-    """With norms around 1, so that every layer shows in the answer."""
-    model = trainers.build(label, **changes)
-    for name, parameter in model.named_parameters():
-        if "norm" in name and name.endswith("weight"):
-            parameter.data += 1
-    return model
 
 
 def publish(ps, source, server, **options):

@@ -23,7 +23,7 @@ from transformers import PreTrainedTokenizerFast
 from verl.trainer.ppo.v1 import get_trainer_cls
 
 from checkpoint_engine.errors import UsageError
-from tests.vllm import tiny
+from tests.support import tiny
 
 FOLDER, KIND = Path(sys.argv[1]), sys.argv[2]
 PROMPT = list(range(100, 240))  # More than a block, so that the prefix cache keeps some.

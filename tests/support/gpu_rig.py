@@ -5,9 +5,9 @@ import signal
 import threading
 
 from tests import cuda_stub
-from tests.gpu.ledger import Ledger
 from tests.support.actors import wait_until
 from tests.support.jobs import Job, bucket_setting
+from tests.support.ledger import Ledger
 
 BUCKET_BYTES = 10_000
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
+from checkpoint_engine import SglangEngine, VllmEngine
 from checkpoint_engine.engines.contract import state_of
 from checkpoint_engine.engines.sglang.contract import ROUTE
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, PAUSE, Description, Lockstep
@@ -416,3 +417,7 @@ class Sglang(StandIn):
             return 400, {"success": False, "message": f"IPC weight update failed: {errors[0]}"}
         self.flushes += body["flush_cache"]
         return {"success": True, "message": "Succeeded to update model weights."}
+
+
+def client_of(server):
+    return (SglangEngine if isinstance(server, Sglang) else VllmEngine)(server.url)

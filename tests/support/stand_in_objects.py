@@ -10,7 +10,7 @@ from checkpoint_engine.engines.vllm.contract import DISPATCHER
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import Receiver
-from tests.engines.stand_ins import description
+from tests.support.stand_ins import description
 from tests.support.tensors import fingerprints
 
 
