@@ -21,6 +21,7 @@ class Failure:
     step: str
     cause: str
     traceback: str = ""
+    is_explained: bool = False  # It was one of this package's errors, whose text needs no traceback.
 
     @classmethod
     def caught(cls, error: BaseException, rank: int, party: Party, step: str, kind: FailureKind = "error") -> "Failure":
@@ -28,7 +29,9 @@ class Failure:
             kind = "disagreement"
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         trace = "".join(traceback.format_exception(error))
-        return cls(rank, party, kind, step, _sendable(cause), _sendable(trace))
+        return cls(
+            rank, party, kind, step, _sendable(cause), _sendable(trace), isinstance(error, CheckpointEngineError)
+        )
 
     def as_error(self) -> "CheckpointEngineError":
         """The error that was caught, for another process to raise. One that is not ours becomes a `RemoteError`."""
@@ -125,7 +128,7 @@ def explain(headline: str, failures: tuple[Failure, ...], workers: Mapping[int, 
         by_state.setdefault(state, []).append(rank)
     if by_state:
         lines.append("Workers: " + "; ".join(f"{s}: {name_ranks(r)}" for s, r in by_state.items()) + ".")
-    if first.traceback:
+    if first.traceback and not first.is_explained:
         lines.append(f"On rank {first.rank}:\n{first.traceback.rstrip()}")
     error = _type_for(first)("\n".join(lines))
     error.failures, error.workers = failures, dict(workers)
@@ -148,6 +151,11 @@ def _type_for(failure: Failure) -> type[CheckpointEngineError]:
     for known in ours:
         ours += known.__subclasses__()
     return next((known for known in ours if failure.cause.startswith(f"{known.__name__}: ")), RemoteError)
+
+
+def require_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise UsageError(f"a checkpoint's name must be a string, such as 'step-1', not a {type(name).__name__}")
 
 
 def require_same(what: str, values: Sequence[object]) -> None:

@@ -6,6 +6,8 @@ import runpy
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,9 @@ from checkpoint_engine.api import request_inference_to_update
 from checkpoint_engine.base.settings import Timeout
 from checkpoint_engine.cluster.identity import identify
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
-from checkpoint_engine.errors import UsageError
+from checkpoint_engine.errors import UsageError, require_name
 from checkpoint_engine.fleet.options import FleetOptions
-from checkpoint_engine.models.source import Source, for_registering
+from checkpoint_engine.models.source import Source, files_and_tensors, for_registering
 from checkpoint_engine.publishing.backlog import is_failure
 from checkpoint_engine.publishing.intake import Destination, PublishOptions
 from checkpoint_engine.replication.fetch import Origin
@@ -71,7 +73,7 @@ class ParameterServer:
         timeout: Timeout = None,
         metas_file: str | os.PathLike[str] | None = None,
     ) -> None:
-        if mem_fraction is not None and not 0 < mem_fraction <= 1:
+        if mem_fraction is not None and not (isinstance(mem_fraction, Real) and 0 < mem_fraction <= 1):
             raise UsageError(f"mem_fraction must be above 0 and at most 1, not {mem_fraction!r}")
         identity = identify(rank, world_size, master_addr, master_port)
         self.rank, self.world_size = identity.rank, identity.world_size
@@ -84,8 +86,8 @@ class ParameterServer:
     def register_checkpoint(
         self,
         checkpoint_name: str,
-        files: Files = None,
-        named_tensors: NamedTensors | None = None,
+        files: Source = None,
+        named_tensors: NamedTensors | torch.nn.Module | None = None,
         use_shared_memory_pool: bool = False,
         use_inplace_pin_memory: bool = True,
         *,
@@ -100,9 +102,11 @@ class ParameterServer:
         Args:
             files: Safetensors and `torch.save` files, model and DCP folders, and folders of `checkpoint_{rank}.pt`
                 files. Ranks that name the same model or DCP folder each read a share of it, in `gather_metas`.
-                Or a base and the folders of its deltas, in any order, which count as one model folder.
+                Or a base and the folders of its deltas, in any order, which count as one model folder. A module or
+                a dict of tensors in this place counts as `named_tensors`.
             named_tensors: A dict, or an iterable of `(name, tensor)` that is consumed one at a time. A name
-                here overrides the same name in `files`. Nested keys are joined by dots.
+                here overrides the same name in `files`. Nested keys are joined by dots. Or a module, which is read as
+                `publish` reads it for engines. All ranks of a sharded module must then register it together.
             use_shared_memory_pool: Reuse the memory of unregistered checkpoints. Files are then always copied.
             use_inplace_pin_memory: Map files that lie in memory, as under /dev/shm, instead of copying them.
             replicated: All ranks pass the same tensors, so each need keep only a share. Workers get rank 0's values:
@@ -122,11 +126,14 @@ class ParameterServer:
             "rename": rename,
             "base": base,
         }
+        paths, tensors = files_and_tensors(files, named_tensors)
+        open_tensors = partial(for_registering, tensors, renamed=rename is not None, ranks=self.world_size)
         with self._runtime.in_use(collective=False):
-            self._runtime.registry.register(checkpoint_name, files, lambda: for_registering(named_tensors), options)
+            self._runtime.registry.register(checkpoint_name, paths, open_tensors, options)
 
     def unregister_checkpoint(self, checkpoint_name: str, force: bool = False) -> None:
         """Drop this rank's part. Local. With `force`, also free the pool."""
+        require_name(checkpoint_name)
         with self._runtime.in_use(collective=False):
             if not self._runtime.registry.unregister(checkpoint_name):
                 logger.warning("cannot unregister checkpoint %r: there is none of that name", checkpoint_name)

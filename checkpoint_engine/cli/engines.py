@@ -5,13 +5,14 @@ import os
 
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.fleet.engine import Engine
-from checkpoint_engine.fleet.sglang.callers import KEY_VARIABLE
+from checkpoint_engine.fleet.sglang import callers
 from checkpoint_engine.fleet.sglang.engine import SglangEngine
+from checkpoint_engine.fleet.vllm import server
 from checkpoint_engine.fleet.vllm.engine import VllmEngine
 
 ENDPOINT = "http://localhost:19730"
 
-_KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "sglang": KEY_VARIABLE}
+_KEY_VARIABLES = {"vllm": server.KEY_VARIABLE, "sglang": callers.KEY_VARIABLE}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,14 @@ class HttpClient:
     def __init__(self, url: object, headers: Mapping[str, str] | None, uds: str | None) -> None:
         if not isinstance(url, str) or not url.startswith(("http://", "https://")) or not urlsplit(url).hostname:
             raise UsageError(http.redact(f"an engine's URL is like 'http://localhost:8000', not {url!r}"))
-        self._url, self._headers, self._uds = url.rstrip("/"), dict(headers or {}), None if uds is None else str(uds)
+        try:
+            headers = dict(headers or {})
+        except (TypeError, ValueError):  # The value stays out of the text, since it may be a key.
+            raise UsageError("headers must be a dict, such as {'Authorization': 'Bearer <key>'}") from None
+        url = url.rstrip("/")
+        if urlsplit(url).path.endswith("/v1"):  # OpenAI's clients take such a URL. The control routes lie above it.
+            url = url.removesuffix("/v1")
+        self._url, self._headers, self._uds = url, headers, None if uds is None else str(uds)
 
     def __str__(self) -> str:
         return repr(http.redact(self._url)) + (f", uds={self._uds!r}" if self._uds else "")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +39,18 @@ class Opened(NamedTuple):
 
 def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | None, ranks: int) -> Opened:
     """A module keeps its own names, unless it goes to engines with no `rename=`."""
+    opened = _open(source, for_engines, renamed, adapter, ranks)
+    model = source.model if isinstance(source, ModelTensors) else source
+    return opened._replace(buffers=_buffers_of(model)) if isinstance(model, Module) else opened
+
+
+def _buffers_of(model: Module) -> frozenset[str]:
+    modules = list(model.modules())
+    buffers = frozenset[str]().union(*map(attrgetter("_buffers"), modules))
+    return buffers.difference(*map(attrgetter("_parameters"), modules))
+
+
+def _open(source: Any, for_engines: bool, renamed: bool, adapter: str | None, ranks: int) -> Opened:
     model, exclude, convert = source, None, None
     if isinstance(source, ModelTensors) and not source.begun:
         model, exclude, convert = source.model, source.exclude, source.convert
@@ -59,12 +72,23 @@ def open_source(source: Any, for_engines: bool, renamed: bool, adapter: str | No
     return _opened(merged, dict(model.named_parameters()))
 
 
-def for_registering(tensors: NamedTensors | None) -> NamedTensors:
-    """Megatron's chunks are read as `publish` reads them, so that their replicas share the work."""
+def files_and_tensors(files: Any, tensors: Any) -> tuple[Files, Any]:
+    """The two sources of `register_checkpoint`. Tensors may stand in the place of the files, as in `publish`."""
+    if tensors is None and isinstance(files, Module | Mapping | ModelTensors):
+        return None, files
+    return files, tensors
+
+
+def for_registering(tensors: Any, renamed: bool, ranks: int) -> tuple[NamedTensors, frozenset[str]]:
+    """The tensors, and `Opened.buffers`. A module and Megatron's chunks are read as `publish` reads them."""
     refuse_bare_chunks(tensors)
-    if isinstance(tensors, ModelTensors) and not tensors.begun and is_bridge(tensors.convert):
-        return open_source(tensors, for_engines=False, renamed=False, adapter=None, ranks=0).tensors()
-    return {} if tensors is None else tensors
+    are_chunks = isinstance(tensors, ModelTensors) and not tensors.begun and is_bridge(tensors.convert)
+    if are_chunks or isinstance(tensors, Module):
+        opened = open_source(tensors, for_engines=True, renamed=renamed, adapter=None, ranks=ranks)
+        return opened.tensors(), opened.buffers
+    if not isinstance(tensors, Iterable | None):
+        raise UsageError(f"named_tensors is a module, a dict or (name, tensor) pairs, not a {type(tensors).__name__}")
+    return {} if tensors is None else tensors, frozenset()
 
 
 def _opened(merged: MergedModel | MegatronModel, read_early: Mapping[str, Tensor]) -> Opened:

@@ -16,7 +16,7 @@ from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.side import SideCluster
 from checkpoint_engine.devices.interface import Stream
-from checkpoint_engine.errors import CheckpointEngineError, RemoteError, UsageError
+from checkpoint_engine.errors import CheckpointEngineError, RemoteError, UsageError, require_name
 from checkpoint_engine.fleet.engine import Engine
 from checkpoint_engine.fleet.rollout import is_refusal
 from checkpoint_engine.layout.layout import Layout
@@ -28,6 +28,7 @@ from checkpoint_engine.registry.gather import Entry, Gathering
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.update.rank.options import UpdateOptions
+from checkpoint_engine.update.rank.req_func import checked_req_func
 from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.rank.values import require_finite
 from checkpoint_engine.update.report import Report
@@ -102,11 +103,10 @@ class Backlog:
             with self._cluster.call("publish_async", options.timeout) as call:
                 self._calls += 1
                 options = options.checked(self._cluster.world_size)
-                if call.rank in options.targets and not (callable(target) or isinstance(target, Engine | Sequence)):
-                    raise UsageError(f"req_func must be callable, not {target!r}")
+                if call.rank in options.targets and not isinstance(target, Engine | Sequence):
+                    checked_req_func(target)
                 opened = open_for(call, source, asked, target, background=True)
-                if not isinstance(name, str):
-                    raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
+                require_name(name)
                 self._wait_for_room(call)
                 part = self._registry.new_part(Options.of({"use_shared_memory_pool": True, **asked.registering}))
                 on_failure(lambda _: part.release())

@@ -2,10 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from operator import attrgetter
 from typing import Any, NamedTuple
-
-from torch.nn import Module
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster.call import Call
@@ -13,7 +10,6 @@ from checkpoint_engine.errors import UsageError, require_same_terms
 from checkpoint_engine.fleet.engine import Engine
 from checkpoint_engine.fleet.options import FleetOptions
 from checkpoint_engine.models.source import Opened, Source, open_source
-from checkpoint_engine.models.tensors import ModelTensors
 from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.sources.memory.writes import WriteGuard, await_writes
 from checkpoint_engine.store.checkpoint import Checkpoint
@@ -62,15 +58,7 @@ def open_for(call: Call, source: Source, asked: PublishOptions, target: Destinat
     asked.fleet.require_valid()
     check_thread(target, background)
     renamed = asked.registering.get("rename") is not None
-    opened = open_source(source, for_engines, renamed, asked.adapter, len(call.members))
-    model = source.model if isinstance(source, ModelTensors) else source
-    return opened._replace(buffers=_buffers_of(model)) if isinstance(model, Module) else opened
-
-
-def _buffers_of(model: Module) -> frozenset[str]:
-    modules = list(model.modules())
-    buffers = frozenset[str]().union(*map(attrgetter("_buffers"), modules))
-    return buffers.difference(*map(attrgetter("_parameters"), modules))
+    return open_source(source, for_engines, renamed, asked.adapter, len(call.members))
 
 
 def check_thread(target: Destination, background: bool) -> None:

@@ -20,7 +20,7 @@ from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.cluster import Cluster
 from checkpoint_engine.devices.interface import Device
-from checkpoint_engine.errors import Failure, UsageError
+from checkpoint_engine.errors import Failure, UsageError, require_name
 from checkpoint_engine.layout.layout import Layout
 from checkpoint_engine.registry.applying import apply_to_base
 from checkpoint_engine.registry.gather import Entry, Gathering
@@ -47,6 +47,7 @@ class Registry:
 
     def find(self, name: str) -> Gathered:
         """A gathered checkpoint, or an error that says what is lacking."""
+        require_name(name)
         entry = self.entries.get(name, Entry())
         if entry.manifest is None:
             raise UsageError(f"checkpoint {name!r} has not been gathered: call gather_metas on all ranks first")
@@ -112,20 +113,27 @@ class Registry:
             part.release()
 
     def _require_free(self, name: str) -> None:
-        if not isinstance(name, str):
-            raise UsageError(f"a checkpoint's name must be a string, not {name!r}")
+        require_name(name)
         if self.entries.get(name, Entry()).part is not None:
             raise UsageError(f"checkpoint {name!r} is already registered; unregister it first")
 
     def register(
-        self, name: str, files: Files, tensors: Callable[[], NamedTensors], options: Mapping[str, Any]
+        self,
+        name: str,
+        files: Files,
+        open_tensors: Callable[[], tuple[NamedTensors, frozenset[str]]],
+        options: Mapping[str, Any],
     ) -> None:
-        """Local. A failure stays under the name and fails its gather, so that other ranks' parts never ship alone."""
+        """Local. A failure stays under the name and fails its gather, so that other ranks' parts never ship alone.
+
+        `open_tensors` gives the tensors, and the part's `buffers`.
+        """
         self._require_free(name)
         before = self.entries.get(name, Entry())
         try:
             with self.claim(name, self.new_part(Options.of(options))) as part:
-                self.place(part, as_paths(files), tensors(), lambda nbytes: None)
+                tensors, part.buffers = open_tensors()
+                self.place(part, as_paths(files), tensors, lambda nbytes: None)
                 part.fill(lambda nbytes: None)
                 self.entries = {**self.entries, name: Entry(part.retain(), before.manifest)}
         except BaseException as error:
@@ -147,6 +155,7 @@ class Registry:
 
     def begin_gather(self, call: Call, name: str, claimed: Checkpoint | None = None) -> Gathering:
         """Begin to gather a claimed part, or else what is registered under the name. It changes no entry."""
+        require_name(name)
         entry = self.entries.get(name, Entry()) if claimed is None else Entry(claimed)
         return Gathering(self._cluster, self._device, call, name, entry, self._layouts)
 

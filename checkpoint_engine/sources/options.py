@@ -28,6 +28,8 @@ class Options:
     def __post_init__(self) -> None:
         if isinstance(self.dtype, type) or not (callable(self.dtype) or _is_cast(self.dtype)):
             raise UsageError(f"dtype must be a floating-point torch.dtype or a function, not {self.dtype!r}")
+        if not (callable(self.rename) or isinstance(self.rename, Mapping | None)):
+            raise UsageError(f"rename must be a function or a dict from old names to new ones, not {self.rename!r}")
         if not isinstance(self.base, str | None):
             raise UsageError(f"base must be the name of a checkpoint, not {self.base!r}")
 
@@ -35,7 +37,10 @@ class Options:
     def of(cls, given: Mapping[str, Any]) -> "Options":
         known = [field.name for field in fields(cls)]
         if unknown := [name for name in given if name not in known]:
-            raise UsageError(f"there is no option {unknown[0]}=; the options of registering are {', '.join(known)}")
+            raise UsageError(
+                f"there is no option {unknown[0]}=; the options of registering are {', '.join(known)}. "
+                "An engine's own, such as pause= and wake=, go to VllmEngine or SglangEngine"
+            )
         return cls(**given)
 
     @property

@@ -279,4 +279,4 @@ def as_paths(files: Files) -> list[Path]:
     try:
         return list(dict.fromkeys(Path(file).expanduser().absolute() for file in listed))
     except TypeError as error:
-        raise UsageError(f"files must be paths: {error}") from None
+        raise UsageError(f"files must be paths ({error}): pass tensors as named_tensors=") from None

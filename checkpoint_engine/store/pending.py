@@ -141,5 +141,5 @@ def _snapshot(
 
 def _pair(item: Any) -> tuple[str, Any]:
     if not isinstance(item, tuple | list) or len(item) != 2:
-        raise UsageError(f"named_tensors must yield (name, tensor) pairs, not {type(item).__name__}")
+        raise UsageError(f"tensors must come as (name, tensor) pairs, not as a {type(item).__name__} with no name")
     return item[0], item[1]

@@ -185,6 +185,13 @@ def test_a_copy_that_would_fail_names_the_tensor():
         traced(Model(lambda into, tensor: into.copy_(tensor)))
 
 
+def test_a_resized_embedding_is_refused_with_both_sizes():
+    model = Model(lambda into, tensor: into.copy_(tensor))
+    model.org_vocab_size, model.embedding_dim = 4, 6
+    with pytest.raises(MismatchError, match="rows for 8 tokens, and the engine's vocabulary has 4"):
+        dry_run(model, [Offered(0, "model.embed_tokens.weight", (8, 6), torch.float32)])
+
+
 @pytest.mark.parametrize("overwritten", [False, True])
 def test_verifying_reads_back_what_was_written_in_place(overwritten):
     model = Model(lambda into, tensor: into.copy_(tensor[2:6].bfloat16()))

@@ -191,7 +191,7 @@ def test_a_failed_register_fails_the_gather_until_it_is_retried(pair):
         pair.ranks[1].run(register, {**part(1), "bad": torch.empty(3, device="meta")})
     for _ in range(2):
         raised = pair.errors(lambda state: state.ps.gather_metas("b"))
-        all_are(raised, errors.SourceError, "rank 1, at step 'register b'", "'bad' is on the meta device", "Traceback")
+        all_are(raised, errors.SourceError, "rank 1, at step 'register b'", "'bad' is on the meta device")
     pair.ranks[1].run(register, part(1))
     pair.each(lambda state: state.ps.gather_metas("b"))
     assert pair.update("b") == EXPECTED

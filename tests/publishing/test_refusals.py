@@ -39,7 +39,14 @@ MISTAKES = {
     "an unknown base": (lambda: {"source": "/tmp", "base": "unknown"}, "unknown|not the folder of a delta"),
     "a wrong name in only": (lambda: {"only": ["absent"]}, "no tensor 'absent'"),
     "a wrong rank": (lambda: {"ranks": [3]}, "the ranks of this job"),
-    "a wrong target": (lambda: {"target": 7}, "must be callable"),
+    "a wrong target": (lambda: {"target": 7}, "the target must be an engine .* not a int"),
+    "an engine's class": (lambda: {"target": SglangEngine}, "not the class SglangEngine"),
+    "a model for a target": (lambda: {"target": torch.nn.Linear(2, 2)}, "not a Linear"),
+    "a model for a name": (lambda: {"checkpoint_name": torch.nn.Linear(2, 2)}, "must be a string, .* not a Linear"),
+    "a hub's model": (lambda: {"source": "Qwen/Qwen3-0.6B"}, "download a hub's model first"),
+    "an engine's option": (lambda: {"wake": True}, "go to VllmEngine or SglangEngine"),
+    "a number for only": (lambda: {"only": 3}, "only must be a list"),
+    "a string for rename": (lambda: {"rename": "w"}, "rename must be a function or a dict"),
     "a URL for an engine": (lambda: {"target": "http://localhost:8000"}, "expected engines"),
 }
 
@@ -50,8 +57,10 @@ def test_a_refused_publish_keeps_the_only_checkpoint(ps, mistake):
     ps.register_checkpoint("by hand", named_tensors=model(2))
     metas, (wrong, cause) = ps.get_metas(), MISTAKES[mistake]
     arguments = {"checkpoint_name": "next", "source": model(), "target": take(ps), "keep": 1, **wrong()}
-    with pytest.raises(errors.CheckpointEngineError, match=cause):
+    with pytest.raises(errors.CheckpointEngineError, match=cause) as caught:
         ps.publish(**arguments)
+    assert "Traceback" not in str(caught.value)
+    assert "Traceback" in caught.value.failures[0].traceback
     assert (delivered(ps, "only"), ps.get_metas()) == (fingerprints(model(1)), metas)
     ps.publish("next", model(), take(ps), keep=1)
 

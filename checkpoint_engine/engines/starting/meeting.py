@@ -19,7 +19,6 @@ _PREFIX = "checkpoint_engine/start"
 
 class _Failed(wire.Message):
     failure: Failure
-    is_ours: bool  # The error was one of this package's own, whose class the other workers raise too.
 
 
 class UnexpectedError(CheckpointEngineError):
@@ -52,8 +51,7 @@ class Meeting:
             yield
             self.barrier()
         except Exception as error:
-            failure = Failure.caught(error, self.position, "rank", "start")
-            own = _Failed(failure=failure, is_ours=isinstance(error, CheckpointEngineError))
+            own = _Failed(failure=Failure.caught(error, self.position, "rank", "start"))
             raise _error_of(self._store.compare_set(self._key("failure"), "", own.encode())) from error
 
     def progress(self) -> None:
@@ -111,6 +109,6 @@ def file_store(path: str, size: int) -> Any:
 
 def _error_of(encoded: bytes) -> CheckpointEngineError:
     failed = wire.decode(_Failed, encoded)
-    if failed.is_ours:
+    if failed.failure.is_explained:
         return failed.failure.as_error()
     return UnexpectedError(f"worker {failed.failure.rank} raised:\n{failed.failure.traceback}")

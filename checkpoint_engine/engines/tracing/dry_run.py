@@ -20,6 +20,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.layout.names import wrapper_in
 
 _MOST_REFUSALS = 5
+_OF_VOCABULARY = re.compile(r"(embed|tok_emb|wte|shared|head|output)[^.]*\.weight$")
 
 
 class Offered(NamedTuple):
@@ -216,11 +217,11 @@ def _same(one: Exception, other: Exception | None) -> bool:
 
 def _explain(tensor: Offered, error: Exception, model: Module) -> str:
     text = f"{type(error).__name__}: {str(error)[:200]}".removesuffix(": ")
-    return f"{tensor.name!r} of shape {list(tensor.shape)} ({text}){_likely_cause(tensor.name, error, model)}"
+    return f"{tensor.name!r} of shape {list(tensor.shape)} ({text}){_likely_cause(tensor, error, model)}"
 
 
-def _likely_cause(name: str, error: Exception, model: Module) -> str:
-    parts = name.split(".")
+def _likely_cause(tensor: Offered, error: Exception, model: Module) -> str:
+    name, parts = tensor.name, tensor.name.split(".")
     if wrapper := wrapper_in(name):
         return f": {wrapper}; publish model_tensors(model), which sees through wrappers before any rename= applies"
     if any(part.startswith("lora_") for part in parts):
@@ -230,8 +231,24 @@ def _likely_cause(name: str, error: Exception, model: Module) -> str:
     if parts[-1].endswith(("scale", "scales", "scale_inv", "qweight", "qzeros")):
         return ": the checkpoint may be quantised otherwise than the engine's"
     if isinstance(error, AssertionError | RuntimeError | IndexError) or "shape" in str(error)[:200]:
-        return f": its shape probably does not fit this {type(model).__name__}"
+        if rows := _other_vocabulary(tensor, model):
+            return (
+                f": it has rows for {tensor.shape[0]} tokens, and the engine's vocabulary has {rows}. After "
+                "resize_token_embeddings, save the model with its config, and start the engine from that folder"
+            )
+        return (
+            f": its shape probably does not fit this {type(model).__name__}; start the engine with the trainer's config"
+        )
     return (
         f": this {type(model).__name__} has no such tensor. If it is a value head's or another extra module's, publish "
         "model_tensors(model, exclude=[that module's name]); or drop it or change its name with rename="
     )
+
+
+def _other_vocabulary(tensor: Offered, model: Module) -> int | None:
+    """The size of the engine's vocabulary, if the tensor is an embedding or a head that differs only in that."""
+    if len(tensor.shape) != 2 or not _OF_VOCABULARY.search(tensor.name):
+        return None
+    layers = [vars(layer) for layer in model.modules() if "org_vocab_size" in vars(layer)]
+    sizes = [layer["org_vocab_size"] for layer in layers if layer.get("embedding_dim") == tensor.shape[1]]
+    return int(sizes[0]) if sizes and tensor.shape[0] not in sizes else None

@@ -17,7 +17,7 @@ class SglangEngine(Engine):
     """An SGLang, as a target of `publish` and `update`. This package must be installed beside it.
 
     Args:
-        url: A server's root, or an `sglang.Engine`.
+        url: A server's root, with or without `/v1`, or an `sglang.Engine`.
         pause: Requests in flight go on with the new weights ("keep"), finish on the old ("wait"), or end ("abort").
         wake: It may have released its memory. That of its weights is resumed before the update, and the rest after.
         headers: Sent with every request. `Authorization` must carry the server's `--admin-api-key`.

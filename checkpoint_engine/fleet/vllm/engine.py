@@ -12,7 +12,7 @@ class VllmEngine(ServerClient):
     """A vLLM, as a target of `publish` and `update`. This package must be installed beside it.
 
     Args:
-        url: A server's root. Or an `LLM`, an `AsyncLLM`, or a Ray actor that has the methods of either.
+        url: A server's root, with or without `/v1`. Or an `LLM`, an `AsyncLLM`, or a Ray actor that acts as either.
         pause: Requests in flight finish on the old weights ("wait"), go on with the new ("keep"), or end ("abort").
         wake: The server may be asleep. Its weights are woken before the update, and the rest after.
         headers: Sent with every request, such as `Authorization`.

@@ -29,6 +29,13 @@ from checkpoint_engine.fleet.vllm.common import (
 from checkpoint_engine.fleet.vllm.releases import require_supported
 from checkpoint_engine.update.messages import HttpStep, ResumePlan
 
+KEY_VARIABLE = "VLLM_API_KEY"
+
+_IF_SGLANG = "If it is SGLang, use SglangEngine, or --engine sglang for a command"
+_REFUSALS = {
+    401: f"it needs its key: pass headers={{'Authorization': 'Bearer <key>'}}, or set {KEY_VARIABLE} for a command",
+    404: f"it lacks vLLM's routes: pass the root of a vLLM server, such as 'http://localhost:8000'. {_IF_SGLANG}",
+}
 _DISPATCHED = "its workers are called through the plug-in"
 _LABELLED = "it keeps a weight version"
 _UNFINISHED = re.compile(rb"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$", re.MULTILINE)
@@ -65,13 +72,23 @@ class ServerClient(Engine):
         return self._http.is_local
 
     def status(self, timeout_s: float) -> Status:
+        try:
+            return self._status(timeout_s)
+        except api.HttpError as error:
+            if error.status in _REFUSALS:
+                raise UsageError(f"{_REFUSALS[error.status]} ({error})") from None
+            raise
+
+    def _status(self, timeout_s: float) -> Status:
         http = self._http
         http.send("GET /health", timeout_s)
         require_supported(http.send("GET /version", timeout_s, optional=True).get("version", ""))
         # Calling a method that workers lack can kill the engine, so first see how it was started.
         config = http.send("GET /server_info?config_format=json", timeout_s, optional=True).get("vllm_config")
         if not isinstance(config, dict):
-            raise UsageError("it does not tell its configuration: start vLLM with VLLM_SERVER_DEV_MODE=1")
+            raise UsageError(
+                f"it does not tell its configuration: start vLLM with VLLM_SERVER_DEV_MODE=1. {_IF_SGLANG}"
+            )
         parallel = config["parallel_config"]
         extension = parallel.get("worker_extension_cls")
         dispatched = extension != EXTENSION and self._has_plugin(timeout_s)

@@ -26,7 +26,12 @@ class OpenFile:
         except OSError as error:
             if error.errno == errno.EMFILE:
                 raise out_of_descriptors(f"cannot open {path}") from error
-            raise SourceError(f"{path}: {error.strerror}") from error
+            # A file's extension is all letters, unlike the end of a model's name such as "Qwen/Qwen3-0.6B".
+            may_be_a_models_name = error.errno == errno.ENOENT and not path.suffix.lstrip(".").isalpha()
+            advice = (
+                ". A source must be on disk: download a hub's model first, and pass its folder" * may_be_a_models_name
+            )
+            raise SourceError(f"{path}: {error.strerror}{advice}") from error
         keep_spare_descriptors(self.fd)
         if not stat.S_ISREG(os.fstat(self.fd).st_mode):
             self.close()

@@ -32,6 +32,8 @@ class UpdateOptions:
             raise UsageError(f"ranks must be a list of integers, not {self.ranks!r}") from None
         if ranks and not 0 <= ranks[0] <= ranks[-1] < world_size:
             raise UsageError(f"ranks={ranks}, but the ranks of this job are 0 to {world_size - 1}")
+        if not isinstance(self.only, Iterable | None):
+            raise UsageError(f"only must be a list of tensors' names, not a {type(self.only).__name__}")
         only = [self.only] if isinstance(self.only, str) else self.only
         only = None if only is None else sorted(set(only), key=str)
         verify, strict, finite = bool(self.verify), bool(self.strict), bool(self.check_finite)

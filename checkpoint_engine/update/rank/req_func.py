@@ -4,6 +4,8 @@ import asyncio
 import inspect
 from collections.abc import Callable
 
+from torch.nn import Module
+
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.errors import UsageError
@@ -23,6 +25,17 @@ Paths = list[tuple[str, str]]
 ReqFunc = Callable[[Paths], object]
 
 
+def checked_req_func(given: object) -> ReqFunc:
+    """For a target that is no engine. A class or a module is callable too, but is given only by mistake."""
+    if not callable(given) or isinstance(given, type | Module):
+        what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
+        raise UsageError(
+            f"the target must be an engine such as VllmEngine(url), a list of engines, or a callable req_func, "
+            f"not {what}"
+        )
+    return given
+
+
 class _Address(wire.Message):
     text: str
 
@@ -38,9 +51,7 @@ class ReqFuncTarget(Target):
         sessions, call = coordinator.sessions, coordinator.sessions.call
         self._req_func: ReqFunc | None = None
         if call.rank in options.targets:
-            if not callable(req_func):
-                raise UsageError(f"req_func must be callable, not {req_func!r}")
-            self._req_func, address = req_func, sessions.issue(paired).address
+            self._req_func, address = checked_req_func(req_func), sessions.issue(paired).address
         else:  # Nothing listens there, so a worker that is given this rank's address learns at once of the mistake.
             address = Address(f"ipc://@checkpoint-engine-{resources.listener.server}-none", "0" * 8, call.timeout_s)
         self._addresses = call.share(_Address(text=address.reveal()))
