@@ -59,7 +59,7 @@ def worker(monkeypatch):
     worker.rank, worker.device = 0, torch.device("cpu")
     worker.model_runner = SimpleNamespace(get_model=lambda: target, drafter=SimpleNamespace(model=Model()))
     worker.vllm_config = SimpleNamespace(
-        model_config=SimpleNamespace(model="target", runner_type="pooling", hf_config=None),
+        model_config=SimpleNamespace(model="target", runner_type="pooling", hf_config=None, hf_text_config=None),
         load_config=SimpleNamespace(load_format="auto"),
         speculative_config=SimpleNamespace(draft_model_config=SimpleNamespace(model="target")),
         parallel_config=SimpleNamespace(world_size=1, data_parallel_rank=0, distributed_executor_backend="mp"),
@@ -109,7 +109,7 @@ def test_the_kv_cache_is_lent_from_the_first_bucket_to_the_end(ps, worker, monke
 
 
 def test_on_a_gpu_the_address_is_chosen_by_device_id(worker, monkeypatch):
-    monkeypatch.setattr(vllm_worker, "gpu_id", "GPU-{}".format)
+    monkeypatch.setattr("checkpoint_engine.engines.addresses.gpu_id", "GPU-{}".format)
     worker.device = torch.device("cuda", 1)
     assert vllm_worker.address_for(worker, [["GPU-0", "first"], ["GPU-1", "second"]]) == "second"
     assert "is on GPU-1, but the addresses are for GPU-0" in worker.update_weights_from_ipc({"GPU-0": "x"})["error"]
