@@ -12,10 +12,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.support import COMMAND
 from tests.support.actors import wait_until
 from tests.support.jobs import free_port
-
-COMMAND = Path(sys.executable).with_name("checkpoint-engine")
 
 
 @pytest.fixture(scope="module")

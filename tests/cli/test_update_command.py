@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from checkpoint_engine.cli import main
-from tests.cli.test_commands import COMMAND
+from tests.cli.support import COMMAND
 from tests.support.files import write_folder
 from tests.support.jobs import free_port
 from tests.support.stand_ins import Sglang, Vllm

@@ -1,26 +1,11 @@
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import pytest
 
+from checkpoint_engine import ParameterServer
 from tests.support.actors import Actors
+from tests.support.fixtures import sglang, vllm  # noqa: F401
 from tests.support.jobs import Job, bucket_setting
-from tests.support.stand_ins import Sglang, Vllm
-
-
-def _starter(kind):
-    with ExitStack() as stack:
-        yield lambda *args, **options: stack.enter_context(closing(kind(*args, **options)))
-
-
-@pytest.fixture
-def vllm():
-    """Call it to start a stand-in."""
-    yield from _starter(Vllm)
-
-
-@pytest.fixture
-def sglang():
-    yield from _starter(Sglang)
 
 
 @pytest.fixture(scope="module")
@@ -34,3 +19,14 @@ def small_buckets(monkeypatch):
     """So that a failure comes in the middle of an update."""
     for name, value in bucket_setting(10_000).items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "metas.json"
+
+
+@pytest.fixture
+def trainer(path):
+    with ParameterServer(device="cpu", timeout=60, metas_file=path) as server:
+        yield server

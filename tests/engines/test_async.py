@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from checkpoint_engine import ParameterServer, Piece, SglangEngine, VllmEngine, errors, read_checkpoint
 from checkpoint_engine.ps import runtime_of
 from checkpoint_engine.store import pool
-from tests.engines.test_many_ranks import whole
-from tests.models.test_fp8 import block_by_block
+from tests.engines.support import whole
 from tests.support.actors import wait_until
+from tests.support.fp8 import block_by_block
 from tests.support.jobs import load
 from tests.support.stand_ins import Fp8Vllm
 from tests.support.tensors import fingerprints, model

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from checkpoint_engine import VllmEngine, errors
-from tests.engines.test_many_ranks import publish, whole
+from tests.engines.support import publish, whole
 from tests.support.tensors import model
 
 

@@ -9,27 +9,11 @@ import pytest
 
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.ps import runtime_of
-from tests.engines.support import state_of
-from tests.engines.test_many_ranks import publish, whole
-from tests.support.actors import wait_until
+from tests.engines.support import BEHIND, close_for_good, patched, publish, state_of, whole
 from tests.support.stand_ins import VllmProcess, client_of
 from tests.support.tensors import fingerprints, model
 
 FILES, A, B, C = (model(seed) for seed in range(4))
-BEHIND = "does not hold the weights that this update was meant for"
-
-
-def patched(base, newer, *names):
-    return fingerprints(base | {name: newer[name] for name in names})
-
-
-def close_for_good(ps, server):
-    """A real engine takes far longer to come back than its trainer takes to see its connections close."""
-    listener = runtime_of(ps).resources.listener
-    ends = runtime_of(ps).publisher._history._connections[repr(client_of(server))]
-    server.close()
-    with listener._in_use:
-        wait_until(lambda: not any(listener.reaches(*end) for end in ends))
 
 
 @pytest.fixture(params=["paired", "remote", "sglang"])

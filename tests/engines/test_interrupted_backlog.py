@@ -9,8 +9,7 @@ import pytest
 
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.ps import runtime_of
-from tests.engines.support import state_of
-from tests.engines.test_many_ranks import publish, whole
+from tests.engines.support import publish, state_of, whole
 from tests.support.actors import wait_until
 from tests.support.jobs import Job
 from tests.support.stand_ins import client_of

@@ -11,17 +11,8 @@ from checkpoint_engine.cluster import cluster
 from checkpoint_engine.errors import PeerDiedError, UsageError
 from checkpoint_engine.fleet.engine import Status
 from checkpoint_engine.fleet.pairing import pair
+from tests.engines.support import publish, whole
 from tests.support.jobs import Job
-from tests.support.tensors import fingerprints, model
-
-
-def whole(seed, size=4):
-    return fingerprints({name: t for rank in range(size) for name, t in model(seed, 3, prefix=f"{rank}.").items()})
-
-
-def publish(state, seed, engines_by_rank, **options):
-    source = model(seed, 3, prefix=f"{state.rank}.")
-    return state.ps.publish(f"v{seed}", source, engines_by_rank[state.rank], **options)
 
 
 def test_every_rank_passes_the_same_engines(four, vllm, sglang):

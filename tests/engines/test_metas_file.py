@@ -9,40 +9,14 @@ import torch
 
 from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.publishing import metas_file
-from checkpoint_engine.replication.metas import NoMetasError, read_metas, write_metas
-from tests.support.actors import wait_until
+from checkpoint_engine.replication.metas import read_metas, write_metas
+from tests.engines.support import await_names, names_in
 from tests.support.jobs import Job, delivered, free_port
 from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model
 
 A, B, C = (model(seed) for seed in range(3))
 ADAPTER = {"lora:policy:w0.lora_A.weight": torch.ones(2, 33)}
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "metas.json"
-
-
-@pytest.fixture
-def trainer(path):
-    with ParameterServer(device="cpu", timeout=60, metas_file=path) as server:
-        yield server
-
-
-def names_in(path):
-    """The checkpoints that the file names, from the whole one to the last patch."""
-    try:
-        metas, names = read_metas(path), []
-    except NoMetasError:
-        return []
-    while metas:
-        names, metas = [metas["name"], *names], metas.get("base")
-    return names
-
-
-def await_names(path, *names):
-    wait_until(lambda: names_in(path) == [*names])
 
 
 def weights_in(path, ps):

@@ -23,7 +23,7 @@ from checkpoint_engine.transports.zmq.peer_server import PeerServer
 from checkpoint_engine.transports.zmq.peers import Peer, Peers
 from checkpoint_engine.transports.zmq.pins import UploadBuffer
 from checkpoint_engine.transports.zmq.segments import OpenSegments
-from tests.engines.test_remote import mirror_of, sliced
+from tests.engines.support import mirror_of, sliced
 from tests.support.actors import wait_until
 from tests.support.tensors import fingerprints, model
 

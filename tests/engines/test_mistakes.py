@@ -6,8 +6,8 @@ import torch
 from checkpoint_engine import CheckpointEngineError, SglangEngine, VllmEngine, model_tensors
 from checkpoint_engine.engines.failures import log_failure
 from checkpoint_engine.errors import UsageError, WorkerError
-from tests.engines.support import client_of
 from tests.support.jobs import delivered
+from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model
 
 A = model(1)

@@ -18,7 +18,7 @@ from checkpoint_engine.transports.pull.nixl import NixlWindow
 from checkpoint_engine.transports.pull.reading import Reading
 from checkpoint_engine.transports.pull.transports import NixlTransport
 from checkpoint_engine.transports.pull.window import TRAILER_BYTES
-from tests.engines.test_many_ranks import publish, whole
+from tests.engines.support import publish, whole
 from tests.support.actors import wait_until
 from tests.support.jobs import Job
 from tests.support.stand_ins import VllmProcess

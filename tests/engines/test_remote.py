@@ -18,11 +18,9 @@ from checkpoint_engine import ParameterServer, Piece, VllmEngine, errors
 from checkpoint_engine.replication.block_layout import BLOCK_BYTES
 from checkpoint_engine.transports.zmq import download
 from checkpoint_engine.transports.zmq.crew import crew_size
-from checkpoint_engine.transports.zmq.inlet import ZmqInlet
 from checkpoint_engine.transports.zmq.memory import RemoteMemory
 from checkpoint_engine.transports.zmq.pace import Pace
-from checkpoint_engine.update.worker import links
-from tests.engines.test_many_ranks import publish, whole
+from tests.engines.support import mirror_of, publish, sliced, whole
 from tests.support.actors import wait_until
 from tests.support.hosts import two_hosts
 from tests.support.jobs import Job, load
@@ -45,16 +43,6 @@ def nudged(tensors):
     for tensor in changed.values():
         tensor.view(torch.int16).view(-1)[::1000] += 1
     return changed
-
-
-def sliced(tensors, want):
-    return fingerprints({name: tensors[name][where or ...] for name, where in want.items()})
-
-
-def mirror_of(server):
-    link = next(link for link in links._links if link.owner and link.owner() is server.receivers[-1].record)
-    (mirror,) = link.inlets[ZmqInlet].memory._mirrors.held.values()
-    return mirror
 
 
 @pytest.mark.parametrize("keep", [0, 2])

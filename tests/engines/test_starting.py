@@ -20,9 +20,7 @@ from checkpoint_engine.publishing import metas_file
 from checkpoint_engine.replication.metas import Notice, write_metas, write_notice
 from checkpoint_engine.transports.needs import Choice, Needs
 from checkpoint_engine.update.worker.loader import Loader
-from tests.engines.support import signaller
-from tests.engines.test_holdings import BEHIND, close_for_good, patched
-from tests.engines.test_metas_file import await_names, path, trainer  # noqa: F401
+from tests.engines.support import BEHIND, await_names, close_for_good, patched, signaller
 from tests.support.actors import wait_until
 from tests.support.jobs import Job, free_port, load
 from tests.support.stand_ins import client_of
@@ -65,7 +63,7 @@ def starts_empty(server, metas):
 
 
 @pytest.mark.parametrize("keep", [0, 2])
-def test_an_engine_starts_empty_for_a_publish_that_waits_for_it(trainer, path, vllm, keep):  # noqa: F811
+def test_an_engine_starts_empty_for_a_publish_that_waits_for_it(trainer, path, vllm, keep):
     engine = VllmEngine(f"http://127.0.0.1:{(port := free_port())}")
     with ThreadPoolExecutor() as pool:
         publishing = pool.submit(trainer.publish, "a", A, engine, keep=keep)
@@ -78,7 +76,7 @@ def test_an_engine_starts_empty_for_a_publish_that_waits_for_it(trainer, path, v
     assert starts_empty(vllm(), path) == (keep == 0)
 
 
-def test_an_engine_starts_empty_for_a_req_func_and_after_it_was_skipped(trainer, path, vllm):  # noqa: F811
+def test_an_engine_starts_empty_for_a_req_func_and_after_it_was_skipped(trainer, path, vllm):
     with pytest.raises(errors.PeerTimeoutError, match="no engine was up"):
         trainer.publish("a", A, VllmEngine(f"http://127.0.0.1:{free_port()}"), skip_after=0)
     assert starts_empty(vllm(), path)
@@ -91,7 +89,7 @@ def test_an_engine_starts_empty_for_a_req_func_and_after_it_was_skipped(trainer,
         successor.publish("a", A, wait_and_update)
 
 
-def test_workers_that_have_loaded_part_of_a_version_never_count_as_empty(trainer, path, vllm):  # noqa: F811
+def test_workers_that_have_loaded_part_of_a_version_never_count_as_empty(trainer, path, vllm):
     def lose_the_trainer(worker, weights):
         trainer.unregister_checkpoint("a")
         raise errors.PeerDiedError("the connection broke")
@@ -103,7 +101,7 @@ def test_workers_that_have_loaded_part_of_a_version_never_count_as_empty(trainer
     assert (type(error), "only part of a version" in str(error)) == (errors.PeerDiedError, True)
 
 
-def test_a_restarted_engine_takes_patches_and_is_rolled_back(trainer, path, vllm):  # noqa: F811
+def test_a_restarted_engine_takes_patches_and_is_rolled_back(trainer, path, vllm):
     engine = client_of(server := vllm(2))
 
     def restart(*names):
@@ -136,7 +134,7 @@ def test_a_restarted_engine_takes_patches_and_is_rolled_back(trainer, path, vllm
     assert server.weights == [patched(A, C, "w1", "w2")] * 2
 
 
-def test_an_unknown_engine_takes_a_patch_only_if_it_started_from_the_newest(trainer, path, vllm):  # noqa: F811
+def test_an_unknown_engine_takes_a_patch_only_if_it_started_from_the_newest(trainer, path, vllm):
     trainer.publish("a", A, [])
     server = vllm()
     assert start(server, path) == [None]
@@ -151,7 +149,7 @@ def test_an_unknown_engine_takes_a_patch_only_if_it_started_from_the_newest(trai
     assert server.weights == [patched(B, C, "w1")]
 
 
-def test_workers_hold_one_version_whenever_the_trainer_evicts_it(trainer, path, vllm, monkeypatch):  # noqa: F811
+def test_workers_hold_one_version_whenever_the_trainer_evicts_it(trainer, path, vllm, monkeypatch):
     server, lease, leases, later = vllm(2), loading.Published, [], [("c", C)]
 
     def evict_before_the_second_lease(*args):
@@ -173,7 +171,7 @@ def test_workers_hold_one_version_whenever_the_trainer_evicts_it(trainer, path, 
     assert (server.weights, leases[-2:], later) == ([fingerprints(B)] * 2, ["b", "b"], [])
 
 
-def test_workers_wait_out_a_dead_job_and_then_give_up(actors, path, vllm, caplog):  # noqa: F811
+def test_workers_wait_out_a_dead_job_and_then_give_up(actors, path, vllm, caplog):
     job, server = Job(actors, 1, workers=[None], metas_file=path), vllm(2)
     job.each(lambda state: state.ps.publish("a", A, []))
     await_names(path, "a")
@@ -201,7 +199,7 @@ def test_workers_wait_out_a_dead_job_and_then_give_up(actors, path, vllm, caplog
         (A | {"w1": A["w0"].float(), "w3": A["w3"] + 1e5}, {"tied": (("w0", "w1"),), "float16": ["w2"]}, None),
     ],
 )
-def test_workers_refuse_what_an_update_would(ps, path, vllm, weights, engine, refusal):  # noqa: F811
+def test_workers_refuse_what_an_update_would(ps, path, vllm, weights, engine, refusal):
     ps.register_checkpoint("unchecked", named_tensors=weights)
     ps.gather_metas("unchecked")
     write_metas(path, ps.get_metas())
@@ -210,7 +208,7 @@ def test_workers_refuse_what_an_update_would(ps, path, vllm, weights, engine, re
         assert refusal in str(error) if refusal else error is None
 
 
-def test_one_workers_error_is_that_of_all_and_nan_that_is_meant_passes(trainer, path, vllm):  # noqa: F811
+def test_one_workers_error_is_that_of_all_and_nan_that_is_meant_passes(trainer, path, vllm):
     trainer.publish("a", weights := A | {"w3": A["w3"] * torch.nan}, [], check_finite=False)
     server = vllm(2)
     server.fail_once_on("w5", worker=1)

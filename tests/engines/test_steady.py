@@ -7,7 +7,7 @@ import pytest
 from checkpoint_engine.base import http
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.devices import host
-from tests.engines.test_many_ranks import publish, whole
+from tests.engines.support import publish, whole
 from tests.support.actors import wait_until
 from tests.support.stand_ins import client_of
 from tests.support.tensors import fingerprints, model

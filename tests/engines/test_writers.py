@@ -16,8 +16,7 @@ from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.fleet.rollout import Rollout
 from checkpoint_engine.transports.zmq.segments import OpenSegments
 from checkpoint_engine.update.worker import session
-from tests.engines.support import at, signaller, state_of
-from tests.engines.test_many_ranks import publish, whole
+from tests.engines.support import at, publish, signaller, state_of, whole
 from tests.support.actors import wait_until
 from tests.support.jobs import Job
 from tests.support.stand_ins import client_of

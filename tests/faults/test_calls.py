@@ -17,18 +17,12 @@ from checkpoint_engine.ps import runtime_of
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import receive
+from tests.faults.support import EXPECTED, all_are
 from tests.support.actors import wait_until
 from tests.support.jobs import bucket_setting, load, update
-from tests.support.tensors import fingerprints, model
+from tests.support.tensors import fingerprints, model, part
 
 UNTOUCHED = {0: "untouched", 1: "untouched"}
-
-
-def part(rank):
-    return model(rank, prefix=f"r{rank}.")
-
-
-EXPECTED = [fingerprints({**part(0), **part(1)})] * 2
 
 
 @pytest.fixture(params=["direct", pytest.param("streamed", marks=pytest.mark.slow)])
@@ -42,12 +36,6 @@ def pair(job, route):
     pair = job(2, route)
     pair.register("a", part)
     return pair
-
-
-def all_are(raised, error_type, *phrases):
-    assert [type(error) for error in raised] == [error_type] * len(raised), raised
-    for error in raised:
-        assert all(phrase in str(error) for phrase in phrases), error
 
 
 def test_req_func_starts_no_worker(pair):

@@ -14,10 +14,11 @@ from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.base import wire
 from checkpoint_engine.cluster import announcement, rendezvous
 from checkpoint_engine.cluster.identity import identify
-from tests.faults.test_calls import EXPECTED, all_are, part
+from tests.faults.support import EXPECTED, all_are
 from tests.support.actors import wait_until
 from tests.support.hosts import InTurn, two_hosts
 from tests.support.jobs import delivered, free_port
+from tests.support.tensors import part
 
 
 def meet(actors, *options_of_ranks):

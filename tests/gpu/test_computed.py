@@ -15,7 +15,7 @@ from checkpoint_engine.sources.memory import computed, fp8
 from checkpoint_engine.sources.memory.tensors import TensorSource
 from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
-from tests.gpu.test_publish import DELAYED, publish
+from tests.gpu.support import DELAYED, publish
 from tests.support.tensors import fingerprints
 
 

@@ -8,7 +8,7 @@ from checkpoint_engine import model_tensors
 from checkpoint_engine.sources.memory.stacks import Stack
 from checkpoint_engine.sources.shards import Piece, Shards
 from tests import cuda_stub
-from tests.gpu.test_publish import DELAYED, on
+from tests.gpu.support import DELAYED, on
 from tests.support.files import smollm
 from tests.support.fused import FusedWorker, share_of
 from tests.support.jobs import bucket_setting

@@ -12,11 +12,7 @@ from checkpoint_engine.errors import PeerDiedError, RemoteError, WorkerError
 from tests.support.actors import ActorDied, wait_until
 from tests.support.gpu_rig import await_aborts
 from tests.support.jobs import update
-from tests.support.tensors import fingerprints, model
-
-
-def part(rank):
-    return model(rank, prefix=f"r{rank}.")
+from tests.support.tensors import fingerprints, part
 
 
 def rings(actor):

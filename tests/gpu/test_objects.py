@@ -10,7 +10,7 @@ from checkpoint_engine.fleet.vllm.callers import caller_for
 from checkpoint_engine.loaders.handover import Handover
 from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.update.worker.loader import Loader
-from tests.gpu.test_publish import DELAYED, on
+from tests.gpu.support import DELAYED, on
 from tests.support.stand_in_objects import Llm
 from tests.support.tensors import fingerprints, model
 

@@ -14,32 +14,11 @@ from checkpoint_engine.devices import cuda
 from checkpoint_engine.errors import CheckpointEngineError
 from checkpoint_engine.store.checkpoint import Checkpoint
 from tests import cuda_stub
+from tests.gpu.support import DELAYED, numbers, on, publish
 from tests.support.files import smollm
 from tests.support.gpu_rig import await_aborts
 from tests.support.jobs import load
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
-
-DELAYED = {"CUDA_STUB_LAG_US": "2000"}
-
-
-def publish(state, source, name="a", want=None, **options):
-    """The fingerprints of what this rank's worker got."""
-    got = {}
-
-    def req_func(paths):
-        got.update(state.worker.run(lambda _, address: load(address, want=want), paths[state.rank][1]))
-
-    state.ps.publish(name, source, req_func, **options)
-    return got
-
-
-def on(device, tensors):
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
-
-
-def numbers(*shape, seed=0):
-    """No NaNs, whose bits a cast on a GPU need not keep as one on the CPU does."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def varied(rank, device):

@@ -8,8 +8,8 @@ import pytest
 from checkpoint_engine import Piece, VllmEngine, errors
 from checkpoint_engine.devices import nixl
 from tests import cuda_stub
-from tests.gpu.test_publish import DELAYED, on
-from tests.gpu.test_remote import NBYTES, OTHER, TRAINERS, publish, vllm  # noqa: F401
+from tests.gpu.remote import NBYTES, OTHER, TRAINERS, publish
+from tests.gpu.support import DELAYED, on
 from tests.support.gpu_rig import BUCKET_BYTES
 from tests.support.jobs import bucket_setting
 from tests.support.tensors import fingerprints, model
@@ -32,7 +32,7 @@ def transport(request):
 
 
 @pytest.fixture
-def scene(rig, vllm, transport):  # noqa: F811
+def scene(rig, vllm, transport):
     """Call it with the number of ranks and each engine's number of workers."""
 
     def start(ranks, *workers):
@@ -107,7 +107,7 @@ def test_a_worker_lets_go_of_all_when_its_trainer_dies_during_a_load(rig, scene)
     assert (server.paused, server.served) == (True, [])
 
 
-def test_in_the_background_nixl_reads_host_memory(rig, vllm):  # noqa: F811
+def test_in_the_background_nixl_reads_host_memory(rig, vllm):
     job, server = rig.job(1, {**DELAYED, **WITH_NIXL}), vllm(OTHER, env=WITH_NIXL)
     server.each(as_host_memory)
     engine = VllmEngine(server.url)
@@ -120,7 +120,7 @@ def test_in_the_background_nixl_reads_host_memory(rig, vllm):  # noqa: F811
     assert server.served == [[fingerprints(model())]]
 
 
-def test_each_worker_gets_its_own_transport_and_only_one_takes_the_host_path(rig, vllm):  # noqa: F811
+def test_each_worker_gets_its_own_transport_and_only_one_takes_the_host_path(rig, vllm):
     job, mixed, apart = rig.job(1, DELAYED), vllm(TRAINERS, OTHER), vllm(OTHER, env={"CUDA_STUB_NO_PEERS": "1"})
     engines = [VllmEngine(server.url) for server in (mixed, apart)]
     for seed, keep in enumerate([0, 2, 2]):

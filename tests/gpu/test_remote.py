@@ -1,122 +1,29 @@
 """Workers on GPUs that have no rank, and `publish_async` from GPU tensors. The stub has the two GPUs that it takes."""
 
-import gc
 import os
 import signal
 import threading
-from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from checkpoint_engine import VllmEngine, errors
-from checkpoint_engine.engines.contract import REMOTE
-from checkpoint_engine.layout.wants import Want
-from checkpoint_engine.transports.needs import Choice
 from checkpoint_engine.transports.zmq import pins
-from checkpoint_engine.update.worker.loader import Loader
-from checkpoint_engine.update.worker.receiver import Receiver
 from tests import cuda_stub
-from tests.gpu.test_publish import DELAYED, numbers, on
-from tests.models.test_fp8 import block_by_block
+from tests.gpu.remote import NBYTES, OTHER, TRAINERS, publish
+from tests.gpu.support import DELAYED, numbers, on
 from tests.support.actors import wait_until
-from tests.support.gpu_rig import BUCKET_BYTES
-from tests.support.jobs import bucket_setting
-from tests.support.stand_ins import Fp8Vllm, Vllm, VllmProcess
+from tests.support.fp8 import block_by_block
+from tests.support.stand_ins import Fp8Vllm, VllmProcess
 from tests.support.tensors import fingerprints, model
 
 pytestmark = cuda_stub.required
-
-TRAINERS, OTHER = 1, 0  # The GPUs. A new thread starts on the second of these.
-NBYTES = sum(tensor.nbytes for tensor in model().values())
-
-
-def take(state, address, gpu, want, midway):
-    """As an engine does, it leaves its copies queued."""
-    torch.cuda.set_device(gpu)
-    weights = vars(state).setdefault("weights", {})
-
-    def run(bucket):
-        for name, tensor in bucket.weights():
-            assert tensor.device.index == gpu
-            weights.setdefault(name, torch.empty_like(tensor)).copy_(tensor)
-            if name == "w5" and midway:
-                midway()
-
-    loader = Loader(lambda catalogue, only: Choice(want and Want.of(catalogue, want)), run, lambda: None)
-    state.receiver.receive(address, gpu, loader)
-    return fingerprints(weights)
-
-
-class GpuVllm(Vllm):
-    """Each worker is a process on a GPU, and chooses its address by that. The first runs `midway` in its next load."""
-
-    def __init__(self, rig, gpus, env=None):
-        self.gpus, self.midway = gpus, None
-        self.processes = [rig.process({**bucket_setting(BUCKET_BYTES), **DELAYED, **(env or {})}) for _ in gpus]
-        self.each(lambda state: gc.disable())  # A full collection is rare in an engine.
-        self.each(lambda state: setattr(state, "receiver", Receiver()))
-        self.answering = len(gpus)  # Of data-parallel replicas, only the first one's workers answer.
-        super().__init__(len(gpus))
-
-    def _workers(self):
-        holdings = self.each(lambda state: state.receiver.record.holding)
-        return [(holdings[n], cuda_stub.GPU_IDS[gpu]) for n, gpu in enumerate(self.gpus[: self.answering])]
-
-    def _load(self, handles):
-        midway = None
-        if self.paused:
-            midway, self.midway = self.midway, None
-
-        def work(worker):
-            gpu = self.gpus[worker]
-            address = handles.get(cuda_stub.GPU_IDS[gpu]) or handles[f"{REMOTE}0"]
-            options = self.wants[worker], None if worker else midway
-            self.weights[worker] = self.processes[worker].run(take, address, gpu, *options)
-
-        return self._on_all_workers(work)
-
-    def each(self, function):
-        return [process.run(function) for process in self.processes]
-
-
-@pytest.fixture
-def vllm(rig):
-    """Call it with the workers' GPUs. Afterwards the trainers go, and workers must let go of all by themselves."""
-    servers = []
-    with ExitStack() as stack:
-        yield (
-            lambda *gpus, env=None: servers.append(stack.enter_context(closing(GpuVllm(rig, gpus, env)))) or servers[-1]
-        )
-    for rank in rig.ranks():
-        rank.run(lambda state: state.ps.close())
-    for server in servers:
-        server.each(lambda state: wait_until(lambda: not any(held(state).values()), "the worker to let go"))
-        assert server.each(lambda state: cuda_stub.contexts()) == [{gpu} for gpu in server.gpus]
-
-
-def held(state):
-    files = Path("/proc/self/maps").read_text().splitlines()
-    for fd in Path("/proc/self/fd").iterdir():
-        with suppress(FileNotFoundError):
-            files.append(str(fd.readlink()))
-    threads = {thread.name.removeprefix("checkpoint-engine-") for thread in threading.enumerate()}
-    return {
-        **state.ledger.left_open(),
-        "memory": sum("memfd:checkpoint-engine" in line for line in files),
-        "threads": threads & {"copy", "session", "tend-links"},
-    }
 
 
 def trainer(rig, size=1, **env):
     """Its remote workers take the snapshot, as they do where they cannot read the rank's GPU."""
     return rig.job(size, {**DELAYED, "PS_TRANSPORT": "zmq", **env})
-
-
-def publish(state, seed, engine, **options):
-    return state.ps.publish(str(seed), on(f"cuda:{TRAINERS}", model(seed)), engine, **options)
 
 
 @pytest.mark.parametrize("route", ["auto", "streamed"])

@@ -12,15 +12,11 @@ from checkpoint_engine import Piece, receive_into, update_weights_from_ipc
 from checkpoint_engine.errors import CheckpointEngineError, ResourceError
 from checkpoint_engine.store.segments import in_memory
 from tests.support.jobs import bucket_setting, delivered
-from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
+from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise, part
 
 
 def pins(job):
     return job.each(lambda state: state.ledger.calls["hostRegister"])
-
-
-def part(rank):
-    return model(rank, prefix=f"r{rank}.")
 
 
 def test_memory_shm_and_disk_reach_the_worker(rig, shm, tmp_path):

@@ -13,7 +13,7 @@ from checkpoint_engine.sources.options import Options
 from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.flaws import flaws_of_tensors
 from tests import cuda_stub
-from tests.gpu.test_publish import DELAYED, on, publish
+from tests.gpu.support import DELAYED, on, publish
 from tests.support.tensors import fingerprints, model, noise
 
 

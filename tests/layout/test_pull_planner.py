@@ -14,8 +14,8 @@ from checkpoint_engine.layout.regions import Region
 from checkpoint_engine.layout.ring import STAGES
 from checkpoint_engine.layout.steps import streamed_steps
 from checkpoint_engine.layout.wants import Want, fragment_mask
-from tests.layout.test_planner import scatter, view
-from tests.update.test_round_trip import SHAPES, cut, region
+from tests.layout.support import scatter, view
+from tests.support.tilings import SHAPES, cut, region
 
 
 @settings(max_examples=150)

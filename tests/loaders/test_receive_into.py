@@ -1,34 +1,11 @@
 import pytest
 import torch
-from torch import nn
 
 from checkpoint_engine import Piece, errors, receive_into
+from tests.loaders.support import network, publish
 from tests.support.actors import causes
 from tests.support.jobs import delivered
 from tests.support.tensors import fingerprints
-
-
-def network(seed):
-    torch.manual_seed(seed)
-    module = nn.ModuleDict(
-        {"embed": nn.Embedding(9, 4), "norm": nn.BatchNorm1d(4), "head": nn.Linear(4, 9, bias=False)}
-    )
-    module.head.weight = module.embed.weight
-    module.norm(torch.randn(5, 4))
-    return module
-
-
-def publish(ps, source, target, only=None, check_finite=True, **options):
-    received = []
-    ps.publish(
-        "a",
-        source,
-        lambda paths: received.append(receive_into(target, paths[0][1], **options)),
-        keep=1,
-        only=only,
-        check_finite=check_finite,
-    )
-    return received[0]
 
 
 @pytest.mark.parametrize("omitted", [None, "head.weight", "embed.weight"])

@@ -6,9 +6,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from checkpoint_engine import errors
-from tests.loaders.test_receive_into import network, publish
+from tests.loaders.support import network, publish
 from tests.support.jobs import bucket_setting
-from tests.support.tensors import fingerprints
+from tests.support.tensors import Rounded, fingerprints
 
 
 @pytest.fixture(autouse=True)
@@ -134,32 +134,6 @@ def test_what_a_modules_own_loading_skips_is_an_error(ps):
     assert fingerprints(served.state_dict()) == fingerprints(trained.state_dict())
     with pytest.raises(errors.WorkerError, match=r"did not take 'weight\.settings'"):
         publish(ps, {**trained.state_dict(), "weight.settings": torch.tensor([1])}, served)
-
-
-class Rounded(torch.Tensor):
-    """A quantised weight, whose `copy_` replaces its data."""
-
-    takes_plain = True
-
-    @staticmethod
-    def __new__(cls, steps):
-        made = torch.Tensor._make_wrapper_subclass(cls, steps.shape, dtype=torch.float32)
-        made.steps = steps
-        return made
-
-    def __tensor_flatten__(self):
-        return ["steps"], None
-
-    @classmethod
-    def __tensor_unflatten__(cls, inner, *_):
-        return cls(inner["steps"])
-
-    @classmethod
-    def __torch_dispatch__(cls, function, types, args, kwargs=None):
-        if function is not torch.ops.aten.copy_.default:
-            return cls(function(args[0].steps))
-        args[0].steps = (args[1] * 100).char() if cls.takes_plain and type(args[1]) is not cls else args[1].steps
-        return args[0]
 
 
 def test_a_quantised_weight_takes_plain_values_or_is_refused(ps, monkeypatch):

@@ -12,7 +12,6 @@ from torch import nn
 from checkpoint_engine import ParameterServer, errors, model_tensors
 from checkpoint_engine.models.adapter import AdapterAlone
 from checkpoint_engine.models.tensors import MergedModel
-from tests.engines.conftest import vllm  # noqa: F401
 from tests.support import tiny, trainers
 from tests.support.stand_ins import client_of
 from tests.support.trainers import adapted
@@ -154,7 +153,7 @@ def test_a_layer_that_the_files_have_permuted_is_refused():
 
 
 @pytest.fixture
-def publish(ps, vllm):  # noqa: F811
+def publish(ps, vllm):
     server, steps = vllm(), count()
     server.before["v1/models"] = lambda body: (200, {"data": [{"id": "p", "parent": "base"}]})
 

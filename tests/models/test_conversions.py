@@ -21,7 +21,7 @@ from checkpoint_engine.sources.memory.computed import Computed
 from checkpoint_engine.sources.shards import Replicas
 from tests.support.jobs import delivered, load
 from tests.support.tensors import fingerprints
-from tests.update.test_round_trip import cut
+from tests.support.tilings import cut
 
 
 def inputs(seed=0):

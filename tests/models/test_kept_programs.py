@@ -13,7 +13,7 @@ from checkpoint_engine.devices import cpu
 from checkpoint_engine.layout import plan
 from checkpoint_engine.loaders import filling, load_program
 from checkpoint_engine.sources.memory import computed, read_program
-from tests.models.test_two_ranks import saved
+from tests.models.support import saved
 from tests.support import trainers
 from tests.support.fused import FusedWorker, share_of
 from tests.support.jobs import delivered, load

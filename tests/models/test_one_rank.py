@@ -10,10 +10,9 @@ import transformers
 from torch import nn
 
 from checkpoint_engine import errors, model_tensors
-from tests.loaders.test_receive_into_modules import Rounded
 from tests.support import tiny, trainers
 from tests.support.jobs import load
-from tests.support.tensors import fingerprints
+from tests.support.tensors import Rounded, fingerprints
 from tests.support.trainers import ADAPTED, adapted, build, saved
 
 

@@ -11,28 +11,13 @@ from checkpoint_engine import errors, model_tensors
 from checkpoint_engine.models.rules import in_files_order
 from tests.support import tiny, trainers
 from tests.support.tensors import fingerprints
-
-
-def vision_experts(width=48):
-    """With a `width` of 128, the experts' second matrices are square, and with 64 their first."""
-    text = {**tiny._TEXT, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width}
-    text["norm_topk_prob"] = True
-    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
-    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
-    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
-    torch.manual_seed(0)
-    return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+from tests.support.tiny import as_released, vision_experts
 
 
 def hybrid():
     """Its linear attention has values twice as wide as its keys."""
     config = transformers.OlmoHybridConfig(**tiny._TEXT, layer_types=["linear_attention", "full_attention"])
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-
-
-def as_released(model):
-    """The released files have experts as [expert, input, output]."""
-    return {name: t.mT.contiguous() if ".experts." in name else t for name, t in model.state_dict().items()}
 
 
 @pytest.mark.parametrize("width", [48, 64, 128])

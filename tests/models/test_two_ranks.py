@@ -12,15 +12,10 @@ from torch.distributed.tensor.debug import CommDebugMode
 from checkpoint_engine import ParameterServer, errors, model_tensors, receive_into
 from checkpoint_engine.models import conversions
 from checkpoint_engine.registry.registry import Registry
+from tests.models.support import saved
 from tests.support import trainers
 from tests.support.tensors import fingerprints
 from tests.support.trainers import ADAPTED, WRAPPERS, build
-
-
-def saved(model):
-    """transformers would let only the first rank write."""
-    with patch.object(dist, "is_initialized", lambda: False):
-        return trainers.saved(model)
 
 
 def arrives(state, source, like, **options):

@@ -1,13 +1,19 @@
 """Training steps in miniature, and the calls that the tests make again and again."""
 
 import itertools
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
+from checkpoint_engine.devices.cpu import CpuDevice
+from checkpoint_engine.layout.wants import Want
+from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.replication.transfer import Transfer
-from tests.support.tensors import noise
+from checkpoint_engine.transports.choosing import Published
+from checkpoint_engine.transports.needs import Choice
+from tests.support.tensors import fingerprints, noise
 
 
 def stepped(tensors, fraction=0.01, seed=0):
@@ -61,3 +67,14 @@ def midway(action, batch=2):
 def is_blank(ps):
     """Whether nothing is left of failed fetches."""
     return not ps._runtime.registry.entries
+
+
+def opened(metas):
+    return closing(Published(Metas.parse(metas), CpuDevice(), SimpleNamespace(timeout_s=60, progress=lambda: None)))
+
+
+def loaded(published, want=None):
+    weights = {}
+    choice = Choice(want and Want.of(published.catalogue, want))
+    published.load(choice, lambda bucket: weights.update(fingerprints(dict(bucket.weights()))))
+    return weights

@@ -16,8 +16,7 @@ from checkpoint_engine.transports.zmq import cuts as cutting
 from checkpoint_engine.transports.zmq.arrangement import TrainerLayout
 from checkpoint_engine.transports.zmq.cuts import Cuts
 from checkpoint_engine.transports.zmq.pace import Pace
-from tests.replication.steps import offer
-from tests.replication.test_published import loaded, opened
+from tests.replication.steps import loaded, offer, opened
 from tests.support.tensors import fingerprints, model, noise
 
 

@@ -1,31 +1,15 @@
 """A worker with no session reads a running job's checkpoint from its metas."""
 
-from contextlib import closing
-from types import SimpleNamespace
-
 import pytest
 
 from checkpoint_engine import ParameterServer, Piece, errors
 from checkpoint_engine.devices.cpu import CpuDevice
-from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.transports.choosing import Published
-from checkpoint_engine.transports.needs import Choice
-from tests.replication.steps import leases, metas_of, offer
+from tests.replication.steps import leases, loaded, metas_of, offer, opened
 from tests.support.actors import wait_until
 from tests.support.jobs import Job
 from tests.support.tensors import fingerprints, model, noise
-
-
-def opened(metas):
-    return closing(Published(Metas.parse(metas), CpuDevice(), SimpleNamespace(timeout_s=60, progress=lambda: None)))
-
-
-def loaded(published, want=None):
-    weights = {}
-    choice = Choice(want and Want.of(published.catalogue, want))
-    published.load(choice, lambda bucket: weights.update(fingerprints(dict(bucket.weights()))))
-    return weights
 
 
 def test_slices_of_shards_are_loaded_as_often_as_asked(actors):

@@ -15,8 +15,8 @@ from checkpoint_engine.saving import coordinator
 from checkpoint_engine.saving.messages import SaveSpec, encode_path
 from checkpoint_engine.saving.writer import main as writer
 from tests.saving.states import contents, exact, hold, on_disk, saved, slow, training_state
-from tests.sources.test_inputs import INDEX
 from tests.support.actors import WAIT_S
+from tests.support.files import INDEX
 
 EXTRAS = [{"config.json": "old", "gone": "old", "same": "same"}, {"config.json": "new", "come": "new", "same": "same"}]
 CHANGES = ("replace", "symlink", "unlink", "mkdir", "rmdir", "pwrite", "ftruncate")

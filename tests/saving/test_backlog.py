@@ -9,7 +9,7 @@ import pytest
 from checkpoint_engine.devices.cpu import CpuDevice
 from checkpoint_engine.store import pool as pools
 from tests.saving.states import exact, hold, on_disk, pieces, saved
-from tests.saving.test_writer import writer_pid
+from tests.saving.support import writer_pid
 from tests.support.actors import WAIT_S, wait_until
 from tests.support.tensors import model
 

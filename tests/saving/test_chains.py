@@ -11,11 +11,10 @@ import torch
 from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint
 from checkpoint_engine.sources.files import chain, deltas
 from tests.saving.states import contents, exact, flat, hold, on_disk, saved, slow, stepped
-from tests.saving.test_damage import damaged
-from tests.saving.test_deltas import FIXTURES, fixture_state
-from tests.sources.test_inputs import INDEX, round_trip
-from tests.support.files import write_folder
+from tests.saving.support import FIXTURES, damaged, fixture_state
+from tests.support.files import INDEX, write_folder
 from tests.support.jobs import delivered
+from tests.support.round_trips import round_trip
 from tests.support.tensors import fingerprints, model, noise
 
 STEPS = 50

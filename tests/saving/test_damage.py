@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint
 from checkpoint_engine.layout import regions
 from tests.saving.states import exact, hold, saved, slow
-from tests.saving.test_deltas import FIXTURES, fixture_state
-from tests.sources.test_inputs import INDEX
+from tests.saving.support import FIXTURES, damaged, fixture_state, shard_of
+from tests.support.files import INDEX
 from tests.support.jobs import delivered, load
 from tests.support.tensors import fingerprints, model, noise
 
@@ -23,21 +23,6 @@ TENSORS = model(count=4) | {"large": noise((1100, 2000)), "scalar": torch.tensor
 def sound(tmp_path_factory):
     with ParameterServer(device="cpu") as ps:
         return saved(ps, hold(ps, "a", TENSORS), tmp_path_factory.mktemp("sound"))
-
-
-def shard_of(folder):
-    (shard,) = folder.glob("*.safetensors")
-    return shard
-
-
-def damaged(sound, place, name, at=0):
-    """A copy with one bit of a tensor changed."""
-    shard = shard_of(shutil.copytree(sound, place / "damaged"))
-    data = bytearray(shard.read_bytes())
-    data_at = 8 + int.from_bytes(data[:8], "little")
-    data[data_at + range(*json.loads(data[8:data_at])[name]["data_offsets"])[at]] ^= 1
-    shard.write_bytes(data)
-    return shard.parent
 
 
 def publish(ps, source, **options):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +10,11 @@ import torch
 from checkpoint_engine import errors, read_checkpoint
 from checkpoint_engine.cli import main
 from tests.saving.states import contents, exact, hold, on_disk, pieces, saved, stepped
-from tests.sources.test_inputs import INDEX, assert_refused, round_trip
+from tests.saving.support import FIXTURES, fixture_state
+from tests.support.files import INDEX
 from tests.support.jobs import delivered, load
+from tests.support.round_trips import assert_refused, round_trip
 from tests.support.tensors import ALL_DTYPES, fingerprints, model, noise
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def test_every_kind_of_change(ps, tmp_path):
@@ -98,13 +97,6 @@ def test_damage_anywhere_is_refused(ps, delta):
             ps.register_checkpoint("a", files=delta, base="old")
     os.truncate(file, len(sound) - 1)
     assert_refused(ps, [str(file), "truncated"], files=delta, base="old")
-
-
-def fixture_state(step):
-    weight = torch.arange(2048, dtype=torch.float32).reshape(32, 64)
-    weight[3, 5] += step
-    model = {"weight": weight, "bias": torch.arange(4, dtype=torch.bfloat16) + step, "none": torch.empty(0, 2)}
-    return {"model": model, "betas": (0.9, float("inf")), "step": step}
 
 
 def test_format_1_opens_for_good(ps, tmp_path):

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from checkpoint_engine import ParameterServer, Piece, errors, read_checkpoint
 from checkpoint_engine.layout import regions
 from tests.saving.states import exact, hold, saved, training_state
-from tests.saving.test_sources import FORMATS, edit_metadata
+from tests.saving.support import FORMATS, edit_metadata
 from tests.support.files import write_folder, write_unaligned
 from tests.support.tensors import FILE_DTYPES, fingerprints, model, noise
 

@@ -13,10 +13,10 @@ from checkpoint_engine import Piece, errors
 from checkpoint_engine.cli import main
 from checkpoint_engine.saving import coordinator
 from tests.saving.states import contents, exact, flat, hold, on_disk, pieces, saved, slow, training_state
-from tests.sources.test_inputs import INDEX, round_trip
 from tests.support.actors import WAIT_S
-from tests.support.files import write_folder
+from tests.support.files import INDEX, write_folder
 from tests.support.jobs import load
+from tests.support.round_trips import round_trip
 from tests.support.tensors import FILE_DTYPES, fingerprints, model, noise
 
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import pickle
 
 import pytest
 import torch
@@ -13,42 +12,12 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from checkpoint_engine.sources import nesting
 from tests.saving.states import flat, training_state
-from tests.sources.test_inputs import assert_refused, round_trip
+from tests.saving.support import FORMATS, as_dcp, edit_metadata
 from tests.support.jobs import delivered
+from tests.support.round_trips import assert_refused, round_trip
 from tests.support.tensors import fingerprints, model, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
-
-def as_dcp(state, path, **options):
-    dcp.save(state, storage_writer=dcp.FileSystemWriter(path, **options), no_dist=True)
-    return path
-
-
-def as_zstandard(state, path):
-    extension = pytest.importorskip("torch.distributed.checkpoint._extension")
-    return as_dcp(state, path, _extensions=[extension.ZStandard()])
-
-
-def as_file(state, path, suffix=".pt", **options):
-    torch.save(state, path.with_suffix(suffix), **options)
-    return path.with_suffix(suffix)
-
-
-def as_rank_folder(state, path):
-    path.mkdir()
-    torch.save(state, path / "checkpoint_0.pt")
-    return path
-
-
-FORMATS = {
-    "dcp": as_dcp,
-    "zstandard": as_zstandard,
-    "pt": as_file,
-    "ckpt": lambda state, path: as_file(state, path, ".ckpt"),
-    "before torch 1.6": lambda state, path: as_file(state, path, ".bin", _use_new_zipfile_serialization=False),
-    "ranks": as_rank_folder,
-}
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -105,12 +74,6 @@ class Creates:
 
     def __reduce__(self):
         return os.mkdir, (str(self.path),)
-
-
-def edit_metadata(folder, change):
-    metadata = pickle.loads((folder / ".metadata").read_bytes())
-    change(metadata)
-    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
 def test_no_code_in_a_dcp_folder_runs(ps, tmp_path):

@@ -15,12 +15,9 @@ from checkpoint_engine import ParameterServer, errors
 from checkpoint_engine.base.process import _started
 from checkpoint_engine.saving import writer_process as handle
 from tests.saving.states import contents, exact, hold, on_disk, pieces, saved, slow
+from tests.saving.support import writer_pid
 from tests.support.actors import WAIT_S, wait_until
 from tests.support.tensors import model
-
-
-def writer_pid(ps):
-    return ps._runtime.saver.coordinator.writer.pid
 
 
 def hangs_in_writing(sign):

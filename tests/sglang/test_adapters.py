@@ -6,25 +6,15 @@ from itertools import count
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from checkpoint_engine import SglangEngine
 from checkpoint_engine.errors import CheckpointEngineError
+from tests.sglang.adapters import CLOSE, FILED, LORA, answer, answers_as, distance, generate, policy
 from tests.sglang.scene import _CHANGES
 from tests.sglang.servers import AUTHORISED, PROMPT, Server
-from tests.support import trainers
 from tests.support.served import build, on_a_head, other_size
 
-CLOSE = 0.08
-LORA = ("--enable-lora", "--lora-backend", "torch_native", "--max-lora-rank", "8", "--lora-target-modules", "all")
-# SGLang applies a file's scaling in another order, which only a power of two leaves exact.
-FILED = {"target_modules": "all-linear", "lora_alpha": 8}
 _steps = count()
-
-
-def policy(seed=1, kind="llama", **options):
-    base = build(kind, **_CHANGES.get(kind, {}))
-    return trainers.trained(trainers.adapted(base, options, autocast_adapter_dtype=False), seed)
 
 
 @contextmanager
@@ -51,29 +41,6 @@ def server(launcher, tmp_path_factory, files):
 
 def publish(ps, server, model, adapter="policy"):
     return ps.publish(f"step-{next(_steps)}", model, server.engine, adapter=adapter)
-
-
-def generate(server, adapter, tokens=2, **more):
-    return server.request(tokens, lora_path=adapter, return_logprob=True, top_logprobs_num=5, **more)
-
-
-def answer(server, adapter, flush=True):
-    """A cached prompt is rounded otherwise."""
-    if flush:
-        server.http.post("/flush_cache?timeout=60", headers=AUTHORISED).raise_for_status()
-    response = server.http.post("/generate", json=generate(server, adapter))
-    assert response.is_success, response.text + server.log()
-    return response.json()["meta_info"]["output_top_logprobs"]
-
-
-def distance(likeliest, model, tokens=PROMPT):
-    with torch.no_grad():
-        own = model(torch.tensor([tokens])).logits[0, -1].float().log_softmax(-1)
-    return max(abs(own[token].item() - value) for value, token, _ in likeliest)
-
-
-def answers_as(server, model, adapter="policy"):
-    return distance(answer(server, adapter, flush=False)[0], model) < CLOSE
 
 
 def listed(server):

@@ -13,13 +13,14 @@ from safetensors.torch import load_file
 
 from checkpoint_engine import ParameterServer, SglangEngine
 from checkpoint_engine.errors import CheckpointEngineError, UsageError
-from tests.sglang import test_adapters, test_objects, test_quantised
+from tests.sglang import adapters, objects, quantised
 from tests.sglang.launch import bridge
 from tests.sglang.scene import Scene
 from tests.sglang.servers import AUTHORISED, ENV, Server
 from tests.support import trainers
 from tests.support.actors import wait_until
 from tests.support.forking import has_ended
+from tests.support.served import build
 
 FROM_TRAINER = ("--load-format", "checkpoint_engine")
 NORM = "model.norm.weight"
@@ -172,8 +173,8 @@ def test_a_draft_model_is_read_from_its_own_files_or_takes_the_version(
 
 @pytest.mark.exhaustive
 def test_a_quantised_engine_starts_empty_unless_the_version_is_in_fp8(launcher, tmp_path, start, trainer, metas):
-    scheme = test_quantised.BLOCKS, test_quantised.in_blocks
-    model = test_quantised.Model(launcher, tmp_path, trainer, "qwen3_moe", *scheme, **test_quantised.SIZES)
+    scheme = quantised.BLOCKS, quantised.in_blocks
+    model = quantised.Model(launcher, tmp_path, trainer, "qwen3_moe", *scheme, **quantised.SIZES)
     model.model, options = tmp_path / "model", {"metas": metas, "env": {"KERNELS": "hopper"}}
     with model.served("hopper") as normal:
         trainer.publish("wide", model.wide, [])
@@ -188,27 +189,27 @@ def test_a_quantised_engine_starts_empty_unless_the_version_is_in_fp8(launcher, 
 
 @pytest.mark.exhaustive
 def test_files_are_read_when_it_is_asked_to(launcher, tmp_path, start):
-    scene, adapter = Scene(launcher, tmp_path, "llama"), test_adapters.policy(**test_adapters.FILED)
-    test_adapters.build("llama").save_pretrained(scene.model)
+    scene, adapter = Scene(launcher, tmp_path, "llama"), adapters.policy(**adapters.FILED)
+    build("llama").save_pretrained(scene.model)
     adapter.save_pretrained(tmp_path / "adapter")
-    with start(scene, *test_adapters.LORA, "--lora-paths", f"policy={tmp_path}/adapter/a0") as server:
+    with start(scene, *adapters.LORA, "--lora-paths", f"policy={tmp_path}/adapter/a0") as server:
         server.wait().post("/update_weights_from_disk", model_path=str(scene.model))
-        assert test_adapters.answers_as(server, adapter)
+        assert adapters.answers_as(server, adapter)
 
 
 def start_two_engine_objects(bare, model):
     bridge()
-    request, metas = test_objects.REQUEST, f"{bare}/metas.json"
+    request, metas = objects.REQUEST, f"{bare}/metas.json"
     with ParameterServer(device="cpu", metas_file=metas, timeout=120) as ps:
-        llm = test_objects.start(bare, load_format="checkpoint_engine")
+        llm = objects.start(bare, load_format="checkpoint_engine")
         with pytest.raises(UsageError, match="has no weights yet"):
             llm.generate(**request)
         ps.publish("a", load_file(f"{model}/model.safetensors"), SglangEngine(llm), version="a")
-        updated = test_objects.numbers_in(llm.generate(**request))
+        updated = objects.numbers_in(llm.generate(**request))
         os.environ["PS_METAS"] = metas
-        started = test_objects.start(bare, load_format="checkpoint_engine")
+        started = objects.start(bare, load_format="checkpoint_engine")
         assert started.get_model_info()["weight_version"] == "a"
-        assert test_objects.numbers_in(started.generate(**request)).expected == updated
+        assert objects.numbers_in(started.generate(**request)).expected == updated
     print("both engines have answered", flush=True)
 
 

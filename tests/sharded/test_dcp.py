@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import Replicate, Shard
 
 from checkpoint_engine.dcp import ServerReader, ServerWriter
-from tests.sharded.test_dtensors import place, whole
+from tests.sharded.support import place, whole
 from tests.support.jobs import delivered, update
 from tests.support.tensors import fingerprints
 

@@ -8,30 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor._shards_wrapper import LocalShardsWrapper
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from checkpoint_engine import Piece, errors, receive_into
+from tests.sharded.support import into, place, whole
 from tests.support.jobs import load
 from tests.support.tensors import fingerprints
 
 ONE = [Shard(0), Shard(1), Replicate()]
 PLACEMENTS = [*product(ONE), *product(ONE, ONE)]
 SHAPES = [(8, 12), (14, 5), (1, 1), (3, 2, 5)]
-
-
-def whole(shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def place(state, tensor, placements):
-    return distribute_tensor(tensor, state.meshes[len(placements)], placements, src_data_rank=None)
-
-
-def into(state, target, **options):
-    return lambda paths: receive_into(target, paths[state.rank][1], **options)
 
 
 @pytest.mark.slow

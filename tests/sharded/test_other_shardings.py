@@ -14,9 +14,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from checkpoint_engine import errors, read_checkpoint
 from checkpoint_engine.dcp import ServerReader
-from tests.sharded.test_dtensors import into, place, whole
-from tests.sources.test_inputs import round_trip
+from tests.sharded.support import into, place, whole
 from tests.support.jobs import load
+from tests.support.round_trips import round_trip
 from tests.support.tensors import fingerprints
 
 INTERLEAVED = [

@@ -10,19 +10,9 @@ from safetensors.torch import save_file
 
 from checkpoint_engine import ParameterServer, Piece, errors
 from checkpoint_engine.sources.memory import tensors as tensor_source
-from tests.support.files import write_folder, write_raw, write_unaligned
-from tests.support.jobs import delivered
+from tests.support.files import INDEX, write_folder, write_raw, write_unaligned
+from tests.support.round_trips import assert_refused, round_trip
 from tests.support.tensors import ALL_DTYPES, FILE_DTYPES, fingerprints, model, noise
-
-INDEX = "model.safetensors.index.json"
-
-
-def round_trip(ps, **source):
-    ps.register_checkpoint("a", **source)
-    ps.gather_metas("a")
-    got = delivered(ps, "a", verify=True)
-    ps.unregister_checkpoint("a")
-    return got
 
 
 @pytest.fixture(params=["disk", "shm"])
@@ -194,19 +184,6 @@ BAD_FILES = {
     "'w' has dtype F6_E2M3": lambda path: write_raw(path, {"w": entry("F6_E2M3", [4], [0, 3])}, bytes(3)),
     "'w' is F4": lambda path: write_raw(path, {"w": entry("F4", [2, 3], [0, 3])}, bytes(3)),
 }
-
-
-def assert_refused(ps, phrases, error_type=errors.SourceError, **source):
-    ps.register_checkpoint("earlier", named_tensors=model(), use_shared_memory_pool=True)
-    ps.gather_metas("earlier")
-    descriptors = len(os.listdir("/proc/self/fd"))
-    with pytest.raises(error_type) as raised:
-        ps.register_checkpoint("a", **source)
-    assert all(phrase in str(raised.value) for phrase in phrases), raised.value
-    del raised
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
-    assert delivered(ps, "earlier") == fingerprints(model())
-    assert round_trip(ps, named_tensors=model(1)) == fingerprints(model(1))
 
 
 @pytest.mark.parametrize("cause", BAD_FILES)

@@ -8,6 +8,8 @@ from safetensors.torch import save_file
 
 from checkpoint_engine.layout import dtypes
 
+INDEX = "model.safetensors.index.json"
+
 
 def write_raw(path, header, data=b"", pad=b""):
     text = (header if isinstance(header, bytes) else json.dumps(header).encode()) + pad
@@ -34,7 +36,7 @@ def write_folder(folder, tensors, shards=3, index=True):
         save_file({name: tensors[name] for name in names[shard::shards]}, folder / file)
         weight_map.update(dict.fromkeys(names[shard::shards], file))
     if index:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+        (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder
 
 

@@ -41,3 +41,33 @@ def fingerprint(tensor):
 def fingerprints(tensors):
     """Equal exactly if names, dtypes, shapes and bits are."""
     return {name: (str(t.dtype), tuple(t.shape), fingerprint(t)) for name, t in dict(tensors).items()}
+
+
+def part(rank):
+    return model(rank, prefix=f"r{rank}.")
+
+
+class Rounded(torch.Tensor):
+    """A quantised weight, whose `copy_` replaces its data."""
+
+    takes_plain = True
+
+    @staticmethod
+    def __new__(cls, steps):
+        made = torch.Tensor._make_wrapper_subclass(cls, steps.shape, dtype=torch.float32)
+        made.steps = steps
+        return made
+
+    def __tensor_flatten__(self):
+        return ["steps"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner, *_):
+        return cls(inner["steps"])
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        if function is not torch.ops.aten.copy_.default:
+            return cls(function(args[0].steps))
+        args[0].steps = (args[1] * 100).char() if cls.takes_plain and type(args[1]) is not cls else args[1].steps
+        return args[0]

@@ -93,3 +93,19 @@ def write_fp8(folder, kind):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, "quantization_config": scheme}))
     return tensors
+
+
+def vision_experts(width=48):
+    """With a `width` of 128, the experts' second matrices are square, and with 64 their first."""
+    text = {**_TEXT, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width}
+    text["norm_topk_prob"] = True
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+
+
+def as_released(model):
+    """The released files have experts as [expert, input, output]."""
+    return {name: t.mT.contiguous() if ".experts." in name else t for name, t in model.state_dict().items()}

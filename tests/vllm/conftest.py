@@ -2,7 +2,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.models.conftest import two  # noqa: F401
+from tests.support.fixtures import two  # noqa: F401
+from tests.vllm.ray_cluster import cluster  # noqa: F401
 from tests.vllm.servers import Server
 
 

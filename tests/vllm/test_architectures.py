@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 
 from checkpoint_engine import model_tensors
 from checkpoint_engine.devices import cpu
-from tests.models.test_rules import as_released, vision_experts
 from tests.support import tiny
 from tests.support.jobs import bucket_setting
+from tests.support.tiny import as_released, vision_experts
 from tests.vllm import large
 from tests.vllm.in_process import Worker
 

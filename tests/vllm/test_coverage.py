@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from checkpoint_engine.errors import CheckpointEngineError
 from tests.support import tiny
 from tests.vllm.in_process import Worker
+from tests.vllm.support import refusal, without
 
 Q, DOWN = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.experts.2.down_proj.weight"
 
@@ -16,19 +16,6 @@ Q, DOWN = "model.layers.0.self_attn.q_proj.weight", "model.layers.1.mlp.experts.
 def moe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     return SimpleNamespace(folder=folder, tensors={name: -t for name, t in tiny.write(folder, "qwen3_moe").items()})
-
-
-def refusal(ps, worker, tensors, **options):
-    before = worker.weights()
-    with pytest.raises(CheckpointEngineError) as caught:
-        ps.publish("refused", tensors, worker.req_func, **options)
-    assert set(caught.value.workers.values()) == {"untouched"}
-    assert worker.weights() == before
-    return str(caught.value)
-
-
-def without(tensors, *parts):
-    return {name: tensor for name, tensor in tensors.items() if not any(part in name for part in parts)}
 
 
 def renamed(tensors, old, new):

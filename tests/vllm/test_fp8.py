@@ -12,8 +12,8 @@ from checkpoint_engine.engines.vllm.fp8 import survey
 from checkpoint_engine.engines.vllm.releases.lifecycle import optional
 from checkpoint_engine.engines.vllm.releases.reloaders import Reloader
 from checkpoint_engine.layout.fp8 import Fp8Format, formats_by_name
-from tests.models.test_fp8 import quantised as our_fp8
 from tests.support import tiny, trainers
+from tests.support.fp8 import quantised as our_fp8
 from tests.support.served import build
 from tests.support.tensors import fingerprints
 from tests.vllm.in_process import CPU, Worker

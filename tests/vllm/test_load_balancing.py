@@ -10,7 +10,7 @@ import torch
 from tests.support import tiny
 from tests.vllm import kernels
 from tests.vllm.in_process import CPU, Worker
-from tests.vllm.test_coverage import refusal, without
+from tests.vllm.support import refusal, without
 
 _CPU_LIMITS = "_get_standalone_cpu_model_runner_unsupported_features"
 MOVED = torch.tensor([[3, 2, 1, 0, 3, 2], [1, 0, 0, 2, 0, 3]])  # For each layer and slot, an expert.

@@ -1,60 +1,17 @@
 """Ray's actors as engines, the example, and verl. The cluster has a network namespace with no way out."""
 
 import json
-import os
-import subprocess
-import sys
-import tempfile
-from contextlib import closing
-from unittest.mock import patch
 
 import pytest
 import torch
 
 from checkpoint_engine import ParameterServer, VllmEngine, errors
 from tests.support import tiny
-from tests.support.actors import Actors, wait_until
+from tests.support.actors import wait_until
 from tests.support.engines import A, B, losing_one_answer
-from tests.support.hosts import Host
 from tests.vllm import models
-from tests.vllm.objects import LONG, OPTIONS, alike, answer, with_descendants
-from tests.vllm.servers import ENV
-
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "WANDB_MODE": "disabled"}
-VERL_ON_CPU = {
-    "VERL_USE_EXTERNAL_MODULES": "tests.vllm.verl_platform",
-    "VERL_PLATFORM": "cpu",
-    "VERL_ENGINE_DEVICE": "cuda",  # verl registers its FSDP engine under this name.
-    "VLLM_SERVER_DEV_MODE": "0",
-}
-
-
-def start_cluster(state, folder):
-    import ray
-
-    # Whatever its options, the dashboard's process would call the addresses of clouds' metadata.
-    with patch("ray._private.node.Node.start_api_server"):
-        options = {"include_dashboard": False, "object_store_memory": 1 << 27, "_node_ip_address": "127.0.0.1"}
-        options["resources"] = {"NPU": 2}  # verl needs accelerators that Ray numbers. The example would take GPUs.
-        os.environ["RAY_ADDRESS"] = ray.init("local", num_cpus=10, _temp_dir=folder, **options)["address"]
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    """An actor of the tests that is connected to it."""
-    with closing(Actors()) as actors, tempfile.TemporaryDirectory() as folder:
-        driver = Host(actors, "127.0.0.1").start(ENV | QUIET)
-        with with_descendants(driver):
-            driver.run(start_cluster, folder)
-            yield driver
-
-
-def run_script(cluster, *arguments, **env):
-    enter = ["nsenter", f"--net=/proc/{cluster.pid}/ns/net", sys.executable]
-    env = cluster.run(lambda state: dict(os.environ)) | env
-    ended = subprocess.run([*enter, *arguments], env=env, capture_output=True, text=True, timeout=400)
-    assert ended.returncode == 0, ended.stdout[-3000:] + ended.stderr[-8000:]
-    return ended.stdout
+from tests.vllm.objects import LONG, OPTIONS, alike, answer
+from tests.vllm.ray_cluster import run_colocated_verl, run_script
 
 
 def test_an_actor_of_llm_generates_while_it_is_updated(cluster, tmp_path):
@@ -104,11 +61,6 @@ def test_the_example_replaces_a_killed_engine(cluster, tmp_path):
 def test_verl_syncs_through_the_backend(cluster, tmp_path):
     script = ["-m", "tests.vllm.verl_script", models.dense(tmp_path)]
     assert "all syncs arrived" in run_script(cluster, *script, VLLM_ENABLE_V1_MULTIPROCESSING="0")
-
-
-def run_colocated_verl(cluster, folder, *arguments):
-    script = ["-m", "tests.vllm.verl_colocated", folder, *arguments]
-    assert "all syncs arrived" in run_script(cluster, *script, **VERL_ON_CPU, HF_HOME=str(folder))
 
 
 def test_verls_colocated_trainer_publishes_slices_with_no_gather(cluster, tmp_path):

@@ -13,7 +13,7 @@ from tests.support import tiny
 from tests.support.jobs import bucket_setting
 from tests.vllm import shrinking
 from tests.vllm.in_process import Worker
-from tests.vllm.test_coverage import refusal, without
+from tests.vllm.support import refusal, without
 
 NORM = "model.norm.weight"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.vllm.test_ray import cluster, run_colocated_verl  # noqa: F401
+from tests.vllm.ray_cluster import run_colocated_verl
 
 FSDP2, OFFLOAD = "actor.strategy=fsdp2", "actor.fsdp_config.param_offload=true"
 LORA, TWO_REPLICAS = "model.lora_rank=8", "rollout.tensor_model_parallel_size=1"
@@ -17,10 +17,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_syncs(cluster, tmp_path, case):  # noqa: F811
+def test_syncs(cluster, tmp_path, case):
     kind, *settings = CASES[case]
     run_colocated_verl(cluster, tmp_path, kind, *(f"++actor_rollout_ref.{setting}" for setting in settings))
 
 
-def test_a_whole_training(cluster, tmp_path):  # noqa: F811
+def test_a_whole_training(cluster, tmp_path):
     run_colocated_verl(cluster, tmp_path, "llama", "--train")
