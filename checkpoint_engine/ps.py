@@ -132,11 +132,15 @@ class ParameterServer:
             self._runtime.registry.register(checkpoint_name, paths, open_tensors, options)
 
     def unregister_checkpoint(self, checkpoint_name: str, force: bool = False) -> None:
-        """Drop this rank's part. Local. With `force`, also free the pool."""
+        """Drop this rank's part, and any older versions that were published under the name. Local.
+
+        With `force`, also free the pool.
+        """
         require_name(checkpoint_name)
         with self._runtime.in_use(collective=False):
             if not self._runtime.registry.unregister(checkpoint_name):
-                logger.warning("cannot unregister checkpoint %r: there is none of that name", checkpoint_name)
+                reason = self._runtime.registry.why_absent(checkpoint_name) or "there is none of that name"
+                logger.warning("cannot unregister checkpoint %r: %s", checkpoint_name, reason)
             if force:
                 self._runtime.registry.pool.clear()
 
@@ -207,6 +211,8 @@ class ParameterServer:
         """Register, gather and update in one collective call.
 
         Args:
+            checkpoint_name: A new name, or one that was published before, such as "latest". It then means this
+                version. The older one stays for a rollback and for joiners, until `keep` evicts it.
             source: A module, tensors, files or a folder; None on a rank that has nothing to give. Engines get a
                 module as `model_tensors` has it, unless there is a `rename`; and in FP8 where they need that.
             target: An engine, a list of engines, or a `req_func`. With `[]` on all ranks, it only takes the snapshot.
@@ -215,8 +221,9 @@ class ParameterServer:
             adapter: Send only a PEFT model's LoRA adapter, which vLLM then serves under this name.
             register_options: As for `register_checkpoint`. The pool is used unless `keep` is 0 or a file is in memory.
 
-        The source must not change until it returns. If it fails, the name is free again. Old checkpoints are dropped
-        once nothing is left to refuse and before this one is copied, so a later failure with `keep=1` leaves none.
+        The source must not change until it returns. If it fails, the name means what it meant before. Checkpoints
+        beyond `keep` are evicted once nothing is left to refuse and before this one is copied, so a later failure with
+        `keep=1` leaves none.
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))

@@ -91,7 +91,9 @@ class Runtime:
         with self.in_use(), self.cluster.call("gather_metas", timeout) as call:
             gathering = self.registry.begin_gather(call, name).join(call)
             if must_exist and not any(gathering.registrations):
-                raise UsageError(f"no rank has registered a checkpoint named {name!r}")
+                raise UsageError(
+                    self.registry.why_absent(name) or f"no rank has registered a checkpoint named {name!r}"
+                )
             self.replicator.forget_loaded()
             self.registry.commit(gathering, gathering.finish(call, self.registry.entries))
             call.barrier()

@@ -159,7 +159,7 @@ class History:
         self.change({label: {"status": None, "value_needs": {}} for label in labels})
         self._connections = {label: ends for label, ends in self._connections.items() if self[label].status}
 
-    def served_by_living_engines(self, excluded: Collection[str]) -> set[str]:
-        """The names of the checkpoints that engines serve, apart from those engines."""
+    def served_by_living_engines(self, excluded: Collection[str]) -> list[Served]:
+        """The checkpoints that engines serve, apart from those engines."""
         living = (known for label, known in self._memory.engines.items() if known.status and label not in excluded)
-        return {known.served.name for known in living if known.served}
+        return [known.served for known in living if known.served]

@@ -154,6 +154,7 @@ class Recovery:
 
     def _restore_group(self, labels: list[str], served: Served, version: str) -> None:
         """Restore engines that held the same checkpoint. If some of them fail, the others try again without them."""
+        shown = self._shown(served)
         while labels:
             try:
                 self._restore(labels, served, version)
@@ -161,23 +162,28 @@ class Recovery:
                 causes = [failure.cause for failure in error.failures]
                 failed = [label for label in labels if any(f"{label}: " in cause for cause in causes)] or labels
                 failed = self._fleet.with_peers(failed)
-                why = f"restoring {served.name!r} failed: {error.failures[0]}" if causes else _first_line(error)
+                why = f"restoring {shown} failed: {error.failures[0]}" if causes else _first_line(error)
                 self._outcomes |= dict.fromkeys(failed, _stays_paused(why))
                 labels = [label for label in labels if label not in failed]
             else:
                 restored = [label for label in labels if label in self._fleet.living]
-                self._outcomes |= {k: f"was restored to {served.name!r}, and {self._goes_on(k)}" for k in restored}
+                self._outcomes |= {k: f"was restored to {shown}, and {self._goes_on(k)}" for k in restored}
                 return
+
+    def _shown(self, served: Served) -> str:
+        commit = self._attempt.commit
+        is_older = served.name == self._attempt.name and commit.change and commit.change.version != served.version
+        return f"the previous {served.name!r}" if is_older else repr(served.name)
 
     def _restore(self, labels: list[str], served: Served, version: str) -> None:
         fleet, sessions = self._fleet, self._sessions
         with self._call():
-            gathered = self._registry.look_up(served.name)
-            if gathered is None or gathered.manifest.version != served.version:
+            if (name := self._registry.name_of(served.name, served.version)) is None:
                 raise UsageError(
-                    f"{served.name!r}, which it held before, is no longer registered "
+                    f"{self._shown(served)}, which it held before, is no longer registered "
                     "(a publish can be undone only if it and the one before kept their snapshots: pass keep=2)"
                 )
+            gathered = self._registry.find(name)
             self._await_stop(labels)
             sessions.agree()
             if not (labels := [label for label in labels if label in fleet.living]):

@@ -65,9 +65,9 @@ class Newest:
                 call.barrier()
 
     @property
-    def base(self) -> set[str]:
-        """The name of the whole checkpoint, if new engines need that."""
-        return {delivery.served.name for delivery in self._deliveries[:1] if self._job_has_file}
+    def base(self) -> list[Served]:
+        """The whole checkpoint, if new engines need that."""
+        return [delivery.served for delivery in self._deliveries[:1] if self._job_has_file]
 
     @contextmanager
     def awaiting_engines(self) -> Iterator[None]:
@@ -133,8 +133,7 @@ class Newest:
         self._has_warned = True
 
     def _are_registered(self, deliveries: list[_Delivery]) -> bool:
-        found = ((self._registry.look_up(delivery.served.name), delivery.served.version) for delivery in deliveries)
-        return all(gathered and gathered.manifest.version == version for gathered, version in found)
+        return all(self._registry.name_of(served.name, served.version) is not None for served, *_ in deliveries)
 
     def _metas_of(self, deliveries: list[_Delivery]) -> Metas:
         *beneath, (served, _, label, check_finite) = deliveries
@@ -145,7 +144,8 @@ class Newest:
             "base": self._metas_of(beneath) if beneath else None,
             "content": served.content.model_dump(mode="json") if beneath else None,
         }
-        return self._replicator.metas_of(self._registry.find(served.name).manifest).model_copy(update=fields)
+        manifest, _ = self._registry.find(self._registry.name_of(served.name, served.version) or served.name)
+        return self._replicator.metas_of(manifest).model_copy(update=fields)
 
     def metas(self) -> Metas | None:
         """Of the newest version, if that is still registered. The ranks must be serving."""

@@ -154,7 +154,7 @@ class Publisher:
             opened = open_for(call, source, asked, given, background=False)
             pooled = asked.keep > 0 and not any(path.exists() and in_memory(path) for path in opened.paths)
             part = registry.new_part(Options.of({"use_shared_memory_pool": pooled, **asked.registering}))
-            until_the_end.enter_context(registry.claim(name, part, self._beyond_keep(asked.keep)))
+            until_the_end.enter_context(registry.claim(name, part, may_replace=True))
             placed = place(call, registry, name, part, opened, asked, update.options)
             # Tensors on the host are looked at more cheaply as they are copied, but by then the oldest checkpoint has
             # been evicted. That must not be the last sound one.
@@ -178,8 +178,7 @@ class Publisher:
                 ranks = update.call.exchange(_Terms(terms={"the call of publish_async": str(number)}))
                 require_same_terms([reply.terms for reply in ranks])
                 update = _met(update, placed)
-                replacing = self._beyond_keep(placed.asked.keep)
-                until_the_end.enter_context(self._registry.claim(placed.name, placed.part.retain(), replacing))
+                until_the_end.enter_context(self._registry.claim(placed.name, placed.part.retain(), may_replace=True))
                 return self._give(update, placed, watch.lap("queued"), until_the_end)
 
     def _give(self, update: _Update, placed: Placed, watch: Stopwatch, until_the_end: ExitStack) -> Report:
@@ -230,7 +229,10 @@ class Publisher:
         offer = _offer(gathered, options, placed.asked.fleet, gathering.any_borrowed)
         conclude = self._deliver(target, _knowing(offer, beyond_float16), placed.options)
         if not (keep and gathering.any_borrowed):
-            return watch.added_to(conclude())
+            report = conclude()
+            if not keep:
+                registry.note_unkept(name)
+            return watch.added_to(report)
         watch.lap(None)
         call.step, call.headline = "snapshot", f"The workers hold all of {name!r}, but its snapshot failed"
         if snapshot is not None:
@@ -258,10 +260,6 @@ class Publisher:
 
         return conclude
 
-    def _beyond_keep(self, keep: int) -> list[str]:
-        """The published checkpoints that one more leaves no room for."""
-        return [name for newer, name in enumerate(reversed(self._registry.published), 1) if newer >= keep]
-
     def _evict(self, call: Call, placed: Placed, target: Target) -> None:
         """Unregister the checkpoints beyond `keep`, except those that living engines serve or new ones start from.
 
@@ -273,10 +271,11 @@ class Publisher:
         replaced = target.engines if asked.keep < 2 and asked.adapter is None else ()
         in_use = self._history.served_by_living_engines(excluded=replaced)
         if asked.keep >= 2 or asked.adapter is not None or (asked.keep and placed.options.selection):
-            in_use |= self.newest.base
-        for name in self._beyond_keep(asked.keep):
-            if name not in in_use or name == placed.name:
-                self._registry.unregister(name)
+            in_use += self.newest.base
+        spared = {self._registry.name_of(name, version) for name, version in {(s.name, s.version) for s in in_use}}
+        for newer, name in enumerate(reversed(self._registry.published), 1):
+            if newer >= asked.keep and name not in spared:
+                self._registry.evict(name, asked.keep, placed.name)
 
     def _borrow(
         self, call: Call, placed: Placed, holders: Holders, target: Target, until: ExitStack

@@ -42,6 +42,7 @@ class Entry:
     manifest: Manifest | None = None
     failure: Failure | None = None  # Why registering it failed here.
     owners: tuple[int, ...] = ()  # If a collective call made the part: the ranks that got pieces in that call.
+    made_for: str = ""  # If a collective call made the part: the id of the manifest that it made.
     published: int = 0  # If `publish` made it: the higher, the newer.
 
 
@@ -51,6 +52,7 @@ class _Registered(wire.Message):
     has_pieces: bool
     saved_version: str | None  # "" if this rank adds nothing to the checkpoint.
     owners: tuple[int, ...]
+    made_for: str
     gathered: str | None  # The contents at its last gathering on this rank.
     failure: Failure | None
     replicated_digest: str | None
@@ -201,6 +203,7 @@ def _registered(name: str, entry: Entry) -> _Registered:
         has_pieces=bool(part and (part.holdings.names or part.files.folders)),
         saved_version=part.saved_version if part and (part.files or part.holdings.names or part.outline) else "",
         owners=entry.owners,
+        made_for=entry.made_for,
         gathered=_contents(entry.manifest.registrations) if entry.manifest else None,
         failure=entry.failure,
         mark=part.mark if part else None,
@@ -233,6 +236,11 @@ def _check_agreement(ranks: list[_Registered]) -> None:
         raise DisagreementError(
             f"the part of {ranks[0].name!r} on {name_ranks(lacking)} is gone: the call that made it was interrupted "
             "there, or it was unregistered there. Unregister it on all ranks, and make it again"
+        )
+    if len({reply.made_for for reply in ranks} - {""}) > 1:
+        raise DisagreementError(
+            f"ranks hold different versions of {ranks[0].name!r}, since a call that replaced it was interrupted on "
+            "some of them. Publish it again"
         )
     if odd := [rank for rank, reply in enumerate(ranks) if reply.replicated_digest != ranks[0].replicated_digest]:
         raise DisagreementError(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.devices.digests import regions
@@ -34,6 +35,11 @@ class Manifest:
     segments: list[SegmentRef]
     mark: MergeMark
     aliases: list[dict[str, str]]  # Those of each rank's part.
+
+    @cached_property
+    def id(self) -> str:
+        """It tells apart any two checkpoints, even those that were read from one folder and so share a version."""
+        return wire.digest(repr(self.registrations))
 
     @property
     def holders(self) -> list[int]:

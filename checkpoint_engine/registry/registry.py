@@ -4,10 +4,14 @@ A name has an entry from `register` or a gather until `unregister`. A collective
 `publish` or `fetch`, claims the name, fills a part that nobody else can see, and commits part and manifest together.
 So no reader finds a part half made, and a call that fails before its commit has changed nothing.
 
+A name that `publish` has made can be published again. The checkpoint that had it is then *replaced*: it stays, under a
+name that no caller knows, until `keep` evicts it like any other. Its manifest keeps the old name, so the engines that
+hold it and the joiners that have its metas still find it by that name and its version.
+
 Only the thread that holds the server's lock changes entries. It replaces the whole table, so any thread may read.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -31,6 +35,8 @@ from checkpoint_engine.sources.shards import Replicas
 from checkpoint_engine.store.checkpoint import Checkpoint, Files, as_paths
 from checkpoint_engine.store.pool import Pool
 
+_MOST_ABSENT = 4096
+
 
 class Registry:
     """The checkpoints of one rank, by name. Methods that take a `call` are collective."""
@@ -41,32 +47,57 @@ class Registry:
         self._cluster = cluster
         self._device = device
         self._layouts: Recent[str, Layout] = Recent()
-        self._claimed: dict[str, Future[str]] = {}
+        self._claimed: dict[str, tuple[Future[str], bool]] = {}  # Each with whether the name has a checkpoint already.
         self._promised: dict[str, Future[Any]] = {}
+        self._absent: Recent[str, str] = Recent(_MOST_ABSENT)
         self._serials = count(1)
 
     def find(self, name: str) -> Gathered:
         """A gathered checkpoint, or an error that says what is lacking."""
         require_name(name)
         entry = self.entries.get(name, Entry())
+        if found := self._usable(entry):
+            return found
+        if entry.part is None and (reason := self.why_absent(name)):
+            raise UsageError(reason)
         if entry.manifest is None:
             raise UsageError(f"checkpoint {name!r} has not been gathered: call gather_metas on all ranks first")
-        if entry.manifest.registrations[self._cluster.rank] != (entry.part.id if entry.part else None):
-            raise UsageError(f"checkpoint {name!r} was registered after it was gathered: call gather_metas again")
-        if not any(entry.manifest.registrations):
+        if entry.part is None and not any(entry.manifest.registrations):
             raise UsageError(f"no rank has registered a checkpoint named {name!r}")
-        return Gathered(entry.manifest, entry.part)
+        raise UsageError(f"checkpoint {name!r} was registered after it was gathered: call gather_metas again")
+
+    def _usable(self, entry: Entry) -> Gathered | None:
+        """None unless the entry has a manifest, of which its part is this rank's."""
+        manifest, own = entry.manifest, entry.part.id if entry.part else None
+        is_usable = manifest and manifest.registrations[self._cluster.rank] == own and any(manifest.registrations)
+        return Gathered(manifest, entry.part) if manifest and is_usable else None
+
+    def why_absent(self, name: str) -> str | None:
+        """A sentence for a name that was published, and that `keep` has left with no checkpoint."""
+        return self._absent.held.get(name)
 
     def look_up(self, name: str) -> Gathered | None:
         """None where `find` would raise."""
-        try:
-            return self.find(name)
-        except UsageError:
-            return None
+        return self._usable(self.entries.get(name, Entry()))
 
-    def gathered(self) -> list[Gathered]:
-        """All that `find` gives, newest first."""
-        return [found for name in reversed(list(self.entries)) if (found := self.look_up(name))]
+    def gathered(self) -> dict[str, Gathered]:
+        """All that `find` gives, by their names here, newest first. The replaced ones are among them."""
+        return {name: found for name, entry in reversed(list(self.entries.items())) if (found := self._usable(entry))}
+
+    def name_of(self, name: str, version: str) -> str | None:
+        """The name here of the checkpoint that was gathered under this name with this version, if it is still there."""
+        held = ((here, manifest) for here, (manifest, _) in self.gathered().items())
+        return next((here for here, manifest in held if (manifest.name, manifest.version) == (name, version)), None)
+
+    def find_by_id(self, name: str, checkpoint_id: str) -> Gathered:
+        """The checkpoint that had this name when it had this `Manifest.id`, even if it has been replaced since."""
+        if found := next((found for found in self.gathered().values() if found.manifest.id == checkpoint_id), None):
+            return found
+        self.find(name)
+        raise UsageError(
+            f"that version of {name!r} is gone, and the name now means a later one. Pass a larger keep=, or use the "
+            "version before it is evicted"
+        )
 
     def promise(self, name: str, outcome: "Future[Any]") -> None:
         """A call that has been queued will make this checkpoint. One thread at a time may promise."""
@@ -77,8 +108,8 @@ class Registry:
         """If a call on another thread is still making this checkpoint: a future of the name, or of its report."""
         if (promised := self._promised.get(name)) and not promised.done():
             return promised
-        claimed = self._claimed.get(name)
-        return None if self.look_up(name) else claimed
+        claimed, replaces = self._claimed.get(name, (None, False))
+        return None if self.look_up(name) and not replaces else claimed
 
     @property
     def published(self) -> list[str]:
@@ -90,20 +121,26 @@ class Registry:
         return Checkpoint(self._device, self.pool, options)
 
     @contextmanager
-    def claim(self, name: str, part: Checkpoint, replacing: Collection[str] = ()) -> Iterator[Checkpoint]:
-        """Reserve for a part a name that is free, or among those that the caller is about to unregister.
+    def claim(self, name: str, part: Checkpoint, may_replace: bool = False) -> Iterator[Checkpoint]:
+        """Reserve for a part a name that is free or, with `may_replace`, one that `publish` has made.
 
-        The part is freed afterwards unless it has been committed. If the block raises, that commit is undone.
+        The part is freed afterwards unless it has been committed. If the block raises, that commit is undone, and a
+        checkpoint that it has replaced gets its name back.
         """
-        done = Future[str]()
+        done, before = Future[str](), None
         try:
-            if name not in replacing:
+            require_name(name)
+            if may_replace and (entry := self.entries.get(name, Entry())).published:
+                before = entry.manifest
+            else:
                 self._require_free(name)
-            self._claimed = {name: done}
+            self._claimed = {name: (done, before is not None)}
             yield part
         except BaseException as error:
             if isinstance(name, str) and self.entries.get(name, Entry()).part is part:
-                self.unregister(name)
+                others = {other: entry for other, entry in self.entries.items() if other != name}
+                self.entries = _renamed(others, _replaced_name(before), name) if before else others
+                part.release()
             done.set_exception(error)
             raise
         else:
@@ -129,6 +166,7 @@ class Registry:
         `open_tensors` gives the tensors, and the part's `buffers`.
         """
         self._require_free(name)
+        self._absent.drop(name)
         before = self.entries.get(name, Entry())
         try:
             with self.claim(name, self.new_part(Options.of(options))) as part:
@@ -179,21 +217,49 @@ class Registry:
         all ranks can serve them."""
         manifest, part = gathered
         before = self.entries.get(manifest.name, Entry())
+        is_new = part is not None and part is not before.part
         # A rank that registered nothing has no reason to unregister, so manifests go when their owners' parts do.
         entries = {
             name: entry if name in gathering.registered_anywhere else replace(entry, manifest=None)
             for name, entry in self.entries.items()
-            if name != manifest.name and (name in gathering.registered_anywhere or entry.part or entry.failure)
+            if name in gathering.registered_anywhere or entry.part or entry.failure
         }
-        if part is None or part is before.part:
-            entries[manifest.name] = replace(before, manifest=manifest)
-        else:
+        if is_new and before.published and before.manifest:
+            entries = _renamed(entries, manifest.name, _replaced_name(before.manifest))
+        entries.pop(manifest.name, None)
+        if part is not None and is_new:
             serial = next(self._serials) if published else 0
-            entries[manifest.name] = Entry(part.retain(), manifest, owners=gathering.owners, published=serial)
+            entries[manifest.name] = Entry(part.retain(), manifest, None, gathering.owners, manifest.id, serial)
+        else:
+            entries[manifest.name] = replace(before, manifest=manifest)
         self.entries = entries
 
+    def evict(self, name: str, keep: int, newer: str) -> None:
+        """Drop one of the `published` checkpoints, since `keep` leaves no room for it beside the `newer` one."""
+        manifest = self.entries[name].manifest
+        self._drop(name)
+        if manifest and manifest.name == name:
+            self._absent.put(
+                name,
+                f"checkpoint {name!r} was evicted by keep={keep}, to make room for {newer!r}. Pass a larger keep=, or "
+                "use a checkpoint before so many newer ones are published",
+            )
+
+    def note_unkept(self, name: str) -> None:
+        """A version was published under this name with no snapshot. The name must not go on meaning an older one."""
+        if (before := self.entries.get(name, Entry())).published and before.manifest:
+            self.entries = _renamed(self.entries, name, _replaced_name(before.manifest))
+        self._absent.put(name, f"checkpoint {name!r} was published with keep=0, which takes no snapshot: pass keep=1")
+
     def unregister(self, name: str) -> bool:
-        """Drop all that is known of a name. False if nothing was."""
+        """Drop all that is known of a name, and the checkpoints that had it before. False if nothing was."""
+        replaced = [here for here, entry in self.entries.items() if entry.manifest and entry.manifest.name == name]
+        dropped = [here for here in (name, *replaced) if self._drop(here)]
+        if dropped:
+            self._absent.drop(name)
+        return bool(dropped)
+
+    def _drop(self, name: str) -> bool:
         entries = dict(self.entries)
         entry, self.entries = entries.pop(name, None), entries
         if entry is not None and entry.part is not None:
@@ -202,5 +268,15 @@ class Registry:
 
     def close(self) -> None:
         for name in self.entries:
-            self.unregister(name)
+            self._drop(name)
         self.pool.clear()
+
+
+def _replaced_name(manifest: Manifest) -> str:
+    """It is the same on all ranks."""
+    return f"{manifest.name} (replaced, {manifest.id})"
+
+
+def _renamed(entries: Mapping[str, Entry], old: str, new: str) -> dict[str, Entry]:
+    """The entries in the same order."""
+    return {new if name == old else name: entry for name, entry in entries.items()}

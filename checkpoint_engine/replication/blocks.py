@@ -105,7 +105,7 @@ class BlockIndex:
 
     def with_parts(self) -> list[Gathered]:
         """The checkpoints of which this rank has a part, newest first."""
-        return [gathered for gathered in (*self._offered, *self._registry.gathered()) if gathered.checkpoint]
+        return [gathered for gathered in (*self._offered, *self._registry.gathered().values()) if gathered.checkpoint]
 
     def block_layout(self, layout: Layout) -> BlockLayout:
         with self._lock:

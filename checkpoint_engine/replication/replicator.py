@@ -88,7 +88,8 @@ class Replicator:
     def get_metas(self) -> dict[str, Any]:
         if self.loaded is not None:
             return self.loaded.plain
-        names = [name for name, entry in self._registry.entries.items() if entry.manifest]
+        entries = self._registry.entries
+        names = [name for name, entry in entries.items() if entry.manifest and entry.manifest.name == name]
         if not names:
             raise UsageError("there are no metas before a checkpoint has been gathered: call gather_metas first")
         manifest, _ = self._registry.find(names[-1])
@@ -127,7 +128,9 @@ class Replicator:
         metas = self.loaded
         assert metas is not None
         with self._cluster.call("update", timeout, headline) as call:
-            held = [manifest.name for manifest, _ in self._registry.gathered() if manifest.version == metas.version]
+            held = [
+                name for name, found in self._registry.gathered().items() if found.manifest.version == metas.version
+            ]
             replies = call.exchange(_Loaded(key=metas.key, held=held))
             require_same("the loaded metas", [reply.key for reply in replies])
             if common := set(held).intersection(*(reply.held for reply in replies)):

@@ -131,15 +131,17 @@ class Saver:
         """The checkpoint, once it is leased, and what ends that lease."""
         gathered, lease = Future[Gathered](), ExitStack()
 
-        def take(name: object) -> None:
+        def take(name: object, checkpoint_id: str = "") -> None:
             if not isinstance(name, str):
                 raise UsageError(f"a checkpoint's name must be a string, or a Future of one, not {name!r}")
-            gathered.set_result(lease.enter_context(self._registry.find(name).lease()))
+            found = self._registry.find_by_id(name, checkpoint_id) if checkpoint_id else self._registry.find(name)
+            gathered.set_result(lease.enter_context(found.lease()))
 
         def when_named(done: "Future[Any]") -> None:
             """On the thread that made the checkpoint, before that can go on to unregister it."""
             try:
-                take(getattr(done.result(), "name", done.result()))
+                result = done.result()  # A name, or a report. A report's name may mean a later version by now.
+                take(getattr(result, "name", result), getattr(result, "checkpoint_id", ""))
             except BaseException as error:
                 gathered.set_exception(error if isinstance(error, Exception) else UsageError(repr(error)))
 

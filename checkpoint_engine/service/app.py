@@ -41,6 +41,7 @@ _STATUS: dict[type, int] = {
 
 Name = Annotated[str, AfterValidator(unquote)]  # `Guard` leaves the path escaped.
 Json = dict[str, Any]
+_INTERNAL = ("spans", "checkpoint_id")  # The fields of a report that the service does not give.
 # Only a list's first wrong item is reported: an error for each would take a thousand times the body's size.
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Ranks = Annotated[list[int], Field(fail_fast=True)]
@@ -175,7 +176,7 @@ def _printable(text: str) -> str:
 
 
 def _as_json(report: Report) -> Json:
-    return {key: value for key, value in asdict(replace(report, spans={})).items() if key != "spans"}
+    return {key: value for key, value in asdict(replace(report, spans={})).items() if key not in _INTERNAL}
 
 
 def _overview(ps: ParameterServer) -> list[Json]:

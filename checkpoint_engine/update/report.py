@@ -46,6 +46,7 @@ class Report:
     ignored: tuple[str, ...] = ()  # The checkpoint's tensors that no worker took.
     spans: dict[int, list[Span]] = field(default_factory=dict, repr=False, compare=False)  # By rank.
     skipped: tuple[str, ...] = ()  # The engines that `skip_after` left out.
+    checkpoint_id: str = field(default="", repr=False, compare=False)  # By it, `save` finds a replaced version.
 
     @property
     def proved_share(self) -> float:

@@ -79,7 +79,8 @@ def test_a_failure_reaches_the_future_and_the_log_and_later_versions_go_on(ps, s
     engine = VllmEngine(stalled.url)
     stalled.fail_once_on("w5")
     sources = [model(0), model(1), model(2)]
-    futures = [ps.publish_async(name, source, engine) for name, source in zip("abb", sources, strict=True)]
+    ps.register_checkpoint("c", named_tensors=model(3))
+    futures = [ps.publish_async(name, source, engine) for name, source in zip("abc", sources, strict=True)]
     stalled.go.set()
     assert [type(future.exception(60)) for future in futures] == [errors.WorkerError, type(None), errors.UsageError]
     logged = [record.getMessage() for record in caplog.records if record.levelno == logging.ERROR]

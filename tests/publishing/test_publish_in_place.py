@@ -105,7 +105,7 @@ def test_keep_0_takes_no_memory_but_the_ring_and_leaves_nothing(ps, monkeypatch,
     del tensors
     wait_until(lambda: held() is None, "the last thread that copied to let go")
     for name in ("a", "older"):
-        with pytest.raises(errors.UsageError, match="has not been gathered"):
+        with pytest.raises(errors.UsageError, match="was published with keep=0"):
             delivered(ps, name)
 
 
@@ -215,4 +215,4 @@ def test_other_threads_find_a_checkpoint_only_when_it_is_whole(ps):
         seen = ps._runtime.registry.gathered()
         go_on.set()
         publishing.result()
-    assert (seen, len(ps._runtime.registry.gathered())) == ([], 1)
+    assert (seen, len(ps._runtime.registry.gathered())) == ({}, 1)

@@ -100,8 +100,6 @@ def test_a_name_that_is_about_to_be_evicted_may_be_used_again(ps):
     for step in range(4):
         ps.publish(f"slot {step % 2}", model(step), take(ps))
     assert [delivered(ps, f"slot {slot}") for slot in (0, 1)] == [fingerprints(model(2)), fingerprints(model(3))]
-    with pytest.raises(errors.UsageError, match="already registered"):
-        ps.publish("slot 1", model(), take(ps))
 
 
 def test_half_of_a_published_checkpoint_is_never_gathered(job):

@@ -114,8 +114,6 @@ def test_a_failed_publish_frees_its_name_and_keeps_the_last(ps):
     publish(ps, "a", model(0))
     with pytest.raises(errors.RemoteError, match="ZeroDivisionError"):
         ps.publish("b", model(1), lambda paths: 1 / 0)
-    with pytest.raises(errors.UsageError, match="already registered"):
-        publish(ps, "a", model(2))
     assert delivered(ps, "a") == fingerprints(model(0))
     assert publish(ps, "b", model(1)) == fingerprints(model(1))
 

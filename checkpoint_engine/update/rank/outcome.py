@@ -60,4 +60,5 @@ def report_of(manifest: Manifest, label: str, route: str, seconds: float, by_ran
         stages={stage: max(outcome.stages[stage] for outcome in by_rank) for stage in DELIVERY_STAGES},
         workers=workers,
         spans={rank: outcome.spans for rank, outcome in enumerate(by_rank)},
+        checkpoint_id=manifest.id,
     )

@@ -65,6 +65,7 @@ class NoWorkers(Target):
 
         def conclude() -> Report:
             self._call.barrier()
-            return Report(manifest.name, offer.label, "none", 0, manifest.layout.catalogue.total_bytes)
+            total_bytes = manifest.layout.catalogue.total_bytes
+            return Report(manifest.name, offer.label, "none", 0, total_bytes, checkpoint_id=manifest.id)
 
         return conclude
