@@ -1,1 +1,1 @@
-"""What is stored or sent, as its writer and its readers both know it. None of it imports torch."""
+"""The formats of saved folders, deltas and patches, shared by their writers and readers. Nothing here imports torch."""

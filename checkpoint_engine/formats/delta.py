@@ -18,7 +18,7 @@ from checkpoint_engine.layout.regions import BLOCK_BYTES, Bytes, Region
 HEADER_BYTES = 1024  # The header is written last, into this much room.
 GROUPS, TABLE = "parcels", "table"  # The names of a file's two tensors. The first is also a key in the table.
 
-_LIGHTEST_BYTES = 1024  # What a block counts for at least, which bounds their number in a group.
+_LIGHTEST_BYTES = 1024  # A block counts as at least this many bytes, which bounds the number in a group.
 
 _Counts = tuple[NonNegativeInt, ...]
 
@@ -29,7 +29,7 @@ class TensorSpec(NamedTuple):
 
 
 class DeltaBlock(NamedTuple):
-    """A region of a tensor, with its digests before and after. It is stored as a patch, or else as it is."""
+    """A region of a tensor, with its digests before and after. It is stored either as a patch or as raw bytes."""
 
     tensor: NonNegativeInt  # Its position in the table's `tensors`.
     start: _Counts
@@ -66,7 +66,7 @@ class DeltaTable(wire.Message):
             raise ProtocolError(str(error)) from None
 
     def blocks(self) -> Iterator[tuple[str, DeltaBlock]]:
-        """Each with its tensor's name."""
+        """Each block with its tensor's name."""
         names = list(self.tensors)
         return ((names[block.tensor], block) for group in self.groups for block in group.blocks)
 
@@ -89,7 +89,7 @@ class Change(NamedTuple):
 
 
 def encode(tensors: dict[str, TensorSpec], changes: Iterable[Change], emit: Callable[[bytes], object]) -> bytes:
-    """Gives each group's bytes to `emit`, and returns the table's."""
+    """Pass the bytes of each group of blocks to `emit`, and return the compressed table."""
     groups = []
     for batch in _batches(changes):
         covered, patch = patching.encode(

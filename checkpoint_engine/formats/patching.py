@@ -18,7 +18,7 @@ from checkpoint_engine.errors import ProtocolError
 
 FORMAT = 1
 MAX_BYTES = (1 << 32) - 1
-"""Of the spans of one patch. Encoding and applying take memory in proportion, so give them a few megabytes."""
+"""The most bytes that one patch can cover. Encoding and applying take memory in proportion, so prefer a few MB."""
 
 Bytes = NDArray[np.uint8]
 
@@ -73,12 +73,14 @@ def encode(spans: Sequence[Patched]) -> tuple[list[bool], bytes]:
 
 
 def apply(patch: bytes | memoryview, spans: Sequence[Patched]) -> None:
-    """`spans` are those that the patch covers, in order. It is for the caller to check digests."""
+    """Apply a patch to the `spans` that it covers, given in order. The caller must check digests."""
     reader = _Reader(patch)
     if reader.take(len(_MAGIC)) != _MAGIC:
         raise ProtocolError("malformed delta: it does not start like one")
     if (found := reader.take(1)[0]) != FORMAT:
-        raise ProtocolError(f"the delta has format {found}, and this release reads format {FORMAT}: upgrade it")
+        raise ProtocolError(
+            f"the delta has format {found}, and this release reads format {FORMAT}: upgrade checkpoint-engine"
+        )
     for width in _WIDTHS:
         views = [(old, new) for _, old, new in _of_width(spans, width)]
         ends = np.cumsum([0, *(len(new) for _, new in views)])
@@ -108,7 +110,7 @@ def _of_width(spans: Sequence[Patched], width: int) -> Iterator[tuple[int, NDArr
 
 
 def _changes(old: NDArray[Any], new: NDArray[Any], passed: int) -> tuple[list[Any], list[Any]] | None:
-    """Places and differences, by chunk. None if they are too many."""
+    """The positions and the differences of the changed elements, by chunk. None if too many elements changed."""
     if len(new) >= _CHUNK // 8:  # A long span that is nearly all new is not worth reading.
         probes = (_PROBES * len(new)).astype(np.int64)
         if np.count_nonzero(old.take(probes) != new.take(probes)) > 0.75 * len(probes):
@@ -128,8 +130,8 @@ def _changes(old: NDArray[Any], new: NDArray[Any], passed: int) -> tuple[list[An
 def _places(mask: NDArray[np.bool_], most: int) -> NDArray[Any] | None:
     """As `nonzero`; None if there are too many.
 
-    Unless over a tenth are hits, that mispredicts a branch for each. So a sparse mask is narrowed down from words
-    to bytes to bits: at each level, enough of what is left are hits.
+    Unless over a tenth of the mask is set, `nonzero` mispredicts a branch for each hit. So a sparse mask is searched by
+    words, then by bytes, then by bits, which keeps the share of hits high at each level.
     """
     if len(mask) >= _CHUNK // 8 and not len(mask) % 32:
         words = np.packbits(mask, bitorder="little").view(np.uint32)
@@ -150,7 +152,7 @@ def _places(mask: NDArray[np.bool_], most: int) -> NDArray[Any] | None:
 
 
 def _compress_planes(column: NDArray[Any], compressor: zstandard.ZstdCompressor) -> Iterator[bytes]:
-    """Least significant first. A plane of zeros takes no bytes."""
+    """Compress each byte plane, least significant first. A plane of zeros takes no bytes."""
     used = int(np.bitwise_or.reduce(column))
     for plane in range(column.itemsize):
         yield compressor.compress((column >> 8 * plane).astype(np.uint8).data) if used >> 8 * plane & 255 else b""

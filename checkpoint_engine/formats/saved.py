@@ -18,13 +18,13 @@ _FileName = Annotated[str, Field(pattern=r"^[^/\x00]+$")]
 
 
 class Saved(Message):
-    """Under `KEY` in the index's metadata."""
+    """The record that `save` writes under `KEY` in the index's metadata."""
 
     format: int
     version: str
     base: str | None  # The version that a delta was made from.
     files: list[_FileName]
-    state: _FileName | None  # Holds the outline.
+    state: _FileName | None  # The file that holds the outline of nested state, if there is any.
     extra_files: dict[_FileName, str]  # Each with its digest.
 
     @staticmethod
@@ -33,7 +33,9 @@ class Saved(Message):
         if not isinstance(metadata, dict) or not isinstance(record := metadata.get(KEY), dict):
             return None
         if (found := record.get("format")) != FORMAT:
-            raise SourceError(f"{index} has format {found}, and this release reads format {FORMAT}: upgrade it")
+            raise SourceError(
+                f"{index} has format {found}, and this release reads format {FORMAT}: upgrade checkpoint-engine"
+            )
         try:
             return Saved.model_validate(record)
         except ValidationError as error:

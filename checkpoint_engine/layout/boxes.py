@@ -40,7 +40,7 @@ def is_dense(size: Ints, stride: Ints) -> Any:
 
 
 def group_starts(*keys: Ints) -> Ints:
-    """Where any of the sorted keys changes, the first row included."""
+    """The index of the first row of each group of equal keys. The rows must be sorted by those keys."""
     changed = np.zeros(len(keys[0]), bool)
     changed[:1] = True
     for key in keys:
@@ -77,7 +77,7 @@ def spans(low: Ints, high: Ints) -> tuple[Ints, Ints]:
 
 
 def append(totals: Ints, group: Ints, nbytes: Ints) -> Ints:
-    """Put each size, aligned, at the end of its group, growing `totals`. Returns where each starts."""
+    """Allocate each aligned size at the end of its group and return the offsets. `totals` is updated in place."""
     order = np.argsort(group, kind="stable")
     group, room = group[order], aligned(nbytes)[order]
     before = np.cumsum(room) - room

@@ -1,4 +1,4 @@
-"""The names, dtypes and shapes of a checkpoint's tensors, and its config: all that a worker needs to choose."""
+"""The names, dtypes and shapes of a checkpoint's tensors, and its config, from which a worker chooses what to load."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -60,12 +60,12 @@ class Catalogue:
 
     @cached_property
     def bundle(self) -> Ints:
-        """Equal for tensors that a loader must see in one call."""
+        """A label for each tensor. Tensors that a loader must see in one call have the same label."""
         return naming.bundles(self.names)
 
     @cached_property
     def wrapped(self) -> tuple[str, str] | None:
-        """The first name that shows a wrapper around the trainer's module, and how it does."""
+        """The first name with a wrapper's prefix in it, such as DDP's `module.`, and a phrase naming the wrapper."""
         return next(((name, mark) for name in self.names if (mark := naming.wrapper_in(name))), None)
 
     def find(self, names: Iterable[str]) -> Ints:

@@ -1,4 +1,4 @@
-"""What a checkpoint tells of its model's config: the settings that change answers without changing a tensor's shape."""
+"""The settings of a model's config that change its outputs without changing any tensor's shape."""
 
 import json
 import re
@@ -9,7 +9,8 @@ from typing import Any
 
 from checkpoint_engine.base import wire
 
-_ROTARY = ("rope_parameters", "rope_scaling")  # Older configs keep the first one's entries beside it, or in the second.
+# Older configs keep the entries of `rope_parameters` at the top level, or in `rope_scaling`.
+_ROTARY = ("rope_parameters", "rope_scaling")
 _DECISIVE = re.compile(
     r"rope_(theta|type|local_base_freq)|\w*rotary_(factor|pct|dim|emb_base)|\w*norm_eps(ilon)?|\w*_softcapping"
     r"|hidden_act(ivation)?|activation_function|sliding_window|layer_types|\w+_multiplier|logits?_scal(e|ing)"
@@ -33,7 +34,11 @@ class ModelConfig(wire.Message):
 
     @classmethod
     def beside(cls, path: Path, whole: bool) -> "ModelConfig":
-        """That of a folder, or of a file's folder. Only if all its tensors are sent does a missing head mean a tie."""
+        """Read the `config.json` of a folder, or of a file's folder.
+
+        `tie_word_embeddings` counts only if the `whole` folder is sent, since otherwise the head may just have been
+        left out.
+        """
         with suppress(OSError, ValueError):
             entries = _entries(json.loads(((path if path.is_dir() else path.parent) / "config.json").read_bytes()))
             tie = entries.get("tie_word_embeddings", _entries(entries.get("text_config")).get("tie_word_embeddings"))

@@ -16,7 +16,7 @@ from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.layout.boxes import group_starts
 
 RING = -1
-"""Stands where a segment's number would, for bytes that lie in the ring."""
+"""Used in place of a segment's number for bytes that lie in the ring."""
 
 Bases = Mapping[int, Tensor] | Sequence[Tensor]
 """The tensors that a program reads or writes, by number."""
@@ -62,7 +62,7 @@ def views(program: Iterable[Copy], sources: Bases, targets: Bases) -> Iterator[t
 
 @dataclass(frozen=True)
 class Copies:
-    """A row for each strided copy, counted in elements. No two copies of a batch may write the same element."""
+    """A row for each strided copy, in units of elements. No two copies of a batch may write the same element."""
 
     batch: Ints  # The copies of a batch run together, in any order.
     size: Ints

@@ -1,4 +1,4 @@
-"""What all workers want, as far as it concerns one rank, and which parts of which pieces that comes to.
+"""The workers' wants that concern one rank, resolved into regions of the pieces that the ranks own.
 
 An *item* is a distinct region that some workers want, and those workers are its *audience*. A *fragment* is the part
 of an item in one piece. Tensors of which each worker wants the same regions are *alike*: a large model has a few dozen
@@ -30,11 +30,11 @@ class Totals:
     layout: Layout
     tensors: Ints  # Those of which any worker wants anything.
     nbytes: Ints
-    room: Ints  # The most that each can take of any rank's slot.
+    room: Ints  # For each tensor, the most bytes that it can occupy in any rank's slot.
 
     @cached_property
     def bundle_bytes(self) -> Ints:
-        """By the number of each bundle's first tensor."""
+        """The wanted bytes of each bundle, indexed by the number of the bundle's first tensor."""
         return np.bincount(self.layout.catalogue.bundle[self.tensors], self.nbytes, 1).astype(np.int64)
 
     @cached_property
@@ -70,13 +70,13 @@ class Demand:
 
     @cached_property
     def fragment_counts(self) -> Ints:
-        """For each item."""
+        """The number of fragments of each item."""
         return np.bincount(self.item, minlength=len(self.items.tensor))
 
 
 class _Kinds(NamedTuple):
     kind: Ints  # For each tensor.
-    items: Want  # Of one example of each kind, whose number stands where a tensor's would.
+    items: Want  # The items of one example tensor of each kind. The `tensor` column holds the kind's number.
     audience: Ints
     audiences: list[tuple[int, ...]]
 
@@ -128,7 +128,7 @@ def demand(layout: Layout, wants: Wants, rank: int, only: Ints | None = None, in
 
 
 def _kinds(catalogue: Catalogue, wants: Wants) -> _Kinds:
-    """Sets are told apart by the sums of their members' hashes."""
+    """Group the tensors of which every worker wants the same regions. Sets are compared by summing their hashes."""
     sums = np.zeros(len(catalogue), np.uint64)
     for number, blob in enumerate(wants.values()):
         want = Want.decode(blob, catalogue)

@@ -30,7 +30,7 @@ _TABLE = (
 
 NAMES = tuple(name for name, _, _ in _TABLE)
 ITEMSIZE = np.array([size for _, _, size in _TABLE], np.int64)
-# Older releases of torch lack some.
+# Older releases of torch lack some of these dtypes.
 TORCH: dict[int, torch.dtype] = {
     code: getattr(torch, name) for code, (_, name, _) in enumerate(_TABLE) if hasattr(torch, name)
 }
@@ -48,5 +48,8 @@ def is_wide(dtype: torch.dtype) -> bool:
 
 
 def cast(dtype: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    """What `dtype=` makes of a tensor. Quantised floats, of 8 bits or fewer, mean nothing without their scales."""
+    """The dtype that a tensor has after `dtype=`.
+
+    Floats of 8 bits or fewer are not cast, since they mean nothing without their scales.
+    """
     return wanted if wanted is not None and is_wide(dtype) else dtype

@@ -1,4 +1,4 @@
-"""What an engine says of the tensors that it keeps in FP8 and cannot quantise for itself."""
+"""How an engine asks for tensors in FP8, when it cannot quantise them itself."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -14,8 +14,8 @@ class Fp8Format(NamedTuple):
 
     rows: PositiveInt
     columns: PositiveInt | None  # None for whole rows.
-    suffix: str  # Added to a weight's name, it gives that of its scales.
-    powers_of_two: bool = False  # Scales are rounded up to those, since the engine would otherwise quantise again.
+    suffix: str  # A weight's name plus this suffix is the name of its scales.
+    powers_of_two: bool = False  # Round scales up to powers of two, or the engine would quantise again.
 
 
 class Fp8Tensors(NamedTuple):
@@ -30,7 +30,10 @@ class Fp8Tensors(NamedTuple):
 
 
 def formats_by_name(wanted: Iterable[Fp8Tensors], names: list[str]) -> dict[str, Fp8Format]:
-    """All that any worker wants. Scales that are powers of two suit a worker that did not ask for them."""
+    """The format of each tensor that any worker wants in FP8.
+
+    Scales that are powers of two also suit workers that did not ask for them.
+    """
     masks: dict[Fp8Format, list[str]] = {}
     for format, mask in wanted:
         masks.setdefault(format, []).append(mask)

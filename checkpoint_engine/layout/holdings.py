@@ -17,7 +17,7 @@ MAX_DIMS = 32
 
 
 class Kind(NamedTuple):
-    """All about a piece but its name and place. A model has few kinds, however many tensors."""
+    """A piece's dtype, full shape and region. A model has few distinct kinds, however many tensors it has."""
 
     dtype: NonNegativeInt
     shape: tuple[NonNegativeInt, ...]

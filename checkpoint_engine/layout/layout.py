@@ -1,4 +1,4 @@
-"""Join the holdings of all ranks into one layout, in which every element has one home."""
+"""Join the holdings of all ranks into one layout, in which every element is served by exactly one rank."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -84,7 +84,7 @@ def join(key: str, holdings: Sequence[Holdings]) -> Layout:
 
 
 def _resolve(catalogue: Catalogue, held: Boxes, kind: Ints, kinds: list[Kind]) -> tuple[Boxes, Boxes, Ints]:
-    """Choose a home for each element. Of equal pieces, the least burdened owner's is used."""
+    """Choose which rank serves each element. Among replicas, the rank that serves the fewest bytes so far is chosen."""
     bounds = np.searchsorted(held.tensor, np.arange(len(catalogue) + 1))
     whole = (np.diff(bounds) == 1) & (held.size[bounds[:-1]] == catalogue.shape).all(1)
     as_held = np.ones(len(catalogue), bool)

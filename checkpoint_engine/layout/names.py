@@ -1,4 +1,4 @@
-"""What engines' loaders read into tensors' names: which tensors form a layer, and which must come in one call."""
+"""What tensor names mean to engines' loaders: which tensors form a layer, and which must come in one call."""
 
 import re
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def layers(names: Sequence[str]) -> Ints:
 def bundles(names: Sequence[str]) -> Ints:
     """For each name, the position of the first name that a loader must see in the same call.
 
-    Such names are equal but for a companion's ending, once fused modules count as one.
+    Such names differ only in a quantisation suffix, such as `_scale`, or name modules that the loader fuses.
     """
     first: dict[tuple[str, str], int] = {}
     found = []

@@ -21,7 +21,7 @@ from checkpoint_engine.layout.transfers import Parts, Topology, Traffic, traffic
 
 
 class Step(NamedTuple):
-    """In order: read, carry over the network, assemble, offer to the worker. The programs copy bytes."""
+    """One step of a plan, in order: read into the ring, transfer, assemble, and offer the bucket to the worker."""
 
     slot: Slot
     reads: list[Copy]  # From segments into the ring.
@@ -67,7 +67,10 @@ class _Side(NamedTuple):
 
 
 def direct_plan(demand: Demand, bucket_bytes: int, budget_bytes: int) -> Plan:
-    """The worker maps the owners' segments. Only items that it cannot use as they lie there are built in the ring."""
+    """The plan for a worker that maps the owners' segments.
+
+    Only items that it cannot use in place are assembled in the ring.
+    """
     fragments, item = demand.fragments, demand.item
     single = demand.fragment_counts[item] == 1
     readable = demand.in_fragments[item] | (single & is_dense(fragments.size, fragments.stride))
@@ -80,7 +83,7 @@ def direct_plan(demand: Demand, bucket_bytes: int, budget_bytes: int) -> Plan:
 
 
 def streamed_plan(demand: Demand, topology: Topology, tensor_step: Ints, budget_bytes: int) -> Plan:
-    """Every byte passes through the ring. All ranks must have the same `tensor_step`."""
+    """The plan in which every byte passes through the ring. All ranks must have the same `tensor_step`."""
     plan, parts = packed_plan(demand, tensor_step, budget_bytes)
     transfers = traffic(demand, topology, len(plan.steps), parts)
     return replace(plan, steps=[s._replace(traffic=carried) for s, carried in zip(plan.steps, transfers, strict=True)])
@@ -112,7 +115,7 @@ def packed_plan(demand: Demand, tensor_step: Ints, budget_bytes: int) -> tuple[P
 class _RingLayout:
     """Where things lie in one rank's ring, on either route. Arrays of rows number the demand's fragments.
 
-    Of the fragments that this rank's worker wants, it takes the `usable` ones as they lie. The others are `loose`, and
+    This rank's worker reads the `usable` fragments in place. The other fragments that it wants are `loose`, and
     their items are assembled in the slot.
     """
 
@@ -182,7 +185,7 @@ class _RingLayout:
         return [compiled.get(step, []) for step in range(self.steps)]
 
     def plan(self, reads: list[list[Copy]], lying: _Side) -> Plan:
-        """A plan that only reads. `lying` says where the fragments are that the worker takes as they lie."""
+        """A plan with no traffic and no assemblies. `lying` locates the fragments that the worker reads in place."""
         demand, items, fragments, nothing = self._demand, self._demand.items, self._fragments, np.empty(0, np.int64)
         built = np.setdiff1d(np.flatnonzero(demand.wanted), demand.item[self.as_they_lie])  # Empty items too.
         item = np.concatenate([demand.item[self.as_they_lie], built])

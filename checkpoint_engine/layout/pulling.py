@@ -22,7 +22,7 @@ from checkpoint_engine.layout.transfers import Parts
 from checkpoint_engine.layout.wants import Want
 
 FIRST_READER = 1 << 30
-"""The readers of the nth want stand as the rank `FIRST_READER + n`."""
+"""The planner gives the readers of the nth want the rank `FIRST_READER + n`."""
 
 _STEPS = 64  # Filling and draining the pipeline then costs a few percent.
 _MIN_CPU_BUCKET_BYTES, _MIN_GPU_BUCKET_BYTES, _MAX_BUCKET_BYTES = 8 << 20, 64 << 20, 1 << 30
@@ -54,15 +54,15 @@ def reader_room(totals: Totals, want: bytes, in_fragments: bytes) -> Ints:
 
 
 def bucket_bytes(busiest_bytes: int, room_bytes: int, setting_bytes: int | None, on_gpu: bool) -> int:
-    """Smaller than on the streamed route, since a ring that NIXL has registered is kept between updates.
+    """Smaller buckets than on the streamed route, since a ring that NIXL has registered is kept between updates.
 
     Args:
         busiest_bytes: The most that passes through any one ring.
-        room_bytes: The least that any ring may take.
+        room_bytes: The smallest memory budget of any ring.
     """
     least = _MIN_GPU_BUCKET_BYTES if on_gpu else _MIN_CPU_BUCKET_BYTES
     wanted = setting_bytes or min(max(busiest_bytes // _STEPS, least), _MAX_BUCKET_BYTES)
-    # Free memory counts only by its power of two, so that it seldom changes the plan.
+    # The budget is rounded down to a power of two, so that free memory seldom changes the plan.
     return min(wanted, 1 << (max(1, room_bytes // STAGES).bit_length() - 1))
 
 
@@ -93,7 +93,10 @@ class Runs(NamedTuple):
         return Runs(*(column[rows] for column in self))
 
     def by_owner(self, first: int) -> Iterator[tuple[int, "Runs"]]:
-        """Readers give different numbers as `first`, so that they do not all begin with one owner."""
+        """The runs of each owner in turn.
+
+        Readers pass different values of `first`, so they start at different owners.
+        """
         owners = np.unique(self.owner)
         for owner in np.roll(owners, -first).tolist():
             yield owner, self.take(np.flatnonzero(self.owner == owner))

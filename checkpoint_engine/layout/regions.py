@@ -70,7 +70,7 @@ class Region(NamedTuple):
         return self.intersection(other) == other
 
     def without(self, hole: "Region") -> Iterator["Region"]:
-        """Disjoint regions that cover what is left."""
+        """Disjoint regions that cover all of this region except `hole`."""
         if (cut := self.intersection(hole)) is None:
             yield self
             return
@@ -129,5 +129,5 @@ class RegionView(NamedTuple):
         return self.data if region == self.region else self.data[region.relative_to(self.region).slices]
 
     def dense(self, region: Region) -> Bytes:
-        """Its bytes in row-major order: a view if they lie so."""
+        """The bytes of `region` in row-major order. They are copied only if they are not contiguous."""
         return np.ascontiguousarray(self.within(region)).reshape(-1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 STAGES = 3
-"""Copy in, broadcast and load. Each works on its own slot."""
+"""The pipeline's stages are copying in, broadcasting and loading. Each works on its own slot."""
 
 SPACING_SHARE = 1 / 8
 """The most by which a slot grows when its parts are spaced evenly."""
@@ -18,12 +18,15 @@ _MAX_GPU_BUCKET_BYTES = 1 << 32
 
 
 def room_bytes(limit_bytes: int, spare_bytes: int) -> int:
-    """Keep within what the loader leaves spare, but no lower than small buckets need: an engine may yet make room."""
+    """The memory that the ring may take: what the loader leaves spare, within the limit.
+
+    The spare memory counts as at least three small buckets, since an engine may still free some.
+    """
     return min(limit_bytes, max(spare_bytes, STAGES * _MIN_BUCKET_BYTES))
 
 
 def bucket_bytes(total_bytes: int, room_bytes: int, setting_bytes: int | None, on_gpu: bool = False) -> int:
-    """Many buckets keep the pipeline's filling and draining short; large ones keep the cost of each small.
+    """Choose the bucket size. Small buckets fill and drain the pipeline sooner, and large ones have less overhead.
 
     A GPU copies so fast that the cost of each step counts for more: a loader call, a collective and their waits.
     """
@@ -51,11 +54,14 @@ def _steady(nbytes: int) -> int:
 class Slot(NamedTuple):
     offset_bytes: int
     nbytes: int
-    after: int  # This many steps must be done with before the slot is written.
+    after: int  # This many steps must have finished before the slot is written.
 
 
 def place(sizes: Sequence[int], budget_bytes: int) -> list[Slot]:
-    """Give each step the lowest free place. A small budget costs overlap; a step larger than it goes alone."""
+    """Give each step the lowest free offset in the ring.
+
+    With a small budget fewer steps overlap, and a step that exceeds the budget runs alone.
+    """
     capacity = min(budget_bytes, STAGES * max(sizes, default=0))
     live: deque[tuple[int, int, int]] = deque()
     slots = []

@@ -1,4 +1,4 @@
-"""Who holds what, where several ranks could: each gets part of every layer, and all get about the same in total.
+"""Divide tensors among ranks that could each hold any of them, evenly within each layer and in total.
 
 Then an update can go layer by layer with all owners copying at once.
 """
@@ -14,7 +14,7 @@ from checkpoint_engine.layout.boxes import group_starts
 
 
 def deal_runs(names: Sequence[str], nbytes: Sequence[int], holders: int) -> Ints:
-    """The holder of each tensor in a list. A layer is cut into runs of neighbours, since files are read best so."""
+    """The holder of each tensor in a list. A layer is cut into runs of neighbours, which are fastest to read."""
     layer = naming.layers(names)
     order = np.argsort(layer, kind="stable")
     holder, burdens = np.zeros(len(names), np.int64), np.zeros(holders, np.int64)

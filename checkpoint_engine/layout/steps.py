@@ -56,8 +56,8 @@ def streamed_steps(totals: Totals, bucket_bytes: int, holds_layers: bool) -> Int
 class Merging(NamedTuple):
     """How many steps in a row fit a rank's slot together. All ranks use the least of their counts."""
 
-    steps: int  # Of those of `streamed_steps`. Several fit where workers take slices.
-    layers: int  # Of whole layers. 0 if the steps are not to be made of those.
+    steps: int  # How many steps of `streamed_steps` fit. Several do when workers take slices.
+    layers: int  # How many whole layers fit, or 0 if steps should not be made of whole layers.
     takes_every_tensor: bool = True  # The rank has no worker, or its worker wants part of each tensor that any wants.
 
     @classmethod
@@ -67,14 +67,14 @@ class Merging(NamedTuple):
 
     @property
     def finishes_layers_together(self) -> bool:
-        """Once agreed: whether all workers get the last tensor of a layer in the same step."""
+        """Whether all workers get the last tensor of a layer in the same step. Valid on the result of `agreed`."""
         return self.layers > 0 or self.takes_every_tensor
 
 
 def merging(
     demand: Demand, bucket_bytes: int, holds_layers: bool, lone_slot_bytes: int = 0, other_rooms: Sequence[Ints] = ()
 ) -> Merging:
-    """This rank's counts. Where workers take slices, whole layers give all of them an equal share of every step.
+    """Count the steps and layers that fit this rank's slot. Whole layers give workers that take slices equal shares.
 
     Args:
         holds_layers: Some worker keeps a layer's tensors until it has them all.
@@ -114,7 +114,7 @@ def _layer_steps(totals: Totals) -> Ints:
 
 
 def _room(demand: Demand) -> Ints:
-    """What each of the wanted tensors takes of a slot of this rank's."""
+    """The bytes that each wanted tensor occupies in this rank's slot."""
     tensor, count = np.searchsorted(demand.totals.tensors, demand.items.tensor), len(demand.totals.tensors)
     assembled = demand.wanted & (demand.fragment_counts > 1) & ~demand.in_fragments
     room = np.bincount(tensor[demand.item], aligned(demand.fragments.nbytes), count)

@@ -1,4 +1,4 @@
-"""Which tensors lie where, bucket by bucket, as a worker is told it."""
+"""The table that tells a worker where the tensors of each bucket lie."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -13,7 +13,7 @@ from checkpoint_engine.layout.catalogue import Catalogue
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A row for each region that the worker gets, which is dense; or, where it takes fragments, for each of those."""
+    """A row for each dense region that the worker gets, or for each fragment of a region that it takes unassembled."""
 
     tensor: Ints
     region: Ints  # The label of the wanted region that the row is all or part of.
@@ -35,7 +35,7 @@ class Table:
 
     @cached_property
     def memories(self) -> list[int]:
-        """Those that hold any bytes."""
+        """The distinct values of `memory` among the rows that are not empty."""
         memories: list[int] = np.unique(self.memory[self.size.all(1)]).tolist()
         return memories
 

@@ -14,7 +14,7 @@ from checkpoint_engine.layout.demand import Demand
 
 class Topology(NamedTuple):
     hosts: Sequence[str]  # Of each rank.
-    broadcast_knows_hosts: bool  # NCCL's enters each host once. Gloo's goes by the ranks' numbers.
+    broadcast_knows_hosts: bool  # NCCL's broadcast enters each host once. Gloo's ignores hosts.
 
 
 class Transfer(NamedTuple):
@@ -55,7 +55,7 @@ class Parts(NamedTuple):
 
     @classmethod
     def of(cls, demand: Demand, packed: Ints, step: Ints, offset: Ints) -> "Parts":
-        """The `packed` fragments lie part by part. `step` and `offset` are theirs."""
+        """`packed` lists fragments sorted by part, and `step` and `offset` have an entry for each of them."""
         audience, owner = demand.audience[demand.item[packed]], demand.fragments.owner[packed]
         firsts = group_starts(step, audience, owner)
         nbytes = np.add.reduceat(aligned(demand.fragments.nbytes[packed]), firsts)
@@ -63,7 +63,7 @@ class Parts(NamedTuple):
 
 
 def traffic(demand: Demand, topology: Topology, steps: int, parts: Parts) -> list[Traffic]:
-    """For each step."""
+    """This rank's sends, receives and broadcasts in each step."""
     rank, targets, hosts = demand.rank, demand.targets, topology.hosts
     is_target, target_hosts = set(targets), len({hosts[target] for target in targets})
     may_broadcast = len(targets) > 1 and (topology.broadcast_knows_hosts or target_hosts in (1, len(targets)))
@@ -76,7 +76,10 @@ def traffic(demand: Demand, topology: Topology, steps: int, parts: Parts) -> lis
         return listed
 
     def first_to_get(receivers: list[int], source: int) -> list[int]:
-        """Of one host's receivers. Owners choose different ones, so that all the host's links are used."""
+        """Which of one host's receivers get a part from its owner.
+
+        Owners choose different ones, so that all the host's links are used.
+        """
         return receivers if hosts[receivers[0]] == hosts[source] else [receivers[source % len(receivers)]]
 
     def exchange_with(peer: int, of_step: Traffic) -> Exchange:

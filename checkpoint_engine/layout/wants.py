@@ -60,13 +60,13 @@ class Want:
 
     @cached_property
     def encoded(self) -> bytes:
-        """Layers and experts repeat their regions, so 140,000 of them come to a few kilobytes."""
+        """The want, compressed. Layers and experts repeat their regions, so 140,000 regions come to a few kilobytes."""
         steps = np.diff(self.tensor, prepend=0)
         return zstandard.compress(wire.pack(wire.Message(), step=steps, start=self.start, size=self.size), 1)
 
     @classmethod
     def decode(cls, blob: bytes, catalogue: Catalogue) -> "Want":
-        """No bytes at all stand for everything."""
+        """An empty blob means the whole checkpoint."""
         if not blob:
             return cls.everything(catalogue)
         try:
