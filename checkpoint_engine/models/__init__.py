@@ -1,1 +1,1 @@
-"""A trainer's module as the tensors of its checkpoint files. transformers and PEFT are used only if it has them."""
+"""A trainer's module as the tensors of its checkpoint files. transformers and PEFT are optional."""

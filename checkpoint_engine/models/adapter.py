@@ -17,7 +17,10 @@ _stored_paths: WeakKeyDictionary[Module, dict[str, str]] = WeakKeyDictionary()
 
 
 class AdapterAlone:
-    """Making this raises unless the base model and the adapter are all of the model. It makes no collective call."""
+    """A model's LoRA factors.
+
+    The constructor is not collective, and raises if sending only the factors would lose anything.
+    """
 
     def __init__(self, model: Module, exclude: list[str], served_as: str) -> None:
         self._served_as, self._stand_ins = served_as, StandIns()
@@ -36,7 +39,7 @@ class AdapterAlone:
             for letter, factor in zip("AB", lora.factors_of(layer, self._adapter), strict=True):
                 name = AdapterTensor(self._served_as, stored, part.format(letter))
                 pairs.append((name, self._stand_ins.weight(path, factor).value))
-            # As the bits of a float64, which no `dtype=` rounds.
+            # The scaling is sent as the bits of a float64, so that `dtype=` cannot round it.
             scaling = torch.tensor(float(layer.scaling[self._adapter]), dtype=torch.float64, device="cpu")
             name = AdapterTensor(self._served_as, stored, SCALING, alias="" if stored == path else path)
             pairs.append((name, scaling.view(torch.int64)))
@@ -46,7 +49,11 @@ class AdapterAlone:
 
 
 def _paths_in_files(model: Module, paths: list[str]) -> dict[str, str]:
-    """A layer that the files have fused with others, or in parts, keeps the last of its own name."""
+    """Each layer's path in the checkpoint files.
+
+    A layer that the files fuse or split is renamed by the rules that only rename, so it keeps the last component of its
+    path.
+    """
     weights = {f"{path}.weight": path for path in paths}
     if moved := rules.rearranged(model, weights):
         raise refusal(f"the model's files have {moved[0]!r} transposed or permuted")

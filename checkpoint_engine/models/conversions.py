@@ -1,6 +1,6 @@
 """From a module's tensors to those of its checkpoint: transformers' rules, Megatron's export, or a user's function.
 
-The function runs once, on stand-ins. What that shows is then applied to each rank's shards at every step.
+The function is traced once, on tensors with no values. The trace is then applied to each rank's shards at every step.
 """
 
 import logging
@@ -33,7 +33,7 @@ Convert = Callable[[dict[str, Tensor]], Mapping[str, Tensor] | Iterable[tuple[st
 class Stored(NamedTuple):
     """A tensor of the checkpoint, or a `Stack` of several, and how it is made.
 
-    With no `origin`, `replay` or `constant`, it is its one source, but perhaps for the name.
+    With no `origin`, `replay` or `constant`, it is its single source unchanged, perhaps under another name.
     """
 
     names: tuple[str, ...]
@@ -41,7 +41,7 @@ class Stored(NamedTuple):
     dtype: torch.dtype
     origin: Origin | None = None
     replay: Replay | None = None
-    constant: Tensor | None = None  # One that the function returns from elsewhere.
+    constant: Tensor | None = None  # A tensor that the function returns but did not make from its inputs.
 
     @property
     def communicates(self) -> bool:
@@ -50,17 +50,17 @@ class Stored(NamedTuple):
 
 
 class Conversion:
-    """Making one is local. It keeps no reference to the function, unless it must run that at every step.
+    """A traced conversion. The constructor is not collective, and keeps the function only if it must run every step.
 
     Attributes:
-        stored: In the order of the module's tensors, so those of the same sources are neighbours.
+        stored: The checkpoint's tensors, in the order of their sources, so those with the same sources are adjacent.
         gathered_by: For each of the module's tensors, the process groups in which the function all-gathers it.
     """
 
     def __init__(self, convert: Convert | None, tensors: Mapping[str, Any], tied: Mapping[str, str] = {}) -> None:
         """Of `tensors`, only the sizes and dtypes are read. Without `convert`, they stay as they are.
 
-        `tied` leads from a name to another for the same parameter.
+        `tied` maps a name to another name of the same parameter.
         """
         self._forms = {name: (tuple(tensor.size()), tensor.dtype) for name, tensor in tensors.items()}
         self._tied = {name: other for name, other in tied.items() if name in tensors and other in tensors}
@@ -82,7 +82,7 @@ class Conversion:
 
     @property
     def is_reusable(self) -> bool:
-        """Whether a later step may use it: it does not depend on values, and what else it read is unchanged."""
+        """Whether a later step may reuse the trace: it read no weights, and the other tensors it read are the same."""
         return self._reads_values is None and self._guard.holds
 
     def _trace(self, convert: Convert, evaluate: Callable[[Replay], Tensor] | None) -> list[Stored]:
@@ -112,7 +112,7 @@ class Conversion:
     ) -> Iterator[tuple[str, Any]]:
         """This rank's part of each tensor, if it has one. `value` and `weight` give the module's, by name.
 
-        `some` chooses among `stored`, unless the function looks at values and so runs anew.
+        `some` selects entries of `stored`. It is ignored if the function reads values, and so must be traced again.
         """
         if self._reads_values is not None:
 
@@ -129,7 +129,7 @@ class Conversion:
                     continue
                 weights = weights or {name: weight(name) for name in sources}
                 if replay is not None:
-                    wholes = self._gathered(weights, "no view of the shards gives it", names, wholes)
+                    wholes = self._gathered(weights, "the conversion cannot be applied to shards", names, wholes)
                     like = max(weights.values(), key=lambda weight: len(weight.groups), default=None)
                     result = replay.run(wholes)
                     yield names[0], like.share_of(result).value if like else result
@@ -139,7 +139,7 @@ class Conversion:
     def _gathered(
         self, weights: dict[str, Weight], why: str, names: Iterable[str], known: dict[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """Collective. The first rank that holds the weights logs each name once."""
+        """Gather whole weights, collectively. The first rank that holds them logs a warning once for each name."""
         is_first = not any(w.replicas and w.replicas.position for w in weights.values())
         is_first &= not any(group.rank() for w in weights.values() for group in w.groups)
         new = [name for name in names if name not in self._logged]
@@ -194,7 +194,7 @@ def _stacked(found: list[Stored], source_shapes: Mapping[str, tuple[int, ...]]) 
 
 
 def _part(origin: Origin, weights: Mapping[str, Weight], dtype: torch.dtype) -> Tensor | Shards | None:
-    """A tensor that is made of whole ones is whole."""
+    """This rank's share of a traced tensor, if any. It is a plain tensor if none of its sources is sharded."""
     is_whole = all(w.is_whole for w in weights.values()) and all(origin.slots[n].source for n in origin.geometry.slots)
     if not (pieces := pieces_of(origin, weights, dtype, in_one=is_whole)):
         return None

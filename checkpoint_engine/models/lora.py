@@ -29,14 +29,14 @@ class Delta(NamedTuple):
     right: Tensor
     scaling: float
     dtype: torch.dtype
-    widened: bool = True  # Whether the CPU multiplies halves in float32.
+    widened: bool = True  # Whether 16-bit factors are multiplied in float32 on the CPU.
 
     def cut(self, region: Region) -> "Delta":
         *stack, rows, columns = region.slices
         return self._replace(left=self.left[(*stack, rows)], right=self.right[(*stack, slice(None), columns)])
 
     def for_piece(self, piece: Piece) -> "Delta":
-        """In memory of its own, so that the gathered factors can go."""
+        """A copy of the slices that one piece needs, so that the gathered factors can be freed."""
         left, right, *_ = self.cut(piece.region)
         device = piece.tensor.device
         dtype = torch.promote_types(left.dtype, torch.float32) if device.type == "cpu" and self.widened else left.dtype
@@ -46,7 +46,7 @@ class Delta(NamedTuple):
         return self._replace(left=own(left), right=own(right))
 
     def added_to(self, tensor: Tensor, region: Region) -> Tensor:
-        """A new tensor, in the wider of the two dtypes."""
+        """A region of `tensor` plus the delta, as a new tensor in the wider of the two dtypes."""
         left, right, scaling, dtype, _ = self.cut(region)
         delta = torch.matmul(left, right)
         delta = (delta if scaling == 1 else delta.mul_(scaling)).to(dtype)
@@ -90,7 +90,10 @@ def tensors_of(layer: Any, adapter: str) -> list[Tensor]:
 
 
 def merged(layer: Any, adapters: list[str], base: Weight, whole: Callable[[Tensor], Tensor]) -> Weight:
-    """Collective, if the layer is sharded. `whole` gathers one of the adapters' tensors."""
+    """The base weight with the adapters merged in.
+
+    This is collective if the layer is sharded. `whole` gathers one of the adapters' tensors.
+    """
     result, kind = base, kind_of(layer)
     transposed = kind == "Embedding" or getattr(layer, "fan_in_fan_out", False)
     for adapter in adapters:
@@ -109,7 +112,10 @@ def merged(layer: Any, adapters: list[str], base: Weight, whole: Callable[[Tenso
 
 
 def _experts_factors(layer: Any, adapter: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """PEFT knows how all experts share two matrices. It would round them to the weight's dtype, so that is changed."""
+    """Have PEFT split the two shared matrices into each expert's factors.
+
+    PEFT casts them to the base weight's dtype, so it is shown an empty base weight of the factors' own dtype.
+    """
 
     def holding(name: str, factor: Tensor) -> torch.nn.Module:
         holder = getattr(layer, name)
@@ -124,7 +130,8 @@ def _experts_factors(layer: Any, adapter: str, a: Tensor, b: Tensor) -> tuple[Te
 def _norms(base: Weight, delta: Delta, across: int) -> Tensor:
     """For DoRA: the length of each row or column of the base weight plus the delta, whoever holds its parts."""
     size = [1 if dim == across else length for dim, length in enumerate(base.shape)]
-    squares = torch.zeros(size, dtype=torch.float64, device=base.device)  # So a root gives a lone norm back exactly.
+    # In float64, the square root gives back exactly a norm that only one piece contributed to.
+    squares = torch.zeros(size, dtype=torch.float64, device=base.device)
     dtype = torch.promote_types(base.dtype, delta.dtype)
     for piece in base.pieces:
         own = Computed(piece.tensor, partial(delta.for_piece(piece).added_to, piece.tensor), dtype=dtype)

@@ -21,7 +21,7 @@ _SAMPLE_ELEMENTS = 1 << 14
 
 
 class MarkedPairs(list[tuple[str, Any]], Marked):
-    """A module's tensors, all at once."""
+    """A list of a module's named tensors, with its merge mark and its config."""
 
     def __init__(
         self, pairs: Iterable[tuple[str, Any]], mark: MergeMark | None, config: ModelConfig = Marked.config
@@ -35,7 +35,7 @@ class Merge(NamedTuple):
 
     path: str
     result: Module
-    layer: Any = None  # PEFT's, if `adapters` are merged into it. None for a module that a trained copy replaces.
+    layer: Any = None  # PEFT's layer that has the `adapters`. None for a module that a trained copy replaces.
     adapters: tuple[str, ...] = ()
 
     def zero_at_first(self) -> list[torch.Tensor] | None:
@@ -51,7 +51,7 @@ class Merge(NamedTuple):
 def merged_sample(merges: list[Merge], stand_ins: StandIns) -> str | None:
     """The sample for a model's merged weights, or None if they equal the base's. Collective.
 
-    The sample is empty unless the last layer has changed, since it would otherwise pass for that of the base.
+    The sample is empty unless the last layer has changed, since it would otherwise equal the base model's sample.
     """
 
     def any_change(some: list[Merge]) -> bool:
@@ -68,7 +68,10 @@ def merged_sample(merges: list[Merge], stand_ins: StandIns) -> str | None:
 
 
 def sample_of(path: str, layer: Module, stand_ins: StandIns) -> str:
-    """A digest of the first values that this rank holds of a layer's weight. Empty if it has none that are plain."""
+    """A digest of the first values that this rank holds of a layer's weight.
+
+    Empty if it holds none, or they are quantised.
+    """
     tensor = layer._parameters.get("weight")
     if tensor is None or is_quantised(tensor) or hasattr(tensor, "quant_state") or not is_wide(tensor.dtype):
         return ""

@@ -25,7 +25,7 @@ def is_peft_layer(module: Module) -> bool:
 
 
 def is_peft_wrapper(module: Module) -> bool:
-    """Around `modules_to_save` and trainable tokens."""
+    """Whether a module is PEFT's wrapper around one of `modules_to_save`, or around trainable tokens."""
     return isinstance(module, loaded_class("peft.utils.other", "AuxiliaryTrainingWrapper"))
 
 
@@ -105,7 +105,10 @@ class Merger:
 
 
 def _take(results: Callable[[], dict[str, Weight]], name: str) -> Weight:
-    """Each is asked for once, unless it is tied; and none is to be kept for longer."""
+    """Pop one merged weight, so that the cache does not keep it alive.
+
+    If a tied weight is asked for twice, the layer is merged again.
+    """
     if name not in results():
         results.cache_clear()  # type: ignore[attr-defined]
     return results().pop(name)

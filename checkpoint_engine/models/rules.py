@@ -19,7 +19,7 @@ _CUTS = ("Chunk", "Split", "Concatenate", "MergeModulelist", "SplitModulelist") 
 
 
 def apply_to(model: Module) -> bool:
-    """False for other models, and for releases that convert nothing."""
+    """Whether the model is one of transformers', in a release that has conversion rules."""
     return is_pretrained(model) and hasattr(sys.modules.get(_LOADING), "revert_weight_conversion")
 
 
@@ -53,13 +53,19 @@ def renamed(model: Module, names: Collection[str]) -> dict[str, str]:
 
 
 def rearranged(model: Module, names: Collection[str], in_place: bool = False) -> list[str]:
-    """Those of these tensors whose elements the files have in another order; with `in_place`, under the same name."""
+    """The names of the tensors that the files store transposed or permuted.
+
+    With `in_place`, only those that have the same name in the files.
+    """
     rules = _rearranging(model)
     return [name for name in names if any(_matches(backwards, name, in_place) for _, backwards in rules)]
 
 
 def in_files_order(model: Module, pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors under the module's names. One that the files have rearranged under that very name is made so."""
+    """Transpose or permute each whole tensor that the files store that way under the same name.
+
+    Others are unchanged.
+    """
     rules = _rearranging(model)
     for name, tensor in pairs:
         own = [_reversible(rule) for rule, backwards in rules if _matches(backwards, name, in_place=True)]
@@ -81,7 +87,7 @@ def _matches(backwards: Any, name: str, in_place: bool) -> bool:
 
 
 def _rules_of(model: Module) -> list[Any]:
-    """Those that loaded the model, or else the ones that `save_pretrained` assumes."""
+    """The rules that loaded the model, or else the ones that `save_pretrained` assumes."""
     rules = getattr(model, "_weight_conversions", None)
     # `load_adapter` leaves the rules of the adapter's files in place of the model's.
     if rules is None or any("base_model" in p or "lora_" in p for rule in rules for p in rule.source_patterns):
@@ -103,7 +109,7 @@ def _reversible(rule: Any) -> Any:
 
 
 class _UnevenJoin:
-    """Stands for a concatenation, which transformers undoes in equal parts whatever their sizes were.
+    """Replaces transformers' concatenation, whose reverse splits into equal parts whatever their sizes were.
 
     The files' `k_conv1d` has a channel for each output of the `k_proj` beside it, so such parts' sizes are known.
     """

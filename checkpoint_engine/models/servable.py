@@ -1,6 +1,6 @@
 """Whether a PEFT model is its base model and one LoRA adapter that engines can add to that, and nothing more.
 
-What is known to be safe is allowed, so an option or a kind of layer that PEFT adds later is refused.
+Only what is known to be safe is allowed, so an option or a kind of layer that PEFT adds later is refused.
 """
 
 from collections.abc import Iterator
@@ -123,7 +123,7 @@ def _require_plain_lora(layer: Any, adapter: str, path: str) -> None:
 
 
 def _in_architecture(model: Any, names: list[str]) -> list[str]:
-    """These parameters, but for those added to a language model of transformers: no engine has a value head."""
+    """Drop the parameters that were added to a transformers language model, since no engine has a value head."""
     stock = next((kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models.")), None)
     if stock is None or not is_pretrained(model):
         return names

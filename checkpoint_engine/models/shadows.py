@@ -1,4 +1,4 @@
-"""Shadows: shallow copies of modules, in which children and parameters are replaced while the trainer's stay."""
+"""Shadows: shallow copies of modules, whose children and parameters can be replaced without changing the originals."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +10,8 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module, Parameter
 
 from checkpoint_engine.errors import SourceError
+from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.models.tracing.cuts import pieces_of
-from checkpoint_engine.models.tracing.geometry import View
 from checkpoint_engine.models.tracing.origins import Origin, Origins
 from checkpoint_engine.models.weight import Weight, gather
 
@@ -71,26 +71,22 @@ class StandIns:
         return is_meta and value.untyped_storage() in self._weights  # type: ignore[attr-defined]
 
     def weight(self, name: str, value: Any) -> Weight:
-        """For a stand-in, a view of one, or any other tensor. Collective, if an adapter has to be merged."""
+        """The `Weight` behind a stand-in, a view of one, or any other tensor. Collective if an adapter is merged."""
         if value not in self:
             return Weight.of(name, value)
         made, weight = self._weights[value.untyped_storage()]
-        if _form(value) == _form(made):
+        if (value.dtype, Strided.of(value)) == (made.dtype, Strided.of(made)):
             return weight()
-        if value.dtype != made.dtype or (origin := _origin_of_view(View.of(value), View.of(made))) is None:
+        if value.dtype != made.dtype or (origin := _origin_of_view(Strided.of(value), Strided.of(made))) is None:
             raise SourceError(f"the module's state_dict() changes {name!r} in a way that shards cannot follow")
         whole = weight()
         return replace(whole, shape=tuple(value.shape), pieces=pieces_of(origin, {"whole": whole}, whole.dtype))
 
 
 @lru_cache(1 << 10)
-def _origin_of_view(view: View, base: View) -> Origin | None:
+def _origin_of_view(view: Strided, base: Strided) -> Origin | None:
     origins = Origins(len(base.shape))
     return origins.viewed(origins.of_input("whole", base.shape), view, base)
-
-
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 class Prefetcher:

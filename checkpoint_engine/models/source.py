@@ -31,8 +31,8 @@ class Opened(NamedTuple):
     paths: Sequence[Path] = ()
     tensors: Callable[[], NamedTensors] = dict  # It may make collective calls in the trainer's process groups.
     is_iterator: bool = False
-    stored_names: Callable[[Iterable[str]], dict[str, list[str]]] = lambda names: {}  # These two are `MergedModel`'s.
-    gathers_among: int = 0
+    stored_names: Callable[[Iterable[str]], dict[str, list[str]]] = lambda names: {}  # See `MergedModel.stored_names`.
+    gathers_among: int = 0  # How many ranks must call `tensors` together, if it makes collective calls.
     read_early: Mapping[str, Tensor] = {}  # What `tensors` may take copies or shards of.
     buffers: frozenset[str] = frozenset()  # The last parts of the names that only a module's buffers have.
 

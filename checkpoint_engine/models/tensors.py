@@ -99,7 +99,10 @@ def _evaluated(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Tensor |
 
 
 class MergedModel:
-    """A trainer's module as its checkpoint has it. Making this is local, and raises for what cannot be sent."""
+    """A trainer's module as checkpoint tensors.
+
+    The constructor is not collective, and raises for what cannot be sent.
+    """
 
     def __init__(
         self,
@@ -161,7 +164,7 @@ class MergedModel:
         return MergeMark(merged=tuple(own | others), sample=sample)
 
     def stored_names(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """For those of these names that are the module's and not the checkpoint's: what became of each."""
+        """Map each name that only the module has to the checkpoint's tensors that are made from it."""
         made: dict[str, list[str]] = {}
         for stored in self._conversion.stored:
             for source in stored.sources:
@@ -171,7 +174,7 @@ class MergedModel:
 
     @property
     def config(self) -> ModelConfig:
-        """The parameters show whether the head is tied. The config may say so of one that no longer is."""
+        """The model's config. Whether the head is tied is read from the parameters, since the config may be stale."""
 
         def is_embedding(name: str) -> bool:
             return isinstance(self._model.get_submodule(name.rpartition(".")[0]), Embedding)
@@ -188,7 +191,7 @@ def _identity(convert: Convert | None) -> list[object]:
 
 
 def _state_of(model: Module) -> dict[str, Any]:
-    """Its state dict, without the detaching of each DTensor, which takes longer than all else that is done with it."""
+    """The model's state dict. DTensors are not detached, since that would take longer than all other work on them."""
     if type(model).state_dict is not Module.state_dict or "state_dict" in vars(model):
         return model.state_dict()
     with torch.no_grad():
@@ -197,7 +200,7 @@ def _state_of(model: Module) -> dict[str, Any]:
 
 
 def _tied(model: Module, keep_unknown: bool) -> dict[str, str]:
-    """From each name that is to be dropped, to the one that stays for the same parameter."""
+    """Map each name of a tied parameter that is dropped to the name that is kept."""
     holders: dict[int, list[tuple[bool, str]]] = {}
     declared: list[str] = []
     for path, module in model.named_modules(remove_duplicate=False):

@@ -119,7 +119,7 @@ def _zero_partition(name: str, parameter: Any) -> Weight:
 
 
 def without(model: Module, exclude: Iterable[str]) -> Module:
-    """Leave out these modules or tensors. If that leaves only a holder around one model of transformers, that model."""
+    """Leave out these modules or tensors. If only a container of one transformers model is left, return that model."""
     for name in exclude:
         model = _without(model, name.split("."), name)
     children = [child for child in model.children() if next(child.parameters(), None) is not None]

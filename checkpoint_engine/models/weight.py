@@ -31,7 +31,7 @@ class Weight:
     def of(cls, name: str, value: Any) -> "Weight":
         shape = tuple(value.size())
         if not is_sharded(value):
-            return cls(shape, value.dtype, [Piece(value.detach(), [0] * len(shape), shape)], value.device)
+            return cls(shape, value.dtype, [Piece.whole(value.detach())], value.device)
         if mesh := getattr(value, "device_mesh", None):
             dims = [dim for dim, placement in enumerate(value.placements) if not placement.is_replicate()]
             groups = tuple(map(mesh.get_group, dims)) if mesh.get_coordinate() is not None else ()
@@ -65,7 +65,7 @@ class Weight:
 
     @property
     def value(self) -> Tensor | Shards:
-        """As a checkpoint's source takes it."""
+        """The weight as a plain tensor or as `Shards`, which is what a checkpoint's source takes."""
         if self.is_whole:
             return self.pieces[0].tensor
         return Shards(self.pieces or [Piece.nothing(self.dtype, self.shape)], self.replicas)
@@ -81,8 +81,8 @@ class Weight:
         return total
 
     def share_of(self, whole: Tensor) -> "Weight":
-        """This rank's rows of a tensor that all who hold this weight have computed alike."""
-        position, shape, pieces = 0, tuple(whole.shape), [Piece(whole, [0] * whole.ndim, whole.shape)]
+        """This rank's rows of `whole`, a tensor that every rank with a shard of this weight has computed in full."""
+        position, shape, pieces = 0, tuple(whole.shape), [Piece.whole(whole)]
         for group in self.groups:
             position = position * group.size() + group.rank()
         if self.groups and shape:

@@ -1,4 +1,4 @@
-"""What a caller can ask of registering, under the names of `register_checkpoint`'s arguments."""
+"""The options of registering a checkpoint, under the names of `register_checkpoint`'s arguments."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields

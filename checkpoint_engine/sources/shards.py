@@ -38,6 +38,10 @@ class Piece:
         object.__setattr__(self, "full_shape", full_shape)
 
     @classmethod
+    def whole(cls, tensor: Tensor) -> "Piece":
+        return cls(tensor, [0] * tensor.ndim, tensor.shape)
+
+    @classmethod
     def of_chunk(cls, tensor: Tensor, offset: Sequence[int], full_shape: Sequence[int]) -> "Piece":
         """A piece from DCP's description of a shard, in which an empty shard may have any shape and offset."""
         if tensor.numel():

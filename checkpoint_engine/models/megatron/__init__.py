@@ -1,1 +1,1 @@
-"""Megatron's model chunks as a Hugging Face checkpoint, by the rules of Megatron-Bridge. Neither is imported first."""
+"""Megatron's model chunks as a Hugging Face checkpoint, by the rules of Megatron-Bridge. Both are imported lazily."""

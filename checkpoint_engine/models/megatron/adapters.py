@@ -43,12 +43,12 @@ def require_all_merged(places: Iterable[Adapted], chunks: list[Module], exclude:
         for path, layer in chunk.named_modules():
             if "adapter" in layer._modules and (number, path) not in known and not f"{path}.".startswith(excluded):
                 raise SourceError(
-                    f"{path!r} has an adapter, but no weight of its own in the checkpoint to merge it into"
+                    f"{path!r} has an adapter, but the checkpoint has no weight of that module to merge it into"
                 )
 
 
 class Adapter(NamedTuple):
-    """One weight's factors as this rank holds them. Making this is local."""
+    """One weight's LoRA factors as this rank holds them. Creating it makes no collective call."""
 
     down: Weight
     up: Weight

@@ -23,7 +23,7 @@ def are_chunks(value: object) -> bool:
 def refuse_bare_chunks(value: object) -> None:
     if are_chunks(value):
         raise UsageError(
-            "Megatron's model chunks have its own names and shards: pass model_tensors(chunks, convert=bridge), "
+            "model chunks have Megatron's own names and shards: pass model_tensors(chunks, convert=bridge), "
             "with the model's AutoBridge from Megatron-Bridge"
         )
 

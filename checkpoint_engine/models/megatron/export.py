@@ -41,7 +41,7 @@ def tasks_of(bridge: Any, chunks: list[Module], exclude: Sequence[str]) -> dict[
 
 
 def traced(bridge: Any, chunks: list[Module], tasks: dict[str, Any]) -> Conversion:
-    """Its sources are the local shards, with their adapters merged already."""
+    """Trace the bridge's export. Its inputs stand for this rank's shards, with their adapters merged already."""
     options = {"cpu": False, "show_progress": False, "merge_adapter_weights": False}
     options |= {"current_pp_stage_only": True} if _knows_stages(bridge) else {}
 

@@ -19,11 +19,11 @@ from checkpoint_engine.sources.memory.tensors import require_all_data
 
 
 class MegatronModel:
-    """Megatron's chunks as their checkpoint has them. Making this is local, and raises for what cannot be sent.
+    """Megatron's chunks as checkpoint tensors. The constructor is not collective, and raises for what cannot be sent.
 
     Attributes:
         read_early: The shards and the adapters' factors, by name.
-        gathers_among: All ranks of the model, since each has a share of it.
+        gathers_among: How many ranks must read `pairs` together: all ranks of the model.
     """
 
     def __init__(self, chunks: Sequence[Module], bridge: Any, exclude: list[str]) -> None:
@@ -67,5 +67,5 @@ class MegatronModel:
         return MergeMark(merged=tuple({ending(stored.names[0]) for stored in changed}))
 
     def stored_names(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """Nothing: `only=` takes the checkpoint's names, since Megatron numbers layers anew in each chunk."""
+        """Always empty: `only=` takes the checkpoint's names, since Megatron numbers layers anew in each chunk."""
         return {}

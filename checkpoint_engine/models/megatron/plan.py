@@ -1,4 +1,4 @@
-"""What one rank has learnt of its chunks, and keeps for as long as they have the same modules and shapes."""
+"""One rank's traced export of its chunks, cached for as long as they have the same modules and shapes."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -23,7 +23,7 @@ _plans: WeakKeyDictionary[Module, "Plan"] = WeakKeyDictionary()  # By the first 
 
 
 def plan_for(chunks: list[Module], bridge: Any, exclude: list[str]) -> tuple["Plan", list[Tensor]]:
-    """The plan, and the shards in its order. Local."""
+    """The cached plan or a new one, and the shards in the plan's order. No collective call is made."""
     plan = _plans.pop(chunks[0], None)
     shards = plan.shards_if_unchanged(chunks, bridge, exclude) if plan and plan.conversion.is_reusable else None
     if plan is None or shards is None:
@@ -35,7 +35,7 @@ def plan_for(chunks: list[Module], bridge: Any, exclude: list[str]) -> tuple["Pl
 
 
 class Plan:
-    """It refers to modules only weakly, and to no shard.
+    """How this rank's shards become checkpoint tensors. It holds weak references to modules, and no shard.
 
     Attributes:
         replicas: For each shard, by its name in the whole model: the data-parallel ranks that have the same one.
@@ -65,7 +65,11 @@ class Plan:
         self._signature, _ = self.read(chunks, bridge, exclude)
 
     def _is_own(self, stored: Stored, groups: Any) -> bool:
-        """What all tensor-parallel ranks have whole comes from the first, as in Megatron's own checkpoints."""
+        """Whether this rank sends a tensor.
+
+        One that is replicated across tensor-parallel ranks is sent by the first of them, as in Megatron's own
+        checkpoints.
+        """
         if stored.communicates:
             return True
         if not stored.sources:
@@ -100,7 +104,7 @@ def _tables_of(modules: Sequence[Any]) -> list[dict[str, Any]]:
 
 
 def _place(task: Any) -> tuple[int, str]:
-    """Which of those dicts has a task's tensor, and under what key."""
+    """The id of the module's dict of parameters or buffers that holds a task's tensor, and the tensor's key in it."""
     module, name = task.megatron_module, task.param_name.rpartition(".")[2]
     return id(module._parameters if name in module._parameters else module._buffers), name
 

@@ -15,15 +15,14 @@ _View = tuple[int, tuple[Any, Any, int] | None, Piece]
 
 
 def as_weight(shard: Tensor, replicas: Replicas) -> Weight:
-    shape = tuple(shard.shape)
-    return Weight(shape, shard.dtype, [Piece(shard, [0] * len(shape), shape)], shard.device, (), replicas)
+    return Weight(tuple(shard.shape), shard.dtype, [Piece.whole(shard)], shard.device, (), replicas)
 
 
 class Views:
-    """It holds no shard, so the trainer may move or replace them.
+    """The checkpoint's tensors that are views of shards. No shard is held, so the trainer may move or replace them.
 
     Attributes:
-        others: The tensors that are no plain views, and are left to the conversion.
+        others: The tensors that are not plain views, and are left to the conversion.
     """
 
     def __init__(
@@ -56,7 +55,7 @@ class Views:
 
     @torch.no_grad()
     def pairs(self, shards: Sequence[Tensor]) -> list[tuple[str, Shards]]:
-        """`shards` have the order and the forms of those that this was made for."""
+        """Make the views. `shards` must have the same order, shapes, strides and dtypes as in the constructor."""
         pairs = []
         for name, views, replicas in self._views:
             pieces = []

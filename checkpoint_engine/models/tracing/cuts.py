@@ -54,7 +54,7 @@ class Held(NamedTuple):
 
 
 def _within(terms: Sequence[Ints], slices: Sequence[slice | Ints]) -> list[Ints]:
-    """Each dimension is indexed by itself."""
+    """Index each dimension of the terms independently, leaving alone those along which a term is broadcast."""
     cut = list(terms)
     for dim, index in enumerate(slices):
         cut = [term[(slice(None),) * dim + (index,)] if term.shape[dim] > 1 else term for term in cut]
@@ -72,7 +72,7 @@ def _boxes(labels: Ints) -> Iterator[tuple[tuple[slice, ...], int]]:
 
 
 def _cuts(geometry: Geometry, held: tuple[Held, ...], in_one: bool) -> list["Cut"]:
-    """With `in_one`, neighbouring elements of different inputs are never parted to give views."""
+    """Cut the held elements into rectangles. With `in_one`, a rectangle is not split by input to obtain views."""
     # Which piece an element is in changes only at a few edges along each dimension. Those bound the cells of a grid.
     distinct = {piece[1:4]: piece for piece in held}.values()
     changing = [geometry.terms[0], *(inside for piece in distinct for inside in piece.inside(geometry.terms))]

@@ -1,4 +1,4 @@
-"""The calls of a conversion that reach a tensor's memory without an operator, and so pass the tracer by."""
+"""The calls of a conversion that reach a tensor's memory without an operator, and so bypass the tracer."""
 
 from typing import Any
 

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.wire import Ints
+from checkpoint_engine.layout.copies import Strided
 
 UNWRITTEN = -1
 """The slot of an element that comes from no input, as in a tensor from `torch.empty`."""
@@ -25,18 +25,6 @@ _MOST_ELEMENTS = 1 << 24
 
 class TooIntricate(Exception):
     """Following an operator would take an array about as large as its tensor."""
-
-
-class View(NamedTuple):
-    """Where a tensor's elements lie in its storage."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "View":
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
 def along(vector: Ints, dim: int, ndim: int) -> Ints:
@@ -65,7 +53,7 @@ def _affordable(*shapes: Sequence[int]) -> tuple[int, ...]:
     return shape
 
 
-def coordinates(view: View, base: View) -> list[Ints]:
+def coordinates(view: Strided, base: Strided) -> list[Ints]:
     """For each dimension of a dense tensor, where along it each element of a view of that tensor lies.
 
     For the view `[2:4].T` of a matrix with 3 columns, that is the rows `[[2, 3]]` and the columns `[[0], [1], [2]]`.
@@ -92,7 +80,7 @@ def coordinates(view: View, base: View) -> list[Ints]:
 class Geometry:
     """The first term gives each element's *slot*, which numbers its input. The others give its place in that input.
 
-    It names no input, so all layers of a model share their geometries. None has an empty shape.
+    It names no input, so all layers of a model share their geometries. No dimension has length 0.
     """
 
     shape: tuple[int, ...]
@@ -111,7 +99,7 @@ class Geometry:
 
     @cached_property
     def slots(self) -> list[int]:
-        """Those that any element has."""
+        """The distinct slots that the elements come from."""
         slots: list[int] = np.unique(self.terms[0]).tolist()
         return slots
 
@@ -129,8 +117,8 @@ class Geometry:
     def _with(self, shape: Iterable[int], terms: Iterable[Ints]) -> "Geometry":
         return Geometry(tuple(shape), tuple(map(compact, terms)))
 
-    def viewed(self, view: View, base: View) -> "Geometry":
-        """This is the geometry of `base`."""
+    def viewed(self, view: Strided, base: Strided) -> "Geometry":
+        """The geometry of `view`, given that `self` is the geometry of `base`."""
         places, zero = coordinates(view, base), constant(0, len(view.shape))
 
         def picked(term: Ints) -> Ints:
@@ -157,7 +145,7 @@ class Geometry:
         return Geometry(self.shape, (np.where(slots == UNWRITTEN, slots, slots + first_slot), *places))
 
     def stacked(self, input_dim: int, count: int) -> "Geometry":
-        """This and its likes in the next entries of one dimension of the input, along a new first dimension."""
+        """Stack this geometry, shifted to `count` successive indices of `input_dim`, along a new first dimension."""
         terms = list(self.unsqueezed(0).terms)
         terms[1 + input_dim] = terms[1 + input_dim] + along(np.arange(count), 0, 1 + len(self.shape))
         return Geometry((count, *self.shape), tuple(terms))
@@ -178,8 +166,11 @@ class Geometry:
         shape = (*first.shape[:dim], sum(part.shape[dim] for part in parts), *first.shape[dim + 1 :])
         return first._with(shape, map(join, zip(*(part.terms for part in parts), strict=True)))
 
-    def overwritten(self, view: View, base: View, values: "Geometry") -> "Geometry":
-        """This is the geometry of `base`, a view of which is given `values`. Their slots must be numbered alike."""
+    def overwritten(self, view: Strided, base: Strided, values: "Geometry") -> "Geometry":
+        """The geometry of `base`, which is `self`, after `values` is written to `view`.
+
+        The slots of `self` and `values` must be numbered alike.
+        """
         places, zero = coordinates(view, base), constant(0, len(view.shape))
         if any(count > 1 and not stride for count, stride in zip(*view[:2], strict=True)):
             raise TooIntricate

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from checkpoint_engine.base.wire import Ints
-from checkpoint_engine.models.tracing.geometry import Geometry, TooIntricate, View
+from checkpoint_engine.layout.copies import Strided
+from checkpoint_engine.models.tracing.geometry import Geometry, TooIntricate
 
 _aten = torch.ops.aten
 
@@ -73,7 +74,7 @@ class Origins:
     def unwritten(self, shape: tuple[int, ...]) -> Origin | None:
         return self._made(("new", shape), lambda: Geometry.unwritten(shape, self._width), ()) if all(shape) else None
 
-    def viewed(self, origin: Origin | None, view: View, base: View) -> Origin | None:
+    def viewed(self, origin: Origin | None, view: Strided, base: Strided) -> Origin | None:
         if origin is None or not all(view.shape):
             return None
         if view == base:
@@ -104,8 +105,8 @@ class Origins:
         key = dim, stacks, tuple((part.geometry, len(part.slots)) for part in parts)
         return self._made(key, join, tuple(slot for part in parts for slot in part.slots))
 
-    def overwritten(self, origin: Origin | None, view: View, base: View, values: Origin | None) -> Origin | None:
-        """`origin` is that of `base`, a view of which is given `values`."""
+    def overwritten(self, origin: Origin | None, view: Strided, base: Strided, values: Origin | None) -> Origin | None:
+        """The origin of `base` after `values` is written to `view`. `origin` is its origin before the write."""
         if not all(view.shape):
             return origin
         if values is not None and view == base and values.geometry.shape == base.shape:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 
 class Outside:
-    """Tells the plain tensors that one run of a conversion made from those that it found."""
+    """Tracks which plain tensors a conversion created. Any other tensor that it reads is `in` this collection."""
 
     def __init__(self) -> None:
         self._made: WeakSet[UntypedStorage] = WeakSet()

@@ -1,4 +1,4 @@
-"""The operators that a conversion ran. A result that no geometry describes is made by running its own ones again."""
+"""The operators that a conversion ran. A result with no known origin is made by replaying those it depends on."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -54,7 +54,10 @@ class Replay(NamedTuple):
         return [node.source for node in self.inputs if node.source is not None]
 
     def run(self, wholes: Mapping[str, Tensor]) -> Tensor:
-        """`wholes` has its sources, which stay as they are. It runs where the first of them lies."""
+        """Replay the calls on `wholes`, the gathered sources, without changing them.
+
+        It runs on the first one's device.
+        """
         device = next((whole.device for whole in wholes.values()), None)
         values = {node: wholes[node.source or ""].to(device).contiguous() for node in self.inputs}
         values = {node: value.clone() if node.writes else value for node, value in values.items()}

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from checkpoint_engine.devices.interface import PLAIN_TENSORS
-from checkpoint_engine.models.tracing.geometry import View
+from checkpoint_engine.layout.copies import Strided
 from checkpoint_engine.models.tracing.origins import Origin, Origins, Step
 from checkpoint_engine.models.tracing.outside import Outside
 from checkpoint_engine.models.tracing.tape import Call, Node, Replay
@@ -41,7 +41,7 @@ _COLLECTIVES = dist.all_gather.__module__ if dist.is_available() else None
 
 
 class NeedsValues(BaseException):
-    """The conversion looks at a tensor's values. It is no `Exception`, so that the conversion does not catch it."""
+    """The conversion looks at a tensor's values. As a `BaseException`, this is not caught by the conversion."""
 
 
 class CannotFollow(BaseException):
@@ -50,7 +50,7 @@ class CannotFollow(BaseException):
 
 @dataclass(eq=False)
 class _Storage:
-    base: View  # Of the tensor that was made with it.
+    base: Strided  # Of the tensor that was made with it.
     dtype: torch.dtype
     origin: Origin | None  # Of that tensor, as it is now.
     writes: list[Call] = field(default_factory=list)
@@ -62,10 +62,10 @@ class StandIn(Tensor):
 
     tracer: "Tracer"
     memory: _Storage
-    place: View
+    place: Strided
     node: Node
 
-    def __new__(cls, tracer: "Tracer", memory: _Storage, place: View, dtype: torch.dtype, node: Node) -> "StandIn":
+    def __new__(cls, tracer: "Tracer", memory: _Storage, place: Strided, dtype: torch.dtype, node: Node) -> "StandIn":
         made: StandIn = Tensor._make_wrapper_subclass(cls, *place, dtype=dtype, device="cpu")  # type: ignore[arg-type]
         made.tracer, made.memory, made.place, made.node = tracer, memory, place, node
         return made
@@ -85,7 +85,7 @@ class StandIn(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        """Torch would replace the shape alone, and tell no mode."""
+        """Torch's own setter would replace only the shape, and no dispatch mode would see it."""
         if not isinstance(other, StandIn):
             raise CannotFollow("it assigns a tensor from elsewhere to the .data of one of its inputs")
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
@@ -135,7 +135,7 @@ class Tracer(TorchDispatchMode):
         self._forms: dict[Hashable, Any] = {}
 
     def stand_in(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> StandIn:
-        place = View.of(torch.empty(shape, device="meta"))
+        place = Strided.of(torch.empty(shape, device="meta"))
         memory = _Storage(place, dtype, self._origins.of_input(name, place.shape))
         return StandIn(self, memory, place, dtype, Node(memory.writes, source=name))
 
@@ -321,12 +321,12 @@ class Tracer(TorchDispatchMode):
 
 
 class _Form(NamedTuple):
-    place: View
+    place: Strided
     dtype: torch.dtype
 
     @classmethod
     def of(cls, tensor: Tensor) -> "_Form":
-        return cls(tensor.place if isinstance(tensor, StandIn) else View.of(tensor), tensor.dtype)
+        return cls(tensor.place if isinstance(tensor, StandIn) else Strided.of(tensor), tensor.dtype)
 
 
 def _is_view(func: Any) -> bool:
@@ -348,5 +348,5 @@ def _signature(value: Any) -> Any:
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
-    """With a storage as large as any view can need."""
+    """A meta tensor of the same shape, strides and offset, with a storage large enough for any view of it."""
     return torch.empty(1 << 56, dtype=tensor.dtype, device="meta").as_strided(*_Form.of(tensor).place)

@@ -70,7 +70,7 @@ def index_chain(
         raise without_base(*first)
     roots = [path for path in others if versions[path] not in made]
     if len({versions[path] or path for path in roots}) > 1:
-        raise SourceError(f"deltas take one base, but none of them leads to {name_some(list(map(str, roots)))}")
+        raise SourceError(f"deltas take one base, but no delta leads to {name_some(list(map(str, roots)))}")
     wholes = {version: path for path, version in versions.items()}
     if roots:
         chain = DeltaChain(roots[0], index(roots[0]))

@@ -1,4 +1,4 @@
-"""Index a folder of torch.distributed.checkpoint (DCP). Its own reader reads the chunks."""
+"""Index a folder of torch.distributed.checkpoint (DCP). DCP's own reader reads the chunks."""
 
 import io
 import pickle

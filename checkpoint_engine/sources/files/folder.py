@@ -97,7 +97,7 @@ def fingerprint(folder: Path, tensors: list[StoredPiece]) -> str:
 
 
 def share(tensors: list[StoredPiece], positions: Sequence[int], count: int) -> list[StoredPiece]:
-    """The tensors that fall to some of `count` readers, in the files' order."""
+    """Divide the tensors among `count` readers, and return those of the readers at `positions`, in the files' order."""
     if len(positions) in (0, count):
         return tensors if positions else []
     holders = deal_runs([tensor.name for tensor in tensors], [tensor.nbytes for tensor in tensors], count)

@@ -25,8 +25,11 @@ logger = logging.getLogger(__name__)
 
 
 def index_own(paths: list[Path], index_file: Callable[[Path], Index], rank: int, world_size: int | None) -> Index:
-    """A rank's own `checkpoint_{rank}.pt`. Ranks take turns at the files of those that the job lacks, for the pieces
-    that their own files do not have."""
+    """Index a rank's own `checkpoint_{rank}.pt`.
+
+    If more ranks saved than there are now, the surplus files are divided round-robin, and supply the pieces that a
+    rank's own file lacks.
+    """
     own = index_file(paths[0].with_name(f"checkpoint_{rank}.pt"))
     kept = {(stored.name, stored.kind): stored for stored in own.tensors}
     numbered = sorted((int(path.stem.rpartition("_")[2]), path) for path in paths)

@@ -102,7 +102,7 @@ class _Selection:
         if not isinstance(node, TensorName):
             raise MismatchError(f"{where} is a {type(node).__name__}, but a tensor in the template")
         dtype, shape = self._reader.dtype_and_shape(node.name)
-        whole = template if is_sharded(template) else Piece(template, [0] * template.ndim, template.shape)
+        whole = template if is_sharded(template) else Piece.whole(template)
         for piece in shards_of(path, whole).pieces:
             tensor = piece.tensor.detach()
             if (tensor.dtype, piece.full_shape) != (dtype, shape):

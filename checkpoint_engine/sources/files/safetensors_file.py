@@ -106,9 +106,9 @@ def _read_index(file: OpenFile, delta: bool) -> Index:
     header = _SafetensorsHeader.model_validate_json(file.read(8, header_bytes))
     metadata = header.metadata or {}
     if f"{KEY}.base" in metadata and not delta:
-        raise _Malformed("part of a delta: name its folder, with that of its base or with base=")
+        raise _Malformed("part of a delta: name its folder instead, together with the base's folder or with base=")
     if (found := metadata.get(f"{KEY}.format", str(FORMAT))) != str(FORMAT):
-        raise _Malformed(f"it has format {found}, and this release reads format {FORMAT}: upgrade it")
+        raise _Malformed(f"it has format {found}, and this release reads format {FORMAT}: upgrade checkpoint-engine")
     by_save = not delta and any(key.startswith(f"{KEY}.") for key in metadata)
     saved = _SavedDigests(file, metadata.get(f"{KEY}.digests", "")) if by_save else None
 

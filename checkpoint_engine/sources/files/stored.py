@@ -88,7 +88,7 @@ class OpenFile:
             if os.path.samestat(self.path.stat(), os.fstat(self.fd)):
                 self.path.unlink()
         except FileNotFoundError:
-            pass  # Another rank named it too.
+            pass  # Another rank was given the same file, and has removed it.
         except OSError as error:
             raise SourceError(f"cannot remove {self.path}: {error.strerror}") from error
 

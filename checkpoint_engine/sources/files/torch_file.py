@@ -70,7 +70,7 @@ def index_state(state: Mapping[Any, Any], file: OpenFile) -> Index:
         elif value.is_meta or value.is_nested or value.layout is not torch.strided:
             raise SourceError(f"tensor {name!r} is sparse, nested or without data")
         else:
-            tensors[name] = [_stored(name, Piece(value, [0] * value.ndim, value.shape), file)]
+            tensors[name] = [_stored(name, Piece.whole(value), file)]
         return name
 
     nodes = {str(key): nesting.outline(value, str(key), take) for key, value in state.items()}

@@ -13,7 +13,7 @@ _MOST_NAMES = 128  # All ranks are told the aliases. A name that is left out is 
 
 
 class GivenTensors:
-    """All that a rank was given, whether or not it keeps it. It holds the tensors, so that no address is reused."""
+    """Every tensor that a rank was given, even if another replica keeps it. They are held so no address is reused."""
 
     def __init__(self) -> None:
         self._names: list[str] = []
@@ -29,7 +29,7 @@ class GivenTensors:
         self.add_whole([name], [piece.tensor])
 
     def aliases(self) -> dict[str, str]:
-        """For each name whose pieces are the very memory of an earlier name's: that name."""
+        """Map each name whose pieces are the same memory as an earlier name's to that earlier name."""
         tensors, all_plain = self._tensors, set(map(type, self._tensors)) <= set(PLAIN_TENSORS)
         addresses = np.fromiter(map(Tensor.data_ptr if all_plain else _address, tensors), np.int64, len(tensors))
         ordered = np.sort(addresses)

@@ -16,7 +16,7 @@ from checkpoint_engine.layout.regions import dense_strides
 
 
 class Form(NamedTuple):
-    """All about one of a source's tensors but its name, its address and its values."""
+    """A source tensor's shape, strides, dtype, device and cast: everything except its name, address and values."""
 
     kind: Kind  # The kind of the delivered piece. For a stack, that of each entry.
     entries: int | None  # The length of a stack, or None for a single tensor.

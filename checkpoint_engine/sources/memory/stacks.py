@@ -25,15 +25,10 @@ class Stack:
     names: Sequence[str]
     value: Tensor | Shards
 
-    @classmethod
-    def of_piece(cls, names: Sequence[str], tensor: Tensor, start: Sequence[int], shape: Sequence[int]) -> "Stack":
-        """Each entry of `tensor` is the region from `start` on in a tensor of `shape`."""
-        return cls(names, Shards([Piece(tensor, (0, *start), (len(names), *shape))]))
-
     def pieces(self) -> Iterator[tuple[Sequence[str], Piece]]:
         """Each piece of the stacked tensor, with the names of the entries that it has part of."""
         value = self.value
-        for piece in value.pieces if isinstance(value, Shards) else [Piece(value, [0] * value.ndim, value.shape)]:
+        for piece in value.pieces if isinstance(value, Shards) else [Piece.whole(value)]:
             yield self.names[piece.offset[0] : piece.offset[0] + piece.tensor.shape[0]], piece
 
 

@@ -45,7 +45,7 @@ class _KnownForm(NamedTuple):
 
 
 class ReplicatedPiece(NamedTuple):
-    """A piece that a later replica keeps, as that replica or the first has it. The two must be equal."""
+    """A piece that is served by a replica other than the first. Both replicas hash their copies, which must match."""
 
     name: str
     start: tuple[int, ...]
@@ -69,10 +69,10 @@ class TensorSource:
         self._distinct_forms: list[Form] = []
         self._dealers: dict[object, Dealer] = {}
         self._replicated: list[tuple[str, int]] = []
-        # Watched too: a write to a DTensor does not raise its shard's version.
+        # DTensors are watched as well as their shards, since a write to one does not bump its shard's version counter.
         self._dtensors: list[tuple[str, Tensor]] = []
         self._form_numbers = array("q")
-        # Placed and not yet dropped. `names` and `_form_numbers` have one entry for each.
+        # The tensors that are placed and not yet dropped. `names` and `_form_numbers` have one entry for each.
         self.tensors: list[Tensor] = []
         self.names: list[str] = []  # A stack goes by the name of its first entry.
         self.guard = WriteGuard()

@@ -98,7 +98,7 @@ class WriteGuard:
         """The watched tensors that are this optimiser's parameters, or lie in their memory."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         yield from compress(self._names, map(set(map(id, parameters)).__contains__, map(id, self._tensors)))
-        # An iterator's tensor whose memory has gone was a copy, such as a cast. Only its shape tells of what.
+        # An iterator's tensor whose memory has gone was a copy, such as a cast, so it is matched by its shape.
         shapes = {parameter.shape for parameter in parameters}
         yield from (name for name, shape, storage in self._passed_storages if storage() is None and shape in shapes)
         inner = (
