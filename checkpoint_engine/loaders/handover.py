@@ -37,7 +37,7 @@ class Handover:
     def take(self) -> Weights | None:
         """The next bucket, or None once the update has succeeded. Raises its error.
 
-        The list that it gave before is emptied. Its tensors may be kept; on CUDA, read them on the default stream.
+        The list from the previous call is emptied. Its tensors may be kept; on CUDA, read them on the default stream.
         """
         if self._taken is not None:
             self._taken.clear()  # The ring leaves room on a GPU for one bucket beside it, not for two.

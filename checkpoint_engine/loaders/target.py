@@ -69,7 +69,7 @@ class ModuleTarget(StateDictTarget):
             return self._module.state_dict()
 
     def _in_shards(self) -> AbstractContextManager[object]:
-        """FSDP1 is asked for each rank's shards, whatever its owner has set: other forms are larger, or partial."""
+        """Have FSDP1 use sharded state dicts, whatever the user has set. Its other types are larger, or incomplete."""
         fsdp = sys.modules.get("torch.distributed.fsdp")
         context: AbstractContextManager[object] = nullcontext()
         if fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in self._modules):

@@ -47,8 +47,8 @@ class _Terms(wire.Message):
 class SaveCoordinator:
     """Carries out one save at a time: agrees on it with the other ranks, and keeps their writers in step with its own.
 
-    `writing` is true while a save has all that it needs from callers, and so waits only for writers. It and `hurry`
-    are for any thread.
+    `writing` is true once a save needs nothing more from callers and waits only for writer processes. Any thread may
+    read `writing` or call `hurry`.
     """
 
     def __init__(self) -> None:
@@ -65,7 +65,10 @@ class SaveCoordinator:
         self._closing = Deadline(self._settings.writer_shutdown_seconds)
 
     def save(self, cluster: Cluster, request: SaveRequest | Exception, timeout_s: float | None) -> Path:
-        """An exception in place of a request was raised to this rank's caller, and is to fail the others' saves too."""
+        """Carry out one save.
+
+        If `request` is an exception, this rank refused the save, and the other ranks fail too.
+        """
         while True:
             call = spec = None
             try:
@@ -85,7 +88,7 @@ class SaveCoordinator:
                 if call is not None and _met_another_save(call, error):
                     continue
                 if spec is not None or (self.writer and not self.writer.started):
-                    self.stop_writer()  # Before the leases end.
+                    self.stop_writer()  # The writer maps the checkpoint, so it must stop before the leases end.
                 if spec is not None and spec.rank == 0 and not self.out_of_time:
                     self._clear(spec)
                 raise
@@ -132,7 +135,7 @@ class SaveCoordinator:
 
             def wait(writer: WriterProcess) -> None:
                 while not deadline.expired:
-                    call.progress()  # This wait has its own deadline, so the others are to wait too.
+                    call.progress()  # This wait has its own deadline, so the other ranks must not time out.
                     if writer.has_replied(min(deadline.left_s, 0.05)):
                         return
                 raise PeerTimeoutError(
@@ -144,7 +147,7 @@ class SaveCoordinator:
         return self.writer
 
     def _clear(self, spec: SaveSpec) -> None:
-        """Give back the room that a failed save took, if that can be done."""
+        """Try to remove the files that a failed save left, using a new writer process."""
         seconds = min(self._settings.writer_startup_seconds, self._settings.writer_shutdown_seconds)
 
         def wait(writer: WriterProcess) -> None:
@@ -198,7 +201,7 @@ def _resolve(call: Call, request: SaveRequest) -> list[Gathered]:
 
 
 def _agree(call: Call, request: SaveRequest, checkpoints: list[Gathered]) -> tuple[SaveSpec, bytes]:
-    """What to save, and all ranks' nested state and values."""
+    """Agree with the other ranks on what to save. Returns the spec and, on rank 0, the merged outline as JSON."""
     versions = [manifest.version for manifest, _ in checkpoints]
     registrations = wire.digest(repr([manifest.registrations for manifest, _ in checkpoints]))
     call.step = f"{_MEET}version {versions[0]} in {request.folder.name!a}"
@@ -234,10 +237,10 @@ def _warn_of_wrappers(manifest: Manifest) -> None:
 
 
 def _met_another_save(call: Call, error: BaseException) -> bool:
-    """Whether the others gave up waiting for this rank in a save that its caller has left out.
+    """Whether the error belongs to an earlier save, which the other ranks called and this rank's caller skipped.
 
-    Calls are paired by their order, so this save has met that one's verdict, and its turn is a later one. The step at
-    which the others waited tells which save they were in.
+    Calls are paired by their order, so this save has received the skipped one's timeout and must be tried again. The
+    name of the step at which the others waited tells which save they were in.
     """
     return call.step.startswith(_MEET) and any(
         failure.rank == call.rank and failure.step.startswith(_MEET) and failure.step != call.step

@@ -36,7 +36,7 @@ class SaveSpec(wire.Message):
     rank: int
     world_size: int
     version: str
-    base: str | None  # Its version.
+    base: str | None  # For a delta, the version of its base.
     shard_bytes: int
 
     @property
@@ -45,7 +45,7 @@ class SaveSpec(wire.Message):
 
     @property
     def tag(self) -> str:
-        """Is in the name of each file, so that a save never writes to one of the save before."""
+        """A string that is in each file's name, so that a save never overwrites a file of the previous save."""
         return f"{''.join(filter(str.isalnum, self.version))[:8]}-{self.token}"
 
 
@@ -58,7 +58,7 @@ def decode_path(text: str) -> Path:
 
 
 class Reply(wire.Message):
-    done: bool  # If not, it is a sign of progress.
+    done: bool  # False for a heartbeat, which only shows that the writer is making progress.
     failure: Failure | None = None
 
 
@@ -68,4 +68,4 @@ class CatalogueHeader(wire.Message):
 
 
 class PiecesHeader(wire.Message):
-    first_segment: int  # The number, in the layout, of this rank's first.
+    first_segment: int  # The layout's number for this rank's first segment.

@@ -35,20 +35,21 @@ _HANDOVER_S = 1.0  # Ranks that take longer to get from one save to the next cou
 class _PendingSave:
     """A save in the queue. It owns the leases on its checkpoints."""
 
-    request: SaveRequest | Exception = field(init=False)  # One that was refused here must fail the other ranks' too.
+    # A save that this rank refused is queued as an exception, so that it fails on the other ranks too.
+    request: SaveRequest | Exception = field(init=False)
     timeout_s: float | None = None
     leases: "list[tuple[Future[Gathered], ExitStack]]" = field(default_factory=list)
     outcome: "Future[Path] | None" = None
 
     @property
     def keeps(self) -> object:
-        """Equal for saves that keep the same memory from being reused."""
+        """A key that is equal for saves whose leases hold the same memory."""
         future = self.leases[0][0]
         known = future.done() and not future.exception()
         return tuple(future.result().manifest.registrations) if known else future
 
     def end_leases(self) -> None:
-        """One that is yet to be taken ends as soon as it is."""
+        """End the leases. A lease whose future is still pending ends as soon as it is taken."""
         for future, lease in self.leases:
             future.add_done_callback(lambda _, lease=lease: lease.close())  # type: ignore[misc]
 
@@ -98,7 +99,7 @@ class Saver:
                 raise
             else:
                 outcome = pending.outcome = Future[Path]()
-                outcome.set_running_or_notify_cancel()  # One rank alone cannot back out.
+                outcome.set_running_or_notify_cancel()  # A save is collective, so one rank must not cancel it.
             finally:
                 self._queue.append(pending)
                 self._changed.notify_all()
@@ -109,7 +110,7 @@ class Saver:
         """Hold the caller while more than `most` checkpoints are waiting, so that it makes no more copies of the model.
 
         Only writers are waited for, and each of their waits has a deadline. A save that waits for a future, or for
-        another rank's call, may be waiting for this very caller, who is therefore let go.
+        another rank's call, may be waiting for this very caller, so then the caller is not held.
         """
         handover = Deadline(_HANDOVER_S)
         while len(self._queue) > most and len({pending.keeps for pending in self._queue if pending.outcome}) > most:
@@ -138,7 +139,7 @@ class Saver:
             gathered.set_result(lease.enter_context(found.lease()))
 
         def when_named(done: "Future[Any]") -> None:
-            """On the thread that made the checkpoint, before that can go on to unregister it."""
+            """Runs on the thread that made the checkpoint, and takes the lease before that can unregister it."""
             try:
                 result = done.result()  # A name, or a report. A report's name may mean a later version by now.
                 take(getattr(result, "name", result), getattr(result, "checkpoint_id", ""))
@@ -163,7 +164,7 @@ class Saver:
                 self._cluster.close()
 
     def _has_work(self) -> bool:
-        """Waits until there is some, or the server has been closed."""
+        """Wait until a save is queued or the server is closed. Returns whether a save is queued."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._closed)
             return bool(self._queue)

@@ -64,11 +64,11 @@ class WriterProcess:
         return self._process.poll() is None
 
     def fileno(self) -> int:
-        """Readable when there is a reply."""
+        """A descriptor that is readable when the writer has replied."""
         return self._socket.fileno()
 
     def has_replied(self, within_s: float = 0) -> bool:
-        """Also true once it has died."""
+        """Whether the writer has sent a reply or has died."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(within_s * 1000)) or not self.alive
@@ -84,7 +84,7 @@ class WriterProcess:
         self.finish(wait)
 
     def finish(self, wait: Wait) -> None:
-        """Wait until it has done what it is doing, which at first is starting."""
+        """Wait until the writer has finished its current command or, before the first command, has started."""
         while True:
             wait(self)
             try:
@@ -117,7 +117,7 @@ class WriterProcess:
         return None
 
     def close(self) -> None:
-        """A kill at any moment leaves a sound folder, so there is nothing to be gained by asking first."""
+        """Kill the writer. The folder is consistent at every moment, so no graceful shutdown is needed."""
         self._process.kill()
         self._wait()
         self._free()
@@ -129,7 +129,7 @@ class WriterProcess:
 
 @contextmanager
 def _blocked(signals: Sequence[int]) -> Iterator[None]:
-    """For this thread only: the others still take them."""
+    """Block these signals on this thread only. Other threads still receive them."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield

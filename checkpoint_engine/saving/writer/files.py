@@ -13,7 +13,7 @@ from checkpoint_engine.formats.saved import FORMAT, KEY
 from checkpoint_engine.saving.messages import SaveSpec
 
 Heartbeat = Callable[[], None]
-"""Tells the rank that the writer is getting somewhere."""
+"""Tells the rank that the writer is making progress."""
 
 _FLUSH_BYTES = 16 << 20
 _BEHIND = 64  # Flushes that may be under way. Waiting for older ones keeps the last sync short.
@@ -42,7 +42,7 @@ class FileWriter:
         if self._unflushed >= _FLUSH_BYTES:
             self._unflushed, self._flushes = 0, self._flushes + 1
             flags = _WRITE if self._flushes % _BEHIND else _WAIT_BEFORE | _WRITE
-            # It is only a hint. But a loss that it reports is not reported again by fsync.
+            # `sync_file_range` is only a hint, but a write error that it reports is not reported again by fsync.
             if _sync_file_range(self.fd, 0, 0, flags) and (code := ctypes.get_errno()) in _LOST:
                 raise OSError(code, os.strerror(code))
             self._heartbeat()
@@ -50,7 +50,7 @@ class FileWriter:
 
 @contextmanager
 def writing(path: Path, heartbeat: Heartbeat = lambda: None, create: bool = True) -> Iterator[FileWriter]:
-    """Synced at the end."""
+    """Open a file for writing, and fsync it when the block ends."""
     fd = os.open(path, os.O_WRONLY | (os.O_CREAT | os.O_EXCL if create else 0), 0o666)
     try:
         yield FileWriter(fd, heartbeat)
@@ -74,7 +74,7 @@ def sync_folders(*folders: Path) -> None:
         try:
             os.fsync(fd)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # Some file systems have no need of it, and say so thus.
+            if error.errno != errno.EINVAL:  # File systems that do not sync folders return EINVAL.
                 raise
         finally:
             os.close(fd)

@@ -107,7 +107,7 @@ def _read(fd: int) -> bytes:
 
 
 def _plain(error: Exception) -> Exception:
-    """The system's errors as ours."""
+    """Turn an `OSError` into a `ResourceError` that names the file."""
     if not isinstance(error, OSError):
         return error
     return ResourceError(f"{error.filename}: {error.strerror}" if error.filename else error)

@@ -33,7 +33,7 @@ class MappedCheckpoint:
         self._first_segment = numbering.first_segment
 
     def map_segments(self, fds: Sequence[int]) -> None:
-        """The next ones, in the layout's order. Each mapping keeps a descriptor."""
+        """Map this rank's next segments, in the layout's order. Each mapping keeps a descriptor."""
         require_descriptors(len(fds), "the writer cannot map the checkpoint")
         for fd in fds:
             memory = mmap.mmap(fd, 0, prot=mmap.PROT_READ) if os.fstat(fd).st_size else b""
@@ -44,7 +44,7 @@ class MappedCheckpoint:
 
     @cached_property
     def regions(self) -> list[Region]:
-        """Of each piece."""
+        """The region of each piece."""
         ndims = [len(self.shapes[tensor]) for tensor in self.pieces.tensor.tolist()]
         rows = zip(ndims, self.pieces.start.tolist(), self.pieces.size.tolist(), strict=True)
         return [Region(tuple(start[:ndim]), tuple(size[:ndim])) for ndim, start, size in rows]

@@ -14,7 +14,7 @@ from checkpoint_engine.saving.messages import SaveSpec
 from checkpoint_engine.saving.writer.files import FileWriter, Heartbeat, compact, header, write_file, writing
 from checkpoint_engine.saving.writer.mapped import MappedCheckpoint
 
-_MOST_ROWS = 100_000  # Of tensors and pieces in one shard, which keeps its header within the format's limit.
+_MOST_ROWS = 100_000  # The most tensors and pieces in one shard, which keeps its header within safetensors' limit.
 _ALIGN_BYTES = 64
 _STEP_BYTES = 1 << 20  # What has been hashed is still in the core's cache when it is written.
 
@@ -47,7 +47,7 @@ class ShardWriter:
         self.files = [f"model-{spec.tag}-{shard + 1:05}-of-{count:05}.safetensors" for shard in range(count)]
 
     def create_files(self) -> None:
-        """Digests have a fixed width, so a header's length is known before they are."""
+        """Create each shard at its final size. Digests have a fixed width, so a header's length is already known."""
         unknown = [0] * len(self._checkpoint.pieces)
         for file, (low, high) in zip(self.files, self._bounds, strict=True):
             with writing(self._folder / file, self._heartbeat) as shard:
@@ -64,7 +64,7 @@ class ShardWriter:
         write_file(self._folder.parent / f"digests-{self._spec.rank}", np.array(found, "<u8").tobytes())
 
     def _write(self, shard: FileWriter, rows: Any, data_at: int) -> list[int]:
-        """Returns each piece's digest."""
+        """Write these pieces into a shard, and return each one's digest."""
         checkpoint = self._checkpoint
         pieces = checkpoint.pieces.take(rows)
         stride = row_major(checkpoint.shape[pieces.tensor], checkpoint.itemsize[pieces.tensor])

@@ -95,7 +95,7 @@ class StagedFolder:
         sync_folders(path.parent)
 
     def clear(self) -> None:
-        """Remove what saves have left, however far they got. To a reader, nothing changes."""
+        """Remove the leftovers of earlier saves, finished or not. Readers still see the same checkpoint."""
         self._take_lock()
         folder = self._folder
         works = [path for path in folder.iterdir() if _WORK.fullmatch(path.name) and not path.is_symlink()]
@@ -142,7 +142,7 @@ class StagedFolder:
         try:
             old = [_read_table(self._folder / name) for name in live.files]
         except (OSError, SafetensorError, ProtocolError):
-            return False  # It is damaged, and so nothing's base.
+            return False  # A damaged delta cannot be the base of anything.
         return applies_after((_read_table(self.new / name) for name in files), old)
 
     def _holds_the_base(self) -> UsageError:
