@@ -22,7 +22,10 @@ from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice, Needs
 
 FETCH_STEP = "fetch"
-"""A worker's failure at this step says nothing against the checkpoint, so other engines may go on without it."""
+"""The step in which a worker fetches bytes.
+
+A failure there does not implicate the checkpoint, so other engines may go on.
+"""
 
 
 class Placement(NamedTuple):
@@ -59,7 +62,7 @@ class WorkerSession(Protocol):
     host: str
     device_id: str  # Of a remote worker.
     heard: int  # How many messages and pings it has sent.
-    is_serving: bool  # Otherwise its engine may be asleep, and will want back memory that looks free.
+    is_serving: bool  # If not, its engine may be asleep, and will reclaim memory that looks free.
     cached: Collection[str]  # What `Inlet.cached` listed when the worker last called.
     has_stopped: bool  # After a failure: the worker has said that it no longer uses the rank's memory.
 
@@ -76,7 +79,7 @@ class WorkerSession(Protocol):
     def send(self, message: Message, *frames: bytes) -> None: ...
 
     def wait(self, ready: Callable[[], object], otherwise: str) -> None:
-        """Wait for something that depends on this worker. `otherwise` says what it will have failed to do."""
+        """Wait for something that depends on this worker. `otherwise` is the cause to report on a timeout."""
 
     def expect(self, expected: type[M], otherwise: str) -> tuple[M, list[bytes]]:
         """The worker's next message and its frames. Raises `EngineLost` if the update goes on without the worker."""
@@ -140,7 +143,7 @@ class Sender(ABC):
         """Do all that can fail before a weight changes. Returns when this rank's workers are ready to load."""
 
     def start(self) -> None:  # noqa: B027
-        """Let workers begin that load by themselves. It does not wait, so all transports work at the same time."""
+        """Start the workers that load without the rank's help. It does not wait, so all transports run together."""
 
     @abstractmethod
     def finish(self) -> Sent:
@@ -167,23 +170,26 @@ class Transport(ABC):
         return self.name
 
     def is_worth_probing(self, host: str, device_id: str, in_background: bool) -> bool:
-        """Whether it might serve a remote worker there, if only a trial can tell. The same on all ranks."""
+        """Whether to probe a remote worker on this host and device, to learn if this transport reaches it.
+
+        The answer must be the same on all ranks.
+        """
         return False
 
     def probe(self, call: Call, sessions: list[WorkerSession]) -> list[WorkerSession]:
-        """Have these workers of this rank's try to read from all ranks. Returns those that could."""
+        """Have these workers of this rank try to read from all ranks. Returns those that could."""
         raise NotImplementedError
 
     @abstractmethod
     def serves(self, workers: Collection[Placement], holders: Holders) -> list[Placement]:
-        """Those of these workers that it can deliver to. The answer must be the same on all ranks."""
+        """The workers that this transport can deliver to. The answer must be the same on all ranks."""
 
     def offering(self, call: Call, payload: Payload) -> AbstractContextManager[object]:
         """Within the block, workers may read the checkpoint. The ranks take a round in it before any worker does."""
         return nullcontext()
 
     def remember(self, layout_key: str, notes: Mapping[str, list[str]]) -> None:  # noqa: B027
-        """Take the notes of all ranks' workers, by engine. It is called after they were shown a layout."""
+        """Receive the `Description.note` of all ranks' workers, by engine, after they have been shown a layout."""
 
     def prefetch(self, call: Call, payload: Payload, sessions: list[WorkerSession]) -> int:
         """Move bytes towards this rank's workers while their engines serve. Returns how many crossed the network."""
@@ -204,7 +210,7 @@ class Transport(ABC):
         """Called as each update ends, after any recovery, to free what a failure has left."""
 
     def close(self) -> None:  # noqa: B027
-        """Free all that it has kept."""
+        """Free everything that the transport has cached or allocated."""
 
 
 class RankSession(Protocol):
@@ -222,7 +228,7 @@ class RankSession(Protocol):
     def expect(self, expected: type[M]) -> tuple[M, list[bytes]]: ...
 
     def progress(self) -> None:
-        """Call this often during long work. It keeps the rank waiting."""
+        """Call this often during long work. It keeps the rank from timing out."""
 
     def receive_descriptors(self, count: int, ask: Callable[[str], Message]) -> list[int]:
         """Send `ask(inbox)`, and wait for the descriptors that the rank then hands over to that inbox."""

@@ -43,7 +43,7 @@ class Selection(NamedTuple):
 
 
 class Views:
-    """A table, checked against the catalogue, and what is kept with it from one update to the next."""
+    """A table of buckets, checked against the catalogue, with cached recipes for making its tensors as views."""
 
     def __init__(self, key: str, catalogue: Catalogue, table: Table) -> None:
         self.key, self.catalogue, self.table = key, catalogue, table
@@ -55,7 +55,10 @@ class Views:
             raise MismatchError(f"this worker's release of torch lacks the dtype {dtypes.NAMES[min(unknown)]}")
 
     def select(self, rows: Ints) -> Selection:
-        """Many tensors of one form at even distances, as experts are, come from one stack: that takes half the time."""
+        """Work out how to make the tensors of some rows.
+
+        Evenly spaced tensors of one shape, such as experts, are unbound from one view, which takes half the time.
+        """
         catalogue, tensor, size = self.catalogue, self.table.tensor[rows], self.table.size[rows]
         itemsize = catalogue.itemsize[tensor]
         stride = np.maximum(self.table.stride[rows] // itemsize[:, None], 1)
@@ -96,7 +99,7 @@ class Bucket(NamedTuple):
     memories: Mapping[int, Typed]
     device: Device
     waiter: Waiter | None = None  # The update, for a loader that must wait for other workers.
-    read_back: ReadBack | None = None  # With `verify=True`, a loader tells it what it writes in place.
+    read_back: ReadBack | None = None  # With `verify=True`, a loader reports its in-place writes here.
 
     @property
     def tensors(self) -> Ints:

@@ -22,8 +22,8 @@ class Budget(NamedTuple):
     free_bytes: int = sizing.UNLIMITED
 
     def measured(self) -> "Budget":
-        """The same, limited to a share of the memory that is free now. Asking the device for that takes time."""
-        # Caches are emptied only for the small buckets: a trainer would pay for larger ones at each step.
+        """This budget with `free_bytes` read from the device, which is slow."""
+        # Torch's caches are emptied only if even small buckets would not fit, since a trainer pays to refill them.
         small = sizing.bucket_bytes(self.totals.total_bytes, sizing.UNLIMITED, self.settings.bucket_bytes)
         needed = sizing.STAGES * max(small, self.totals.largest_bytes)
         return self._replace(free_bytes=self.rings.free_bytes(int(needed / self._fraction) + self.reserve_bytes))
@@ -34,7 +34,7 @@ class Budget(NamedTuple):
 
     @property
     def room_bytes(self) -> int:
-        """The ring takes more than this only for a tensor that needs it."""
+        """The memory that the ring is sized for. It takes more, up to `limit_bytes`, only for a large tensor."""
         return sizing.room_bytes(self.limit_bytes, self.free_bytes - self.reserve_bytes)
 
     @property
@@ -54,5 +54,6 @@ class Budget(NamedTuple):
             name = self.totals.layout.catalogue.names[np.argmax(self.totals.bundle_bytes)]
             raise ResourceError(
                 f"tensor {name!r} needs a ring of {plan.ring_bytes:,} bytes, but only {self.limit_bytes:,} may be used "
-                f"on {self.rings.device.torch_device} (PS_MEM_FRACTION={self._fraction:g} of what is free)"
+                f"on {self.rings.device.torch_device} (PS_MEM_FRACTION={self._fraction:g} of what is free). "
+                "Free some memory on that device, or raise PS_MEM_FRACTION"
             )

@@ -28,7 +28,7 @@ INLETS: Mapping[str, Callable[[Device], Inlet]] = {
     **dict.fromkeys([GpuNixlTransport.name, NixlTransport.name], partial(PullInlet, NixlWindow)),
     ZmqTransport.name: ZmqInlet,
 }
-"""By each transport's name, what makes its worker's end. Transports that have the same entry share one inlet."""
+"""The factory of the worker's end, by each transport's name. Transports that have the same entry share one inlet."""
 
 
 class Transports:

@@ -20,7 +20,7 @@ class Mappings:
     def open(
         self, handles: Mapping[int, Handle], descriptors: Callable[[list[int]], list[int]]
     ) -> dict[int, host.Mapping]:
-        """`descriptors` opens the memories that are not mapped yet. Users' files are not kept."""
+        """Map these segments, reusing recent mappings. `descriptors` opens the others. Users' files are not cached."""
         kept = {handle: mapping for update in self._updates for handle, mapping in update.items()}
         mappings = {number: kept[handle] for number, handle in handles.items() if handle in kept}
         absent = [number for number in handles if number not in mappings]
@@ -39,7 +39,7 @@ class Mappings:
         return mappings
 
     def forget_writes(self) -> None:
-        """Done between updates, it frees what a loader wrote, and spares the next update the search."""
+        """Drop the copy-on-write pages that a loader wrote. Doing so between updates saves the next one the search."""
         for update in self._updates:
             for mapping in update.values():
                 mapping.forget_writes()

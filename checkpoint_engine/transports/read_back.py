@@ -36,7 +36,7 @@ class ReadBack:
     def expect(self, writes: Iterable[tuple[str, Write]], may_differ: bool = False) -> None:
         """Each write comes with a name for errors.
 
-        With `may_differ`, the engine may repack the values on their way. They are then merely not proved.
+        With `may_differ`, the engine may repack the values on their way. A mismatch then only counts as unverified.
         """
         listed = [(name, place, values, cast) for name, (place, values, cast) in writes if place.numel()]
         digests = self._digests(values.to(cast or place.dtype).to(place.dtype) for _, place, values, cast in listed)
@@ -44,7 +44,7 @@ class ReadBack:
             self._written.append(_Written(name, place, digest, values.nbytes, may_differ))
 
     def check(self) -> None:
-        """Raises unless all that is expected is in its place."""
+        """Read back every expected write, and raise if one differs from its digest."""
         listed, self._written, wrong = self._written, [], dict[str, None]()
         for write, digest in zip(listed, self._digests(write.place for write in listed), strict=True):
             if digest == write.digest:

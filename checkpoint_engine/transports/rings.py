@@ -22,7 +22,7 @@ class Rings:
     def __init__(self, device: Device, mem_fraction: float | None = None) -> None:
         self.current: Buffer | None = None
         self.device = device
-        self.mem_fraction = mem_fraction  # In place of the setting of that name.
+        self.mem_fraction = mem_fraction  # Overrides `PS_MEM_FRACTION`.
         self._parked: list[_Parked] = []
 
     @property
@@ -46,7 +46,7 @@ class Rings:
             self._free()
 
     def abandon(self, jobs: "list[Future[Any]]", worker: Process | None) -> None:
-        """After a failure. GPU memory must outlast any stuck job, and a worker that may still have it open."""
+        """Give up the ring after a failure. GPU memory is freed only once `jobs` have ended and `worker` has let go."""
         if self.current is not None and self.current.handle.on_gpu:
             self._parked.append(_Parked(self.current, jobs, worker))
             self.current = None

@@ -21,11 +21,11 @@ from checkpoint_engine.transports.ring.sender import RingTransport
 
 class _Reach(wire.Message):
     route: str  # The setting.
-    ranks: frozenset[int]  # Those whose segments the sender can open. On a GPU there are none.
+    ranks: frozenset[int]  # The ranks whose segments the sender can open. On a GPU there are none.
 
 
 class MappedTransport(RingTransport):
-    """It serves all paired workers or none of them."""
+    """The direct route's transport. It serves either all paired workers or none of them."""
 
     name = "mapped"
     route = "direct"

@@ -51,7 +51,10 @@ class ReaderPlan(NamedTuple):
 
 
 class PullInlet(Inlet):
-    """After any failure it closes its window, so a read that was given up never lands in a later load's ring."""
+    """A remote worker's end of IPC or NIXL.
+
+    After any failure it closes its window, so an abandoned read never lands in a later load's ring.
+    """
 
     def __init__(self, new_window: NewWindow, device: Device) -> None:
         self._device = device

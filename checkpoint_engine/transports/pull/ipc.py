@@ -20,10 +20,10 @@ def _socket_name(stamp: int) -> str:
 
 
 class IpcWindow(Window):
-    """GPU memory must not be freed while another process has it open, and CUDA does not tell who has.
+    """A window for CUDA IPC, which tracks its readers so that it is not freed while one has it open.
 
-    So a reader connects to a Unix socket of the window's before it opens the memory, and disconnects after closing it,
-    or by dying.
+    CUDA does not tell who has the memory open. So a reader connects to the window's Unix socket before it opens the
+    memory, and disconnects after closing it, or by dying.
     """
 
     is_kept = False  # The trainer and the engine want that memory back.

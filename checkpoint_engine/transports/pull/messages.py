@@ -26,7 +26,7 @@ from checkpoint_engine.transports.pull.window import Export
 
 
 class Room(Message):
-    """What a worker's ring may take."""
+    """How much memory a worker's ring may take."""
 
     nbytes: NonNegativeInt
 
@@ -64,14 +64,14 @@ class Open(Message):
 
 
 class Opened(Message):
-    ring: Export | None  # Unless other workers cannot read it.
+    ring: Export | None  # The worker's own ring, or None if other workers cannot read it.
 
 
 class Start(Message):
     """`replicas` has the rings of the workers that pass steps on to each other, and is empty if this one does not."""
 
     replicas: list[Export | None]
-    position: NonNegativeInt  # This worker's, among those or else among the rank's workers.
+    position: NonNegativeInt  # This worker's index in `replicas` or, if that is empty, among the rank's workers.
 
 
 class Ready(Message):
@@ -80,7 +80,7 @@ class Ready(Message):
     packed: int  # By all owners.
     shares_read: int  # By all living replicas: each has read its own share of the step from the owners.
     read: int  # By all living replicas: each has the whole step.
-    lost: list[int]  # The positions of the other replicas.
+    lost: list[int]  # The positions of the replicas that were lost.
 
 
 class Progress(Message):
@@ -88,7 +88,7 @@ class Progress(Message):
 
     shares_read: int
     read: int
-    idle_after: int | None  # If it can do nothing until the next `Ready`, how many of those it has had.
+    idle_after: int | None  # If the worker is idle until the next `Ready`, the number of `Ready`s that it has had.
 
 
 class Pulled(Loaded):

@@ -38,7 +38,7 @@ class PacedReader:
     shares_read: int = 0
     read: int = 0
     idle_after: int | None = 0
-    readies: int = 0  # How many it has been sent.
+    readies: int = 0  # How many `Ready` messages it has been sent.
     ready: Ready | None = None  # The last of those.
 
 
@@ -66,7 +66,7 @@ class Flow:
         self._shared: Shared[_Counts] | None = None
 
     def advance(self) -> None:
-        """Take what the lane and the readers have done. Raises if one of them has done nothing for the timeout."""
+        """Collect the progress of the packing lane and the readers. Raises if one has made none within the timeout."""
         self._advance_packing()
         for reader in self._living():
             with suppress(EngineLost):
@@ -113,7 +113,10 @@ class Flow:
 
     @property
     def has_news(self) -> bool:
-        """While all its readers are busy, what a rank has packed can wait for their news. That halves the rounds."""
+        """Whether this rank has progress to share in a round.
+
+        Progress in packing alone waits while all the rank's readers are busy, which halves the number of rounds.
+        """
         if self._shared is None:
             return True
         told, counts = self._shared.message, self._counts()

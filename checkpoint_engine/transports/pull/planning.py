@@ -80,14 +80,14 @@ class Agreement(NamedTuple):
     wants: list[str]  # The digests of the wants, in the schedule's order.
     kinds: list[list[Kind]]  # Of each rank's readers.
     relaying_pays: bool
-    all_on_gpu: bool  # All owners' and readers' rings are.
+    all_on_gpu: bool  # Whether all owners' and readers' rings are on GPUs.
 
 
 class Planner:
     """Makes a rank's agreements, and keeps their parts."""
 
     def __init__(self, groups: Groups, on_gpu: bool) -> None:
-        """`on_gpu` is where the owners' rings are."""
+        """`on_gpu` says whether the owners' rings are on GPUs."""
         self._groups, self._on_gpu = groups, on_gpu
         self._wanted: Recent[str, _Wanted] = Recent()
         self._schedules: Recent[str, Schedule] = Recent()
@@ -95,7 +95,7 @@ class Planner:
     def propose(
         self, call: Call, layout: Layout, only: Ints | None, readers: Sequence[Reader], room_bytes: int
     ) -> Callable[[], Agreement]:
-        """Share what this rank brings. Returns the collective function that concludes the agreement."""
+        """Share this rank's readers and memory budget. Returns the collective function that concludes the agreement."""
         proposal = call.share(
             _Proposal(
                 kinds=[reader.kind for reader in readers],

@@ -32,7 +32,11 @@ class Sources:
         self._stamps: dict[int, Read] = {}
 
     def unreachable_replicas(self, seconds: float, progress: Callable[[], None]) -> set[int]:
-        """A connection needs both sides to run. If one were first made for a share, that read could not be given up."""
+        """Connect to the other replicas now, and return those that cannot be reached.
+
+        Connecting needs both sides to be running, and a read of weights that had to connect first could not be
+        abandoned.
+        """
         if not self.start.replicas:
             return set()
         first, rings = len(self.owners), enumerate(self.start.replicas)
@@ -47,7 +51,7 @@ class Sources:
         return self._from_owners[step, member]
 
     def from_replica(self, step: int, member: int) -> Read | None:
-        """None if that replica's share is empty. Its ring is laid out like this one."""
+        """The read of a replica's share from its ring, which is laid out like this one. None if the share is empty."""
         if (step, member) not in self._from_replicas:
             runs = self.runs[step].share(member, self.members)
             read = (
@@ -84,13 +88,13 @@ class _Step:
 
 
 class Reading:
-    """It runs on one thread. Reads by RDMA or between GPUs go on by themselves while that thread loads a step.
+    """A reader's loop, on one thread. Reads by RDMA or between GPUs continue while that thread loads a step.
 
     A step of which the worker wants nothing counts as read at once, so nobody waits for the worker there.
     """
 
     def __init__(self, rank: RankSession, plan: Plan, sources: Sources) -> None:
-        # The replicas that are not read, or no longer.
+        # The replicas that are unreachable or have failed. Their shares are read from the owners.
         self.gone = sources.unreachable_replicas(min(_CONNECT_S, rank.timeout_s / 4), rank.progress)
         self._rank, self._plan, self._sources, self._steps = rank, plan, sources, len(plan.steps)
         self._ready, self._readies = rank.expect(Ready)[0], 1

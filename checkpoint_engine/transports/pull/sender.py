@@ -67,7 +67,7 @@ class PullSender(Sender):
     def __init__(
         self, packer: Packer, call: Call, payload: Payload, requests: Mapping[WorkerSession, Request], borrows: bool
     ) -> None:
-        """Unless it `borrows`, it packs from the snapshot even while the trainer's tensors are at hand."""
+        """With `borrows`, pack from the trainer's own tensors if they are still held. Otherwise use the snapshot."""
         self._packer, self._call, self._payload, self._sessions = packer, call, payload, list(requests)
         self._source = payload.gathered.borrowed if borrows else None
         self._rings: Shared[_Rings] | None = None

@@ -34,7 +34,7 @@ class _Setting(wire.Message):
 
 
 class PullTransport(Transport):
-    """It serves the remote workers that have reached all ranks in a probe."""
+    """The base of the transports for remote workers that have reached all ranks in a probe."""
 
     route = "remote"
     reads_snapshot = False
@@ -136,7 +136,7 @@ class NixlTransport(PullTransport):
 
 
 class GpuNixlTransport(NixlTransport):
-    """The same with the owners' rings on their GPUs, while the checkpoint is there."""
+    """NIXL with the owners' rings on their GPUs, for a checkpoint that is still in the trainer's GPU tensors."""
 
     name = "nixl from gpu"
     description = "NIXL from the GPU"

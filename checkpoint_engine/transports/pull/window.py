@@ -45,9 +45,9 @@ class Read(Protocol):
 
 
 class Window(ABC):
-    """Its constructor takes a `Device` and the ring's size."""
+    """A ring that other processes can read. A subclass's constructor takes a `Device` and the ring's size."""
 
-    is_kept: ClassVar[bool]  # From one load to the next.
+    is_kept: ClassVar[bool]  # Whether the window is kept from one load to the next.
     is_read_by_replicas: ClassVar[bool]
 
     export: Export

@@ -30,7 +30,7 @@ class Windows:
         self.current: Window | None = None
         self.device = device
         self._new_window, self._mem_fraction = new_window, mem_fraction
-        self._refusal: str | None = None  # Why a ring was once not to be had.
+        self._refusal: str | None = None  # The error of an earlier failure to create a window.
         self._retired: list[tuple[Window, list[Future[Any]]]] = []
 
     def room_bytes(self, settings: Settings, reserve_bytes: int = 0) -> int:
@@ -54,12 +54,18 @@ class Windows:
     def _create(self, nbytes: int) -> Window:
         if nbytes > (free_bytes := self.device.free_bytes(nbytes)):
             where = self.device.torch_device
-            raise ResourceError(f"the largest step needs a ring of {nbytes:,} bytes, but {where} has {free_bytes:,}")
+            raise ResourceError(
+                f"the largest step needs a ring of {nbytes:,} bytes, but {where} has {free_bytes:,} free"
+            )
         with torch.inference_mode(False):  # Other threads could not write to a tensor made in inference mode.
             return self._new_window(self.device, nbytes)
 
     def acquire_for_probe(self) -> Window:
-        """A probe's tiny window may work where a whole ring has not, as under a low `ulimit -l`. That is no success."""
+        """A tiny window for a probe.
+
+        This raises if a full-size window has failed before, as under a low `ulimit -l`, since the tiny one could work
+        and so mislead.
+        """
         if self._refusal is not None:
             raise ResourceError(self._refusal)
         return self.acquire(0)
@@ -70,7 +76,7 @@ class Windows:
             self.retire()
 
     def retire(self, jobs: "Iterable[Future[Any]]" = ()) -> None:
-        """Free the window as soon as these jobs, which write to it, and its readers are done."""
+        """Free the current window once its readers have left and these jobs, which write to it, have ended."""
         window, self.current = self.current, None
         if window is not None:
             self._retired.append((window, list(jobs)))

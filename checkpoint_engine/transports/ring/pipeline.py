@@ -25,7 +25,7 @@ class Network(NamedTuple):
     """The groups that carry each kind of traffic. A rank that has none of a kind may lack its group."""
 
     lane: Lane
-    between_hosts: Group | None = None  # That of all ranks.
+    between_hosts: Group | None = None  # The group of all ranks.
     within_host: Group | None = None
     targets: Group | None = None
 
@@ -89,7 +89,7 @@ class Pipeline:
         return [(self.ring[offset : offset + nbytes], peer) for peer, offset, nbytes in transfers]
 
     def _wait_for_steps(self, count: int) -> None:
-        """Until the first `count` steps need their slots no longer."""
+        """Wait until the first `count` steps no longer need their slots."""
         self._advance()
         while (oldest := self._loading[0] if self._loading else self._filled) < count:
             self.call.step = f"bucket {oldest + 1} of {len(self.plan.steps)}"

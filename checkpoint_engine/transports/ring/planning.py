@@ -53,7 +53,7 @@ class Routing(NamedTuple):
 
 
 Router = Callable[[Call, str, Demand, Constraints], Routing]
-"""Collective. It is given a key for the demand, which is good for this rank's caches only."""
+"""A collective function that plans a route. Its string is a key for the demand, valid only in this rank's caches."""
 
 
 class Agreement(NamedTuple):

@@ -34,9 +34,10 @@ class Requests:
 
 
 class Arrangement:
-    """`layout` is that of one rank whose segments are the `mapped` ones of the trainer's, and then a mirror.
+    """The checkpoint as one worker sees it locally: the trainer's segments that it has `mapped`, and then a mirror.
 
-    Of the mirror it has only the cells that the worker wants. `requests` is None if there are none.
+    `layout` describes that memory as if one rank owned it all, and has only the mirror's cells that the worker wants.
+    `requests` is None if there are no such cells.
     """
 
     def __init__(self, trainers: "TrainerLayout", order: Order, mapped: tuple[int, ...], cuts: bytes) -> None:

@@ -9,14 +9,14 @@ from checkpoint_engine.transports.zmq.crew import crew_size
 
 
 class Connections:
-    """One thread at a time borrows each connection. They are made as they are needed, and outlast an update."""
+    """A pool of connections, each lent to one thread at a time. They are made on demand, and outlast an update."""
 
     def __init__(self) -> None:
         self._idle: dict[str, list[Connection]] = {}
 
     @contextmanager
     def borrow(self, endpoint: str, name: str, waiter: Waiter) -> Iterator[Connection]:
-        """The block must read all of every reply."""
+        """Lend a connection for the `with` block, which must read every reply to its end."""
         kept = self._take(endpoint)
         connection = kept or Connection(endpoint, name, waiter)
         try:
@@ -40,7 +40,7 @@ class Connections:
         return None
 
     def trim(self) -> None:
-        """Between downloads: close those whose other end has gone, and those that one endpoint seldom needs."""
+        """Between downloads, close the connections whose other end has gone, and each endpoint's surplus ones."""
         most = -(-2 * crew_size() // max(1, len(self._idle)))
         for endpoint, connections in list(self._idle.items()):
             kept = [connection for connection in connections[-most:] if connection.idle]

@@ -62,7 +62,7 @@ class Cuts:
 
     @cached_property
     def encoded(self) -> bytes:
-        """Layers and experts repeat their cuts, so this is small."""
+        """The cuts, compressed. Layers and experts repeat their cuts, so this is small."""
         return zstandard.compress(np.diff(self.planes, prepend=0).tobytes())
 
     @classmethod

@@ -36,7 +36,7 @@ class Meeting:
 
 
 class Directory:
-    """Each worker's last introduction for each layout. One that has gone is found out by those who try it."""
+    """Each worker's last introduction for each layout. Dead workers stay listed, so connecting to one may fail."""
 
     def __init__(self) -> None:
         self._known: Recent[tuple[str, str], tuple[int, Introduction]] = Recent(_REMEMBERED_WORKERS)

@@ -73,7 +73,7 @@ class Download:
     def _work(
         self, mirror: Mirror, waiting: deque[tuple[int, Ints, Peer | None]], patience: Deadline, crew: Crew
     ) -> None:
-        """A batch that another worker has locked goes to the back of the queue."""
+        """Fetch batches until none is left. One that another worker has locked goes to the back of the queue."""
         passed_over = 0
         while True:
             crew.progress()
@@ -116,7 +116,7 @@ class Download:
     def _ask_owner(
         self, mirror: Mirror, blocks: list[int], bases: list[int | None], crew: Crew, patch_share: float, whole: bool
     ) -> Batch:
-        """Reads all of the reply. The last two arguments are those of a `BlockRequest`."""
+        """Request blocks from their owner, and read the whole reply. `BlockRequest` explains the last two arguments."""
         metas, owner = self.metas, mirror.cells.block_owner.item(blocks[0])
         request = BlockRequest(
             secret=metas.secret,

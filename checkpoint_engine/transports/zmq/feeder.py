@@ -39,7 +39,7 @@ Feed = Callable[[Callable[[Bucket], None]], int]
 
 
 class Feeder:
-    """It follows the plan of a rank alone. A lane fills the ring while the caller's thread loads.
+    """Plans buckets as a job of one rank would. A lane fills the ring while the caller's thread loads.
 
     On the CPU, buckets are views of the checkpoint's own memory wherever the worker can use that as it lies.
     """
@@ -50,7 +50,7 @@ class Feeder:
         self._lane = Lane(device, "copy")
         self._rings = Rings(device)
         self._upload: UploadBuffer | None = None
-        self._uploads: list[UploadBuffer] = []  # That one, and those that a stuck copy may still write to.
+        self._uploads: list[UploadBuffer] = []  # The current buffer, and earlier ones that a stuck copy may still use.
         self._demands: Recent[str, Demand] = Recent()
         self._plans: Recent[tuple[object, ...], tuple[Plan, Views]] = Recent()
 

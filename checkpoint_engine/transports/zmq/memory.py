@@ -73,7 +73,7 @@ class RemoteMemory:
         return self._fetched.serial if self._fetched.order == order_key(order) else 0
 
     def fetch(self, order: Order, fetch: Fetch, frames: list[bytes], meet: Meet, waiter: Waiter) -> LocalCopy:
-        """`frames` are those that came with `fetch`. It calls `meet` once."""
+        """Map or download what `order` wants. `frames` came with the `Fetch` message, and `meet` is called once."""
         self.sweep()
         key, (pieces, cuts) = fetch.metas.layout, frames
         trainers = self.layouts.get(key, lambda: TrainerLayout(Layout.decode_pieces(key, order.catalogue, pieces)))

@@ -58,7 +58,10 @@ class Introduction(Message):
 
 
 class Company(Message):
-    """Who else has one worker's checkpoint. A peer needs the same blocks on another host, by whose id it is listed."""
+    """The other workers that one worker can share with.
+
+    A peer needs the same blocks on another host, and is listed under that host's id.
+    """
 
     crowd: int = 1  # How many workers fetch now, on all hosts.
     mirrors: list[MirrorRef] = Field(default_factory=list)  # Of the workers on its host, oldest first.

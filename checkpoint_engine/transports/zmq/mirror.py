@@ -45,7 +45,7 @@ class Mirror:
     """
 
     def __init__(self, cells: BlockLayout, fd: int | None = None, born: float | None = None) -> None:
-        """A new one, which holds no memory until a block is written, unless given a descriptor."""
+        """Open the mirror behind `fd`, or else create one, which holds no memory until a block is written."""
         self.cells = cells
         self.fd = host.new_memfd("checkpoint-engine-mirror") if fd is None else fd
         weakref.finalize(self, os.close, self.fd)

@@ -5,7 +5,7 @@ from collections import deque
 from statistics import median
 
 _SAMPLES = 5
-_TRIALS_SHARE = 0.02  # Of all time, what may go to trying the slower way again.
+_TRIALS_SHARE = 0.02  # The share of the time that may be spent on trying the slower way again.
 
 
 class Pace:

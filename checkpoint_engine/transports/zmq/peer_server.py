@@ -39,7 +39,7 @@ class PeerReply(ReplyHead):
 
 
 class PeerServer:
-    """It sends blocks without their lock. One that is overwritten meanwhile fails the client's check."""
+    """Serves blocks without taking their lock. A block that is overwritten meanwhile fails the client's check."""
 
     def __init__(self, mirrors: Callable[[], list[Mirror]]) -> None:
         self._mirrors = mirrors

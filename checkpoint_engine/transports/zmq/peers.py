@@ -47,7 +47,11 @@ class Peers:
 
     @property
     def patch_share(self) -> float:
-        """Each host gets its patches from the owner. Those of all others may come to half of a whole copy."""
+        """The largest patch worth asking for, as a share of the whole blocks.
+
+        Each host gets its patches from the owner, so the limit keeps those of all other hosts within half of one whole
+        copy.
+        """
         others = len(self._company.fetching.keys() | self._company.holding.keys())
         return 0.5 / others if others else 1
 
@@ -102,7 +106,9 @@ class Peers:
         except CheckpointEngineError as error:
             if endpoint not in self._failed:
                 self._failed.add(endpoint)
-                logger.warning("the trainer is asked for blocks in place of the worker at %s: %s", endpoint, error)
+                logger.warning(
+                    "fetching from the trainer instead of the worker at %s, which failed: %s", endpoint, error
+                )
             return False
 
 

@@ -28,9 +28,10 @@ from checkpoint_engine.transports.zmq.segments import OpenSegments
 
 
 class Published:
-    """Creating it leases the checkpoint on every rank that holds a part, so the job may go on to later versions.
+    """A checkpoint that is leased on every rank that holds a part, so that the job may go on to later versions.
 
-    It raises `ProtocolError` if the job no longer holds the version that the metas name. The leases last until `close`.
+    The constructor raises `ProtocolError` if the job no longer holds the version that the metas name. The leases last
+    until `close`.
     """
 
     def __init__(self, metas: Metas, device: Device, waiter: Waiter) -> None:

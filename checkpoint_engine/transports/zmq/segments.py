@@ -47,7 +47,7 @@ class OpenSegment(NamedTuple):
 
 
 class OpenSegments:
-    """They stay open, with their pins, from one update to the next."""
+    """The segments that a worker has open. They stay open, with their pins, from one update to the next."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -76,7 +76,7 @@ class OpenSegments:
         return self._open[handle]
 
     def sweep(self) -> None:
-        """Let go of what has been freed or has grown. A pinned page stays in memory, whatever its owner does."""
+        """Close the segments that their owners have freed or grown, or their pinned pages would stay in memory."""
         latest = {handle.key: handle for handle in self._open}
         for handle, segment in list(self._open.items()):
             if latest[handle.key] != handle or not segment.may_be_needed():

@@ -57,8 +57,8 @@ class ZmqTransport(Transport):
         self._replicator = replicator
         self._cuts: Recent[str, Cuts] = Recent()  # By layout: those of all workers so far.
         self._directory = Directory()
-        self._serial = 0  # It grows whenever another checkpoint is offered than the last.
-        self._offered: list[str | None] = []  # The registrations of the last.
+        self._serial = 0  # It grows whenever the checkpoint on offer differs from the previous one.
+        self._offered: list[str | None] = []  # The registrations of the checkpoint that was last offered.
 
     def serves(self, workers: Collection[Placement], holders: Holders) -> list[Placement]:
         return list(workers)
@@ -79,11 +79,14 @@ class ZmqTransport(Transport):
 
     @property
     def serial(self) -> int:
-        """Of the checkpoint on offer, as all ranks have it."""
+        """The serial number of the checkpoint on offer. It is rank 0's, so all ranks agree."""
         return self._serials.replies[0].number
 
     def prefetch(self, call: Call, payload: Payload, sessions: list[WorkerSession], meet: bool = True) -> int:
-        """All ranks must give the same `meet`, which costs a round."""
+        """With `meet`, workers are introduced to each other, which costs a round.
+
+        All ranks must pass the same value.
+        """
         manifest = payload.gathered.manifest
         layout, cuts = manifest.layout, self._cuts.get(manifest.layout.key, Cuts)
         fetch = Fetch(
