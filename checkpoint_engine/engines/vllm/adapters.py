@@ -40,7 +40,7 @@ class Adapters(OnePerWorker):
         self.manager: Any = manager
         self._current: dict[str, _Adapter] = {}
         self._loaded: dict[int, tuple[str, int]] = {}  # By vLLM's adapter id: the name, and the serial of its tensors.
-        self._listed: set[str] = set()  # The names that a server is known to have served.
+        self._listed: set[str] = set()  # The adapters that a server has listed at some time.
         self._unloaded: dict[str, float] = {}  # When each was unloaded, or last used since.
         self._undo: tuple[str, _Adapter | None] | None = None
         self._add, self._load, self._add_by_request = manager.add_adapter, manager._load_adapter, worker.add_lora
@@ -61,7 +61,7 @@ class Adapters(OnePerWorker):
             self._unloaded[name] = time.monotonic()
 
     def note_listed(self, names: Collection[str]) -> None:
-        """A server tells its workers nothing when it unloads an adapter, so they are told which it still has."""
+        """A server tells its workers nothing when it unloads an adapter, so they are given the names that it lists."""
         for name in self._listed.difference(names):
             self._unloaded.setdefault(name, time.monotonic())
         for name in names:
@@ -69,7 +69,10 @@ class Adapters(OnePerWorker):
         self._listed.update(names)
 
     def free_unloaded(self, is_idle: bool) -> list[str]:
-        """Returns the names of those that a waiting request may still need."""
+        """Free the unloaded adapters.
+
+        Returns the names of those that are kept, since a waiting request may need them.
+        """
         for name, since in list(self._unloaded.items()):
             if is_idle or name not in self._current or time.monotonic() - since >= _UNLOADED_KEPT_S:
                 del self._unloaded[name]
@@ -93,7 +96,7 @@ class Adapters(OnePerWorker):
         if self._loaded.get(number) != wanted:
             self._evict(number)
             self._loaded.update({number: wanted} if wanted else {})
-        # A server takes no new request for what it has unloaded, but an object's user may go on naming it.
+        # A server refuses new requests for an unloaded adapter, but the user of an `LLM` may go on naming it.
         if self._unloaded.pop(name, None) is not None and name in self._listed:
             self._unloaded[name] = time.monotonic()
         return self._add(request)
@@ -112,7 +115,7 @@ class Adapters(OnePerWorker):
 
     @property
     def mapper(self) -> Any:
-        """What renames a checkpoint's layers to the model's, without fusing them."""
+        """vLLM's mapper that renames a checkpoint's layers to the model's, without fusing them."""
         mapper: Any = getattr(self.manager._adapter_manager.model, "hf_to_vllm_mapper", None)
         return mapper.get_rename_mapper() if hasattr(mapper, "get_rename_mapper") else mapper
 
@@ -135,7 +138,7 @@ class Adapters(OnePerWorker):
 
 
 class AdapterUpdate:
-    """One update of an adapter. Making this raises unless the adapter fits, and nothing changes before `finish`."""
+    """One update of an adapter. The constructor raises unless it fits, and nothing changes before `finish`."""
 
     def __init__(self, worker: Any, name: str, catalogue: Catalogue, selected: Ints | None) -> None:
         self._adapters = Adapters.of(worker)
@@ -144,7 +147,7 @@ class AdapterUpdate:
         self._adapters.begin()
 
     def _place(self, uses_mla: bool) -> dict[AdaptedLayer, str]:
-        """The name by which the engine knows each layer. vLLM itself skips in silence those that it does not know."""
+        """The name by which the engine knows each layer. Raises for unknown ones, which vLLM would silently skip."""
         from vllm.model_executor.models.utils import is_pp_missing_parameter
 
         manager, mapper = self._adapters.manager._adapter_manager, self._adapters.mapper

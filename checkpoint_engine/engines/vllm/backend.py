@@ -1,4 +1,4 @@
-"""The same receiver as one of vLLM's own weight-transfer backends. Only vLLM imports this module."""
+"""This package's receiver, registered as a weight-transfer backend of vLLM. Only vLLM imports this module."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -63,5 +63,5 @@ class Backend(WeightTransferEngine):
 
     @staticmethod
     def trainer_send_weights(*args: object, **kwargs: object) -> None:
-        """Some releases demand this method."""
+        """Some releases of vLLM require this method to exist."""
         raise UsageError("send weights to this backend with ParameterServer.publish")

@@ -29,7 +29,7 @@ class CollectiveLayers:
     """Holds back the processing of some layers, and runs it in the order of the checkpoint's layers, then the model's.
 
     Args:
-        names: Those layers in the model's order, each with a name that is the same on all workers.
+        names: The layers to hold back, in the model's order, each with a name that is the same on all workers.
     """
 
     def __init__(self, names: Mapping[Module, str]) -> None:
@@ -48,7 +48,7 @@ class CollectiveLayers:
             process()
 
     def after(self, bucket: Bucket) -> None:
-        """Process the layers that lie before one of which this bucket has a tensor, and so are complete everywhere.
+        """Process the held layers that precede this bucket's last layer, since they are complete on all workers.
 
         Single experts do not count: not all workers get them, so not all would act in the same step.
         """
@@ -69,7 +69,7 @@ class CollectiveLayers:
 
 
 class _AllPresent(TorchFunctionMode):
-    """Puts a barrier that can be given up before each collective."""
+    """Puts a barrier before each collective. Unlike the collective, the barrier can be abandoned after a failure."""
 
     def __init__(self, name: str, waiter: Waiter) -> None:
         super().__init__()
@@ -86,8 +86,8 @@ class _AllPresent(TorchFunctionMode):
 def all_present(group: Any, name: str, waiter: Waiter) -> Iterator[None]:
     """Run the block on all members of a process group, or on none. If the update fails first, raise that failure.
 
-    Those who wait are listed in the group's store, and the last to come empties the list. A worker that gives up leaves
-    the list. So the group stays usable, which it would not be after a collective that timed out.
+    Waiting workers are listed in the group's store, and the last to arrive empties the list. A worker that gives up
+    leaves the list. So the group stays usable, which it would not be after a collective that timed out.
     """
     waiting, own = _SharedSet(group.get_group_store(), f"checkpoint_engine/{name}"), group.rank()
     # The other workers may be held up for a whole timeout, by a frozen replica that they read from.
@@ -100,7 +100,8 @@ def all_present(group: Any, name: str, waiter: Waiter) -> Iterator[None]:
                 raise PeerTimeoutError(timed_out(f"the engine's other workers did not reach {name}", deadline.seconds))
             time.sleep(_POLL_S)
     except Exception:
-        if own not in waiting.replace(lambda ranks: ranks - {own}):  # The last has come meanwhile, and counts on all.
+        # The last worker has arrived meanwhile, so the others are entering the block and this one must too.
+        if own not in waiting.replace(lambda ranks: ranks - {own}):
             yield
         raise
     yield
@@ -117,7 +118,10 @@ class _SharedSet:
         return text, set(json.loads(text)[1])
 
     def replace(self, change: Callable[[set[int]], set[int]]) -> set[int]:
-        """Atomically. Returns the earlier set. A random token tells this write from an equal one of another worker."""
+        """Change the set atomically, and return the earlier one.
+
+        A random token tells this write from an equal one by another worker.
+        """
         while True:
             text, ranks = self.read()
             new = json.dumps([secrets.token_hex(8), sorted(change(ranks))])

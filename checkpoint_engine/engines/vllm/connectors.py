@@ -24,7 +24,7 @@ class Connector(NamedTuple):
 
 
 def connectors_of(vllm_config: Any) -> list[Connector]:
-    """Those of the worker in this process, for the KV cache and for the cache of a multimodal encoder."""
+    """The connectors of this process's worker, for the KV cache and for the cache of a multimodal encoder."""
     found = [_kv_connector(connector) for connector in _members(_instance("kv_transfer", "kv_transfer_group"))]
     if (encoder := _instance("ec_transfer", "ec_transfer")) is not None:
         is_called = hasattr(optional("distributed.ec_transfer.ec_connector.base", "ECConnectorBase"), "reset")

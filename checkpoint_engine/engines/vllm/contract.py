@@ -10,7 +10,7 @@ BACKEND = PLUGIN
 """The name of the plug-in's weight-transfer backend."""
 EXTENSION = "checkpoint_engine.worker.VllmColocateWorkerExtension"
 DISPATCHER = "checkpoint_engine_call"
-"""The method through which the plug-in lets a worker be called that has no extension."""
+"""The method that the plug-in adds to all workers, to call the extension's methods on those started without it."""
 FREE_ADAPTERS = "checkpoint_engine_free_adapters"
 """The extension's method that frees unloaded adapters."""
 PAUSE = "checkpoint_engine_pause"
@@ -30,8 +30,8 @@ def is_started_by_us(config: Any) -> bool:
 class Lockstep(wire.Message):
     """Data-parallel replicas that take every step together."""
 
-    address: str  # Where they have met.
-    workers: int  # Of all of them.
+    address: str  # The address of their rendezvous.
+    workers: int  # The total over all the replicas.
 
 
 class Description(wire.Message):
@@ -40,13 +40,13 @@ class Description(wire.Message):
     release: str
     device_id: str | None  # None on the CPU, where workers pair with ranks by position.
     holding: Holding
-    is_torn: bool  # Its weights are partly overwritten. Those that only await their commit are not.
+    is_torn: bool  # Its weights are partly overwritten. False if they are loaded but not yet committed.
     is_empty: bool = False  # It has this package's load format, and no weights yet, or none since a sleep.
     asleep: bool
     quantised: bool
     multimodal: bool
     steps_on_demand: bool  # Its scheduler runs in its client's process, and only within the client's calls.
     lockstep: Lockstep | None
-    stale_connectors: list[str]  # Those whose cache cannot be reset.
-    shared_connectors: list[str]  # Those whose cache other engines may read.
+    stale_connectors: list[str]  # The connectors whose cache cannot be reset.
+    shared_connectors: list[str]  # The connectors whose cache other engines may read.
     pauses_in_core: bool = False  # The plug-in sets this in the engine core, as the description passes through.

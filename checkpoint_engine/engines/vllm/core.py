@@ -54,14 +54,20 @@ def install(core_class: Any) -> None:
 
 
 def _as_results(core: Any, error: Exception) -> list[dict[str, str]]:
-    """A server hides the text of an exception. But of data-parallel replicas, only the first one's results arrive."""
+    """Return an error as a worker's result, since vLLM's server hides the text of exceptions.
+
+    Later data-parallel replicas raise it instead, since only the first one's results reach the caller.
+    """
     if getattr(core.vllm_config.parallel_config, "data_parallel_index", 0):
         raise error
     return [{"error": str(error)}]
 
 
 def _follows_a_pause(handles: Any) -> bool:
-    """A `req_func` asks for another operation, and need not pause. The workers report malformed addresses."""
+    """Whether these addresses ask for a load or a restore, which must run in a pause.
+
+    A `req_func`'s update need not pause. Malformed addresses are left for the workers to report.
+    """
     try:
         return any(Address.parse(address).operation in ("load", "restore") for address in dict(handles).values())
     except (TypeError, ValueError):
@@ -73,7 +79,7 @@ class _Control:
 
     def __init__(self, core: Any, call_workers: Callable[..., Any]) -> None:
         self._core, self._call_workers, self._drain = core, call_workers, Drain(core.scheduler)
-        self._is_held = False  # An update has paused it, and has dealt with the requests that had begun.
+        self._is_held = False  # An update has paused the core, and has dealt with the requests in flight.
         self._resume_scheduler, core.resume_scheduler = core.resume_scheduler, self._resume
 
     @classmethod
@@ -110,12 +116,15 @@ class _Control:
 
     @property
     def _can_drain(self) -> bool:
-        """A core in its client's process steps only within the client's calls."""
+        """Whether requests can finish during a pause.
+
+        They cannot if the core sleeps or runs in its client's process.
+        """
         has_own_loop = isinstance(self._core, optional("v1.engine.core", "EngineCoreProc"))
         return has_own_loop and not self._core.model_executor.is_sleeping
 
     def _hold(self, mode: str) -> list[dict[str, str]]:
-        """The scheduler has stopped, perhaps because someone else has paused or resumed it meanwhile."""
+        """Complete a pause once the scheduler has stopped. Someone else may have paused or resumed it meanwhile."""
         core, self._drain.is_active = self._core, False
         try:
             if mode == "wait" and not self._can_drain:
@@ -144,7 +153,7 @@ class _Control:
         self._is_held = False
 
     def load_unpaused(self, mode: str, handles: Handles) -> Any:
-        """For an engine that must not be left paused between two calls. No step runs during this one."""
+        """Load within one call, during which no step runs. This is for an engine that cannot be left paused."""
         if mode == "wait":
             require_none_begun(self._core.scheduler)
         self._empty_caches()
@@ -154,7 +163,10 @@ class _Control:
             offer_kv_cache(self._core, False)
 
     def _empty_caches(self) -> None:
-        """The cache of multimodal inputs stays: it owes nothing to the weights, and queued requests may need it."""
+        """Reset the prefix and encoder caches.
+
+        The cache of multimodal inputs is kept, since it does not depend on the weights and queued requests may need it.
+        """
         try:
             was_reset = self._core.reset_prefix_cache(True, True)
         except RuntimeError as error:

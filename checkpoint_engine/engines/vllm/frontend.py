@@ -1,6 +1,6 @@
 """The plug-in's part in the process of an `LLM`: it takes no request while its weights are torn or absent.
 
-A Ray actor around an `LLM` cannot stay paused, so it would answer from mixed weights. Any other would wait for ever.
+A Ray actor around an `LLM` cannot stay paused, so it would answer from mixed weights. Any other `LLM` would hang.
 """
 
 from functools import wraps

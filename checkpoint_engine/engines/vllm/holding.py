@@ -10,7 +10,7 @@ Scope = MutableMapping[str, Any]
 App = Callable[[Scope, Any, Any], Awaitable[None]]
 
 _POLL_S = 0.05
-_CONTROL = (  # How the paths start of the POST routes that do not run the model.
+_CONTROL = (  # The path prefixes of the POST routes that do not run the model.
     *("/collective_rpc", "/pause", "/resume", "/sleep", "/wake_up", "/reset_", "/release_", "/abort_"),
     *("/init_weight", "/start_", "/stop_", "/update_weight", "/finish_weight"),
     *("/ping", "/tokenize", "/detokenize", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),

@@ -16,7 +16,7 @@ from checkpoint_engine.engines.vllm.releases.lifecycle import calling_worker
 
 
 class ModelLoader(BaseModelLoader):
-    """It is no subclass of the dummy loader, since some models would then leave out parameters that they need."""
+    """This is not a subclass of vLLM's dummy loader, or some models would leave out parameters that they need."""
 
     def download_model(self, model_config: Any) -> None:
         pass

@@ -24,7 +24,8 @@ def trace_loader(
 ) -> tuple[CheckedTrace, Recording | None]:
     """Trace the model's loader, and raise if the checkpoint does not fit.
 
-    A draft model comes with the layers that it has `shared` with the main one. It need not get anything.
+    For a draft model, `shared` has the layers that it shares with the main model. The checkpoint need not have any of a
+    draft model's tensors.
     """
     layers = reloader.layers
     ignored = {name for name, layer in layers.items() if layer in (shared or ())}

@@ -17,7 +17,7 @@ from checkpoint_engine.engines.vllm.loader_trace import is_quantised
 from checkpoint_engine.errors import MismatchError, name_some
 
 left_empty: WeakKeyDictionary[Module, bool] = WeakKeyDictionary()
-"""For each model that this package's load format has built, whether it has read no files for it."""
+"""For each model that this package's load format has built, whether it was left on dummy weights."""
 
 
 class ModelState:
@@ -61,7 +61,7 @@ _states: WeakKeyDictionary[Module, ModelState] = WeakKeyDictionary()
 
 
 def _buffer(model: Module, name: str) -> torch.Tensor:
-    """It is empty if the engine has dropped the buffer since its start."""
+    """A buffer by name, or an empty tensor if the engine has dropped that buffer since its start."""
     path, _, attribute = name.rpartition(".")
     found = model.get_submodule(path)._buffers.get(attribute)
     return torch.empty(0) if found is None else found
@@ -71,6 +71,6 @@ def _loaded_otherwise(model: Module, names: list[str]) -> bool:
     """Whether these parameters no longer look like dummies, as after vLLM's own `reload_weights`."""
     live = dict(model.named_parameters())
     plain = [live[name] for name in names if name in live and live[name].ndim == 1 and live[name].itemsize > 1]
-    # Newer releases draw nothing for some, such as norms, and fill them with a constant that the parameter names.
+    # Newer releases fill some dummies, such as norms, with their `dummy_weight_value` instead of random values.
     offsets = (tensor - (getattr(tensor, "dummy_weight_value", None) or 0) for tensor in plain)
     return any(offset.is_floating_point() and bool((offset.abs() > DUMMY_BOUND).any()) for offset in offsets)

@@ -28,7 +28,7 @@ from checkpoint_engine.transports.needs import Choice, Needs
 
 
 class _Model(Reloader):
-    """A `ServedModel`. A draft model comes with the layers that it has `shared` with the main one, which loads them."""
+    """A `ServedModel`. For a draft model, `shared` has the layers that belong to the main model, which loads them."""
 
     holds_layers = True
 

@@ -46,7 +46,7 @@ def _dense_replicas(config: Any) -> int:
 
 
 def meeting_of(config: Any, timeout_s: float) -> Meeting:
-    """For the worker of this process."""
+    """The meeting of all the engine's workers, as this process's worker joins it."""
     from vllm.distributed import get_world_group
 
     world, note = get_world_group(), config.load_config.model_loader_extra_config

@@ -12,10 +12,10 @@ from checkpoint_engine.transports.buckets import Weights
 
 
 class RetainedTensors:
-    """Watches the two places where vLLM keeps a tensor, so that a bucket costs a look at only those that it reached.
+    """Watches the two places where vLLM keeps a tensor, so that only the layers that a bucket reached are searched.
 
     Layerwise reload keeps the arguments of a layer's weight loaders until the layer is complete. And a module's own
-    `load_weights` may keep a tensor in an attribute, as until its scale has come.
+    `load_weights` may keep a tensor in an attribute, for example until its scale arrives.
     """
 
     def __init__(self, layers: Iterable[Module], infos: Iterable[Any], reached: Collection[Module]) -> None:

@@ -10,7 +10,7 @@ from checkpoint_engine.engines.vllm.contract import DISPATCHER, Description, is_
 from checkpoint_engine.engines.vllm.releases.lifecycle import after_each_call, offer_kv_cache, optional
 from checkpoint_engine.errors import WorkerError
 
-logger = logging.getLogger("vllm.checkpoint_engine")  # vLLM shows only its own loggers' lines of information.
+logger = logging.getLogger("vllm.checkpoint_engine")  # vLLM shows INFO lines only from its own loggers.
 
 _MAY_LOAD = "update_weights_from_ipc", "update_weights", "finish_weight_update", "reload_weights"
 
@@ -20,7 +20,7 @@ def install(core_class: Any) -> None:
 
 
 class _StartsWhenSet:
-    """Stands for the attribute that a core's `__init__` sets once its workers are warm, and before it is ready.
+    """A descriptor for `scheduler`, which a core's `__init__` sets after its workers' warm-up and before it is ready.
 
     Wrapping `__init__` would come too late in a spawned process, where that very call loads the plug-ins. This has no
     `__get__`, so reading the attribute runs no code.
@@ -104,7 +104,7 @@ class _Gate:
 
         @wraps(pause_scheduler)
         def pause(mode: str = "abort", *args: Any, **kwargs: Any) -> Any:
-            """No request that waits for the first weights is in flight, so none is aborted."""
+            """Before the first weights arrive, requests are only queued, so any pause keeps them."""
             self._is_resume_due = False
             return pause_scheduler("keep" if self._has_never_run else mode, *args, **kwargs)
 

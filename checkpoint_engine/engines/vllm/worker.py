@@ -35,7 +35,7 @@ class VllmColocateWorkerExtension:
     """For vLLM's `--worker-extension-cls`, which makes it a base of the worker's class."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """The one hook that an extension has before the worker's first sleep."""
+        """Start watching the worker. This is the only hook that an extension has before the worker's first sleep."""
         worker = super().__new__(cls)
         watch(worker)
         return worker
@@ -51,7 +51,7 @@ class VllmColocateWorkerExtension:
             draft, was_discarded = lifecycle.draft_model(self.model_runner), lifecycle.Sleep.of(self).discarded
             with lifecycle.heads_shared(draft):
                 version = take_update(self, address, draft, make_room=True)
-            if version:  # A check has none.
+            if version:  # A call that only checked the checkpoint returns no version.
                 _refresh(self, was_discarded)
         except Exception as error:
             return {"error": log_failure(error)}
@@ -98,7 +98,7 @@ class VllmColocateWorkerExtension:
         Preemptions.of(self).forbidden = True
 
     def checkpoint_engine_state(self: Any) -> str:
-        """Who this worker is, and whether its weights are whole."""
+        """This worker's id, and whether its weights are complete."""
         holding = _receiver(self).record.holding
         return state_of(holding.worker, holding.is_whole)
 
@@ -107,7 +107,7 @@ class VllmColocateWorkerExtension:
         Adapters.of(self).undo()
 
     def checkpoint_engine_free_adapters(self: Any, listed: list[str] | None, is_idle: bool) -> list[str]:
-        """Free unloaded adapters, and return those that must stay for now. `listed` are a server's, if there is one."""
+        """Free unloaded adapters, and return those that must stay for now. `listed` are those that a server serves."""
         if getattr(self.model_runner, "lora_manager", None) is None:
             return []
         if listed is not None:
@@ -123,7 +123,7 @@ def watch(worker: Any) -> None:
 
 
 def _has_no_weights(worker: Any) -> bool:
-    """For a worker that has read no files."""
+    """Whether a worker that started on dummy weights has loaded none since, or has lost them in a sleep."""
     record = _receiver(worker).record
     # The state is read first, since another thread may commit what has been loaded.
     return (record.state is not State.LOADED and record.content == Content()) or lifecycle.Sleep.of(worker).discarded
@@ -190,7 +190,10 @@ def _refresh(worker: Any, was_discarded: bool) -> None:
 
 
 def _lockstep(parallel: Any) -> Lockstep | None:
-    """Each replica of a dense model thinks itself alone. Those of an external launcher pause each for itself."""
+    """The data-parallel replicas that step together with this one, if any.
+
+    A dense model's replicas each see a data-parallel size of 1, and those of an external launcher pause separately.
+    """
     if parallel.data_parallel_size == 1 or parallel.distributed_executor_backend == "external_launcher":
         return None
     address = f"{parallel.data_parallel_master_ip}:{parallel.data_parallel_master_port}"

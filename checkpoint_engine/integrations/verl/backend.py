@@ -34,7 +34,7 @@ class Backend(CheckpointEngine):
     """One of verl's actor or rollout workers as a rank. All form one job, which lasts until its members change.
 
     Args:
-        bucket_size, is_master: verl's, and not needed.
+        bucket_size, is_master: Passed by verl, and ignored.
         verify, timeout: As for `publish`, from `engine_kwargs`.
     """
 
@@ -109,7 +109,7 @@ class Backend(CheckpointEngine):
                         yield pair
 
     def _publish(self, source: Iterator[tuple[str, Tensor]] | None, req_func: Any) -> Report:
-        """Not `publish`, which would wait for the other actors in the midst of the generator's all-gathers."""
+        """Register, gather and update. `publish` would wait for the other actors amid the generator's all-gathers."""
         ps = self._ps
         assert ps is not None
         try:
@@ -124,7 +124,7 @@ class Backend(CheckpointEngine):
 
 
 def _share(weights: Pairs, rank: int, actors: int) -> Iterator[tuple[str, Tensor]]:
-    """Every actor is given every tensor. Each goes to the one that has least so far."""
+    """This actor's share of the tensors. verl gives every actor all of them, and each goes to the least loaded."""
     held, listing = [0] * actors, []
     for name, tensor in weights:
         listing.append((name, tensor.nbytes))

@@ -10,7 +10,10 @@ from checkpoint_engine.engines.vllm.contract import IN_MEMORY
 
 
 class Server(vLLMHttpServer):
-    """verl's own methods drop the workers' results, and vLLM's control routes would be open to the whole network."""
+    """verl's server, with methods for `publish`.
+
+    verl's own methods drop the workers' results, and vLLM's control routes would be open to the whole network.
+    """
 
     async def call_engine(self, method: str, arguments: dict[str, Any]) -> Any:
         """Call a method of the `AsyncLLM`."""

@@ -15,7 +15,7 @@ Config = Mapping[str, Any]
 
 
 def publish_options(config: Config) -> dict[str, Any]:
-    """The arguments for `publish` that the user has set, in the place where the backend's are."""
+    """The arguments for `publish` that the user has set under `engine_kwargs`, where the backend's options also are."""
     return dict(_setting(config, f"rollout.checkpoint_engine.engine_kwargs.{NAME}") or {})
 
 
@@ -59,7 +59,7 @@ def _obstacles(config: Config, hf_config: Any) -> Iterator[str]:
 
 
 def _setting(config: Config, path: str) -> Any:
-    """None if it is absent, as the section of another strategy is."""
+    """The value at a dotted path, or None if it is absent, as the section of another strategy is."""
     found: Any = config
     for key in path.split("."):
         found = None if found is None else found.get(key)

@@ -20,7 +20,7 @@ from checkpoint_engine.update.report import Report
 
 
 class PublishingWorker(ActorRolloutRefWorker):
-    """verl's own `update_weights` still runs, and so decides when to wake, to offload and to send a LoRA base.
+    """A worker in which verl's own `update_weights` still decides when to wake, to offload and to send a LoRA base.
 
     Two of its steps are replaced: the training engine's export, which would gather, and the rollout's transfer.
     """
@@ -51,7 +51,7 @@ class PublishingWorker(ActorRolloutRefWorker):
         return engine.module, {} if sends_adapter(self.config) else None
 
     def _needs_device(self) -> bool:
-        """Whether verl's own export would load an offloaded model. Doing just as it does needs no more memory."""
+        """Whether verl's own export would load an offloaded model. Doing the same needs no extra memory."""
         engine = self.actor.engine
         if isinstance(engine.module, FSDPModule):
             return hasattr(engine.module, "peft_config") and not engine._uses_fsdp2_cpu_offload_policy

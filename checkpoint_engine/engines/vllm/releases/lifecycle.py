@@ -70,7 +70,7 @@ class Sleep(OnePerWorker):
 
 
 def calling_worker() -> Any:
-    """Find on the stack the worker that is loading its model. vLLM tells neither a loader nor a backend of it."""
+    """Find on the stack the worker that is loading its model, since vLLM passes it to neither loaders nor backends."""
     callers = (record.frame.f_locals.get("self") for record in inspect.stack(0))
     return next(caller for caller in callers if hasattr(type(caller), "load_model") and hasattr(caller, "model_runner"))
 

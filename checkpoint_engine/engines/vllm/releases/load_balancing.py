@@ -20,7 +20,7 @@ _STATE = "distributed.eplb.eplb_state"
 
 
 class Placements:
-    """The maps that one update must reset. With no load balancing there are none."""
+    """The expert maps that one update must reset. With no load balancing there are none."""
 
     def __init__(self, runner: Any) -> None:
         self._balancer: Any = getattr(runner, "eplb_state", None)
@@ -54,7 +54,7 @@ class Placements:
                 yield state, number, layer
 
     def reset(self, waiter: Waiter | None) -> None:
-        """A collective of all workers that share the experts."""
+        """Reset the planned maps to their start-up state. This is collective among the workers that share experts."""
         if self._resets and self._balancer.is_async and waiter:
             # A move that is under way has copies of the old weights, and would put those in place later.
             with all_present(optional("distributed", "get_ep_group")().cpu_group, "load balancing", waiter):

@@ -24,7 +24,7 @@ _hooked: WeakSet[Module] = WeakSet()  # The models whose `load_weights` ends by 
 
 
 def is_tested_release() -> bool:
-    """Whether it is known how this release's loaders work inside, on which replaying them rests."""
+    """Whether this release of vLLM is a tested one. Replaying a loader relies on vLLM's internals."""
     return release_numbers(import_module("vllm").__version__) <= contract.NEWEST_TESTED
 
 
@@ -172,7 +172,7 @@ class Reloader:
     def finish(self) -> None:
         with self._processing_through(self.collectives.run):
             self._layerwise.finalize_layerwise_reload(self._begun, self._model_config)
-        # Releases that have this function call the models' hooks themselves.
+        # Releases that have `finalize_model_weights` call the models' hooks themselves.
         if not hasattr(self._layerwise, "finalize_model_weights"):
             for model in filter(_hooked.__contains__, self._models_with_hook):
                 model.process_weights_after_loading()

@@ -22,9 +22,12 @@ def count_begun(scheduler: Any) -> int:
 
 
 def require_none_begun(scheduler: Any) -> None:
-    """For an engine that cannot be drained, since it sleeps, or only its client's own calls make it step."""
+    """Raise if requests are in flight in an engine that cannot finish them: it sleeps, or steps only when called."""
     if count := count_begun(scheduler):
-        raise UsageError(f"{count} requests have begun, and it cannot wait for them: finish them, or {_OTHER_PAUSES}")
+        raise UsageError(
+            f"{count} requests have begun, and the engine cannot wait for them, since it is asleep or steps "
+            f"only within your calls: finish them, or {_OTHER_PAUSES}"
+        )
 
 
 def prefill_here(scheduler: Any) -> None:
