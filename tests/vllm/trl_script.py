@@ -19,7 +19,13 @@ KEY = "sampling/sampling_logp_difference/mean"
 # What vLLM needs on a CPU with no kernels.
 cpu = {name: OPTIONS[name] for name in ("enforce_eager", "kv_cache_memory_bytes", "compilation_config")}
 LLM = vllm_generation.LLM
-vllm_generation.LLM = lambda **options: LLM(**options | cpu | {"dtype": "float32", "enable_sleep_mode": False})
+
+
+def llm_on_cpu(**options):
+    return LLM(**options | cpu | {"dtype": "float32", "enable_sleep_mode": False})
+
+
+vllm_generation.LLM = llm_on_cpu
 
 
 def allow_fsdp(init):
