@@ -13,6 +13,7 @@ from checkpoint_engine import errors
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.engines.served_models import ServedModels
 from checkpoint_engine.engines.sglang.built import note_built
+from checkpoint_engine.engines.sglang.model_state import ModelState
 from checkpoint_engine.engines.sglang.reloader import Reloader
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import Receiver
@@ -151,8 +152,8 @@ def reloader_of(model, shared=None):
             method.process_weights_after_loading(model.proj)
 
     updater = SimpleNamespace(weight_scope=nullcontext, begin_weight_update=list, end_weight_update=end_weight_update)
-    experts_stay = {"eplb_manager": None, "enable_elastic_ep": False}
-    return Reloader(SimpleNamespace(model=model, device="cpu", weight_updater=updater, **experts_stay), shared)
+    settings = {"device": "cpu", "eplb_manager": None, "model_config": SimpleNamespace(hf_text_config=None)}
+    return Reloader(SimpleNamespace(model=model, weight_updater=updater, **settings), shared)
 
 
 def update(ps, model, tensors=TENSORS, drafts=(), **options):
@@ -228,6 +229,30 @@ def test_only_layers_that_processing_may_change_are_staged():
 def test_processing_sees_what_the_model_has_set_since_building_the_layer(ps):
     update(ps, model := started(Model(), PackingMethod, factor=3))
     assert torch.equal(model.proj.weight, OWN.flip(0).flatten() * 3)
+
+
+@pytest.mark.parametrize("traced", ["0", "1"])
+def test_a_float_that_processing_takes_from_the_weights_must_stay_the_same(ps, monkeypatch, traced):
+    class ScaleMethod:
+        def process_weights_after_loading(self, layer):
+            layer.scale_float = float(layer.weight.data.numpy().max())
+
+    monkeypatch.setenv("PS_SGLANG_TRACE", traced)
+    model = Model()
+    model.proj.weight.data.fill_(OWN.max())
+    update(ps, started(model, ScaleMethod))
+    assert torch.equal(model.proj.weight, OWN)
+    with pytest.raises(errors.WorkerError, match="change scale_float of proj"):
+        update(ps, model, {name: tensor * 2 for name, tensor in TENSORS.items()})
+
+
+def test_a_model_that_has_copied_a_weight_in_a_forward_pass_is_refused():
+    model = Model()
+    state = ModelState(SimpleNamespace(model=model, load_config=SimpleNamespace(load_format="auto")))
+    model.proj._mix_up_weight_padded = None
+    assert not state.refusal
+    model.proj._mix_up_weight_padded = model.proj.weight.data.clone()
+    assert "copies of the weights of proj" in state.refusal
 
 
 def test_weights_are_derived_from_the_checkpoints_form_alone(ps):

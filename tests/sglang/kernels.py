@@ -109,6 +109,17 @@ def _trtllm_experts(method, layer, dispatch_output):
     return _experts(dispatch_output, up, down)
 
 
+def _scale_attention():
+    """The kernels for a KV cache in FP8 apply its scales, which SGLang's weights checker leaves out."""
+    attention = _srt("layers.radix_attention").RadixAttention
+
+    def forward(layer, *args, original=attention.forward, **kwargs):
+        output = original(layer, *args, **kwargs)
+        return output if layer.v_scale is None else output * layer.v_scale
+
+    attention.forward = forward
+
+
 def _hopper():
     fp8, marlin = (
         _srt(f"layers.quantization.{name}")
@@ -156,6 +167,7 @@ def _blackwell():
 @cache
 def _install(gpu):
     _hopper()
+    _scale_attention()
     if gpu == "blackwell":
         _blackwell()
 

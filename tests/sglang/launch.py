@@ -7,12 +7,14 @@ import multiprocessing
 import os
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 
 import torch
 
 from tests.sglang import hicache_kernels, lora_kernels, memory_saver
 from tests.sglang import kernels as gpu_kernels
+from tests.support.actors import wait_until
 from tests.support.forking import fork_servers
 
 
@@ -60,6 +62,30 @@ def _let_draft_models_start():
     DraftBackendFactory.create_draft_extend_backend = lambda self: None
 
 
+def _compile_grammars_until_paused():
+    """A request's regex is the name of a file that appears when its compiling begins. That fails at the next pause."""
+    from sglang.srt.constrained.base_grammar_backend import BaseGrammarBackend, InvalidGrammarObject
+    from sglang.srt.constrained.grammar_manager import GrammarManager
+
+    def start(manager, scheduler, original=GrammarManager.__init__):
+        def compile_regex(path):
+            Path(path).touch()
+            wait_until(lambda: scheduler.pause_state.paused)
+            return InvalidGrammarObject("compiled in the pause")
+
+        original(manager, scheduler)
+        manager.grammar_backend = BaseGrammarBackend()
+        manager.grammar_backend.dispatch_regex = compile_regex
+
+    GrammarManager.__init__ = start
+
+
+def _unload_plugin():
+    """Call it in a server's workers. With `--use-ray`, SGLang loads no plug-in in them."""
+    if os.environ.get("WORKERS_LACK_PLUGIN"):
+        sys.modules.pop("checkpoint_engine.engines.sglang.scheduler", None)
+
+
 def bridge():
     make_importable()
     import sglang.srt.entrypoints.http_server
@@ -68,9 +94,11 @@ def bridge():
     _choose_latent_attention()
     _let_replicas_of_attention_idle()
     _let_draft_models_start()
+    _compile_grammars_until_paused()
     hicache_kernels.install()
     lora_kernels.install()
     os.register_at_fork(after_in_child=gpu_kernels.install)
+    os.register_at_fork(after_in_child=_unload_plugin)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What becomes of requests, pauses and released memory, and of weights that SGLang changes by its own means."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -10,6 +11,7 @@ from checkpoint_engine import SglangEngine
 from checkpoint_engine.errors import CheckpointEngineError, RemoteError
 from tests.sglang.scene import Scene
 from tests.sglang.servers import AUTHORISED
+from tests.support.actors import wait_until
 from tests.support.engines import losing_one_answer
 
 NORM = "model.norm.weight"
@@ -74,6 +76,32 @@ def test_a_request_in_flight_goes_on_or_finishes_or_ends(scene, ps, pause, hurri
         meta = finish()
     assert (meta["finish_reason"]["type"], versions_in(meta)) == (ending, versions)
     assert scene.observe() == scene.normal
+
+
+def test_a_request_whose_grammar_is_being_compiled_does_not_block_the_pause(scene, ps, tmp_path):
+    request, begun = scene.server.request(), tmp_path / "begun"
+    request["sampling_params"]["regex"] = str(begun)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(scene.server.http.post, "/generate", json=request)
+        wait_until(begun.exists)
+        ps.publish("new", scene.weights, scene.server.engine, timeout=20)
+        assert "compiled in the pause" in answer.result().text
+    assert scene.observe() == scene.normal
+
+
+def test_a_short_projection_is_not_filled_up_with_zeros(scene, ps):
+    name = "model.layers.1.self_attn.v_proj.weight"
+    with pytest.raises(CheckpointEngineError, match=r"(?s)v is smaller.*layers.1.self_attn.*is unchanged, and serves"):
+        ps.publish("short", scene.weights | {name: scene.weights[name][:32]}, scene.server.engine)
+
+
+def test_a_req_func_is_refused_a_flush_under_requests_that_are_paused_in_place(scene):
+    with a_request_in_flight(scene.server, (engine_of(scene), "load")) as finish:
+        scene.server.post("/pause_generation", mode="in_place")
+        answer = scene.server.http.post("/update_weights_from_ipc", json={"zmq_handles": {}}, headers=AUTHORISED)
+        scene.server.post("/slow_down", forward_sleep_time=None)
+        scene.server.post("/continue_generation")
+        assert ("paused in place" in answer.text, versions_in(finish())) == (True, ["old"])
 
 
 def test_a_drain_that_times_out_leaves_it_serving(scene, ps):

@@ -6,6 +6,7 @@
 import pytest
 import torch
 
+from checkpoint_engine import SglangEngine
 from checkpoint_engine.errors import CheckpointEngineError
 from tests.sglang.kernels import FP8, TOO_LARGE
 from tests.sglang.quantised import BLOCKS, SIZES, Model, in_blocks, quantised
@@ -129,3 +130,20 @@ def test_repacked_experts_come_in_slices(model_of, gpu, form):
     model = model_of("qwen3_moe", *form, **SIZES)
     with model.served(gpu) as normal:
         assert share_of(model.leave_and_return(normal)) <= 0.52
+
+
+def test_the_scales_of_the_kv_cache_stay_as_at_the_start(model_of, ps):
+    model = model_of("llama", PER_TENSOR, per_tensor)
+    with model.served("hopper", "--enable-memory-saver", workers=1) as normal:
+        model.server.post("/release_memory_occupation")
+        ps.publish("own", model.weights, SglangEngine(model.server.url, headers=AUTHORISED, wake=True))
+        assert model.observe() == normal
+
+        def with_scales(value):
+            return {f"{ATTENTION}.{part}_proj.{part}_scale": torch.tensor(value) for part in "kv"}
+
+        with pytest.raises(CheckpointEngineError, match=r"(?s)change k_scale_float.*was restored to 'own', and serves"):
+            model.publish("other scales", model.other | with_scales(0.5))
+        assert model.observe() == normal
+        model.publish("the same scales", model.weights | with_scales(1.0), strict=True)
+        assert model.observe() == normal

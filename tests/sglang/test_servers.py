@@ -19,6 +19,28 @@ def test_a_server_with_no_admin_key_is_left_alone(launcher, tmp_path, ps):
         assert (server.answer(), server.version) == (before, "default")
 
 
+@pytest.mark.parametrize(
+    ("flags", "env", "remedy"),
+    [
+        ((), {"WORKERS_LACK_PLUGIN": "1"}, "without --use-ray"),
+        (
+            ("--offload-group-size", "4", "--offload-prefetch-step", "0"),
+            {"SGLANG_RUN_ID": "0"},
+            "without --offload-group-size",
+        ),
+    ],
+)
+def test_a_server_that_can_take_no_update_still_obeys_its_user(launcher, tmp_path, ps, flags, env, remedy):
+    scene = Scene(launcher, tmp_path, "llama")
+    with closing(Server(launcher, tmp_path, scene.model, *flags, env=env)) as server:
+        before = server.wait().answer()
+        with pytest.raises(CheckpointEngineError, match=remedy):
+            ps.publish("a", scene.other, server.engine)
+        server.post("/pause_generation", mode="retract")
+        server.post("/continue_generation")
+        assert server.answer() == before
+
+
 def test_the_storage_tier_forgets_the_old_weights_cache(launcher, tmp_path, ps):
     scene, store = Scene(launcher, tmp_path, "llama", workers=1), tmp_path / "store"
     flags = ("--enable-hierarchical-cache", "--hicache-storage-backend", "file", "--hicache-io-backend", "direct")

@@ -4,7 +4,6 @@ Each manager has a registry of its own, and evicts from it. So the workers are t
 whenever a request names an adapter that it does not list.
 """
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.managers.io_struct import TENSOR_LORA_PATH, UnloadLoRAAdapterReqOutput
 from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-from checkpoint_engine.engines.sglang.calls import call_workers
+from checkpoint_engine.engines.sglang.calls import call_if_updated, call_workers
 from checkpoint_engine.engines.sglang.hooking import around
 from checkpoint_engine.errors import UsageError
 
@@ -57,11 +56,11 @@ async def _list_on_demand(original: Callable[..., Any], manager: Any, obj: Any) 
 
 
 @around(TokenizerManager, "unload_lora_adapter")
-async def _unload(original: Callable[..., Any], manager: Any, obj: Any, *request: object) -> Any:
+async def _unload(original: Callable[..., Any], manager: Any, obj: Any, request: object = None) -> Any:
     """Only a user's unloading frees an adapter from memory. It waits for the requests that use the adapter."""
     name = obj.lora_name
     if not manager.enable_lora or not await _find(manager, name):
-        return await original(manager, obj, *request)
+        return await original(manager, obj, request)
     if not _is_alone(manager):
         refusal = f"{name!r} cannot be unloaded, since the other tokenizer workers may be using it: publish over it"
         return UnloadLoRAAdapterReqOutput(success=False, error_message=refusal)
@@ -85,9 +84,8 @@ def _is_listed(manager: Any, name: str) -> bool:
 
 
 async def _find(manager: Any, name: str) -> Found | None:
-    """The call outlives a request that is cancelled, or its answer would be taken for the next call's."""
-    answers = await asyncio.shield(call_workers(manager, "adapters.find", name))
-    return Found(*answers[0]) if all(answers) else None
+    answers = await call_if_updated(manager, "adapters.find", name)
+    return Found(*answers[0]) if answers and all(answers) else None
 
 
 async def _register(manager: Any, name: str, found: Found) -> None:

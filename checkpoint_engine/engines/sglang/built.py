@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from checkpoint_engine.engines.sglang.hooking import around
 from checkpoint_engine.engines.tracing.dry_run import with_own_containers
 from checkpoint_engine.engines.tracing.replay import alike, on_meta
+from checkpoint_engine.errors import MismatchError, name_some
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class BuiltLayer:
 
     Known from the first processing:
         processed: The forms of the owners' tensors after it. None until then.
+        numbers: The layer's floats that it set, such as the KV cache's scales.
         settings: The layer's flags and numbers that the model had set between the building and the processing.
         default_dtype: torch's default at the time.
         unchanged_biases: The biases that it left alone, and that an update may therefore leave out.
@@ -58,6 +60,7 @@ class BuiltLayer:
         small = (name for name in own if own[name].numel() <= _MOST_INITIAL_VALUES)
         self.initial = {name: own[name].data.to("cpu", copy=True) for name in small}
         self.processed: Forms | None = None
+        self.numbers: dict[str, float] = {}
         self.settings: dict[str, object] = {}
         self.default_dtype = torch.get_default_dtype()
         self.unchanged_biases: set[str] = set()
@@ -89,6 +92,14 @@ class BuiltLayer:
         now = self._forms()
         return [place[1] for place, form in (self.processed or {}).items() if now.get(place) != form]
 
+    def require_same_numbers(self, path: str) -> None:
+        """Raises if processing has given one of `numbers` another value. CUDA graphs and KV pools hold the old one."""
+        if changed := [name for name, value in self.numbers.items() if getattr(self.layer, name) != value]:
+            raise MismatchError(
+                f"these weights change {name_some(changed)} of {path}, which the engine has fixed in its kernels at "
+                "its start: leave the KV cache's scales out of the checkpoint, or start it from files with the same"
+            )
+
     @contextmanager
     def first_processing(self) -> Iterator[None]:
         layer, own = self.layer, dict(self.layer.named_parameters(recurse=False))
@@ -96,10 +107,13 @@ class BuiltLayer:
         plain = ((name, value) for name, value in vars(layer).items() if isinstance(value, int | float | str))
         self.settings = {name: value for name, value in plain if self.states[0].get(name) is not value}
         biases = {name: (own[name].data, own[name].data.clone()) for name in own if name.endswith("bias")}
+        earlier = dict(vars(layer))
         marks, collectives, uses = self._marks(), _collectives_so_far(), _Uses(list(own.values()))
         with nullcontext() if is_quantised(layer) else uses:
             yield
         self.processed, self.runs_collective = self._forms(), _collectives_so_far() != collectives
+        floats = ((name, value) for name, value in vars(layer).items() if isinstance(value, float))
+        self.numbers = {name: value for name, value in floats if earlier.get(name) is not value}
         now = tensors_of(layer)
         reshaped = any(not alike(now.get(name), like) for name, like in self.parameters.items())
         self.is_repacked = uses.seen or reshaped or self._marks() != marks

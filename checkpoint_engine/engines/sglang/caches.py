@@ -1,14 +1,43 @@
-"""The tier of SGLang's prefix cache that lies outside the engine. Its keys name the model, but no version of it."""
+"""What SGLang's own flush of its prefix cache waits for, and the KV cache that it leaves outside the engine."""
 
 from typing import Any
 
-from sglang.srt.runtime_context import get_memory
+from sglang.srt.managers.scheduler_components.request_list import PD_KINDS, ListKind
+from sglang.srt.runtime_context import get_disagg, get_memory
 
 from checkpoint_engine.errors import UsageError
 
+_FROZEN_BY_A_PAUSE = (PD_KINDS - {ListKind.PD_HELD}) | {ListKind.CHUNKED}
+
+
+def prepare_flush(scheduler: Any) -> None:
+    """Do the work that a flush waits for, and that a paused scheduler omits. Raises if the flush needs a step."""
+    if scheduler.enable_hierarchical_cache or scheduler.enable_lmcache:
+        scheduler.tree_cache.check_hicache_events()
+    if not scheduler.pause_state.paused:
+        return
+    if scheduler.grammar_manager.has_waiting_grammars():
+        for request in scheduler.grammar_manager.get_ready_grammar_requests():
+            scheduler._add_request_to_queue(request)
+    if not scheduler.running_batch.is_empty():
+        raise UsageError("it is paused in place, so its requests hold KV cache: pause it with mode 'retract'")
+    if any(listed for kind, listed in scheduler.request_lists().items() if kind in _FROZEN_BY_A_PAUSE):
+        raise UsageError(
+            "its prefix cache cannot be reset while requests are in prefill or on their way to a decode server: hold "
+            "new requests back at the router, and pass pause='wait'"
+        )
+
+
+def transfer_kinds() -> list[str]:
+    """The name of the backend through which prefill servers send KV cache to decode servers, if this is one."""
+    settings = get_disagg()
+    return [] if settings.disaggregation_mode == "null" else [settings.disaggregation_transfer_backend]
+
 
 class Storage:
-    """One scheduler's storage as it is now, since a server can attach another while it runs.
+    """The tier of a scheduler's prefix cache that lies outside the engine. Its keys name no version of the model.
+
+    It is looked up anew for each call, since a server can attach another while it runs.
 
     Attributes:
         kinds: The names of its stores.
@@ -33,11 +62,6 @@ class Storage:
                 f"its cache in {stale[0]} cannot be cleared, so it would go on answering from the old weights: start "
                 "SGLang without it, or with a HiCache storage backend that has a `clear` method"
             )
-
-    def settle(self) -> None:
-        """Take note of the transfers that have ended. A paused scheduler does not, and so could never flush."""
-        if self._scheduler.enable_hierarchical_cache or self._scheduler.enable_lmcache:
-            self._scheduler.tree_cache.check_hicache_events()
 
     def clear(self) -> None:
         if self.refusal:

@@ -13,7 +13,7 @@ from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.engines.contract import INITIAL, PLUGIN, Pause, state_of
 from checkpoint_engine.engines.sglang import adapter_names, pausing, versions
-from checkpoint_engine.engines.sglang.calls import call_workers
+from checkpoint_engine.engines.sglang.calls import NoPluginError, call_if_updated, call_workers
 from checkpoint_engine.engines.sglang.contract import ENTRY, Description, WorkerDescription
 from checkpoint_engine.engines.sglang.hooking import around
 from checkpoint_engine.errors import CheckpointEngineError, UsageError
@@ -75,41 +75,45 @@ async def _call(manager: Any, method: str, *arguments: object) -> Any:
     return await getattr(Frontend(manager), method)(*arguments)
 
 
-setattr(TokenizerManager, ENTRY, _call)
-
-
 @around(TokenizerManager, "pause_generation")
 async def _note_users_pause(original: Callable[..., Any], manager: Any, obj: Any) -> None:
     """No update ends a pause of the user's, not even an update that had paused the engine first."""
     await original(manager, obj)
     if obj.rid != PLUGIN:
-        await call_workers(manager, "drop_hold")
+        await call_if_updated(manager, "drop_hold")
 
 
 @around(TokenizerManager, "continue_generation")
 async def _refuse_torn_weights(original: Callable[..., Any], manager: Any, obj: Any) -> None:
-    """SGLang's route answers 400 to a `ValueError`."""
+    """An engine whose weights are not whole stays paused. SGLang's route answers 400 to the `ValueError`."""
     if manager.is_pause and obj.rid != PLUGIN:
         try:
-            await call_workers(manager, "allow_resuming")
+            await call_if_updated(manager, "allow_resuming")
         except CheckpointEngineError as error:
             raise ValueError(str(error)) from None
     await original(manager, obj)
 
 
 @around(TokenizerManager, "update_weights_from_ipc")
-async def _take_whole_update(original: object, manager: Any, obj: Any, request: object = None) -> tuple[bool, str]:
-    """SGLang's own script and any other `req_func` ask for this. Unless it is paused, requests in flight end first."""
+async def _take_whole_update(original: Callable[..., Any], manager: Any, obj: Any, request: object = None) -> Any:
+    """The update that a `req_func` asks for, as SGLang's script does. It waits for the requests that are running."""
     try:
         async with nullcontext() if manager.is_pause else manager.model_update_lock.writer_lock:
             deadline = Deadline(Settings.read().timeout_seconds)
             if refusals := [worker.refusal for worker in await _describe_workers(manager) if worker.refusal]:
                 return False, refusals[0]
+            if obj.flush_cache and manager.is_pause:
+                await call_workers(manager, "prepare_flush")
             await call_workers(manager, "load", obj.zmq_handles)
             if obj.flush_cache:
                 await pausing.empty_caches(manager, deadline)
             if obj.weight_version is not None:
                 await versions.set_version(manager, obj.weight_version)
+    except NoPluginError:
+        return await original(manager, obj, request)
     except CheckpointEngineError as error:
         return False, str(error)
     return True, "The weights have been updated."
+
+
+setattr(TokenizerManager, ENTRY, _call)  # This comes last, so that a trainer is answered only if all the hooks fit.

@@ -40,6 +40,18 @@ def trace_loader(model: LoadableModel, offered: Sequence[Offered], may_slice: bo
     return CheckedTrace(StagedTrace.planned(trace, recording, model), missing, unfilled_buffers=buffers), recording
 
 
+def require_all_heads(model: LoadableModel, recording: Recording, config: object) -> None:
+    """On the CPU, SGLang fills up a short q, k or v with zeros. That is right only where it has added heads."""
+    heads = getattr(config, "original_num_attention_heads", 0), getattr(config, "original_total_num_kv_heads", 0)
+    padded = {target.layer: model.layers[target.layer] for target, view in recording.recorder.zeroed if view.numel}
+    if short := [
+        name
+        for name, layer in padded.items()
+        if (getattr(layer, "total_num_heads", None), getattr(layer, "total_num_kv_heads", None)) == heads
+    ]:
+        raise MismatchError(f"the checkpoint's q, k or v is smaller than the engine's {name_some(short)}")
+
+
 def stored_parameters(model: LoadableModel) -> Iterator[ParameterName]:
     """The parameters that a checkpoint is expected to fill. A model may compute others itself."""
     for path, layer in model.layers.items():

@@ -48,15 +48,23 @@ async def resume(manager: Any) -> None:
 
 
 async def empty_caches(manager: Any, deadline: Deadline) -> None:
-    """A scheduler has emptied its own cache if it has released that memory. It refuses while transfers go on."""
+    """Empty the prefix cache in memory, and then in storage. Releasing the KV cache's memory has done the former."""
     has_memory, has_storage = zip(*await call_workers(manager, "caches"), strict=True)
-    while all(has_memory) and not (await manager.flush_cache()).success:
+    if all(has_memory):
+        await _flush(manager, deadline)
+    if any(has_storage):
+        await call_workers(manager, "clear_storage")
+        if all(has_memory):  # A request that had passed the gate may have fetched from the storage meanwhile.
+            await _flush(manager, deadline)
+
+
+async def _flush(manager: Any, deadline: Deadline) -> None:
+    """A scheduler refuses while it transfers KV cache or compiles a request's grammar."""
+    while not (await manager.flush_cache()).success:
         if deadline.expired:
             raise RemoteError(timed_out("it could not reset its prefix cache", deadline.seconds))
         await asyncio.sleep(_POLL_S)
-        await call_workers(manager, "settle_storage")
-    if any(has_storage):
-        await call_workers(manager, "clear_storage")
+        await call_workers(manager, "prepare_flush")
 
 
 async def _close_gate(manager: Any) -> None:

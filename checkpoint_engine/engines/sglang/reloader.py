@@ -11,7 +11,7 @@ from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.engines.sglang.built import is_plain, is_quantised
 from checkpoint_engine.engines.sglang.loadable import LoadableModel
 from checkpoint_engine.engines.sglang.loader_calls import LoaderCalls, StagedTrace
-from checkpoint_engine.engines.sglang.loader_trace import stored_parameters, trace_loader
+from checkpoint_engine.engines.sglang.loader_trace import require_all_heads, stored_parameters, trace_loader
 from checkpoint_engine.engines.sglang.staged import StagedLayer
 from checkpoint_engine.engines.tracing.coverage import require_quantised
 from checkpoint_engine.engines.tracing.dry_run import Offered, Recording, Untraceable
@@ -78,7 +78,7 @@ class Reloader(LoadableModel):
                 "the engine keeps copies of other workers' attention weights, which it gathers only at its start: "
                 "start it without --dcp-replicate-q-proj"
             )
-        experts_move = self._runner.eplb_manager is not None or self._runner.enable_elastic_ep
+        experts_move = self._runner.eplb_manager is not None
         try:
             if reason := self._why_untraceable():
                 raise Untraceable(reason)
@@ -86,6 +86,7 @@ class Reloader(LoadableModel):
                 found, recording = trace_loader(self, offered, may_slice=not experts_move)
         except Untraceable as error:
             return self._untraced(offered, error), None
+        require_all_heads(self, recording, self._runner.model_config.hf_text_config)
         assert isinstance(found.trace, StagedTrace)
         self._held_bytes = found.trace.held_bytes(self)
         return found, recording
@@ -145,8 +146,11 @@ class Reloader(LoadableModel):
             return
         with self._updater.weight_scope():
             self._calls.finish()
-        if not self._trace.is_known and (error := self._updater.end_weight_update(run_post_load=False)):
-            raise MismatchError(error)
+        if not self._trace.is_known:
+            if error := self._updater.end_weight_update(run_post_load=False):
+                raise MismatchError(error)
+            for name, built in self.staged.items():
+                built.require_same_numbers(name)
         vars(self.model).pop("_weights_invalid_error", None)  # SGLang refuses to serve after a failed load of its own.
 
     def abandon(self) -> None:

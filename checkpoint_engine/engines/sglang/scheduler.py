@@ -1,6 +1,7 @@
 """The plug-in's part in each of SGLang's schedulers: it answers `calls.py`, and sees what else changes the weights."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,7 @@ from checkpoint_engine.base import wire
 from checkpoint_engine.base.http import redact
 from checkpoint_engine.engines.contract import PLUGIN
 from checkpoint_engine.engines.failures import log_failure
+from checkpoint_engine.engines.sglang import building  # noqa: F401  Without its records, no update could be right.
 from checkpoint_engine.engines.sglang.calls import Reply, WorkerCall, WorkerResult
 from checkpoint_engine.engines.sglang.hooking import around
 from checkpoint_engine.engines.sglang.worker import Worker
@@ -27,7 +29,9 @@ _deferred: list[WorkerCall] = []
 def _answer(original: Callable[..., Any], updater: Any, request: Any) -> Any:
     if PLUGIN not in request.zmq_handles:  # It has come from a frontend that runs no plug-in, such as the Rust server.
         return _note_reload(original, updater, request)
-    worker, call = Worker.of(updater.scheduler), wire.decode(WorkerCall, request.zmq_handles[PLUGIN].encode())
+    if (worker := _worker_of(updater)) is None:
+        return UpdateWeightsFromIPCReqOutput(success=False, message="the plug-in does not fit this scheduler")
+    call = wire.decode(WorkerCall, request.zmq_handles[PLUGIN].encode())
     if get_parallel().pp_size == 1:
         reply = _run(worker, call)
     else:
@@ -48,6 +52,15 @@ def _run_deferred(original: Callable[..., Any], scheduler: Any) -> Any:
     return original(scheduler)
 
 
+def _worker_of(updater: Any) -> Worker | None:
+    """None if the plug-in cannot work with this scheduler. An error in a request would end the server."""
+    try:
+        return Worker.of(updater.scheduler)
+    except Exception as error:
+        log_failure(error)
+        return None
+
+
 def _run(worker: Worker, call: WorkerCall) -> Reply:
     """The results of all the workers that get a request in the same step as this one."""
     try:
@@ -60,7 +73,7 @@ def _run(worker: Worker, call: WorkerCall) -> Reply:
 
 
 def _key(call: WorkerCall, stage: int) -> str | None:
-    """None unless this worker leads its group."""
+    """Where a pipeline stage stores its results of a call. None unless this worker leads its group."""
     parallel = get_parallel()
     is_leader = parallel.attn_tp_rank == parallel.attn_cp_rank == 0
     return f"{PLUGIN}/{call.id}/{stage}/{parallel.tp_rank}" if is_leader else None
@@ -84,7 +97,8 @@ def _collect(call: WorkerCall) -> list[WorkerResult]:
 def _note_reload(original: Callable[..., Any], updater: Any, request: Any) -> Any:
     """SGLang loads weights by its own means. If that fails, it may still have changed some."""
     answer = original(updater, request)
-    Worker.of(updater.scheduler).note_reload(answer.success)
+    if worker := _worker_of(updater):
+        worker.note_reload(answer.success)
     return answer
 
 
@@ -94,14 +108,14 @@ around(Updater, "end_weight_update")(_note_reload)
 
 @around(Updater, "release_memory_occupation")
 def _note_release(original: Callable[..., Any], updater: Any, request: Any) -> Any:
-    answer = original(updater, request)
-    Worker.of(updater.scheduler).note_release()
-    return answer
+    worker = _worker_of(updater)
+    with worker.releasing_memory() if worker else nullcontext():
+        return original(updater, request)
 
 
 @around(Updater, "check_weights")
 def _note_reset(original: Callable[..., Any], updater: Any, request: Any) -> Any:
-    if request.action == "reset_tensors":
+    if request.action == "reset_tensors" and (worker := _worker_of(updater)):
         for _, runner in updater._select_runners(request.selector):
-            Worker.of(updater.scheduler).state_of(runner).lose("SGLang's weights checker has reset them")
+            worker.state_of(runner).lose("SGLang's weights checker has reset them")
     return original(updater, request)

@@ -59,6 +59,7 @@ class StagedLayer:
         with self.installed(), _default_dtype(built.default_dtype):
             layer.quant_method.process_weights_after_loading(layer)
             unlike = built.unlike_start()
+            built.require_same_numbers(self._name)
         if unlike:
             raise MismatchError(
                 f"from these weights the engine does not make {name_some(unlike)} of {self._name} as it did at its "

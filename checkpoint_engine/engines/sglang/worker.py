@@ -1,5 +1,6 @@
 """One of SGLang's schedulers as a worker of an update. `calls.py` calls its methods in all schedulers at once."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -8,11 +9,12 @@ import torch
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE, GPU_MEMORY_TYPE_WEIGHTS
 from sglang.srt.runtime_context import get_exec, get_parallel
 
+from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.lru import Recent
 from checkpoint_engine.engines.addresses import choose_address, device_id_of
 from checkpoint_engine.engines.served_models import LayoutTraces
 from checkpoint_engine.engines.sglang.adapters import Adapters
-from checkpoint_engine.engines.sglang.caches import Storage
+from checkpoint_engine.engines.sglang.caches import Storage, prepare_flush, transfer_kinds
 from checkpoint_engine.engines.sglang.contract import WorkerDescription
 from checkpoint_engine.engines.sglang.model_state import ModelState
 from checkpoint_engine.engines.sglang.models import Models
@@ -22,11 +24,12 @@ from checkpoint_engine.update.record import State
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver
 
+_POLL_S, _VERDICT_S = 0.001, 1.0
 _OTHER_UPDATE = "an update by SGLang's own routes has begun: end it with /end_weight_update"
 
 
 class Worker:
-    """It lives as long as its scheduler. All that outlasts a request is kept here, since frontends may be many."""
+    """A scheduler's part in updates. It holds all lasting state, since a server may have several tokenizer managers."""
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._updater = scheduler, scheduler.weight_updater
@@ -59,9 +62,9 @@ class Worker:
             device_id=device_id_of(self.device),
             holding=self.receiver.record.holding,
             quantised=bool(self._runner.model_config.quantization),
-            asleep=GPU_MEMORY_TYPE_WEIGHTS in self._updater.offload_tags,
+            asleep=self._is_asleep,
             is_held=self._is_held,
-            shared_caches=storage.kinds,
+            shared_caches=[*storage.kinds, *transfer_kinds()],
             refusal=self._refusal() or storage.refusal,
         ).model_dump()
 
@@ -69,7 +72,8 @@ class Worker:
         """SGLang looks at every layer for its own reasons to refuse, so the workers are asked before the pause."""
         if self._updater._session is not None:
             return _OTHER_UPDATE
-        return self._updater._weight_update_error("update_weights_from_ipc") or ""
+        ours = (state.refusal for state in self._states.values())
+        return self._updater._weight_update_error("update_weights_from_ipc") or next(filter(None, ours), "")
 
     def ask(self, handles: dict[str, str]) -> None:
         """Take a step of an update that changes no weight. The engine may be serving."""
@@ -88,6 +92,8 @@ class Worker:
         self._scheduler.wait_for_launched_forward()
         try:
             with self.loader() as loader:
+                for state in self._states.values():
+                    state.restore_optional()
                 self.receiver.receive(address, self.device.index, loader)
         finally:
             if self.device.type == "cuda":
@@ -97,7 +103,7 @@ class Worker:
     def loader(self) -> Iterator[Loader]:
         if self._updater._session is not None:
             raise UsageError(_OTHER_UPDATE)
-        if GPU_MEMORY_TYPE_WEIGHTS in self._updater.offload_tags:
+        if self._is_asleep:
             raise UsageError("the engine has released its weights' memory: resume that, or pass wake=True")
         with torch.no_grad(), closing(Models(self._updater, self.state_of, self._traces)) as models:
             yield self.adapters.beside(Loader(models.choose, models.load, models.finish, models.survey))
@@ -106,6 +112,10 @@ class Worker:
     def _is_stopped(self) -> bool:
         """While its KV cache is released, a scheduler runs no request, and puts off every pause."""
         return self._scheduler.pause_state.paused or not self._has_kv_cache
+
+    @property
+    def _is_asleep(self) -> bool:
+        return GPU_MEMORY_TYPE_WEIGHTS in self._updater.offload_tags
 
     @property
     def _has_kv_cache(self) -> bool:
@@ -143,11 +153,14 @@ class Worker:
     def allow_resuming(self) -> None:
         if self.is_empty():
             raise UsageError("the engine has no weights, so it stays paused until its first update")
-        if self.receiver.record.state in (State.WRITING, State.TORN):
+        record, deadline = self.receiver.record, Deadline(_VERDICT_S)
+        while record.state is State.LOADED and not deadline.expired:
+            time.sleep(_POLL_S)  # The session's thread has yet to read whether the update is committed or given up.
+        if record.state in (State.WRITING, State.TORN):
             raise UsageError("an update has failed halfway, so the engine stays paused until one succeeds")
 
-    def settle_storage(self) -> None:
-        Storage(self._scheduler).settle()
+    def prepare_flush(self) -> None:
+        prepare_flush(self._scheduler)
 
     def clear_storage(self) -> None:
         Storage(self._scheduler).clear()
@@ -159,13 +172,15 @@ class Worker:
         for state in self._states.values() if has_succeeded else ():
             state.note_reload()
 
-    def note_release(self) -> None:
-        """Without its memory saver, SGLang releases nothing."""
-        features = get_exec().features
-        if GPU_MEMORY_TYPE_WEIGHTS not in self._updater.offload_tags or not self._updater.memory_saver_adapter.enabled:
-            return
-        for role, runner in self._updater._select_runners():
-            is_draft = role != "target"
-            if not (features.enable_weights_cpu_backup or (is_draft and features.enable_draft_weights_cpu_backup)):
-                flag = f"--enable-{'draft-' * is_draft}weights-cpu-backup"
-                self.state_of(runner).lose(f"the engine has released their memory, and was not started with {flag}")
+    @contextmanager
+    def releasing_memory(self) -> Iterator[None]:
+        """Around a request to release memory. Without its memory saver, SGLang releases nothing."""
+        features, at_risk = get_exec().features, []
+        if self._updater.memory_saver_adapter.enabled and not (self._is_asleep or features.enable_weights_cpu_backup):
+            for role, runner in self._updater._select_runners():
+                if role == "target" or not features.enable_draft_weights_cpu_backup:
+                    state, flag = self.state_of(runner), f"--enable-{'draft-' * (role != 'target')}weights-cpu-backup"
+                    at_risk.append((state, flag, state.copy_optional()))
+        yield
+        for state, flag, copies in at_risk if self._is_asleep else ():
+            state.lose(f"the engine has released their memory, and was not started with {flag}", copies)

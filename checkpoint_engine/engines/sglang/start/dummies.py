@@ -8,11 +8,12 @@ from typing import Any
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components import load_model_utils
 from sglang.srt.model_loader import loader
-from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_spec
+from sglang.srt.runtime_context import get_model, get_parallel, get_spec
 from torch import Tensor
 from torch.nn import Module
 
 from checkpoint_engine.engines.contract import PLUGIN
+from checkpoint_engine.engines.sglang.flags import why_no_updates
 from checkpoint_engine.engines.sglang.hooking import around
 from checkpoint_engine.engines.sglang.model_state import left_empty
 from checkpoint_engine.engines.sglang.start import is_started_by_us
@@ -32,6 +33,8 @@ def _read_own_files(original: Callable[[Any], str | None], runner: Any) -> str |
 def _read_no_files(original: Callable[..., Any], load_config: Any, model_config: Any = None) -> Any:
     if not is_started_by_us():
         return original(load_config, model_config)
+    if refusal := why_no_updates():
+        raise UsageError(f"--load-format {PLUGIN} cannot be used, since {refusal}")
     if conflict := _conflict():
         raise UsageError(f"--load-format {PLUGIN} cannot be used {conflict}: start the engine from files")
     config = copy(load_config)
@@ -42,8 +45,6 @@ def _read_no_files(original: Callable[..., Any], load_config: Any, model_config:
 def _conflict() -> str | None:
     if get_model().weight_cache_mode != "off":
         return "with --weight-cache-mode, since a daemon then owns the weights"
-    if get_exec().moe.elastic_ep_backend is not None:
-        return "with elastic expert parallelism, whose workers read the experts that they lack from files"
     if get_spec().speculative_algorithm and get_parallel().pp_size > 1:
         return "with a draft model and pipeline stages, since the last stage reads the embedding from files"
     return None
