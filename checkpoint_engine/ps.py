@@ -15,6 +15,7 @@ import torch
 
 from checkpoint_engine import devices
 from checkpoint_engine.api import request_inference_to_update
+from checkpoint_engine.base.narration import narrated
 from checkpoint_engine.base.settings import Timeout
 from checkpoint_engine.cluster.identity import identify
 from checkpoint_engine.device_utils import DeviceManager, _get_physical_gpu_id
@@ -32,7 +33,7 @@ from checkpoint_engine.sources.options import Cast, Rename
 from checkpoint_engine.store.checkpoint import Files
 from checkpoint_engine.update.rank.coordinator import HEADLINE
 from checkpoint_engine.update.rank.options import UpdateOptions
-from checkpoint_engine.update.report import Report
+from checkpoint_engine.update.report import Report, logged
 
 __all__ = ["ParameterServer", "_get_physical_gpu_id", "request_inference_to_update"]
 
@@ -128,7 +129,7 @@ class ParameterServer:
         }
         paths, tensors = files_and_tensors(files, named_tensors)
         open_tensors = partial(for_registering, tensors, renamed=rename is not None, ranks=self.world_size)
-        with self._runtime.in_use(collective=False):
+        with narrated("register_checkpoint", checkpoint_name, self.rank), self._runtime.in_use(collective=False):
             self._runtime.registry.register(checkpoint_name, paths, open_tensors, options)
 
     def unregister_checkpoint(self, checkpoint_name: str, force: bool = False) -> None:
@@ -146,7 +147,8 @@ class ParameterServer:
 
     def gather_metas(self, checkpoint_name: str, *, timeout: Timeout = None) -> None:
         """Learn what every rank has registered under a name. Collective; a rank may have registered nothing."""
-        self._runtime.gather(checkpoint_name, timeout)
+        with narrated("gather_metas", checkpoint_name, self.rank):
+            self._runtime.gather(checkpoint_name, timeout)
 
     def update(
         self,
@@ -181,13 +183,14 @@ class ParameterServer:
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = FleetOptions(version, rolling, skip_after)
-        with self._runtime.in_use():
+        with narrated("update", checkpoint_name, self.rank), self._runtime.in_use():
             if (metas := self._runtime.replicator.loaded) is None:
-                return self._runtime.publisher.update(checkpoint_name, req_func, options, asked)
-            name, fetched = self._runtime.replicator.hold_loaded(timeout, HEADLINE)
-            return _including(
-                fetched, replace(self._runtime.publisher.update(name, req_func, options, asked), name=metas.name)
-            )
+                report = self._runtime.publisher.update(checkpoint_name, req_func, options, asked)
+            else:
+                name, fetched = self._runtime.replicator.hold_loaded(timeout, HEADLINE)
+                report = self._runtime.publisher.update(name, req_func, options, asked)
+                report = _including(fetched, replace(report, name=metas.name))
+        return logged(report, self.rank)
 
     def publish(
         self,
@@ -227,8 +230,9 @@ class ParameterServer:
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
-        with self._runtime.in_use():
-            return self._runtime.publisher.publish(checkpoint_name, source, asked, target, options)
+        with narrated("publish", checkpoint_name, self.rank), self._runtime.in_use():
+            report = self._runtime.publisher.publish(checkpoint_name, source, asked, target, options)
+        return logged(report, self.rank)
 
     def publish_async(
         self,
@@ -258,7 +262,8 @@ class ParameterServer:
         options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
         self._runtime.require_outside_req_func()
-        return self._runtime.backlog.add(checkpoint_name, source, asked, target, options, self._runtime.in_use)
+        with narrated("publish_async", checkpoint_name, self.rank):
+            return self._runtime.backlog.add(checkpoint_name, source, asked, target, options, self._runtime.in_use)
 
     def save(
         self,
@@ -310,7 +315,7 @@ class ParameterServer:
 
         If it fails, the name is free again.
         """
-        with self._runtime.in_use():
+        with narrated("fetch", checkpoint_name, self.rank), self._runtime.in_use():
             return self._runtime.replicator.fetch(checkpoint_name, metas_or_url, base, timeout)
 
     def init_process_group(self, *, timeout: Timeout = None) -> None:

@@ -44,9 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def show_log() -> None:
+def show_log(of: str = __name__) -> None:
+    """Show the INFO lines of this package. By default they are only the commands' own, and not one for each update."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("checkpoint_engine").setLevel(logging.INFO)
+    logging.getLogger(of).setLevel(logging.INFO)
 
 
 def seconds(text: str) -> float:

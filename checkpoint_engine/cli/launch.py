@@ -123,11 +123,16 @@ def run_as_job(function: Callable[[argparse.Namespace], None], args: argparse.Na
     before = signal.signal(signal.SIGTERM, _leave)
     try:
         if "RANK" in os.environ or ranks == 1:
-            function(args)
+            _run_rank(function, args)
         else:
-            run_ranks(ranks, function, args)
+            run_ranks(ranks, _run_rank, function, args)
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _run_rank(function: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
+    show_log("checkpoint_engine")
+    function(args)
 
 
 def _leave(number: int, frame: object) -> None:

@@ -22,6 +22,18 @@ _DEFAULTS = Settings.model_validate({})
 T = TypeVar("T")
 Blame = tuple[Party, str]
 """Who is waited for on this rank's side, and what they will have failed to do."""
+Awaited = Callable[[], str]
+"""Names who is waited for, in the log of a slow call."""
+
+_PARTIES: dict[Party, Awaited] = {"worker": lambda: "a worker", "req_func": lambda: "the request that calls a worker"}
+
+
+def _nobody() -> str:
+    return ""
+
+
+def _other_ranks() -> str:
+    return "the other ranks"
 
 
 class Watcher(Protocol):
@@ -84,6 +96,7 @@ class Call:
         self.settings = _DEFAULTS
         self.timeout_s = _DEFAULTS.timeout_seconds
         self.step = "begin"
+        self.awaited: Awaited = _nobody  # During a wait. The narrator's thread calls it.
         self.headline = headline
         self.workers: WorkerSide | None = None
         self._watchers: list[Watcher] = []
@@ -91,7 +104,7 @@ class Call:
         self._rounds_offered = 0
         self._rounds_closed = 0
         self._number = number
-        self._verb = verb
+        self.verb = verb
         self._progressed = False
         self._next_tick = time.monotonic() + TICK_S
         self._hub_missed = 0
@@ -111,7 +124,7 @@ class Call:
 
     def _exchange_shared(self) -> None:
         self.begin_round()
-        self.wait(self.round_closed)
+        self.wait(self.round_closed, awaited=_other_ranks)
         self.end_round()
 
     def begin_round(self) -> None:
@@ -140,7 +153,7 @@ class Call:
         own = self.share(message)
         if not cut_short():
             self._offer(self._shared)
-            self.wait(lambda: self.round_closed() or cut_short())
+            self.wait(lambda: self.round_closed() or cut_short(), awaited=_other_ranks)
         if not self.round_closed():
             self._offer(self._shared, decisive=True)
             self.wait(self.round_closed)
@@ -178,7 +191,7 @@ class Call:
 
     def _offer(self, shared: list[Shared[Any]], decisive: bool = False) -> None:
         self._rounds_offered = self._rounds_closed + 1
-        topic = f"{self._verb} ({', '.join(type(one.message).__name__.lstrip('_') for one in shared)})"
+        topic = f"{self.verb} ({', '.join(type(one.message).__name__.lstrip('_') for one in shared)})"
         body = "" if decisive else "\n".join(one.message.model_dump_json() for one in shared)
         self._control.link.send(
             Offer(call=self._number, round=self._rounds_closed, topic=topic, body=body, decisive=decisive)
@@ -200,11 +213,24 @@ class Call:
         self.wait(future.done)
         return future.result()
 
-    def wait(self, ready: Callable[[], Any], blame: Blame | None = None, patient: bool = False) -> None:
+    def wait(
+        self,
+        ready: Callable[[], Any],
+        blame: Blame | None = None,
+        patient: bool = False,
+        awaited: Awaited | None = None,
+    ) -> None:
         """Wait until `ready`. The party in `blame` has the call's timeout for it.
 
         A wait without `blame` is for other ranks. It lasts while any of them gets anywhere, as does a `patient` one.
         """
+        outer, self.awaited = self.awaited, awaited or _PARTIES.get(blame[0] if blame else "rank", _nobody)
+        try:
+            self._wait(ready, blame, patient)
+        finally:
+            self.awaited = outer
+
+    def _wait(self, ready: Callable[[], Any], blame: Blame | None, patient: bool) -> None:
         deadline, progress = Deadline(self.timeout_s), self._control.progress
         while True:
             self._control.listen()
@@ -226,14 +252,14 @@ class Call:
                 raise Fault(Failure(self.rank, "rank", "stalled", self.step, cause))
             self._control.sleep(min(deadline.left_s, max(0.0, self._next_tick - time.monotonic())))
 
-    def wait_in_progress(self, ready: Callable[[], Any]) -> None:
+    def wait_in_progress(self, ready: Callable[[], Any], awaited: Awaited | None = None) -> None:
         """Wait until `ready`, and keep the other ranks waiting meanwhile. `ready` must have a deadline of its own."""
 
         def over() -> bool:
             self.progress()
             return bool(ready())
 
-        self.wait(over)
+        self.wait(over, awaited=awaited)
 
     def progress(self, amount: int = 1) -> None:
         """Call often during long work: it keeps the other ranks waiting, and raises if they have failed."""

@@ -8,6 +8,7 @@ import zmq
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.narration import follow
 from checkpoint_engine.base.process import Process, host_id
 from checkpoint_engine.base.settings import Settings, Timeout
 from checkpoint_engine.base.sockets import tcp_endpoint
@@ -174,6 +175,7 @@ class Cluster:
         self._sequence_began = self._in_sequence
         self._require_all_ranks(headline)
         call = Call(self._control, self._calls, verb, headline)
+        follow(call)
         try:
             call.settings = Settings.read()  # Bad values, too, must fail the call on every rank.
             call.timeout_s = call.settings.seconds(self.default_timeout if timeout is None else timeout)

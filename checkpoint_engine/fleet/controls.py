@@ -10,7 +10,7 @@ from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.base.http import is_absence
 from checkpoint_engine.base.threads import Background
 from checkpoint_engine.cluster.call import Call
-from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError
+from checkpoint_engine.errors import NoAnswerError, RemoteError, UsageError, name_some
 from checkpoint_engine.fleet.engine import Engine
 
 T = TypeVar("T")
@@ -71,10 +71,14 @@ class Controls:
         """Act on these engines of this rank's, and wait. Returns the results and the troubles, by engine."""
         futures = {label: self.start(label, partial(action, label), may_be_overtaken) for label in labels}
         deadline, results, troubles = Deadline(call.timeout_s), {}, {}
+
+        def pending() -> list[str]:
+            return [label for label, future in futures.items() if not future.done()]
+
         for future in futures.values():
             future.add_done_callback(call.wake)
         if futures:
-            call.wait_in_progress(lambda: deadline.expired or all(future.done() for future in futures.values()))
+            call.wait_in_progress(lambda: deadline.expired or not pending(), lambda: name_some(pending()))
         for label, future in futures.items():
             if error := future.exception() if future.done() else NoAnswerError(timed_out("no answer", call.timeout_s)):
                 troubles[label] = Trouble.of(error)

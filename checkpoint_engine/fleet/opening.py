@@ -7,7 +7,7 @@ from functools import partial
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline, timed_out
 from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
-from checkpoint_engine.errors import Failure, FailureKind, Fault
+from checkpoint_engine.errors import Failure, FailureKind, Fault, name_some
 from checkpoint_engine.fleet.engine import Engine, Handles, Status
 from checkpoint_engine.fleet.examining import BUSY_S, require_lockstep_peers, wait_until_up
 from checkpoint_engine.fleet.fleet import Fleet
@@ -158,7 +158,10 @@ class Opener:
             requests[label] = fleet.controls.start(label, partial(request, label, handles, deadline.seconds)), deadline
             sessions.track(label, requests[label][0])
         if requests:
-            call.wait_in_progress(lambda: all(requests[k][1].expired for k in sessions.requests_pending if k))
+            call.wait_in_progress(
+                lambda: all(requests[k][1].expired for k in sessions.requests_pending if k),
+                lambda: name_some([label for label, (request, _) in requests.items() if not request.done()]),
+            )
         for label in filter(None, sessions.requests_pending):
             self._lose(label, "timeout", timed_out("it did not answer", requests[label][1].seconds))
         for label in requests:

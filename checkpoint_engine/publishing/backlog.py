@@ -13,6 +13,7 @@ from functools import cached_property, partial
 
 from checkpoint_engine.base.deadline import TICK_S
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.narration import narrated
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.side import SideCluster
 from checkpoint_engine.devices.interface import Stream
@@ -31,7 +32,7 @@ from checkpoint_engine.update.rank.options import UpdateOptions
 from checkpoint_engine.update.rank.req_func import checked_req_func
 from checkpoint_engine.update.rank.resources import Resources
 from checkpoint_engine.update.rank.values import require_finite
-from checkpoint_engine.update.report import Report
+from checkpoint_engine.update.report import Report, logged
 
 logger = logging.getLogger(__name__)
 
@@ -108,6 +109,7 @@ class Backlog:
                 opened = open_for(call, source, asked, target, background=True)
                 require_name(name)
                 self._wait_for_room(call)
+                call.step = "register"
                 part = self._registry.new_part(Options.of({"use_shared_memory_pool": True, **asked.registering}))
                 on_failure(lambda _: part.release())
                 placed = place(call, self._registry, name, part, opened, asked, options)
@@ -145,6 +147,7 @@ class Backlog:
                 most,
             )
         while len(self._pending) >= most:
+            call.step = "wait for room"
             with self._changed:
                 self._changed.wait_for(lambda: len(self._pending) < most, TICK_S)
             call.progress()
@@ -200,14 +203,15 @@ class Backlog:
         in_use: InUse,
         outcome: "Future[Report]",
     ) -> None:
+        rank = self._resources.cluster.rank
         try:
-            with in_use(), self._stream.current():
+            with narrated("the background publish of", placed.name, rank), in_use(), self._stream.current():
                 report = self._publisher.publish_snapshot(placed, number, target, watch, self._dropped)
         except BaseException as error:  # Nobody may be looking at the future.
             logger.error("publishing %r failed: %s", placed.name, error)
             outcome.set_exception(error)
         else:
-            outcome.set_result(report)
+            outcome.set_result(logged(report, rank))
 
     def forfeit(self, interruption: BaseException, in_use: InUse) -> None:
         """Queue a failing call in the place of a collective one that was interrupted before it could begin.

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from checkpoint_engine.base import wire
+from checkpoint_engine.base.narration import metered
 from checkpoint_engine.devices import nixl
 from checkpoint_engine.errors import ProtocolError, ResourceError
 from checkpoint_engine.formats.patching import Bytes
@@ -70,13 +71,14 @@ class Transfer:
         most = min(_WINDOW * len(set(owners)), _MOST_IN_FLIGHT)
         waiting = deque((owner, batch.tolist()) for owner, batch in zip(owners, self._plan.batches, strict=True))
         asked: deque[tuple[int, list[int]]] = deque()
-        while waiting or asked:
-            while waiting and len(asked) < most:
-                asked.append(waiting.popleft())
-                self._ask(*asked[-1])
-            oldest = asked.popleft()
-            if not self._take(*oldest):
-                waiting.append(oldest)
+        with metered("fetching the checkpoint", lambda: 1 - (len(waiting) + len(asked)) / max(len(owners), 1)):
+            while waiting or asked:
+                while waiting and len(asked) < most:
+                    asked.append(waiting.popleft())
+                    self._ask(*asked[-1])
+                oldest = asked.popleft()
+                if not self._take(*oldest):
+                    waiting.append(oldest)
         return Received(
             encoded_bytes=self._encoded_bytes, patch_bytes=self._patch_bytes, through_nixl=self._through_nixl
         )

@@ -14,6 +14,7 @@ from torch import Tensor
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Progress
 from checkpoint_engine.base.descriptors import reserve_descriptors
+from checkpoint_engine.base.narration import metered_bytes
 from checkpoint_engine.base.process import host_id
 from checkpoint_engine.devices.interface import Device
 from checkpoint_engine.errors import UsageError
@@ -208,7 +209,8 @@ class FileSource:
             elif tensor.nbytes:
                 target = arena[offset:][: region.numel * dtype.itemsize].view(dtype).view(tensor.kind.size)
                 reads.append(Read(tensor, region, target))
-        read_all(reads, progress)
+        with metered_bytes("reading files", sum(read.stored.nbytes for read in reads), progress) as counted:
+            read_all(reads, counted)
         self.check_unchanged()
         self._unread, self._unchecked = [], []
 

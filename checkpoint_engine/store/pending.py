@@ -18,6 +18,7 @@ from itertools import islice
 from typing import Any
 
 from checkpoint_engine.base.deadline import Progress
+from checkpoint_engine.base.narration import metered_bytes
 from checkpoint_engine.devices.interface import Stream
 from checkpoint_engine.devices.screening import HostScreen
 from checkpoint_engine.errors import UsageError
@@ -135,7 +136,8 @@ class PendingTensors:
 def _snapshot(
     source: TensorSource, arena: Arena, stream: Stream, progress: Progress, screen: HostScreen | None = None
 ) -> None:
-    copy_tensors(source, arena.memory, stream, progress, screen)
+    with metered_bytes("copying the tensors", source.nbytes, progress) as counted:
+        copy_tensors(source, arena.memory, stream, counted, screen)
     source.guard.require_unchanged()
 
 

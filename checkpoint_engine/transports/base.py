@@ -62,6 +62,7 @@ class WorkerSession(Protocol):
     host: str
     device_id: str  # Of a remote worker.
     heard: int  # How many messages and pings it has sent.
+    share_done: float  # How far it is with work of its own, as its last ping said.
     is_serving: bool  # If not, its engine may be asleep, and will reclaim memory that looks free.
     cached: Collection[str]  # What `Inlet.cached` listed when the worker last called.
     has_stopped: bool  # After a failure: the worker has said that it no longer uses the rank's memory.

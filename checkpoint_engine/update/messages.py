@@ -163,7 +163,7 @@ class Ack(Message):
 
 
 class Ping(Message):
-    pass
+    share_done: float = 0  # From a worker: how far it is with a fetch or a load of its own, from 0 to 1.
 
 
 class Failed(Message):

@@ -1,11 +1,14 @@
 """What an update did. Every rank gets the same figures, but for the total times, which are its own."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from checkpoint_engine.base.spans import Span, write_trace
 from checkpoint_engine.errors import name_some
+
+logger = logging.getLogger(__name__)
 
 DELIVERY_STAGES = ("connect", "open", "copy_in", "network", "assembly", "load", "release", "post_hook")
 _STAGES = (
@@ -117,6 +120,22 @@ class Report:
             for w in self.workers
         ]
         return "\n".join(lines)
+
+
+def logged(report: Report, rank: int) -> Report:
+    """The report, of which rank 0 has logged one line."""
+    if rank == 0 and logger.isEnabledFor(logging.INFO):
+        checkpoint = f"{report.name!r} (version {report.version}, {_size(report.total_bytes)})"
+        if count := len(report.workers):
+            transports = " and ".join(sorted({worker.transport for worker in report.workers}))
+            skipped = f". Left out: {name_some(list(report.skipped))}" * bool(report.skipped)
+            line = "updated %d worker%s to %s over %s in %.2f s, of which %.2f s paused%s"
+            logger.info(
+                line, count, "s" * (count > 1), checkpoint, transports, report.seconds, report.pause_seconds, skipped
+            )
+        else:
+            logger.info("published %s to no engine in %.2f s", checkpoint, report.seconds)
+    return report
 
 
 def common(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:

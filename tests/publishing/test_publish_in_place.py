@@ -105,7 +105,7 @@ def test_keep_0_takes_no_memory_but_the_ring_and_leaves_nothing(ps, monkeypatch,
     del tensors
     wait_until(lambda: held() is None, "the last thread that copied to let go")
     for name in ("a", "older"):
-        with pytest.raises(errors.UsageError, match="(was published with|was evicted by) keep=0"):
+        with pytest.raises(errors.UsageError, match=r"(was published with|was evicted by) keep=0"):
             delivered(ps, name)
 
 

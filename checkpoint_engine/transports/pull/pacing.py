@@ -132,6 +132,9 @@ class Flow:
         lost = [(reader.group, reader.position) for reader in self._readers if reader.session.is_lost]
         return _Counts(packed=self._packing[0][0] if self._packing else self._next_to_pack, groups=groups, lost=lost)
 
+    def share_done(self) -> float:
+        return self._read_by_all / max(self._steps, 1)
+
     def share(self) -> None:
         self._shared = self._call.share(self._counts())
 

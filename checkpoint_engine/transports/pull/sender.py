@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.narration import metered
 from checkpoint_engine.cluster.call import Call, Shared
 from checkpoint_engine.cluster.groups import Groups
 from checkpoint_engine.devices.cpu import CpuDevice
@@ -155,7 +156,8 @@ class PullSender(Sender):
         return [members for members in alike.values() if len(members) > 1]
 
     def finish(self) -> Sent:
-        self._packer.pacer.finish()
+        with metered("loading the weights", self._flow.share_done):
+            self._packer.pacer.finish()
         if self._source is not None:
             self._source.guard.require_unchanged()
         self._packer.windows.release()

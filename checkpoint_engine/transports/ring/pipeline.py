@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from checkpoint_engine.base.narration import metered
 from checkpoint_engine.base.spans import Span
 from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.cluster.groups import Group, on_network
@@ -49,10 +50,14 @@ class Pipeline:
     _loading: deque[int] = field(default_factory=deque)  # Steps that the worker has yet to acknowledge.
 
     def run(self) -> None:
-        for number, step in enumerate(self.plan.steps):
-            self._wait_for_steps(step.slot.after)
-            self._filling.append(self._fill(number, step))
-        self._wait_for_steps(len(self.plan.steps))
+        with metered("loading the weights", self._share_done):
+            for number, step in enumerate(self.plan.steps):
+                self._wait_for_steps(step.slot.after)
+                self._filling.append(self._fill(number, step))
+            self._wait_for_steps(len(self.plan.steps))
+
+    def _share_done(self) -> float:
+        return (self._filled - len(self._loading)) / max(len(self.plan.steps), 1)
 
     def _fill(self, number: int, step: Step) -> dict[str, Pending]:
         """The jobs of a step, by stage. Each starts after the one before it."""

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from checkpoint_engine.base.deadline import Deadline, Waiter
+from checkpoint_engine.base.narration import metered
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.replication.batch import Batch
 from checkpoint_engine.replication.client import name_of_rank
@@ -46,6 +47,7 @@ class Download:
     def __post_init__(self) -> None:
         self._peers = Peers(self.company, self.connections, self.metas.secret, self.serial)
         self._received: list[int] = []
+        self._done: set[int] = set()  # The batches that are current.
 
     @property
     def network_bytes(self) -> int:
@@ -65,7 +67,8 @@ class Download:
             waiting = deque((batches.item(row), requests.each[row], peer) for row, peer in rows)
             works += [partial(self._work, mirror, waiting, patience)] * min(threads, len(waiting))
         try:
-            run_together(works, waiter)
+            with metered("fetching the weights", lambda: len(self._done) / len(batches)):
+                run_together(works, waiter)
         finally:
             mirror.unlock_all()
             self.connections.trim()
@@ -85,6 +88,7 @@ class Download:
                 if stale := mirror.stale(blocks, self.serial).tolist():
                     self._take(mirror, stale, peer, crew.calling(partial(mirror.touch, batch)))
                 mirror.unlock(batch)
+                self._done.add(batch)
                 patience.renew()
                 passed_over = 0
                 continue

@@ -12,6 +12,7 @@ import torch
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S, Deadline, Waiter, timed_out
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.narration import metered
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.devices import host
 from checkpoint_engine.devices.digests import regions
@@ -86,16 +87,18 @@ class Feeder:
 
         def feed(run: Callable[[Bucket], None]) -> int:
             bucket_at, unfilled, filling = table.over(memories, device), deque(plan.steps), deque[Pending | None]()
-            for number, step in enumerate(plan.steps):
-                while unfilled and unfilled[0].slot.after <= number:
-                    ahead = unfilled.popleft()
-                    filling.append(self._lane.submit(partial(fill, ahead)) if ahead.reads else None)
-                if job := filling.popleft():
-                    _await_copy(job, waiter)
-                if step.bucket is not None:
-                    if checks:
-                        checks.verify(step.bucket, memories.__getitem__, device)
-                    run(bucket_at(step.bucket))
+            number = 0
+            with metered("loading the weights", lambda: number / max(len(plan.steps), 1)):
+                for number, step in enumerate(plan.steps):
+                    while unfilled and unfilled[0].slot.after <= number:
+                        ahead = unfilled.popleft()
+                        filling.append(self._lane.submit(partial(fill, ahead)) if ahead.reads else None)
+                    if job := filling.popleft():
+                        _await_copy(job, waiter)
+                    if step.bucket is not None:
+                        if checks:
+                            checks.verify(step.bucket, memories.__getitem__, device)
+                        run(bucket_at(step.bucket))
             return plan.delivered_bytes
 
         try:

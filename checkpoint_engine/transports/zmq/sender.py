@@ -7,6 +7,8 @@ import numpy as np
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.lru import Recent
+from checkpoint_engine.base.narration import metered
+from checkpoint_engine.base.wire import M
 from checkpoint_engine.cluster.call import Call, Shared
 from checkpoint_engine.replication.metas import Metas
 from checkpoint_engine.replication.replicator import Replicator
@@ -109,7 +111,8 @@ class ZmqTransport(Transport):
             meeting, sessions = self._directory.meet(layout.key, self.serial, present), list(own)
             for session, worker in own.items():
                 session.send(meeting.company_of(worker))
-        return sum(reply.network_bytes for _, reply in replies(sessions, Fetched, "it did not fetch the checkpoint"))
+        fetched = _metered_replies("sending the weights", sessions, Fetched, "it did not fetch the checkpoint")
+        return sum(reply.network_bytes for reply in fetched.values())
 
     def sender(
         self, call: Call, payload: Payload, workers: list[Placement], requests: Mapping[WorkerSession, Request]
@@ -143,8 +146,24 @@ class _ZmqSender(Sender):
 
     def finish(self) -> Sent:
         self._call.step = "load"
-        loaded = dict(replies(self._sessions, Loaded, "it did not load a bucket"))
+        loaded = _metered_replies("loading the weights", self._sessions, Loaded, "it did not load a bucket")
         untaken = [set(reply.untaken) for reply in self._requested.replies if reply.untaken is not None]
         names = self._payload.gathered.manifest.layout.catalogue.names
         ignored = tuple(names[tensor] for tensor in sorted(set.intersection(*untaken))) if untaken else ()
         return Sent(loaded, ignored, self._network_bytes)
+
+
+def _metered_replies(
+    what: str, sessions: list[WorkerSession], expected: type[M], otherwise: str
+) -> dict[WorkerSession, M]:
+    """Wait for workers that each work by themselves, and show how far they are on average."""
+    found: dict[WorkerSession, M] = {}
+    for session in sessions:
+        session.share_done = 0
+
+    def share_done() -> float:
+        return sum(1 if s in found or s.has_reply else s.share_done for s in sessions) / max(len(sessions), 1)
+
+    with metered(what, share_done):
+        found.update(replies(sessions, expected, otherwise))
+    return found

@@ -63,6 +63,7 @@ class Session:
         self.reaches: tuple[str, ...] = ()  # As in its `Placement`.
         self.is_serving = True
         self.heard = 0
+        self.share_done = 0.0
         self.inbox: deque[Letter] = deque()
         self.is_open = True
         self.has_stopped = False

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from checkpoint_engine.base import wire
@@ -104,15 +105,21 @@ class Sessions:
     def wait(self, ticket: Ticket, ready: Callable[[], object], otherwise: str, patient: bool = False) -> None:
         """Wait for a ticket's workers. A `patient` wait also lasts while other ranks make progress."""
         call, engine = self.call, ticket.engine
+
+        def awaited() -> str:
+            return f"the workers of {engine}" if engine else "its worker"
+
+        def has_news(heard: int) -> object:
+            return ready() or ticket.heard != heard or engine in self.lost
+
         if engine in self.expendable and not patient:
-            call.wait_in_progress(lambda: ready() or engine in self.lost or self._is_silent(ticket))
+            call.wait_in_progress(lambda: ready() or engine in self.lost or self._is_silent(ticket), awaited)
             if not ready() and engine not in self.lost:
                 self.time_out(ticket, otherwise)
         blame = f"{engine}: {otherwise}" if engine else otherwise
         while not (engine in self.lost or ready()):
             try:
-                heard = ticket.heard
-                call.wait(lambda: ready() or ticket.heard != heard or engine in self.lost, ("worker", blame), patient)  # noqa: B023
+                call.wait(partial(has_news, ticket.heard), ("worker", blame), patient, awaited)
             except Fault as fault:
                 if engine and fault.failure.cause.startswith(blame):  # A recovery must not wait for it again.
                     self.lost[engine] = fault.failure
@@ -263,8 +270,10 @@ class Sessions:
             if failure.step != FETCH_STEP:
                 raise Fault(failure)  # Its loader has failed, as those of other engines may be about to.
             self.lose(engine, failure)
-        elif session.unanswered_aborts or letter.is_a(messages.Ping):
+        elif session.unanswered_aborts:
             return
+        elif letter.is_a(messages.Ping):
+            session.share_done = letter.read(messages.Ping).share_done
         elif letter.is_a(Called):
             session.called = called = letter.read(Called)
             session.cached, session.has_stopped = set(called.cached), False

@@ -14,6 +14,7 @@ import zmq
 
 from checkpoint_engine.base import wire
 from checkpoint_engine.base.deadline import TICK_S, Deadline, timed_out
+from checkpoint_engine.base.narration import share_done
 from checkpoint_engine.base.process import Process, host_id
 from checkpoint_engine.base.sockets import Dealer
 from checkpoint_engine.base.wire import M
@@ -140,7 +141,7 @@ class RankConnection:
     def progress(self) -> None:
         if self._ping.expired:
             self._ping.renew()
-            self.send(Ping())
+            self.send(Ping(share_done=share_done()))
             self._listen()
 
     def await_verdict(self) -> NoReturn:
