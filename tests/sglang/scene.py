@@ -41,11 +41,11 @@ class Scene:
             return self._observe(server.wait())
 
     @contextmanager
-    def running(self, *flags, route="streamed", env=None):
+    def running(self, *flags, route="streamed", **options):
         """Within, there are a `server` and its ranks. Buckets are smaller than most of the tensors."""
         assert self.normal  # Now, so that only one server runs at a time.
         with ExitStack() as stack:
-            server = Server(self._launcher, self._folder, self.model, *self._flags, *flags, env=env)
+            server = Server(self._launcher, self._folder, self.model, *self._flags, *flags, **options)
             self.server = stack.enter_context(closing(server))
             actors = stack.enter_context(closing(Actors()))
             self.job = Job(actors, self._workers, route, bucket_setting(20_000), workers=[None] * self._workers)

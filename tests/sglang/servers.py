@@ -31,7 +31,7 @@ ENV = {
 _FLAGS = (
     *("--host", "127.0.0.1", "--device", "cpu", "--attention-backend", "torch_native", "--admin-api-key", KEY),
     *("--skip-tokenizer-init", "--grammar-backend", "none", "--max-total-tokens", "2048"),
-    *("--disable-overlap-schedule", "--sleep-on-idle"),
+    "--sleep-on-idle",
 )
 
 
@@ -43,7 +43,7 @@ def launcher_in(folder):
 class Server:
     """Starting does not wait."""
 
-    def __init__(self, launcher, folder, model, *flags, env=None, warm_up=False):
+    def __init__(self, launcher, folder, model, *flags, env=None, warm_up=False, overlap=False):
         port = free_port()
         self._log = folder / f"server-{port}.log"
         self._log.touch()
@@ -55,6 +55,7 @@ class Server:
         if "--dp-size" not in flags:  # Each plain replica needs a port of its own.
             ports += ["--nccl-port", str(free_port())]
         flags += () if warm_up else ("--skip-server-warmup",)
+        flags += () if overlap else ("--disable-overlap-schedule",)
         self._process = launcher.start(self._log, ["--model-path", str(model), *ports, *_FLAGS, *flags], env or {})
 
     def wait(self):

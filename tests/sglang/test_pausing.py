@@ -19,7 +19,9 @@ NORM = "model.norm.weight"
 
 @pytest.fixture(scope="module")
 def running(launcher, tmp_path_factory):
-    with Scene(launcher, tmp_path_factory.mktemp("scene"), "llama", 1).running("--enable-memory-saver") as scene:
+    """Its scheduler launches a step before it has read the last one's result, as is the default on a GPU."""
+    scene = Scene(launcher, tmp_path_factory.mktemp("scene"), "llama", 1)
+    with scene.running("--enable-memory-saver", overlap=True):
         yield scene
 
 

@@ -11,6 +11,7 @@ from checkpoint_engine.errors import CheckpointEngineError
 from tests.sglang.kernels import FP8, TOO_LARGE
 from tests.sglang.quantised import BLOCKS, SIZES, Model, in_blocks, quantised
 from tests.sglang.scene import DUMMY
+from tests.sglang.servers import AUTHORISED
 from tests.support.jobs import bucket_setting
 
 PER_TENSOR = {"quant_method": "fp8", "activation_scheme": "static"}
