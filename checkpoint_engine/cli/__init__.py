@@ -16,7 +16,7 @@ COMMANDS = {
     "serve": "run a server behind HTTP",
     "inspect": "show what a checkpoint on disk holds, and verify it",
     "diff": "show what changed between two checkpoints on disk",
-    "doctor": "check this machine's set-up",
+    "doctor": "check this machine's set-up, or with --endpoint a running engine",
     "bench": "measure this machine against the speed targets",
 }
 

@@ -3,6 +3,11 @@
 import re
 from typing import Literal
 
+from checkpoint_engine import __version__
+from checkpoint_engine.base import wire
+
+BUILD = f"{__version__} (protocol {wire.PROTOCOL})"
+"""How an engine tells which release of this package it runs."""
 Pause = Literal["wait", "keep", "abort"]
 """Requests in flight finish on the old weights, go on with the new, or end."""
 PLUGIN = "checkpoint_engine"

@@ -1,7 +1,7 @@
 """What an update needs of an inference engine."""
 
 from abc import ABC, abstractmethod
-from typing import get_args
+from typing import Literal, get_args
 
 from pydantic import Field, PositiveInt
 
@@ -16,6 +16,14 @@ Handles = dict[str, str]
 """From device ids to the addresses that an engine's workers call."""
 
 
+class UnfitError(UsageError):
+    """An engine lacks something that every update needs. The text gives the cause and, after a colon, the remedy."""
+
+    def __init__(self, text: str, part: Literal["release", "control routes", "plug-in"] = "control routes") -> None:
+        super().__init__(text)
+        self.part = part
+
+
 class Status(wire.Message):
     """What is known of an engine. `Engine.refresh` renews what can change without a restart."""
 
@@ -24,6 +32,8 @@ class Status(wire.Message):
     version: str
     paused: bool
     stays_paused: bool = False  # Its user has paused it, and no update resumes it.
+    release: str = ""  # The engine's.
+    build: str = ""  # That of this package in the engine, as `contract.BUILD` gives it.
     identity: str = ""  # It differs between engines, and after a restart.
     worker_ids: list[str] = Field(default_factory=list)  # Those of the first workers' records.
     features: list[str] = Field(default_factory=list)  # Notes that the engine's client makes for itself.

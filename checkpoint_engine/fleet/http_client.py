@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from checkpoint_engine.base import http
 from checkpoint_engine.errors import NoAnswerError, UsageError
+from checkpoint_engine.fleet.engine import UnfitError
 from checkpoint_engine.update.address import Contact
 from checkpoint_engine.update.messages import HttpStep
 
@@ -61,6 +62,6 @@ class HttpClient:
         closing = HttpClient(self._url, {**self._headers, "Connection": "close"}, self._uds)
         found = {identify(closing) for _ in range(_PROBES)}
         if len(found) > 1:
-            raise UsageError(LOAD_BALANCER)
+            raise UnfitError(LOAD_BALANCER)
         if found != {identity}:
             raise NoAnswerError("it has just restarted")

@@ -16,7 +16,7 @@ from checkpoint_engine.fleet.history import History
 from checkpoint_engine.fleet.http_client import LOAD_BALANCER
 from checkpoint_engine.fleet.pairing import pair
 from checkpoint_engine.fleet.probing import RemoteWorker
-from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.address import Address, Operation
 from checkpoint_engine.update.rank.session import Ticket
 from checkpoint_engine.update.record import Holding
 
@@ -47,8 +47,9 @@ class Opener:
     be opened, or other workers answer, all start over with that engine as a stranger.
     """
 
-    def __init__(self, fleet: Fleet, history: History, may_pair: bool) -> None:
-        """Unless it `may_pair`, all workers are remote."""
+    def __init__(self, fleet: Fleet, history: History, may_pair: bool, operation: Operation = "open") -> None:
+        """Unless it `may_pair`, all workers are remote. `operation` is one of `OPENING`."""
+        self._operation: Operation = operation
         self._fleet, self._sessions, self._history, self._may_pair = fleet, fleet.sessions, history, may_pair
         self._issue_paired_ticket()
 
@@ -75,7 +76,8 @@ class Opener:
             if doubtful := [label for label in lacking_peers(fleet.statuses) if label in remembered]:
                 forget(doubtful)  # They may have restarted with their peers, and met those at another address.
                 continue
-            require_lockstep_peers(fleet, deadline.seconds)
+            if self._operation == "open":  # A visit pauses nothing, so it may be to one replica alone.
+                require_lockstep_peers(fleet, deadline.seconds)
             self._pair()
             workers = self._open_sessions(list(fleet.statuses), remembered, max(deadline.left_s, BUSY_S))
             if not (stale := [label for label in remembered if label in self._sessions.lost_by_all]):
@@ -153,7 +155,7 @@ class Opener:
 
         requests: dict[str, tuple[Future[Status], Deadline]] = {}
         for label in fleet.spoken_for(labels):
-            handles = fleet.handles(label, "open", () if fleet.remote_workers(label) else targets)
+            handles = fleet.handles(label, self._operation, () if fleet.remote_workers(label) else targets)
             deadline = Deadline(min(remembered_s, call.timeout_s) if label in remembered else call.timeout_s)
             requests[label] = fleet.controls.start(label, partial(request, label, handles, deadline.seconds)), deadline
             sessions.track(label, requests[label][0])

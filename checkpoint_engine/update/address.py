@@ -10,8 +10,10 @@ from typing import Literal, cast, get_args
 from checkpoint_engine.base import wire
 from checkpoint_engine.errors import UsageError
 
-Operation = Literal["update", "open", "survey", "check", "load", "restore"]
+Operation = Literal["update", "open", "survey", "check", "load", "restore", "visit"]
 """What one call into a worker does. "update" is a whole session. The others are steps of one that spans calls."""
+OPENING = ("open", "visit")
+"""The operations that only begin such a session, and need nothing of the engine."""
 
 _FORM = re.compile(
     r"(?P<endpoint>ipc://[@/].*|tcp://(?:[0-9.]+|\[[0-9a-fA-F:.]+\]):[0-9]{1,5})"

@@ -9,6 +9,7 @@ A session begins when both have proved that they know the address's secret:
 Each time that the engine calls its worker, the worker sends `Called`, which names the operation:
 
     open        nothing more. The session stays open, and a thread of the worker's answers between calls.
+    visit       as open, but the session does not become the worker's writer. Only Probe and Close may follow.
     survey      <- Contents [catalogue, selected tensors]    Wanted ->
     check       <- Contents [catalogue, selected tensors]    Wanted [the transport's frames] ->
     load        as check; then the transport's own messages; then    <- Finish    Finished ->

@@ -79,7 +79,8 @@ def test_a_slow_stage_says_what_it_is_waiting_for(ps, server, caplog, impatient)
     assert re.match(r"publish 'a' has run for \d+ s, and is pausing", told)
 
 
-def test_with_no_log_and_no_terminal_there_is_no_output_and_no_thread(ps, server, capfd, impatient):
+def test_with_no_log_and_no_terminal_there_is_no_output_and_no_thread(ps, server, capfd, caplog, impatient):
+    caplog.set_level(logging.WARNING, "checkpoint_engine")
     seen = []
     server.on_bucket = lambda *_: seen.append(narrators())
     ps.publish("a", A, client_of(server))

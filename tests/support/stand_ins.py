@@ -13,13 +13,14 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, urlsplit
 
 from checkpoint_engine import SglangEngine, VllmEngine
-from checkpoint_engine.engines.contract import state_of
+from checkpoint_engine.engines.contract import BUILD, state_of
 from checkpoint_engine.engines.sglang.contract import ROUTE
 from checkpoint_engine.engines.vllm.contract import DISPATCHER, EXTENSION, PAUSE, Description, Lockstep
 from checkpoint_engine.layout.fp8 import Fp8Format, Fp8Tensors
 from checkpoint_engine.layout.masks import mask_of
 from checkpoint_engine.layout.wants import Want
 from checkpoint_engine.transports.needs import Choice, Needs
+from checkpoint_engine.update.address import OPENING
 from checkpoint_engine.update.worker.loader import Loader
 from checkpoint_engine.update.worker.receiver import Receiver
 from tests.support.tensors import fingerprints
@@ -172,6 +173,7 @@ class StandIn:
 def description(holding, device_id, **fields):
     plain = {"release": "0.32.0", "steps_on_demand": True, "asleep": False, "quantised": False, "multimodal": False}
     plain |= {"lockstep": None, "stale_connectors": [], "shared_connectors": [], "pauses_in_core": True}
+    plain |= {"build": BUILD}
     return Description(
         holding=holding, is_torn=not holding.is_whole, device_id=device_id, **plain | fields
     ).model_dump()
@@ -284,7 +286,7 @@ class Vllm(StandIn):
         return [(receiver.record.holding, None) for receiver in self.receivers]
 
     def _load(self, handles):
-        assert "weights" not in self.asleep or operation_in(handles) == "open"
+        assert "weights" not in self.asleep or operation_in(handles) in OPENING
         addresses = list(dict(handles).values())
         return self._on_all_workers(lambda worker: self._take(worker, addresses[worker], self.weights[worker]))
 
@@ -380,7 +382,7 @@ class Sglang(StandIn):
         plain = {"device_id": None, "quantised": False, "asleep": False, "shared_caches": [], "refusal": ""}
         fields = plain | {"is_held": self._is_held} | self.described
         workers = [{"holding": receiver.record.holding.model_dump(), **fields} for receiver in self.receivers]
-        return {"release": "1.0.1", "version": self.version, "paused": self.paused, "workers": workers}
+        return {"release": "1.0.1", "build": BUILD, "version": self.version, "paused": self.paused, "workers": workers}
 
     def route_states(self, query, body):
         return [

@@ -15,6 +15,7 @@ from checkpoint_engine import VllmEngine, request_inference_to_update
 from checkpoint_engine.errors import WorkerError
 from tests.support import tiny
 from tests.support.actors import Actors
+from tests.support.doctor import doctor
 from tests.support.engines import A, B
 from tests.support.jobs import Job, free_port
 from tests.support.scenarios import Rig, Scenarios
@@ -58,6 +59,27 @@ def test_a_then_b_then_a_equals_a_normal_load(scene, which, route):
     assert answers[0] == answers[2] == scene.a != answers[1]
     assert (report.route, server.get("/weight_info")) == (route, report.version)
     assert report.delivered_bytes / 2 <= 0.52 * report.total_bytes
+
+
+@pytest.mark.parametrize("which", ["server", "native"])
+def test_the_doctor_passes_it_and_leaves_it_as_it_was(dense, which):
+    server = getattr(dense, which)
+    version = dense.ranks.publish(A, server).version
+    status, findings = doctor(server.url + "/v1")
+    print(findings)
+    assert (status, findings["plug-in"]["status"], findings["way back"]["status"]) == (0, "ok", "ok")
+    assert findings["state"]["detail"] == f"2 workers, serving weight version {version!r}"
+    assert findings["publish"]["detail"].startswith("zmq for 2 workers")
+    dense.ranks.publish(A, server, only=["model.norm.weight"])  # This is refused unless the records are as they were.
+    assert server.answer() == dense.a
+
+
+def test_a_resized_embedding_is_refused_with_both_sizes(dense):
+    name = "model.embed_tokens.weight"
+    rows = len(models.weights(dense.folder, A)[name])
+    error = dense.ranks.error(A, dense.native, lambda tensors: {**tensors, name: tensors[name].repeat(2, 1)})
+    assert f"rows for {2 * rows} tokens, and the engine's vocabulary has {rows}" in str(error)
+    assert "Traceback" not in str(error)
 
 
 @pytest.mark.parametrize("which", ["server", "native"])

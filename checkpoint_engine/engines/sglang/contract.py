@@ -25,6 +25,7 @@ class WorkerDescription(wire.Message):
 
 class Description(wire.Message):
     release: str
+    build: str = ""  # Its `BUILD`.
     version: str
     paused: bool
     workers: list[WorkerDescription]  # In the order of their positions.

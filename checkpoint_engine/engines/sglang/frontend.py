@@ -11,7 +11,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.settings import Settings
-from checkpoint_engine.engines.contract import INITIAL, PLUGIN, Pause, state_of
+from checkpoint_engine.engines.contract import BUILD, INITIAL, PLUGIN, Pause, state_of
 from checkpoint_engine.engines.sglang import adapter_names, pausing, versions
 from checkpoint_engine.engines.sglang.calls import NoPluginError, call_if_updated, call_workers
 from checkpoint_engine.engines.sglang.contract import ENTRY, Description, WorkerDescription
@@ -29,7 +29,9 @@ class Frontend:
         """The fields of a `Description`."""
         workers = await _describe_workers(self._manager)
         version, paused = self._manager.config_value("weight_version") or INITIAL, self._manager.is_pause
-        return Description(release=sglang.__version__, version=version, paused=paused, workers=workers).model_dump()
+        return Description(
+            release=sglang.__version__, build=BUILD, version=version, paused=paused, workers=workers
+        ).model_dump()
 
     async def states(self) -> list[str]:
         """Who each worker is, and whether its weights are whole."""

@@ -19,7 +19,7 @@ from checkpoint_engine.engines.sglang.contract import WorkerDescription
 from checkpoint_engine.engines.sglang.model_state import ModelState
 from checkpoint_engine.engines.sglang.models import Models
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.address import OPENING, Address
 from checkpoint_engine.update.record import State
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver
@@ -78,7 +78,7 @@ class Worker:
     def ask(self, handles: dict[str, str]) -> None:
         """Take a step of an update that changes no weight. The engine may be serving."""
         address = choose_address(handles, self.device, self.position, self._replica_size)
-        if Address.parse(address).operation == "open":
+        if Address.parse(address).operation in OPENING:
             self.receiver.receive(address, self.device.index, NO_LOADER)
         else:
             with self.loader() as loader:

@@ -38,6 +38,7 @@ class Description(wire.Message):
     """What a worker says of itself before a session."""
 
     release: str
+    build: str = ""  # Its `BUILD`.
     device_id: str | None  # None on the CPU, where workers pair with ranks by position.
     holding: Holding
     is_torn: bool  # Its weights are partly overwritten. False if they are loaded but not yet committed.

@@ -42,9 +42,13 @@ def install(core_class: Any) -> None:
                 return _Control.of(core, call).pause(*arguments)
             if name == LOAD_UNPAUSED:
                 return _Control.of(core, call).load_unpaused(*arguments)
-            if name == _UPDATE:
+            operations = (
+                {found for handles in arguments for found in _operations_in(handles)} if name == _UPDATE else set()
+            )
+            if name == _UPDATE and "visit" not in operations:
                 _Control.of(core, call)  # An update opens before it wakes the weights, and that may resume the core.
-            if name == _UPDATE and not core.is_scheduler_paused() and any(map(_follows_a_pause, arguments)):
+            # A `req_func` asks for the operation "update", and need not pause.
+            if operations & {"load", "restore"} and not core.is_scheduler_paused():
                 raise RemoteError("someone else has resumed it since this update paused it")
         except CheckpointEngineError as error:
             return _as_results(core, error)
@@ -63,15 +67,12 @@ def _as_results(core: Any, error: Exception) -> list[dict[str, str]]:
     return [{"error": str(error)}]
 
 
-def _follows_a_pause(handles: Any) -> bool:
-    """Whether these addresses ask for a load or a restore, which must run in a pause.
-
-    A `req_func`'s update need not pause. Malformed addresses are left for the workers to report.
-    """
+def _operations_in(handles: Any) -> set[str]:
+    """Empty for malformed addresses, which the workers report."""
     try:
-        return any(Address.parse(address).operation in ("load", "restore") for address in dict(handles).values())
+        return {Address.parse(address).operation for address in dict(handles).values()}
     except (TypeError, ValueError):
-        return False
+        return set()
 
 
 class _Control:

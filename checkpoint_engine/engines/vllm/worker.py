@@ -12,7 +12,7 @@ from checkpoint_engine import devices
 from checkpoint_engine.api import Handles, redact
 from checkpoint_engine.base.wire import Ints
 from checkpoint_engine.engines.addresses import choose_address, device_id_of
-from checkpoint_engine.engines.contract import state_of
+from checkpoint_engine.engines.contract import BUILD, state_of
 from checkpoint_engine.engines.failures import log_failure
 from checkpoint_engine.engines.starting.loading import start_worker
 from checkpoint_engine.engines.vllm.adapters import Adapters
@@ -25,7 +25,7 @@ from checkpoint_engine.engines.vllm.replicas import meeting_of
 from checkpoint_engine.layout.catalogue import Catalogue
 from checkpoint_engine.transports.buckets import Bucket
 from checkpoint_engine.transports.needs import Choice
-from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.address import OPENING, Address
 from checkpoint_engine.update.record import Content, State
 from checkpoint_engine.update.worker.loader import NO_LOADER, Loader
 from checkpoint_engine.update.worker.receiver import Receiver, receive
@@ -45,8 +45,9 @@ class VllmColocateWorkerExtension:
         the engine."""
         try:
             address = address_for(self, zmq_handles)
-            if Address.parse(address).operation == "open":  # The engine is serving, so its models are left alone.
+            if (operation := Address.parse(address).operation) == "open":
                 Preemptions.of(self).forbidden = False
+            if operation in OPENING:  # The engine is serving, so its models are left alone.
                 return {"version": _receiver(self).receive(address, self.device.index, NO_LOADER)}
             draft, was_discarded = lifecycle.draft_model(self.model_runner), lifecycle.Sleep.of(self).discarded
             with lifecycle.heads_shared(draft):
@@ -80,6 +81,7 @@ class VllmColocateWorkerExtension:
         model, connectors = self.vllm_config.model_config, connectors_of(self.vllm_config)
         return Description(
             release=vllm.__version__,
+            build=BUILD,
             device_id=device_id_of(self.device),
             holding=_receiver(self).record.holding,
             is_torn=_receiver(self).record.state in (State.WRITING, State.TORN),

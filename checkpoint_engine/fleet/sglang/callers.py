@@ -11,6 +11,7 @@ from checkpoint_engine.api import HttpError
 from checkpoint_engine.engines.contract import PLUGIN
 from checkpoint_engine.engines.sglang.contract import ENTRY, ROUTE
 from checkpoint_engine.errors import NoAnswerError, UsageError
+from checkpoint_engine.fleet.engine import UnfitError
 from checkpoint_engine.fleet.event_loops import running_loop
 from checkpoint_engine.fleet.http_client import HttpClient
 from checkpoint_engine.update.address import Contact
@@ -64,7 +65,9 @@ class ServerCaller(Caller):
             return self._http.send(step.route, timeout_s, step.body).get("result")
         except HttpError as error:
             if error.status in _REFUSALS:
-                raise UsageError(_REFUSALS[error.status]) from None
+                raise UnfitError(
+                    _REFUSALS[error.status], "plug-in" if error.status == 404 else "control routes"
+                ) from None
             raise
 
 

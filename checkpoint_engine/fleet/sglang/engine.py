@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from checkpoint_engine.engines.contract import INCOMPLETE, Pause, state_of
 from checkpoint_engine.engines.sglang.contract import Description
 from checkpoint_engine.errors import UsageError
-from checkpoint_engine.fleet.engine import Engine, Handles, Status, checked_pause
+from checkpoint_engine.fleet.engine import Engine, Handles, Status, UnfitError, checked_pause
 from checkpoint_engine.fleet.sglang.callers import Caller, caller_for, step_of
 from checkpoint_engine.update.messages import ResumePlan
 
@@ -60,6 +60,8 @@ class SglangEngine(Engine):
             version=described.version if all(worker.holding.is_whole for worker in workers) else INCOMPLETE,
             paused=described.paused or asleep,
             stays_paused=described.paused and not workers[0].is_held,
+            release=described.release,
+            build=described.build,
             identity=workers[0].holding.worker,
             worker_ids=[worker.holding.worker for worker in workers],
             quantised=any(worker.quantised for worker in workers),
@@ -114,4 +116,6 @@ def _describe(caller: Caller, timeout_s: float) -> Description:
     try:
         return Description.model_validate(caller.call(timeout_s, "describe"))
     except ValidationError:
-        raise UsageError("it runs another release of this package: install the same one everywhere") from None
+        raise UnfitError(
+            "it runs another release of this package: install the same one everywhere", "plug-in"
+        ) from None

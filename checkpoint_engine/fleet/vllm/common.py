@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL, release_numbers
 from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED, Description
 from checkpoint_engine.errors import UsageError, name_some
-from checkpoint_engine.fleet.engine import Status
+from checkpoint_engine.fleet.engine import Status, UnfitError
 from checkpoint_engine.fleet.vllm.releases import require_supported, warn_once_of_untested
 
 PAUSES_IN_CORE = "the plug-in pauses it"
@@ -26,7 +26,9 @@ def descriptions(results: list[Any]) -> list[Description]:
     try:
         return [Description.model_validate(result) for result in results or [None]]
     except ValidationError:
-        raise UsageError("its workers run another release of this package: install the same one everywhere") from None
+        raise UnfitError(
+            "its workers run another release of this package: install the same one everywhere", "plug-in"
+        ) from None
 
 
 def identity_of(described: list[Description]) -> str:
@@ -56,6 +58,8 @@ def status_of(
         device_ids=[worker.device_id for worker in described if worker.device_id],
         version=(version or first.holding.label or INITIAL) if is_whole else INCOMPLETE,
         paused=paused,
+        release=first.release,
+        build=first.build,
         identity=identity_of(described),
         worker_ids=[worker.holding.worker for worker in described],
         features=features + [PAUSES_IN_CORE] * first.pauses_in_core + [UNTESTED] * is_untested,

@@ -5,7 +5,7 @@ from functools import cache
 
 from checkpoint_engine.engines.contract import release_numbers
 from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED
-from checkpoint_engine.errors import UsageError
+from checkpoint_engine.fleet.engine import UnfitError
 
 logger = logging.getLogger(__name__)
 
@@ -14,7 +14,9 @@ _OLDEST = (0, 23)
 
 def require_supported(version: str) -> None:
     if release_numbers(version) < _OLDEST:
-        raise UsageError(f"it is vLLM {version}, and an update needs {_dotted(_OLDEST)} or later")
+        raise UnfitError(
+            f"it is vLLM {version}, and an update needs {_dotted(_OLDEST)} or later: upgrade vLLM", "release"
+        )
 
 
 @cache

@@ -16,7 +16,7 @@ from checkpoint_engine.engines.vllm.contract import (
     Description,
 )
 from checkpoint_engine.errors import RemoteError, UsageError
-from checkpoint_engine.fleet.engine import Engine, Handles, Status, checked_pause
+from checkpoint_engine.fleet.engine import Engine, Handles, Status, UnfitError, checked_pause
 from checkpoint_engine.fleet.http_client import HttpClient
 from checkpoint_engine.fleet.vllm.common import (
     PAUSES_IN_CORE,
@@ -76,7 +76,7 @@ class ServerClient(Engine):
             return self._status(timeout_s)
         except api.HttpError as error:
             if error.status in _REFUSALS:
-                raise UsageError(f"{_REFUSALS[error.status]} ({error})") from None
+                raise UnfitError(f"{_REFUSALS[error.status]} ({error})") from None
             raise
 
     def _status(self, timeout_s: float) -> Status:
@@ -86,16 +86,17 @@ class ServerClient(Engine):
         # Calling a method that workers lack can kill the engine, so first see how it was started.
         config = http.send("GET /server_info?config_format=json", timeout_s, optional=True).get("vllm_config")
         if not isinstance(config, dict):
-            raise UsageError(
+            raise UnfitError(
                 f"it does not tell its configuration: start vLLM with VLLM_SERVER_DEV_MODE=1. {_IF_SGLANG}"
             )
         parallel = config["parallel_config"]
         extension = parallel.get("worker_extension_cls")
         dispatched = extension != EXTENSION and self._has_plugin(timeout_s)
         if not (extension or dispatched):
-            raise UsageError(
+            raise UnfitError(
                 f"its workers cannot take updates: install this package beside vLLM, and name {BACKEND} in "
-                f"VLLM_PLUGINS if that is set; or start vLLM with --worker-extension-cls {EXTENSION}"
+                f"VLLM_PLUGINS if that is set; or start vLLM with --worker-extension-cls {EXTENSION}",
+                "plug-in",
             )
         described = _describe(http, dispatched, timeout_s)
         version = http.send("GET /weight_info", timeout_s, optional=True)
@@ -237,8 +238,9 @@ def _describe(http: HttpClient, dispatched: bool, timeout_s: float) -> list[Desc
         if error.status != 500:
             raise
         # An `HttpError` would be tried again, and each such call puts the workers' replies out of step.
-        raise UsageError(
+        raise UnfitError(
             f"its workers lack this package's extension: install the package beside vLLM, in place of any other "
-            f"of its name, and start vLLM with --worker-extension-cls {EXTENSION} or a subclass ({error})"
+            f"of its name, and start vLLM with --worker-extension-cls {EXTENSION} or a subclass ({error})",
+            "plug-in",
         ) from error
     return descriptions(results)

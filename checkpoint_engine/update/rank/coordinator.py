@@ -212,7 +212,7 @@ class Coordinator:
                 load_seconds=loaded[session].seconds,
                 proved_bytes=min(proved_bytes, loaded[session].delivered_bytes),
                 engine=None if session.ticket.address.paired else session.ticket.engine,
-                transport=self._transport_of(session, choices).reported_name,
+                transport=self.transport_of(session, choices).reported_name,
             )
             for session, proved_bytes in finished.items()
         ]
@@ -226,7 +226,7 @@ class Coordinator:
     def _placement(self, session: Session) -> Placement:
         return Placement(self._call.rank, session.ticket.address.paired, session.reaches)
 
-    def _transport_of(self, session: Session, choices: Choices) -> Transport:
+    def transport_of(self, session: Session, choices: Choices) -> Transport:
         return next(transport for transport, served in choices.items() if self._placement(session) in served)
 
     @contextmanager
@@ -254,7 +254,7 @@ class Coordinator:
         layout, only = offer.payload.gathered.manifest.layout, offer.payload.only
 
         def show(session: Session) -> None:
-            transport = self._transport_of(session, choices).name
+            transport = self.transport_of(session, choices).name
             contents = Contents(
                 version=offer.label,
                 catalogue=layout.key,
@@ -284,7 +284,7 @@ class Coordinator:
         notes: dict[str, dict[str, list[str]]] = {}
         for session, (reply, _) in wanted.items():
             if reply.note:
-                by_engine = notes.setdefault(self._transport_of(session, choices).name, {})
+                by_engine = notes.setdefault(self.transport_of(session, choices).name, {})
                 by_engine.setdefault(session.ticket.engine or f"rank {self._call.rank}", []).append(reply.note)
         needs = list(dict.fromkeys(reply.needs for reply, _ in wanted.values()))
         any_post_hook = any(reply.has_post_hook for reply, _ in wanted.values())

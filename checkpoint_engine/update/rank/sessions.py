@@ -15,7 +15,7 @@ from checkpoint_engine.cluster.call import Call
 from checkpoint_engine.errors import Failure, FailureKind, Fault, NoAnswerError, ProtocolError
 from checkpoint_engine.transports.base import FETCH_STEP, EngineLost
 from checkpoint_engine.update import messages
-from checkpoint_engine.update.address import Operation
+from checkpoint_engine.update.address import OPENING, Operation
 from checkpoint_engine.update.messages import Abort, Called, Credentials, Hello, Letter, Welcome
 from checkpoint_engine.update.rank.listener import Listener
 from checkpoint_engine.update.rank.session import Session, Ticket
@@ -277,7 +277,7 @@ class Sessions:
         elif letter.is_a(Called):
             session.called = called = letter.read(Called)
             session.cached, session.has_stopped = set(called.cached), False
-            if called.operation != "open":
+            if called.operation not in OPENING:
                 ticket.calls += 1
                 ticket.waiting.append(session)
                 if ticket.state == "complete":  # It has a second model to load, such as a draft model.

@@ -30,6 +30,7 @@ from checkpoint_engine.update.address import Address
 from checkpoint_engine.update.messages import Abort, Close, Commit, Credentials, Hello, Letter, Ping, Welcome
 
 _MARGIN_S = 1.0  # Beyond the timeout. A rank that is waiting pings, so only a frozen one is silent for so long.
+_VISIT_S = 3.0
 _TICK_MS = int(TICK_S * 1000)
 
 
@@ -76,9 +77,10 @@ class RankConnection:
             device_id=device_id,
         )
         self._dealer.send([hello.encode()])
-        claim = None
+        # The engine serves nothing during this call, so it must not wait long for a mere check.
+        deadline, claim = Deadline(_VISIT_S) if address.operation == "visit" else self.silence, None
         while claim is None or claim.nonce != nonce:  # The other messages are left from an earlier session.
-            frame = self._first_frame()
+            frame = self._first_frame(deadline)
             with suppress(ProtocolError):
                 claim = wire.decode(Credentials, frame)
         if not claim.proof:
@@ -90,7 +92,7 @@ class RankConnection:
         self.rank = wire.decode(Welcome, frame)
         self.silence.renew()
 
-    def _first_frame(self) -> bytes:
+    def _first_frame(self, deadline: Deadline) -> bytes:
         address = self._address
         while True:
             lost = self._dealer.lost
@@ -107,8 +109,12 @@ class RankConnection:
                     "targets, or the rank is in another network namespace (then set PS_SOCKET_DIR to a shared volume) "
                     "or on another host (then set PS_SERVE_ADDRESS there)"
                 )
-            if self.silence.expired:
-                raise PeerTimeoutError(timed_out(f"the rank at {address.endpoint} did not answer", address.timeout_s))
+            if deadline.expired:
+                what = f"the rank at {address.endpoint} did not answer"
+                is_visit = address.operation == "visit"
+                raise PeerTimeoutError(
+                    f"{what} within {_VISIT_S:g} s" if is_visit else timed_out(what, address.timeout_s)
+                )
             self._poller.poll(_TICK_MS)
 
     def send(self, message: wire.Message, *frames: bytes) -> None:

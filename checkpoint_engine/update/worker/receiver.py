@@ -1,7 +1,7 @@
 """The entry to a worker's end of an update: it finds the session that a call belongs to, or opens one."""
 
 from checkpoint_engine.errors import ProtocolError
-from checkpoint_engine.update.address import Address
+from checkpoint_engine.update.address import OPENING, Address
 from checkpoint_engine.update.record import Record
 from checkpoint_engine.update.worker import links
 from checkpoint_engine.update.worker.loader import Loader
@@ -25,7 +25,7 @@ class Receiver:
             if session.address.ticket == address.ticket and address.operation != "update":
                 return session.serve(address.operation, loader)
             session.ended.wait(_CLOSING_S)  # The rank's last session is closing, and its link has all that was cached.
-        if address.operation not in ("open", "update"):
+        if address.operation not in (*OPENING, "update"):
             raise ProtocolError(
                 "this worker did not begin the update: its engine has restarted, another trainer has taken over, or "
                 "the URL is a load balancer's (then pass each replica's own URL)"

@@ -73,7 +73,10 @@ class Session:
             if self.ended.is_set() or (self._has_failed and operation != "restore"):
                 raise ProtocolError("the update that this call belongs to has failed")
             with self._reporting():
-                self._claim()
+                self._rank.step = "open"
+                if operation != "visit":
+                    self._claim()
+                self._device = self._remote_device or devices.for_worker(self._rank.rank.device_id, self._device_index)
                 self._rank.send(
                     Called(
                         operation=operation,
@@ -89,6 +92,9 @@ class Session:
 
     def open(self, loader: Loader) -> None:
         """The rank now knows what this worker holds."""
+
+    def visit(self, loader: Loader) -> None:
+        """The rank now knows that this worker can reach it. The record's writer, if it has one, stays so."""
 
     def survey(self, loader: Loader) -> None:
         """Say which tensors the worker needs in FP8."""
@@ -114,7 +120,6 @@ class Session:
         return version
 
     def _claim(self) -> None:
-        self._rank.step = "open"
         if not self._has_claimed:
             rank = self.address.server
             if isinstance(rival := self._record.writer, Session) and not self._record.is_fenced(rank):
@@ -122,7 +127,6 @@ class Session:
             self._record.claim(self, rank)
             self._has_claimed = True
         self._record.require_writer(self)
-        self._device = self._remote_device or devices.for_worker(self._rank.rank.device_id, self._device_index)
 
     def give_way(self, newcomer: "Session") -> None:
         """Release the record, unless this session's rank may be at work. It waits little more than `TAKEOVER_S`.

@@ -1,40 +1,23 @@
-"""Check what users trip on, and say how to mend each."""
+"""Check this machine: torch, CUDA, its limits, and a real update between two processes."""
 
-import argparse
-import json
 import resource
 import shutil
 from collections.abc import Callable
 from importlib.metadata import distributions
-from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cli.bench.workloads import Shapes, Worker, asking, filled
+from checkpoint_engine.cli.doctor.finding import Finding
 from checkpoint_engine.cli.launch import Child
 from checkpoint_engine.devices.cuda import cupy_package
 from checkpoint_engine.ps import ParameterServer
 
 
-class Finding(NamedTuple):
-    status: Literal["ok", "warning", "failed"]
-    detail: str
-    fix: str = ""
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-
-
-def run(args: argparse.Namespace) -> int:
-    findings = {name: _examine(check, fix) for name, check, fix in _CHECKS}
-    if args.json:
-        print(json.dumps({name: finding._asdict() for name, finding in findings.items()}, indent=1))
-    for name, (status, detail, fix) in () if args.json else findings.items():
-        print(f"{status:<8}{name:<15}{detail}" + (f"\n{'':<23}Fix: {fix}" if fix else ""))
-    return int(any(finding.status == "failed" for finding in findings.values()))
+def check_machine() -> dict[str, Finding]:
+    return {name: _examine(check, fix) for name, check, fix in _CHECKS}
 
 
 def _examine(check: Callable[[], Finding], fix: str) -> Finding:

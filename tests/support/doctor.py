@@ -1,0 +1,14 @@
+"""Run `checkpoint-engine doctor --endpoint` in this process."""
+
+import io
+import json
+from contextlib import redirect_stdout
+
+from checkpoint_engine.cli import main
+
+
+def doctor(url):
+    """The exit status and the findings."""
+    with redirect_stdout(io.StringIO()) as output:
+        status = main(["doctor", "--json", "--device", "cpu", "--endpoint", url])
+    return status, json.loads(output.getvalue())
