@@ -48,7 +48,7 @@ def gpu_id(index: int) -> str:
 
 
 def find_gpu(wanted_id: str, index: int | None) -> int:
-    """This process's index of a GPU. A wrong one need not fail in CUDA, so a given index is checked."""
+    """This process's index of a GPU. A given `index` is checked, since CUDA may accept a wrong one."""
     visible = [gpu_id(number) for number in range(torch.cuda.device_count())]
     if wanted_id not in visible:
         raise UsageError(f"the rank at this address uses {wanted_id}, but this worker sees only {visible}")
@@ -173,7 +173,7 @@ class CudaDevice(Device):
             self._pinning_fails = False
         except ResourceError as error:
             if not self._pinning_fails:  # One file may have thousands of ranges.
-                logger.warning("%s. Updates stay right, but copy to the GPU several times slower.", error)
+                logger.warning("%s. Updates are still correct, but copies to the GPU are several times slower.", error)
             self._pinning_fails = True
         return partial(self._unpin, pinned)
 

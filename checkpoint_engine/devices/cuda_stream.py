@@ -43,13 +43,13 @@ class Borders:
                 del self._sorted[bisect.bisect_left(self._sorted, address)]
 
     def within(self, start: int, nbytes: int) -> int | None:
-        """How far from `start` the middle one of those inside the range lies, if there are any."""
+        """The distance from `start` to the median border inside the range, or None if there is no border in it."""
         with self._lock:
             low, high = bisect.bisect_right(self._sorted, start), bisect.bisect_left(self._sorted, start + nbytes)
             return self._sorted[(low + high) // 2] - start if low < high else None
 
 
-pin_borders = Borders()  # Of the whole process, as registrations are.
+pin_borders = Borders()  # There is one for the process, since pinning is process-wide.
 
 
 class CudaStream(Stream):
@@ -142,7 +142,7 @@ class CudaStream(Stream):
                 self._move(into, _staging(into.dtype, part).copy_(part))
 
     def _move(self, target: Tensor, source: Tensor) -> None:
-        """Between the host and a GPU, for tensors of one dtype that have rows."""
+        """Copy between the host and a GPU. The tensors must have one dtype, and both pass `_has_rows`."""
         host, gpu = (source, target) if target.is_cuda else (target, source)
         if host.is_contiguous() and gpu.is_contiguous() and pin_borders.within(host.data_ptr(), host.nbytes) is None:
             target.copy_(source, non_blocking=True)
@@ -159,7 +159,7 @@ class CudaStream(Stream):
 
 
 def _has_rows(tensor: Tensor) -> bool:
-    """Whether its bytes are its values, and lie together along the last dimension. A copy engine can move those."""
+    """Whether a tensor is plain and contiguous along its last dimension, so that a GPU's copy engine can move it."""
     if type(tensor) not in PLAIN_TENSORS or tensor.is_conj() or tensor.is_neg():
         return False
     return tensor.is_contiguous() or (tensor.stride(-1) == 1 and 0 not in tensor.stride())

@@ -24,7 +24,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK, _MAP_NORESERVE =
 
 
 def as_tensor(mapping: mmap.mmap | memoryview) -> Tensor:
-    """The mapping lasts as long as any view of it. So none is ever closed by hand, and no view can dangle."""
+    """A tensor of bytes that keeps the mapping alive. Mappings are never closed by hand, so no view can dangle."""
     with torch.inference_mode(False):
         return torch.frombuffer(mapping, dtype=torch.uint8)
 
@@ -67,10 +67,10 @@ def in_huge_pages(nbytes: int) -> Tensor:
 
 
 class SharedMemory:
-    """A memfd, which cannot outlive its users. It grows but never shrinks: that would be a bus error to them."""
+    """A memfd, which cannot outlive its users. It only grows, since shrinking would give its mappers a bus error."""
 
     def __init__(self, numa_node: int | None = None) -> None:
-        """Its pages come from `numa_node` while that has any."""
+        """Pages are taken from `numa_node` for as long as that node has free memory."""
         self._numa_node = numa_node
         self.fd = new_memfd("checkpoint-engine")
         fcntl.fcntl(self.fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
@@ -79,7 +79,7 @@ class SharedMemory:
         self._mapping: mmap.mmap | None = None
 
     def grow(self, nbytes: int) -> None:
-        """`memory` may move. What it held stays."""
+        """Grow to at least `nbytes`. `memory` may move to another address, but keeps its contents."""
         nbytes = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         more = nbytes - len(self.memory)
         if more <= 0:
@@ -117,18 +117,18 @@ class Mapping:
         self._mapping = mmap.mmap(fd, handle.nbytes, flags=mmap.MAP_SHARED if shared else private)
         self._shared = shared
         self._loans: list[weakref.ref[memoryview]] = []
-        self.memory = as_tensor(self._mapping)  # For those who do not write.
+        self.memory = as_tensor(self._mapping)  # For reading only. Writers use `lend`.
         self._address = self.memory.data_ptr()
 
     def lend(self) -> Tensor:
-        """For those who may write. The loan lasts as long as any view of this tensor."""
+        """The memory, for a caller that may write to it. The loan lasts as long as any view of the returned tensor."""
         self.forget_writes()
         loan = memoryview(self._mapping)
         self._loans.append(weakref.ref(loan))
         return as_tensor(loan)
 
     def forget_writes(self) -> None:
-        """A page written here is a private copy, which would hide the owner's later bytes."""
+        """Drop the pages that were written here. They are private copies, which would hide the owner's later bytes."""
         loans, self._loans = self._loans, [loan for loan in self._loans if loan() is not None]
         if loans and not self._shared and self._written():
             self._mapping.madvise(mmap.MADV_DONTNEED)

@@ -48,11 +48,11 @@ class Buffer(Protocol):
 
 
 class Stream(ABC):
-    """Work done in order. Nothing need have happened before `finish` returns."""
+    """A queue of work that runs in order. None of it is guaranteed to have run until `finish` returns."""
 
     @abstractmethod
     def current(self) -> AbstractContextManager[object]:
-        """Collectives issued within run on this stream."""
+        """A context in which collectives are issued on this stream."""
 
     @abstractmethod
     def copy(self, target: Tensor, source: Tensor) -> None:
@@ -84,7 +84,7 @@ class Backend(ABC):
 
     @abstractmethod
     def broadcast(self, parts: Sequence[tuple[Tensor, int]]) -> None:
-        """Each part from its root."""
+        """Broadcast each tensor from the root that it is paired with."""
 
     @abstractmethod
     def exchange(self, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]) -> None: ...
@@ -130,7 +130,7 @@ class Device(ABC):
 
     @abstractmethod
     def pin(self, memory: Tensor) -> Callable[[], None]:
-        """Make copies from host memory fast. Returns the undoing, which must come before the unmapping.
+        """Make copies from host memory fast. Returns a function that unpins it, to be called before unmapping.
 
         Copies between that memory and a GPU must then go through `Stream.copy`.
         """
@@ -151,7 +151,7 @@ class Device(ABC):
 
     @abstractmethod
     def new_backend(self, ranks_on_a_host: int = 1, is_subset: bool = False) -> Backend:
-        """For one group. The arguments bound its memory, and all its members must give the same.
+        """A backend for one group. The arguments bound its memory, and must be the same on all its members.
 
         Args:
             ranks_on_a_host: The most ranks that the job has on one host.

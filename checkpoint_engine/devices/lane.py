@@ -75,7 +75,7 @@ def _serve(jobs: "SimpleQueue[_Job | None]", stream: Stream) -> None:
             except BaseException as error:
                 failed = True
                 job.future.set_exception(error)
-        del job  # It refers to memory that must be free to go.
+        del job  # Otherwise the job would keep its tensors alive while this thread waits for the next.
 
 
 def _run(job: _Job, stream: Stream) -> Worked:

@@ -59,8 +59,8 @@ class _Batches:
         self._keys = _mix(torch.arange(1, BLOCK_BYTES // 4 + 1, device=device)) | 1
         self._used_bytes = 0
         self._parts: list[tuple[int, int]] = []  # In this batch: each one's first block in its region, and its blocks.
-        self._regions: list[int] = []  # Of every part so far.
-        self._sums: list[Tensor] = []  # For each batch, of its parts.
+        self._regions: list[int] = []  # The region's number for every part so far.
+        self._sums: list[Tensor] = []  # For each batch, the sums of its parts.
 
     def add(self, number: int, region: Tensor) -> None:
         low, count, itemsize = 0, region.numel(), region.itemsize

@@ -167,7 +167,9 @@ class Nccl(Backend):
         self._poll()  # An aborted kernel ends as a complete one does.
 
     def _post(self, group: Sequence[Posted], stream: int) -> None:
-        """As one NCCL group: that is one launch, and no send waits for a receive that is posted after it."""
+        """Post transfers as one NCCL group, so that they are one launch and no send waits for a receive that is posted
+        after it.
+        """
         with self._calling():
             self._check(self._nccl.ncclGroupStart())
             try:
@@ -217,7 +219,7 @@ class Nccl(Backend):
             raise dist.DistBackendError(f"NCCL: {self._cause}")
 
     def abort(self) -> None:
-        # The poller cannot leave before this ends. That matters: NCCL's pending work refers to its thread's storage.
+        # The lock keeps the polling thread alive until this ends: NCCL's pending work uses that thread's storage.
         with self._lock, torch.cuda.device(self._device):
             if not self._aborted.is_set():
                 self._aborted.set()

@@ -154,7 +154,7 @@ class Agent:
         return read
 
     def forget(self, kept: Collection[Contact] = ()) -> None:
-        """Release all reads from other peers than the `kept` ones. A read that is under way may still write."""
+        """Release the reads from all peers but the `kept` ones. A read that is under way may still write."""
         if not (others := self._peers.keys() - set(kept)):
             return
         for read in [read for read, peer in self._reads.items() if peer in others]:
@@ -178,7 +178,7 @@ class Read:
         self._done = True
 
     def start(self) -> None:
-        """Through shared memory, this does the whole copy."""
+        """Start the read. Over shared memory, this call does the whole copy."""
         self._advance("postXferReq", b"")
 
     def is_done(self) -> bool:

@@ -133,7 +133,7 @@ class HostScreen:
             )
 
     def advance(self, end_bytes: int) -> None:
-        """Screen what lies before `end_bytes`. Bytes that have just been written cost far less than any later."""
+        """Screen what lies before `end_bytes`. This is far cheaper while those bytes are still in the cache."""
         blocks = self._blocks
         while blocks and blocks[0].end_bytes <= end_bytes:
             _, signed, unsigned, reduce_signed, bounds, signed_results, unsigned_results = blocks.popleft()

@@ -82,7 +82,10 @@ class Conversion:
 
     @property
     def is_reusable(self) -> bool:
-        """Whether a later step may reuse the trace: it read no weights, and the other tensors it read are the same."""
+        """Whether a later step may reuse the trace.
+
+        It must have read no weight's values, and any other tensor that it read must be unchanged.
+        """
         return self._reads_values is None and self._guard.holds
 
     def _trace(self, convert: Convert, evaluate: Callable[[Replay], Tensor] | None) -> list[Stored]:

@@ -14,7 +14,7 @@ from checkpoint_engine.replication.messages import Encoding, Reply
 
 
 class Batch:
-    """Creating it reads an owner's next reply, as far as the whole blocks. `targets` is where each block belongs."""
+    """An owner's next reply, which the constructor reads up to the whole blocks. `targets` has each block's place."""
 
     def __init__(self, owner: Connection, layout: BlockLayout, blocks: list[int], targets: list[Bytes]) -> None:
         self.reply = owner.reply(Reply)

@@ -23,7 +23,7 @@ from checkpoint_engine.replication.messages import Extent
 BLOCK_BYTES = 1 << 20
 BATCH_BYTES = 8 << 20
 _FEWEST_BATCHES = 32  # So that ranks can split a small checkpoint too.
-_LIGHTEST_BYTES = 4096  # What a block counts for at least, which bounds their number in a batch.
+_LIGHTEST_BYTES = 4096  # A block counts as at least this many bytes, which bounds the number in a batch.
 
 
 class Origins(NamedTuple):
@@ -83,7 +83,7 @@ class BlockLayout:
         return cls(layout.key, layout.catalogue, boxes.tensor, boxes.owner, boxes.start, boxes.size)
 
     def extents(self, blocks: Ints | list[int]) -> list[Extent]:
-        """What a request calls these blocks."""
+        """The extents by which a request names these blocks."""
         return list(map(Extent._make, self._extents[blocks].tolist()))
 
     def extent(self, block: int) -> Extent:
@@ -95,7 +95,7 @@ class BlockLayout:
 
     @cached_property
     def block_batch(self) -> Ints:
-        """Batches are numbered by owner, and have one each."""
+        """Each block's batch. A batch has a single owner, and batches are numbered in the order of their owners."""
         order = np.argsort(self.block_owner, kind="stable")
         weight = np.maximum(self.block_bytes[order], _LIGHTEST_BYTES)
         most = max(1, min(BATCH_BYTES, int(weight.sum()) // _FEWEST_BATCHES))
@@ -119,7 +119,7 @@ class BlockLayout:
 
     @cached_property
     def regions(self) -> list[tuple[str, Kind]]:
-        """Of each piece."""
+        """The tensor's name and the `Kind` of each piece."""
         catalogue = self.catalogue
         names, shapes, dtypes = catalogue.names, catalogue.shapes, catalogue.dtype.tolist()
         return [

@@ -76,7 +76,7 @@ class CheckpointBlocks:
         return self.digests[extent]
 
     def learn(self, digests: dict[int, int]) -> None:
-        """Of a checkpoint that has just been fetched into one arena, by offset."""
+        """Record the digests of a checkpoint that has just been fetched into one arena. They are keyed by offset."""
         layout = self.layout
         own = np.flatnonzero(self._own[layout.block_piece])
         offsets = self._offset[layout.block_piece[own]] + layout.block_offset[own]
@@ -114,7 +114,7 @@ class BlockIndex:
             return self._layouts[layout]
 
     def lease(self, gathered: Gathered, cleanup: ExitStack) -> CheckpointBlocks | None:
-        """None if the checkpoint has gone meanwhile."""
+        """Lease a checkpoint until `cleanup` closes, and return its blocks. None if it has gone meanwhile."""
         manifest, checkpoint = gathered
         assert checkpoint is not None
         try:

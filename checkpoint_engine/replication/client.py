@@ -50,7 +50,7 @@ class SourceClient:
         return BlockRequest(secret=self._metas.secret, key=self._metas.key, lease=self.lease, **fields).encode()
 
     def wait(self, rank: int, is_done: Callable[[], bool], poll_s: float) -> None:
-        """For work that depends on a rank of the source."""
+        """Poll `is_done` for work that depends on a rank of the source, and renew the leases meanwhile."""
         deadline, tick = Deadline(self._waiter.timeout_s), Deadline(TICK_S)
         while not is_done():
             if deadline.expired:
@@ -62,15 +62,14 @@ class SourceClient:
             time.sleep(poll_s)
 
     def describe(self, rank: int) -> BlockLayout:
-        """Ask a rank that is held for the checkpoint's layout."""
+        """Ask a rank for the checkpoint's layout. `hold` must have been called for that rank."""
         self.ask(rank, verb="describe")
         connection, metas = self.ranks[rank], self._metas
         reply = connection.reply(Reply)
         frames = [bytes(connection.receive()) for _ in range(2) if connection.more]
         if wire.digest(*frames) != reply.checksum:
             raise VerificationError(f"the list of tensors differs from the digest of {connection.name}")
-        owners = [owner for owner, endpoint in enumerate(metas.ranks) if endpoint]
-        return BlockLayout.decode(metas.layout, frames, owners, metas.total_bytes)
+        return BlockLayout.decode(metas.layout, frames, metas.owners, metas.total_bytes)
 
     def renew(self) -> None:
         """Keep the leases from expiring. Any thread may call this, and it never waits."""

@@ -78,7 +78,7 @@ class Connection:
             self._move(self._socket.send, memoryview(zmtp.header(len(body)) + body), socket.MSG_NOSIGNAL)
 
     def reply(self, expected: type[R]) -> R:
-        """To the oldest request that has not been answered. The caller reads the frames that follow."""
+        """Read the reply to the oldest unanswered request. The caller reads the frames that follow."""
         if self.more:
             raise self.malformed()
         reply = wire.decode(expected, bytes(self.receive()))
@@ -106,7 +106,7 @@ class Connection:
         return ProtocolError(f"{self.name} sent a reply that does not fit the request")
 
     def send_if_possible(self, body: bytes) -> None:
-        """Any thread may call this."""
+        """Try to send without waiting, and ignore any failure. Any thread may call this."""
         if self._greeted and self._sending.acquire(blocking=False):
             with suppress(OSError):
                 self._socket.send(zmtp.header(len(body)) + body, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

@@ -21,7 +21,7 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    """Any number of threads may use it. A few work at a time, and equal requests are hashed and encoded once."""
+    """Encodes blocks for any number of threads, a few at a time. Equal requests are hashed and encoded once."""
 
     def __init__(self, index: BlockIndex, rank: int) -> None:
         self._index, self._rank = index, rank

@@ -82,7 +82,7 @@ class Fetcher:
         metas = None
         if not isinstance(origin, str | os.PathLike):
             metas = Metas.parse(origin)
-        elif call.rank == 0:  # One reading, since the next may be of a later version.
+        elif call.rank == 0:  # Only one rank reads, since a second read may find a later version.
             metas = Metas.parse(read_metas(origin, timeout_s=min(30, call.timeout_s / 2)))
         if not isinstance(base, str | None):
             raise UsageError(f"base must be the name of a checkpoint of this job, not {base!r}")
@@ -129,8 +129,7 @@ def _stage(call: Call, stages: dict[str, float], stage: str) -> Iterator[None]:
 
 def _describe(call: Call, source: SourceClient, metas: Metas) -> BlockLayout:
     """Ask for the checkpoint's layout. This job's ranks spread their questions over the source's."""
-    owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
-    asked = owners[call.rank * len(owners) // len(call.members)]
+    asked = metas.owners[call.rank * len(metas.owners) // len(call.members)]
     source.hold([asked])
     return source.describe(asked)
 

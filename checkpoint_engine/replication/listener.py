@@ -71,7 +71,7 @@ class _Strangers:
 
     @property
     def surplus(self) -> _Client | None:
-        """The oldest, while they are too many."""
+        """The oldest of these clients if together they exceed their limit of bytes, and otherwise None."""
         return next(iter(self._bytes)) if self._total_bytes > _MOST_STRANGERS_BYTES else None
 
 
@@ -241,7 +241,7 @@ def _answer(client: _Client, work: Work, before: "Future[None] | None") -> None:
 
 
 def _send(connection: socket.socket, frames: Frames) -> None:
-    """It makes few system calls, since a thread of a busy process waits for the GIL after each."""
+    """Send a reply in few system calls, since a thread of a busy process waits for the GIL after each."""
     buffers, packed_bytes = deque[memoryview](), 0
     for number, frame in enumerate(frames, 1):
         data = memoryview(frame) if isinstance(frame, bytes) else frame.ravel().data

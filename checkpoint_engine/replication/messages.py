@@ -34,7 +34,7 @@ class Extent(NamedTuple):
 
 
 class BlockRequest(RequestHead):
-    """Each takes or renews the lease that it names, or ends it."""
+    """A request to a source rank. `release` ends the lease that it names, and other verbs take or renew it."""
 
     verb: Literal["hold", "describe", "read", "renew", "release"]
     key: tuple[str, str, str]  # Name, version and layout.
@@ -62,7 +62,11 @@ class ReplyHead(wire.Message):
 
 
 class Reply(ReplyHead):
-    """To `describe`, two frames follow. To `read`, the patch; then, without `addresses`, each whole block asked for."""
+    """The first frame of a reply.
+
+    For `describe`, two frames follow. For `read`, the patch follows, and then each whole block that was asked for,
+    unless there are `addresses`.
+    """
 
     checksum: str = ""  # Of the frames of a description.
     digests: list[int] = Field(default_factory=list)

@@ -26,7 +26,7 @@ _Endpoint = Annotated[str, Field(pattern=r"^tcp://([0-9.]+|\[[0-9a-fA-F:.]+\]):[
 
 
 class NoMetasError(RemoteError):
-    """The file or the service has none yet."""
+    """The file or the service has no metas yet."""
 
 
 class Notice(wire.Message):
@@ -58,7 +58,7 @@ class Metas(wire.Message):
     ranks: list[_Endpoint | None] = Field(fail_fast=True)  # None where a rank has registered nothing.
     secret: str = Field(repr=False)
     # The rest is for an engine that starts from them, and only a `metas_file` has it.
-    check_finite: bool | None = None  # False if it was published so.
+    check_finite: bool | None = None  # False if it was published with `check_finite=False`.
     only: list[str] | None = None  # After an update with `only=`: the tensors that it delivered,
     base: "Metas | None" = None  # the weights that they go on top of,
     content: dict[str, Any] | None = None  # and the `Content` of a worker that has it all.
@@ -68,8 +68,13 @@ class Metas(wire.Message):
         return self.name, self.version, self.layout
 
     @property
+    def owners(self) -> list[int]:
+        """The ranks that hold a part of the checkpoint."""
+        return [rank for rank, endpoint in enumerate(self.ranks) if endpoint]
+
+    @property
     def plain(self) -> dict[str, Any]:
-        """As users get them. They lack the fields that do not apply to the checkpoint."""
+        """The metas as the dict that users get, without the fields that do not apply to the checkpoint."""
         return self.model_dump(mode="json", exclude_none=True)
 
     @classmethod
@@ -78,7 +83,9 @@ class Metas(wire.Message):
         if type(found) is not int:
             raise UsageError("these are not metas from this package's get_metas()")
         if found != FORMAT:
-            raise UsageError(f"the metas have format {found}, and this release reads format {FORMAT}: upgrade it")
+            raise UsageError(
+                f"the metas have format {found}, and this release reads format {FORMAT}: upgrade checkpoint-engine"
+            )
         try:
             metas = cls.model_validate(data)
         except ValidationError as error:
@@ -94,7 +101,7 @@ def is_url(location: Location) -> bool:
 
 
 def write_metas(path: Location, metas: Mapping[str, Any]) -> None:
-    """Only the user can read the file, and a reader sees the old metas or the new ones."""
+    """Write metas to a file atomically. Only the file's owner can read it, since metas hold a secret."""
     _write(path, Metas.parse(metas).plain)
 
 
@@ -122,7 +129,7 @@ def _write(path: Location, fields: Mapping[str, Any]) -> None:
 def read_metas(
     path_or_url: Location, headers: Mapping[str, str] | None = None, timeout_s: float = 30
 ) -> dict[str, Any]:
-    """From a file, or from a service by its base URL or that of its `/v1/metas`.
+    """Read metas from a file, or from a service by its base URL or that of its `/v1/metas`.
 
     `PS_SERVICE_TOKEN` is sent as a bearer token, unless `headers` has an `Authorization` of its own.
     """

@@ -98,7 +98,7 @@ class Replicator:
         return self.metas_of(manifest).plain
 
     def metas_of(self, manifest: Manifest) -> Metas:
-        """The ranks must have begun to serve."""
+        """The metas of a checkpoint of this job. The ranks must have begun to serve."""
         return Metas(
             name=manifest.name,
             version=manifest.version,

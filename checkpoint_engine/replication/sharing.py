@@ -27,7 +27,7 @@ class SharedCheckpoints:
 
     @contextmanager
     def sharing(self, blocks: CheckpointBlocks) -> Iterator[Contact | None]:
-        """None if this rank has no NIXL to offer."""
+        """Within the block, joiners can read the checkpoint through the yielded agent. It is None without NIXL."""
         if (agent := self.agents.get(blocks) or self._start(blocks)) is None:
             yield None
             return

@@ -60,8 +60,7 @@ class Download:
         mirror.require_room(requests.blocks)
         batches = mirror.cells.block_batch[[blocks[0] for blocks in requests.each]]
         patience, works = Deadline(min(_PATIENCE_S, waiter.timeout_s / 2)), list[Callable[[Crew], None]]()
-        owners = sum(endpoint is not None for endpoint in self.metas.ranks)
-        threads = min(crew_size(), max(2, _REQUESTS_FOR_A_RANK * owners // self.company.crowd))
+        threads = min(crew_size(), max(2, _REQUESTS_FOR_A_RANK * len(self.metas.owners) // self.company.crowd))
         # The batches that this host seeds have threads of their own, which never wait for another seed.
         for rows in self._peers.assign(batches):
             waiting = deque((batches.item(row), requests.each[row], peer) for row, peer in rows)

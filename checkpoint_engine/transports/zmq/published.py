@@ -38,9 +38,8 @@ class Published:
         self._metas, self._device, self._waiter = metas, device, waiter
         self._source = SourceClient(waiter, metas)
         try:
-            owners = [rank for rank, endpoint in enumerate(metas.ranks) if endpoint]
-            self._source.hold(owners)
-            blocks = self._source.describe(owners[0])
+            self._source.hold(metas.owners)
+            blocks = self._source.describe(metas.owners[0])
         except BaseException:
             self._source.close()
             raise
