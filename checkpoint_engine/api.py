@@ -15,11 +15,11 @@ Handles = Mapping[str, str] | Sequence[Sequence[str]]
 def request_inference_to_update(
     url: str, socket_paths: Handles, timeout: float = 300.0, uds: str | None = None
 ) -> None:
-    """POST to vLLM's `/collective_rpc`, or a route like it, and return when its workers have. Raises if they failed.
+    """POST to vLLM's `/collective_rpc`, or a route like it, and wait for the workers. Raises if any of them failed.
 
     Args:
         url: The route's full URL.
-        socket_paths: From device ids to addresses, for this server's workers.
+        socket_paths: Maps the device id of each of this server's workers to the address of its rank.
         timeout: In seconds.
         uds: A Unix socket to send the request through.
     """

@@ -86,7 +86,10 @@ class ServerWriter(StorageWriter):
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        """All the work is here, since only the coordinator gets to `finish`. A failure reaches every rank."""
+        """Register and gather the checkpoint.
+
+        This cannot wait for `finish`, which DCP calls only on the coordinator. A failure reaches every rank.
+        """
         runtime, name = self._runtime, self._name
         flat: dict[str, Any] = {}
         results: list[WriteResult] = []
@@ -195,7 +198,7 @@ class ServerReader(StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        """An update, in which each rank is its own worker."""
+        """Load the plan's items by running an update in which each rank acts as its own worker."""
         items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
         targets: list[torch.Tensor] = []
 

@@ -21,7 +21,7 @@ class Failure:
     step: str
     cause: str
     traceback: str = ""
-    is_explained: bool = False  # It was one of this package's errors, whose text needs no traceback.
+    is_explained: bool = False  # True for this package's own errors, whose text needs no traceback.
 
     @classmethod
     def caught(cls, error: BaseException, rank: int, party: Party, step: str, kind: FailureKind = "error") -> "Failure":
@@ -69,7 +69,7 @@ class SourceError(CheckpointEngineError, ValueError):
 
 
 class ResourceError(CheckpointEngineError):
-    """Memory, a port, a device or an optional package is not to be had."""
+    """Memory, a port, a device or an optional package is not available."""
 
 
 class ProtocolError(CheckpointEngineError):
@@ -81,7 +81,7 @@ class MismatchError(CheckpointEngineError):
 
 
 class VerificationError(CheckpointEngineError):
-    """Bytes differ from the digest of their owner."""
+    """Received bytes do not match the digest computed by the rank that owns them."""
 
 
 class DisagreementError(CheckpointEngineError):
@@ -109,7 +109,7 @@ class NoAnswerError(RemoteError):
 
 
 class Fault(Exception):
-    """Carries a failure that is already attributed, up to where ranks agree on it. Users never see it."""
+    """Carries a `Failure` up to the collective call, where the ranks agree on the error. Users never see it."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(str(failure))
@@ -136,7 +136,7 @@ def explain(headline: str, failures: tuple[Failure, ...], workers: Mapping[int, 
 
 
 def _type_for(failure: Failure) -> type[CheckpointEngineError]:
-    """The same on every rank, whichever of them noticed first."""
+    """The error class for a failure. It is the same on every rank, whichever rank noticed first."""
     by_kind: dict[FailureKind, type[CheckpointEngineError]] = {
         "died": PeerDiedError,
         "timeout": PeerTimeoutError,
@@ -159,7 +159,7 @@ def require_name(name: object) -> None:
 
 
 def require_same(what: str, values: Sequence[object]) -> None:
-    """`values` has one for each rank."""
+    """Raise `DisagreementError` unless all `values`, one from each rank, are equal."""
     for rank, value in enumerate(values):
         if value != values[0]:
             raise DisagreementError(f"ranks disagree on {what}: {values[0]!r} on rank 0, {value!r} on rank {rank}")

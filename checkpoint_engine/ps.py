@@ -48,15 +48,15 @@ class ParameterServer:
     its default is the one given here, and otherwise `PS_TIMEOUT_SECONDS`, ten minutes.
 
     Args:
-        rank, world_size: By default from `RANK` and `WORLD_SIZE`; without those, a rank alone.
+        rank, world_size: By default from `RANK` and `WORLD_SIZE`; if those are unset, rank 0 of 1.
         auto_pg: Accepted, and changes nothing.
         gpu_count: GPUs on this host, to choose one by `rank` when `LOCAL_RANK` is not set.
-        mem_fraction: The share of free device memory that the ring may take. By default `PS_MEM_FRACTION`.
+        mem_fraction: The share of free device memory for the ring of transfer buffers. By default `PS_MEM_FRACTION`.
         master_addr, master_port: Where ranks meet. By default `MASTER_ADDR` and `MASTER_PORT` + 1. Neither variable is
             needed if torch's default process group has `world_size` ranks: rank 0 then announces a free port in
             that group's store.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
-        metas_file: Kept naming the newest version that was published, so that engines can start from it with
+        metas_file: A file in which the server records the newest published version, so engines can start from it with
             `PS_METAS`. One rank writes it, in the background. Its folder must exist.
     """
 
@@ -109,10 +109,10 @@ class ParameterServer:
                 here overrides the same name in `files`. Nested keys are joined by dots. Or a module, which is read as
                 `publish` reads it for engines. All ranks of a sharded module must then register it together.
             use_shared_memory_pool: Reuse the memory of unregistered checkpoints. Files are then always copied.
-            use_inplace_pin_memory: Map files that lie in memory, as under /dev/shm, instead of copying them.
+            use_inplace_pin_memory: Map files on an in-memory file system, such as /dev/shm, instead of copying them.
             replicated: All ranks pass the same tensors, so each need keep only a share. Workers get rank 0's values:
                 gathering fails if another rank's share differs from them.
-            unlink_files: Remove the files that lie in memory once they are taken.
+            unlink_files: Delete the files that are on an in-memory file system once they are registered.
             dtype: Cast floating-point tensors of 16 bits or more to this. Or a function of a tensor's final name that
                 gives its dtype, or None to leave it.
             rename: A function or a dict that gives a tensor's new name, or None to drop it.
@@ -165,20 +165,21 @@ class ParameterServer:
         rolling: int | None = None,
         skip_after: Timeout = None,
     ) -> Report:
-        """Deliver a gathered checkpoint. Collective: ranks outside `ranks` call it too, and feed the others.
+        """Deliver a gathered checkpoint. Collective: ranks outside `ranks` call it too, and send their shards.
 
         Args:
             req_func: Runs on a thread of each target rank, and must get its worker to call
                 `update_weights_from_ipc`. It is given `[(device_id, address), ...]` for all ranks, in order.
                 An engine or a list of engines may stand in its place; a rank that has none then passes `[]`.
-            ranks: The ranks that have a worker to update. None or empty for all. With engines, those that may.
+            ranks: The ranks that have a worker to update. None or empty for all. With engines, the ranks that may have
+            one.
             only: Deliver just the tensors of these names.
             verify: Have each worker hash what it is given, against the owners' digests, before loading it.
             strict: Refuse the update if a worker has parameters that it leaves out, unless by `only`.
             check_finite: Refuse NaN, infinities other than constants such as a mask's, and values that are too large
                 for a float16 engine.
             version: What engines then report as their weight version, in place of the checkpoint's own.
-            rolling: Update so many engines at a time, while the others serve. A failure halts the roll.
+            rolling: Update this many engines at a time, while the others serve. A failure stops the rolling update.
             skip_after: Leave out the engines that are not up within this time, and list them in `report.skipped`.
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
@@ -214,19 +215,19 @@ class ParameterServer:
         """Register, gather and update in one collective call.
 
         Args:
-            checkpoint_name: A new name, or one that was published before, such as "latest". It then means this
-                version. The older one stays for a rollback and for joiners, until `keep` evicts it.
+            checkpoint_name: A new name, or one that was published before, such as "latest". The name then means this
+                version. The older one stays for rollbacks and for engines that join, until `keep` evicts it.
             source: A module, tensors, files or a folder; None on a rank that has nothing to give. Engines get a
-                module as `model_tensors` has it, unless there is a `rename`; and in FP8 where they need that.
+                module's tensors as `model_tensors` gives them (unless `rename` is set), in FP8 where they need that.
             target: An engine, a list of engines, or a `req_func`. With `[]` on all ranks, it only takes the snapshot.
             keep: How many published checkpoints stay registered, this one included. With 0 no snapshot is taken,
                 so nothing can be rolled back, saved or fetched.
             adapter: Send only a PEFT model's LoRA adapter, which vLLM then serves under this name.
             register_options: As for `register_checkpoint`. The pool is used unless `keep` is 0 or a file is in memory.
 
-        The source must not change until it returns. If it fails, the name means what it meant before. Checkpoints
-        beyond `keep` are evicted once nothing is left to refuse and before this one is copied, so a later failure with
-        `keep=1` leaves none.
+        The source must not change until the call returns. If the call fails, the name keeps its previous meaning.
+        Checkpoints beyond `keep` are evicted after the dry run and before the new one is copied, so with `keep=1` a
+        later failure leaves no checkpoint registered.
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
@@ -257,7 +258,7 @@ class ParameterServer:
 
         Versions reach the workers in the order of these calls. A bad source raises here; any later failure is logged,
         and raised by the future. With `PS_MAX_PENDING_PUBLISHES` versions waiting, it warns and waits for the oldest.
-        The server's other methods, except `save`, wait until none is left.
+        The server's other methods, except `save`, wait until all queued versions are done.
         """
         options = UpdateOptions(timeout, ranks, only, verify, strict, check_finite)
         asked = PublishOptions(keep, adapter, register_options, FleetOptions(version, rolling, skip_after))
@@ -277,11 +278,11 @@ class ParameterServer:
         """Write a gathered checkpoint as a Hugging Face folder, in the background. Every rank calls it.
 
         It returns at once, even during another call, and the checkpoint may be unregistered straight away. The
-        future gives the folder when all ranks' files are synced. Until then the folder holds what it held.
+        future gives the folder when all ranks' files are synced. Until then the folder keeps its old content.
         Only if more than `PS_MAX_PENDING_SAVES` checkpoints are unwritten does it warn, and wait for the writer.
 
         Args:
-            checkpoint_name: Or a `Future` of it, or the one that `publish_async` returned.
+            checkpoint_name: The checkpoint's name, a `Future` of the name, or the future that `publish_async` returned.
             folder: New, empty, or written by an earlier save. Across hosts, on a shared file system.
             base: Write only the changes from this checkpoint, in a folder other than that checkpoint's.
             extra_files: Copied into the folder, such as the model's config and tokenizer.
@@ -291,7 +292,8 @@ class ParameterServer:
     def get_metas(self) -> dict[str, Any]:
         """What another job needs to fetch the checkpoint gathered last: plain data, with a secret in it.
 
-        Local, and one rank's suffice. All ranks serve that checkpoint, unprompted, until it is unregistered.
+        Local: the metas of any one rank are enough. All ranks serve that checkpoint in the background until it is
+        unregistered.
         """
         with self._runtime.in_use(collective=False):
             return self._runtime.replicator.get_metas()
@@ -310,7 +312,7 @@ class ParameterServer:
         """Copy a checkpoint from another job, verify it, and register and gather it here. Collective.
 
         Args:
-            metas_or_url: From that job's `get_metas`; or a file or a service that has them, which rank 0 reads.
+            metas_or_url: The result of that job's `get_metas`, or a file or a service from which rank 0 reads it.
             base: A checkpoint of this job. Where the source holds the same bytes, only changes are sent.
 
         If it fails, the name is free again.
@@ -343,7 +345,7 @@ class ParameterServer:
 
 
 def runtime_of(server: ParameterServer) -> Runtime:
-    """For this package's other faces, which need more of a server than its public methods. Not public itself."""
+    """The server's internals, for the DCP storage, the HTTP service and the CLI. This function is not public."""
     return server._runtime
 
 

@@ -23,9 +23,9 @@ from checkpoint_engine.update.rank.resources import Resources
 
 
 class Runtime:
-    """One rank's parts, for the faces that drive them: `ParameterServer`, DCP's storage and the HTTP service.
+    """One rank's components, shared by `ParameterServer`, the DCP storage and the HTTP service.
 
-    Creating it is collective. Use the parts within `in_use`; only the saver, the backlog, `registry.entries` and
+    Creating it is collective. Use the components within `in_use`; only the saver, the backlog, `registry.entries` and
     `cluster.broken` are for any thread at any time.
     """
 
@@ -37,7 +37,7 @@ class Runtime:
         timeout: Timeout,
         metas_file: Location | None,
     ) -> None:
-        """`timeout` is for the meeting of the ranks, and the default of all later calls."""
+        """`timeout` bounds the rendezvous of the ranks, and is the default of all later calls."""
         self.device, timeout_s = device, Settings.read().seconds(timeout)
         self._lock = threading.RLock()
         parts = ExitStack()  # They close in the reverse of this order.
@@ -58,14 +58,14 @@ class Runtime:
                 self.replicator.open(timeout_s)
                 self.publisher.newest.open_file(cluster, metas_file, timeout_s)
             except BaseException:
-                self._finalizer()  # The error's traceback would keep the ports from a second try.
+                self._finalizer()  # Otherwise the error's traceback would keep the ports bound during a retry.
                 raise
         self.backlog = parts.enter_context(closing(Backlog(self.resources, self.registry, self.publisher)))
         self.saver = parts.enter_context(closing(Saver(cluster, device, self.registry, timeout_s)))
 
     @contextmanager
     def in_use(self, collective: bool = True) -> Iterator[None]:
-        """Around one public method. Such methods take turns, from any thread, and come after all of the backlog."""
+        """Hold the server's lock for one public method, after waiting for all queued background publishes."""
         self.require_outside_req_func()
         try:
             self.backlog.drain()

@@ -28,7 +28,7 @@ def update_weights_from_ipc(
     post_hook: Callable[[], object] | None = None,
     want: Mapping[str, Regions] | None = None,
 ) -> None:
-    """Take one update from the rank at `zmq_handle`, and return when every worker has.
+    """Receive one update from the rank at `zmq_handle`, and return when every worker has loaded it.
 
     Args:
         zmq_ctx: Accepted, and not used: the connection outlasts the call, so it has a context of its own.

@@ -35,7 +35,7 @@ class Deadline:
 
 
 class Waiter(Protocol):
-    """On whose behalf something is waited for, such as a collective call."""
+    """The owner of a wait, such as a collective call. It supplies the timeout and the heartbeat."""
 
     timeout_s: float
 

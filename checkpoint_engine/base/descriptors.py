@@ -27,7 +27,11 @@ def require_descriptors(count: int, headline: str) -> None:
 
 
 def keep_spare_descriptors(newest_fd: int) -> None:
-    """Cheap enough to call for each file that is opened. The kernel gives out the lowest number that is free."""
+    """Raise the soft limit if `newest_fd` is near it.
+
+    This is cheap enough to call for each file that is opened. The kernel gives out the lowest free number, so
+    `newest_fd` shows how many are in use.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < min(hard, newest_fd + _SPARE):
         reserve_descriptors(1)

@@ -82,12 +82,12 @@ def send(
 
 
 def shown_url(url: str) -> str:
-    """Fit for an error: without its password and its query."""
+    """The URL without its password and its query, safe to show in an error."""
     return redact(url.partition("?")[0])
 
 
 def redact(text: str) -> str:
-    """Without the secrets of addresses, which a server may echo, and the passwords of URLs."""
+    """Mask the passwords of URLs and the secrets in workers' addresses, which a server may echo."""
     return _SECRET.sub("***", text)
 
 

@@ -1,4 +1,4 @@
-"""A cache of the few things used last, whose keys peers can be told."""
+"""A small LRU cache. Its keys are public, so that a process can tell its peers what it has cached."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar

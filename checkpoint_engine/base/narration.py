@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _LOOK_S = 0.2
 _BAR_AFTER_S = 1.0
-_SLOW_S = 5.0  # A stage is logged when it has lasted so long.
+_SLOW_S = 5.0  # A stage is logged when it has lasted this long.
 _REMIND_S = 30.0  # The log is never silent for longer than this during a call.
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
@@ -42,7 +42,7 @@ _DOING = {
     "snapshot": "taking the snapshot",
     "prefetch": "sending the weights while the engines serve",
     "pause": "pausing the engines, which may first finish their requests",
-    "connect": "having the workers called",
+    "connect": "waiting for the workers to connect",
     "open": "planning the transfer, and setting up its memory",
     "load": "loading the weights",
     "release": "freeing the transfer's memory",
@@ -138,7 +138,7 @@ _meter: ContextVar[_Meter | None] = ContextVar("meter", default=None)
 
 @contextmanager
 def narrated(verb: str, name: object, rank: int) -> Iterator[None]:
-    """Around one public method for the checkpoint of this name. Only rank 0 tells of it."""
+    """Report the progress of one public method, called for the checkpoint `name`. Only rank 0 reports."""
     with ExitStack() as stack:
         if rank == 0 and ((draws_bars := _is_on_a_terminal()) or logger.isEnabledFor(logging.INFO)):
             narrator = _Narrator(f"{verb} {name!r}" if isinstance(name, str) else verb, draws_bars)
@@ -162,7 +162,7 @@ def follow(call: Stepping) -> None:
 
 @contextmanager
 def metered(what: str, share_done: Callable[[], float]) -> Iterator[None]:
-    """Around work that may be long. `share_done` gives how far it is, from 0 to 1, and any thread may call it."""
+    """Show the progress of long work. `share_done` gives the fraction done, from 0 to 1, and any thread may call it."""
     meter, narrator = _Meter(what, share_done, Deadline(0)), _narrator.get()
     token = _meter.set(meter)
     if narrator:
@@ -177,7 +177,7 @@ def metered(what: str, share_done: Callable[[], float]) -> Iterator[None]:
 
 @contextmanager
 def metered_bytes(what: str, total_bytes: int, progress: Progress) -> Iterator[Progress]:
-    """`metered`, for work that tells its bytes to a `Progress`. Gives the one to use in place of `progress`."""
+    """`metered`, for work that reports bytes. Yields the callback to use in place of `progress`."""
     done_bytes = 0
 
     def count(nbytes: int) -> None:

@@ -41,7 +41,7 @@ class Process(Message):
 
     @property
     def dead(self) -> bool:
-        """False also for a process that cannot be seen from here."""
+        """Whether the process is known to have exited. False for one on another host or in another PID namespace."""
         return self.visible and _started(self.pid) != self.started
 
 
@@ -51,5 +51,5 @@ def _identify(pid: int) -> Process:
 
 
 def host_id() -> str:
-    """Equal for processes that share a loopback interface."""
+    """An id that is equal for processes that share a loopback interface."""
     return digest(Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net"))[:16]

@@ -23,7 +23,8 @@ def _open(context: "zmq.Context[zmq.Socket[bytes]]", kind: int, ipv6: bool) -> "
     socket.set(zmq.SNDHWM, 0)
     socket.set(zmq.RCVHWM, 0)
     socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
-    socket.set(zmq.LINGER, 1000)  # Last words get out, and a frozen peer delays an exit by no more than this.
+    # Queued messages are still sent, and a frozen peer delays an exit by no more than this.
+    socket.set(zmq.LINGER, 1000)
     socket.set(zmq.IPV6, ipv6)
     return socket
 

@@ -12,7 +12,7 @@ from checkpoint_engine.errors import CheckpointEngineError
 COMMANDS = {
     "demo": "update live workers with a real model, and show that it worked",
     "update": "give a checkpoint to running vLLM or SGLang servers",
-    "join": "give them another job's checkpoint, and with --follow each later one",
+    "join": "give running servers another job's checkpoint, and with --follow each later one",
     "serve": "run a server behind HTTP",
     "inspect": "show what a checkpoint on disk holds, and verify it",
     "diff": "show what changed between two checkpoints on disk",

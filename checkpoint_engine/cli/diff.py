@@ -20,7 +20,7 @@ from checkpoint_engine.sources.files.reader import Reader
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", type=existing, metavar="A", help="a checkpoint's file or folder")
-    parser.add_argument("new", type=existing, metavar="B", help="the one that a delta from A would make")
+    parser.add_argument("new", type=existing, metavar="B", help="the checkpoint to compare with A")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -75,7 +75,7 @@ def _view(reader: Reader, name: str, region: Region) -> RegionView:
 
 
 def _values(reader: Reader) -> dict[str, str]:
-    """As JSON, in which a NaN equals itself."""
+    """The checkpoint's non-tensor values by path, as JSON text so that a NaN equals itself."""
     state = {key: nesting.restore(node) for key, node in reader.index.outline.items()}
     return {
         path: json.dumps(nesting.outline(value, path, lambda name, _: name))

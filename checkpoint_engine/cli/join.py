@@ -67,7 +67,7 @@ class _Joiner:
         self._logged = ""
 
     def follow(self) -> None:
-        """Rides out trouble at the source and at the engines. A wrong argument or a lost rank ends it."""
+        """Poll for new versions for ever, retrying after failures. Only a wrong argument or a lost rank ends this."""
         rest_s = self._args.interval
         while True:
             metas, outdated = self._poll()
@@ -99,7 +99,7 @@ class _Joiner:
         return replies[0].metas, any(reply.outdated for reply in replies)
 
     def _fetch(self, metas: Metas) -> None:
-        """The version before stays until the next fetch: it is the base of those who follow this job."""
+        """Fetch a version. The previous one stays until the next fetch, as the delta base for this job's followers."""
         for version in self._names.keys() - {self._fetched, self._served}:
             self._ps.unregister_checkpoint(self._names.pop(version))
         if metas.version in self._names:  # The source has gone back to it.
@@ -126,7 +126,7 @@ class _Joiner:
             return None
 
     def log(self, what: object) -> None:
-        """Once for the job, and not twice in a row."""
+        """Log on rank 0 only, and skip a line that repeats the previous one."""
         if self._ps.rank == 0 and str(what) != self._logged:
             self._logged = str(what)
             logger.info("%s", self._logged)

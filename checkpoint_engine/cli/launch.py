@@ -118,7 +118,7 @@ def add_arguments(parser: argparse.ArgumentParser, default_ranks: str = "one for
 
 
 def run_as_job(function: Callable[[argparse.Namespace], None], args: argparse.Namespace) -> None:
-    """As one rank of a launcher's job, or else in ranks of its own."""
+    """Run `function` as one rank of a launcher's job, such as torchrun's, or else in ranks that this starts."""
     ranks = args.ranks or (args.device != "cpu" and torch.cuda.device_count()) or 1
     before = signal.signal(signal.SIGTERM, _leave)
     try:
@@ -136,7 +136,7 @@ def _run_rank(function: Callable[[argparse.Namespace], None], args: argparse.Nam
 
 
 def _leave(number: int, frame: object) -> None:
-    """Exit by way of every clean-up."""
+    """Turn a signal into `SystemExit`, so that all clean-up code runs."""
     sys.exit(128 + number)
 
 

@@ -21,7 +21,7 @@ _DEFAULTS = Settings.model_validate({})
 
 T = TypeVar("T")
 Blame = tuple[Party, str]
-"""Who is waited for on this rank's side, and what they will have failed to do."""
+"""The party that this rank waits for, and the text of the error if the wait times out."""
 Awaited = Callable[[], str]
 """Names who is waited for, in the log of a slow call."""
 
@@ -37,7 +37,7 @@ def _other_ranks() -> str:
 
 
 class Watcher(Protocol):
-    """Something else to attend to while waiting. Its methods raise `Fault` to fail the call."""
+    """An object that a call polls while it waits. Its methods raise `Fault` to fail the call."""
 
     def listen(self) -> None:
         """Take any input. Called whenever a wait wakes and is not yet over."""
@@ -51,7 +51,7 @@ class Aborted(Exception):
 
 
 class WorkerSide(Protocol):
-    """The part of a call that has workers to answer for."""
+    """The hooks by which a failed call learns the state of this rank's workers, and tells them of the failure."""
 
     def worker_state(self) -> WorkerState | None:
         """The state of this rank's workers, or None if it has none."""
@@ -169,7 +169,7 @@ class Call:
         return lambda: self._rounds_offered > number
 
     def watch(self, watcher: Watcher) -> None:
-        """Until `unwatch`, or the end of the call."""
+        """Poll a watcher during waits, until `unwatch` or the end of the call."""
         self._watchers.append(watcher)
 
     def unwatch(self, watcher: Watcher) -> None:
@@ -186,7 +186,7 @@ class Call:
 
     @property
     def job_progress(self) -> int:
-        """Grows while any rank gets anywhere."""
+        """A counter that grows whenever any rank makes progress."""
         return self._control.progress
 
     def _offer(self, shared: list[Shared[Any]], decisive: bool = False) -> None:
@@ -220,9 +220,9 @@ class Call:
         patient: bool = False,
         awaited: Awaited | None = None,
     ) -> None:
-        """Wait until `ready`. The party in `blame` has the call's timeout for it.
+        """Wait until `ready`. After the call's timeout, the party in `blame` is reported as the cause.
 
-        A wait without `blame` is for other ranks. It lasts while any of them gets anywhere, as does a `patient` one.
+        A wait without `blame` is for other ranks. It lasts while any of them makes progress, as does a `patient` one.
         """
         outer, self.awaited = self.awaited, awaited or _PARTIES.get(blame[0] if blame else "rank", _nobody)
         try:
@@ -279,13 +279,16 @@ class Call:
     def _tick(self) -> None:
         self._next_tick = time.monotonic() + TICK_S
         dead = self._control.dead_neighbours()
-        # Rank 0's last words may still be on their way, so its death counts from the next tick.
+        # Rank 0's last messages may still be on their way, so its death counts from the next tick.
         self._hub_missed += self._control.link.lost or 0 in dead
         self._control.link.send(Beat(call=self._number, progressed=self._progressed, dead=dead))
         self._progressed = False
 
     def fail(self, error: BaseException, worker: WorkerState | None) -> Verdict:
-        """For `Cluster` alone. Tell the other ranks, and return the verdict; without a referee, this rank's own."""
+        """Report a failure to the referee, and return its verdict.
+
+        If the referee does not answer, this rank makes its own verdict. Only `Cluster` calls this.
+        """
         failure = None
         if isinstance(error, Fault):
             failure = error.failure

@@ -65,7 +65,7 @@ class Cluster:
     default_timeout: Timeout = None  # For calls that are given none. If it is None too, the setting applies.
 
     def __init__(self, device: Device, rank: int, world_size: int, master: Master, timeout_s: float) -> None:
-        """Returns when all ranks have met."""
+        """Join the job's rendezvous, and return when all ranks have joined."""
         self.rank = rank
         self.world_size = world_size
         self._calls = 0
@@ -100,7 +100,7 @@ class Cluster:
         return bool((verdict and verdict.fatal) or self._control.dead_neighbours())
 
     def skip_missed_calls(self) -> bool:
-        """Count as made the calls that the others have given up without this rank. True if there were any.
+        """Skip the calls that the other ranks have abandoned without this rank. Returns whether there were any.
 
         Only for a caller that will not make them late, as when requests drive it and one was lost. Its next call then
         meets the others' next, so it must check that the two are the same.
@@ -133,7 +133,10 @@ class Cluster:
 
     @contextmanager
     def sequence(self) -> Iterator[None]:
-        """Around a public method, which may make several calls. If it raises, no rank waits for the rest of them."""
+        """Group the collective calls of one public method.
+
+        If the block raises, no rank waits for the remaining calls.
+        """
         if self._in_sequence:
             yield
             return
@@ -153,7 +156,7 @@ class Cluster:
         return self._calls | (_BLOCK - 1)
 
     def _require_all_ranks(self, headline: str) -> None:
-        """A death fails all later calls at once; an absence, the rest of its sequence, which would only wait again."""
+        """Fail at once if a rank has died, or if one was absent earlier in this sequence and would be awaited again."""
         if (verdict := self._lacking) is None:
             return
         self._control.listen()
@@ -168,7 +171,10 @@ class Cluster:
 
     @contextmanager
     def call(self, verb: str, timeout: Timeout, headline: str = "") -> Iterator[Call]:
-        """If the block raises on any rank, it raises on all. It must end with a round."""
+        """Run one collective call.
+
+        If the block raises on any rank, it raises on all. The block must end with a round, such as `call.barrier()`.
+        """
         headline = headline or f"{verb} failed"
         # Each sequence has its own block of numbers, so that ranks which leave one at different calls stay in step.
         self._calls = self._calls + 1 if self._sequence_began else self._block_end + 1

@@ -11,7 +11,7 @@ from checkpoint_engine.cluster.rendezvous import Member
 
 
 class Control:
-    """Files what the referee says under its call's number, until that call is over on this rank.
+    """Stores the referee's messages by call number, until that call is over on this rank.
 
     A rank that is behind the others thus finds the outcome of each call that it missed. Only `wake` and
     `dead_neighbours` are for other threads.
@@ -34,17 +34,17 @@ class Control:
             self.poller.register(source, zmq.POLLIN)
 
     def wake(self, *_: object) -> None:
-        """From any thread: have the waiting one look again."""
+        """Wake the thread that is in `sleep`. Any thread may call this."""
         with suppress(OSError):
             self._wake_writer.send(b"\0")
 
     def sleep(self, seconds: float) -> None:
-        """Until something comes in, at the latest."""
+        """Sleep for `seconds`, or until a polled socket has input or `wake` is called."""
         if any(source == self._wake_reader.fileno() for source, _ in self.poller.poll(int(seconds * 1000) + 1)):
             self._wake_reader.recv(4096)
 
     def listen(self) -> None:
-        """File all that has come in, without waiting."""
+        """Store all messages that have arrived, without waiting."""
         while (message := self.link.receive()) is not None:
             if isinstance(message, Result):
                 self.results[message.call, message.round] = message

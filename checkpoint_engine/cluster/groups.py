@@ -79,14 +79,14 @@ class Group:
         return [(data, self._position[rank]) for data, rank in transfers]
 
     def abort(self) -> None:
-        """It goes on in `ending`, since an abort can itself get stuck in the driver."""
+        """Abort the group on the thread `ending`, since an abort can itself get stuck in the driver."""
 
         def end() -> None:
             self._backend.abort()
             self.store = None
 
         self.aborted = True
-        with suppress(RuntimeError):  # No thread starts while the interpreter exits, and none need.
+        with suppress(RuntimeError):  # No thread can start while the interpreter exits, and no abort is needed then.
             self.ending = start_loop("abort", end)
 
 
@@ -174,7 +174,7 @@ class Groups:
         return Group(device.new_backend(self._most_on_a_host, is_subset), ranks)
 
     def _connect(self, call: Call, group: Group | None, first: int) -> None:
-        """Called by all ranks; with None by those that have nothing to connect."""
+        """Connect a group. All ranks call this; those that have nothing to connect pass None."""
         venue, host = _StoreAddress(group="", port=0), self._members[first]
         if group is not None and self._rank == first:
             group.store = serve_store(host.address)
@@ -208,7 +208,7 @@ class Groups:
             group.receives_linked.update(receives)
 
     def link_broadcasts(self, call: Call, group: Group | None) -> None:
-        """Likewise make the links that broadcasts will need. Called by all members."""
+        """Make the links that broadcasts will need. Called by all members."""
 
         def greet(stream: Stream) -> None:
             assert group is not None
@@ -258,7 +258,7 @@ class Groups:
         self._ending = [thread for thread in (*self._ending, group.ending) if thread and thread.is_alive()]
 
     def abandon(self, wait_s: float | None = None) -> "list[Future[Any]]":
-        """End all collectives. Returns any job that is stuck all the same."""
+        """End all collectives. Returns the jobs that are still stuck afterwards."""
         self._standing.clear()
         self._subsets.clear()
         usual_s = _ABORT_S if self._host is self._device else _GPU_ABORT_S

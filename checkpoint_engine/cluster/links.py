@@ -39,7 +39,7 @@ class Link(Protocol):
 
 
 class LoneLink:
-    """A rank alone is its own referee."""
+    """The link of a job with a single rank, which runs the referee itself."""
 
     lost = False
 
@@ -86,7 +86,7 @@ def _identity(secret: str, rank: int) -> bytes:
 
 
 class Hub:
-    """The thread on rank 0 that feeds the `Referee` from a socket, and sends its words to every rank.
+    """The thread on rank 0 that feeds the `Referee` from a socket, and sends its replies to every rank.
 
     It runs whatever rank 0's caller is doing, so that a late rank 0 does not hide another rank's death.
     """

@@ -9,7 +9,7 @@ from checkpoint_engine.errors import Failure, WorkerState
 
 
 class Offer(Message):
-    """A rank's word in a round. A decisive one closes the round without waiting for the rest."""
+    """A rank's message in a round. A decisive offer closes the round without waiting for the other ranks."""
 
     type: Literal["offer"] = "offer"
     call: int
@@ -20,7 +20,7 @@ class Offer(Message):
 
 
 class Beat(Message):
-    """From a rank that has been in a call for a tick."""
+    """A heartbeat, which a rank sends at every tick while it is in a call."""
 
     type: Literal["beat"] = "beat"
     call: int
@@ -56,7 +56,7 @@ class Result(Message):
 
 
 class Pulse(Message):
-    """`progress` grows while any rank gets anywhere."""
+    """The referee's heartbeat. `progress` grows whenever any rank makes progress."""
 
     type: Literal["pulse"] = "pulse"
     progress: int

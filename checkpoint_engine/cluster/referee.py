@@ -6,7 +6,7 @@ clock: it is given each rank's messages and the time, and all that it returns go
     open ──(a Status; Offers on different topics; a Beat after a death; a rank has withdrawn)──▶ aborted ──▶ ruled
 
 - Open: when every rank has made its `Offer` for a round, or one a decisive offer, all get the `Result`. Waiting ranks
-  send `Beat`s, and a `Pulse` tells them whether any rank is getting anywhere.
+  send `Beat`s, and a `Pulse` tells them whether any rank is making progress.
 - Aborted: an `Abort` has gone out, and no round of this call or of an earlier one will close. Each rank answers with
   its `Status`.
 - Ruled: the `Verdict` goes out when all living ranks have answered, or `VERDICT_S` after the abort.
@@ -160,7 +160,7 @@ class Referee:
         causes = [failure for failure in failures if failure.kind not in SYMPTOMS]
         step = next((status.step for status in statuses.values()), "begin")
         for rank in sorted(self._dead):
-            if rank not in statuses or not causes:  # One that gave its reason and then exited is explained.
+            if rank not in statuses or not causes:  # A rank that reported an error and then exited is not listed again.
                 causes.append(Failure(rank, "rank", "died", step, GONE))
         absent = sorted(silent) if not causes and any(failure.kind == "stalled" for failure in failures) else []
         causes += [Failure(rank, "rank", "timeout", step, SILENT) for rank in absent]

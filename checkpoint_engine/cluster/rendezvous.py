@@ -120,7 +120,7 @@ def _fallback_delay_s(timeout_s: float) -> float:
 
 
 def host_rendezvous(me: Member, master: Master, timeout_s: float, open_hub: Callable[[str], tuple[int, str]]) -> Roster:
-    """On rank 0. `open_hub` is given the address to listen at, and returns the hub's port and secret."""
+    """Run the rendezvous on rank 0. `open_hub` takes the address to listen at, and returns a port and a secret."""
     with ExitStack() as stack:
         peers: dict[socket.socket, Member | None] = {}
         try:
@@ -209,7 +209,7 @@ def _collect(
 
 
 def _screen(greeting: bytes, token: str, searchers: set[tuple[int, Process]]) -> _Versioned | None:
-    """None for a connection to ignore: a port scanner, a rank with a stale token, or a rank that came by both ports."""
+    """Decode a greeting. Returns None for a port scanner, a stale token, or a rank that came by both ports."""
     try:
         versioned = wire.decode(_Versioned, greeting)
         if (versioned.token or "") != token:

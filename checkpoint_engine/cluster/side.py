@@ -15,7 +15,7 @@ class _HubAddress(wire.Message):
 
 
 class SideCluster(Cluster):
-    """A further cluster of a server's ranks. Creating it is collective: they meet through the server's cluster."""
+    """A second cluster of a server's ranks. Creating it is collective: the ranks meet through the server's cluster."""
 
     may_use_nccl = False  # Its calls run beside the server's and the trainer's.
 

@@ -1,4 +1,4 @@
-"""A rank's requests to the engines that it speaks for. Each engine has one such rank, its speaker."""
+"""A rank's control requests to engines. All requests to one engine come from one rank, called its speaker."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
@@ -22,7 +22,7 @@ class Trouble(wire.Message):
     """Why a request failed."""
 
     text: str
-    is_absence: bool  # It may only mean that the engine is not up.
+    is_absence: bool  # The failure may only mean that the engine is not up yet.
 
     @classmethod
     def of(cls, error: BaseException) -> "Trouble":
@@ -31,7 +31,7 @@ class Trouble(wire.Message):
 
 
 class Controls:
-    """Requests run on threads, so that a rank asks all its engines at once and goes on watching for failures."""
+    """Runs requests on threads, so that a rank asks all its engines at once and goes on watching for failures."""
 
     def __init__(self) -> None:
         self.speakers: dict[str, int] = {}  # By engine.
@@ -40,7 +40,7 @@ class Controls:
         self._latest: dict[str, tuple[Future[Any], float | None] | None] = {}
 
     def start(self, label: str, work: Callable[[Engine], T], may_be_overtaken: bool = False) -> "Future[T]":
-        """Begin a request once the engine's last has ended, even if that was given up on, so that they keep order.
+        """Send a request after the engine's previous one has ended, even an abandoned one, so that they stay in order.
 
         If a server's request `may_be_overtaken`, the next one waits for it only for a moment.
         """
@@ -68,7 +68,7 @@ class Controls:
     def run(
         self, call: Call, labels: Iterable[str], action: Callable[[str, Engine], T], may_be_overtaken: bool = False
     ) -> tuple[dict[str, T], dict[str, Trouble]]:
-        """Act on these engines of this rank's, and wait. Returns the results and the troubles, by engine."""
+        """Run `action` on each of these engines, and wait. Returns the results and the failures, by engine."""
         futures = {label: self.start(label, partial(action, label), may_be_overtaken) for label in labels}
         deadline, results, troubles = Deadline(call.timeout_s), {}, {}
 

@@ -35,10 +35,10 @@ class Status(wire.Message):
     release: str = ""  # The engine's.
     build: str = ""  # That of this package in the engine, as `contract.BUILD` gives it.
     identity: str = ""  # It differs between engines, and after a restart.
-    worker_ids: list[str] = Field(default_factory=list)  # Those of the first workers' records.
+    worker_ids: list[str] = Field(default_factory=list)  # The `Record.worker` ids of the first workers.
     features: list[str] = Field(default_factory=list)  # Notes that the engine's client makes for itself.
-    quantised: bool = False  # Then a survey can tell which tensors it needs in FP8.
-    elsewhere: bool = False  # No rank is to serve any of its workers.
+    quantised: bool = False  # If so, a survey can tell which tensors it needs in FP8.
+    elsewhere: bool = False  # None of its workers is colocated with a rank.
     located: bool = False  # Its workers have been asked where they are.
     lockstep: Lockstep | None = None  # Set if it takes every step together with other engines.
     shared_caches: list[str] = Field(default_factory=list)  # The kinds of store that it may share with other engines.
@@ -66,10 +66,10 @@ class Engine(ABC):
     @property
     @abstractmethod
     def is_local(self) -> bool:
-        """Whether the same `repr` means another engine on another host."""
+        """Whether the address is like localhost, so that the same `repr` means another engine on another host."""
 
     def check_thread(self, background: bool) -> None:  # noqa: B027
-        """Raises if it cannot be updated while the calling thread waits or, with `background`, while that goes on."""
+        """Raises if the engine cannot be updated while this thread blocks or, with `background`, keeps running."""
 
     @abstractmethod
     def status(self, timeout_s: float) -> Status:
@@ -101,7 +101,7 @@ class Engine(ABC):
     def load(self, status: Status, handles: Handles) -> None:
         """Have the workers load, and drop all that was computed from the old weights.
 
-        It has no timeout: it lasts while the ranks see progress, and they keep watch.
+        The request has no timeout of its own: the ranks fail the update if the workers stop making progress.
         """
 
     def serve_adapter(self, status: Status, name: str, timeout_s: float) -> None:
@@ -109,7 +109,7 @@ class Engine(ABC):
         raise NotImplementedError
 
     def undo_adapter(self, status: Status, name: str, timeout_s: float) -> None:
-        """After a failure: go back to what it served under this name."""
+        """After a failure, restore the adapter that the engine served under this name before."""
         raise NotImplementedError
 
     @abstractmethod
@@ -119,5 +119,5 @@ class Engine(ABC):
     def resume(self, status: Status, timeout_s: float) -> None: ...
 
     def resume_plan(self, status: Status, version: str, resume: bool) -> ResumePlan | None:
-        """The requests with which its own worker can set this version and resume it. None if it has no server."""
+        """The requests with which a worker can set its engine's version and resume it. None without an HTTP server."""
         return None

@@ -13,7 +13,7 @@ from checkpoint_engine.fleet.fleet import Fleet
 logger = logging.getLogger(__name__)
 
 BUSY_S = 2.0
-"""However short `skip_after` is, an engine that is up has so long to answer."""
+"""However short `skip_after` is, an engine that is up has this long to answer."""
 _RETRY_S = 0.25
 _REMIND_S = 10.0
 
@@ -53,7 +53,10 @@ def wait_until_up(fleet: Fleet, deadline: Deadline) -> None:
 
 
 def require_lockstep_peers(fleet: Fleet, waited_s: float) -> None:
-    """An engine cannot be updated without the replicas that step in lockstep with it. If one is skipped, so is it."""
+    """An engine cannot be updated without the replicas that step in lockstep with it.
+
+    If one of them is skipped, the others are skipped too.
+    """
     if not (alone := groups.lacking_peers(fleet.statuses)):
         return
     if not fleet.skipped:

@@ -31,12 +31,14 @@ class _Given(wire.Message):
 
 
 class Fleet:
-    """Engines go by labels, which include the host if the URL is local. `Opener` fills in most of the attributes.
+    """The engines of one update, by label. `Opener` fills in most of the attributes.
+
+    A label is the engine's `repr`, with its host added if the URL is local to a host other than rank 0's.
 
     Attributes:
         given_by: The ranks that passed each engine.
         statuses: Of the engines that are up, as they were before the update.
-        ranks: Those that are paired with each engine's workers. Its other workers are remote.
+        ranks: The ranks that are paired with each engine's workers. Its other workers are remote.
         addresses: Each rank's address for a paired worker.
         holdings: The records of each engine's workers, as they were before the update.
         fitting: The keys of the layouts that all of an engine's workers are known to take.
@@ -73,7 +75,10 @@ class Fleet:
         return self.sessions.call
 
     def meet(self, candidates: Sequence[int]) -> None:
-        """Collective. Engines that are given only by ranks outside `candidates` are left alone."""
+        """Learn which ranks passed which engines.
+
+        Collective. Engines passed only by ranks outside `candidates` are not updated.
+        """
         call, given = self.call, self._given.replies
         require_same_terms([reply.terms for reply in given])
         hosts = [member.host for member in call.members]
@@ -97,7 +102,7 @@ class Fleet:
 
     @property
     def living(self) -> list[str]:
-        """It is the same on all ranks."""
+        """The labels of the engines that are up and not lost. The list is the same on all ranks."""
         return [label for label in self.statuses if label not in self.sessions.lost_by_all]
 
     def spoken_for(self, labels: Iterable[str]) -> list[str]:
@@ -119,14 +124,14 @@ class Fleet:
         return Workers(sorted({*paired, *remote}), self.sessions.tickets_of(labels))
 
     def waves(self) -> list[list[str]]:
-        """The engines that are updated together, in order. Raises if `rolling=` would part some that cannot be."""
+        """The engines that are updated together, in order. Raises if `rolling=` would split an inseparable group."""
         return groups.waves({label: self.statuses[label] for label in self.living}, self.options.rolling)
 
     def with_peers(self, labels: Collection[str]) -> list[str]:
         return groups.with_lockstep_peers(self.statuses, labels)
 
     def spare_remote_engines(self) -> None:
-        """An engine none of whose workers is paired can be lost without harm to the others, which then go on."""
+        """Mark the engines that have only remote workers as expendable: if one is lost, the others go on."""
         needed = self.with_peers([label for label in self.statuses if self.ranks[label]])
         self.sessions.expendable = set(self.statuses).difference(needed) if len(self.statuses) > 1 else set()
 
@@ -173,11 +178,11 @@ class Fleet:
             self.sessions.track(label, self.controls.start(label, work, may_be_overtaken=True))
 
     def plan_resuming(self, labels: Iterable[str]) -> None:
-        """If this update comes to nothing, these engines are to be left as their statuses describe them."""
+        """Record these engines' versions and whether they serve, to be restored if the update is abandoned."""
         self.resume_to |= {k: (self.statuses[k].version, self.statuses[k].serving) for k in self.spoken_for(labels)}
 
     def pause(self, labels: Iterable[str]) -> None:
-        """A pause may wait for long generations, so a resume may overtake it."""
+        """Pause these engines. A pause may wait for long generations, so a later resume may overtake it."""
         own = self.spoken_for(labels)
         self._draining.update(own)
         self.step(own, lambda engine, status: engine.pause(status, self.call.timeout_s), may_be_overtaken=True)
@@ -204,7 +209,7 @@ class Fleet:
     ) -> None:
         """Act on those of these engines that this rank speaks for, and wait. It takes no round.
 
-        An engine's routes obey anyone, so its workers first confirm that this update is still their writer.
+        An engine accepts requests from anyone, so its workers first confirm that no other trainer has taken over.
         """
         self._step(labels, lambda k, engine: action(engine, self.statuses[k]), lose_on_any_trouble, may_be_overtaken)
 

@@ -61,7 +61,10 @@ class _Summary(wire.Message):
 
 
 class History:
-    """All ranks make the same changes. If one missed some, as to Ctrl-C, the next update brings it back in step."""
+    """What is known of each engine, replicated on all ranks.
+
+    A rank that misses a change, for example through Ctrl-C, catches up in the next update.
+    """
 
     _summaries: Shared[_Summary]  # Set by `share`.
 
@@ -80,7 +83,7 @@ class History:
         self._is_agreed = False
 
     def agree(self, call: Call) -> None:
-        """Collective. It must come before anything is read."""
+        """Bring all ranks' histories into agreement. Collective. Call this before reading the history."""
         if self._is_agreed:
             return
         summaries = self._summaries.replies
@@ -126,7 +129,7 @@ class History:
         self.change({label: {"meant": content, "meant_at": self._memory.changes} for label in labels})
 
     def note_newest(self, served: Served) -> None:
-        """New engines start from this version, without this server's knowledge."""
+        """Record the version that new engines start from. They do so without telling this server."""
         self.change({_NEWEST: {"served": served, "meant": served.content, "meant_at": self._memory.changes}})
 
     def restorer_of(self, label: str, held: Collection[Content]) -> Served | None:
@@ -135,7 +138,10 @@ class History:
         return next((served for served in candidates if served and {*held} == {served.content}), None)
 
     def miss(self, labels: Collection[str], selection: str, held: Content | None = None) -> None:
-        """An update has failed. The trainer goes on from it, so a later one with `only=` assumes that it arrived."""
+        """Record that these engines have missed an update.
+
+        The trainer goes on from those weights, so a later update with `only=` would wrongly assume that they arrived.
+        """
         if (before := self.meant_for(labels) or held) or not selection:
             self.mean(labels, (before or Content()).after(Change(version="missed", selection=selection)))
 
@@ -160,6 +166,6 @@ class History:
         self._connections = {label: ends for label, ends in self._connections.items() if self[label].status}
 
     def served_by_living_engines(self, excluded: Collection[str]) -> list[Served]:
-        """The checkpoints that engines serve, apart from those engines."""
+        """The checkpoints that living engines serve, not counting the `excluded` engines."""
         living = (known for label, known in self._memory.engines.items() if known.status and label not in excluded)
         return [known.served for known in living if known.served]

@@ -41,10 +41,10 @@ class _Opened(wire.Message):
 
 
 class Opener:
-    """Its methods are collective.
+    """Opens the sessions with all engines of an update. Its methods are collective.
 
     An engine whose workers are still connected from the last update is not examined again. If its sessions then cannot
-    be opened, or other workers answer, all start over with that engine as a stranger.
+    be opened, or other workers answer, all ranks start over and examine that engine again.
     """
 
     def __init__(self, fleet: Fleet, history: History, may_pair: bool, operation: Operation = "open") -> None:
@@ -86,7 +86,7 @@ class Opener:
             self._start_over(self._sessions.tickets)
             self._issue_paired_ticket()
         self._conclude(self._by_engine(workers))
-        fleet.waves()  # A roll that cannot be made is refused now, before anything is copied.
+        fleet.waves()  # An impossible `rolling=` is refused now, before anything is copied.
         return [worker for worker in workers if not worker.paired and worker.engine in fleet.living]
 
     def _pair(self) -> None:
@@ -140,7 +140,9 @@ class Opener:
         self._sessions.lost_by_all.clear()
 
     def _open_sessions(self, labels: list[str], remembered: Collection[str], remembered_s: float) -> list[_Worker]:
-        """Engines that fail go into `sessions.lost`. The `remembered` ones have `remembered_s` to answer.
+        """Open sessions with these engines. Those that fail go into `sessions.lost`.
+
+        The `remembered` engines have `remembered_s` to answer.
 
         Statuses are refreshed, since another trainer can pause or resume an engine until its sessions are open.
         """

@@ -10,7 +10,7 @@ from checkpoint_engine.errors import UsageError
 
 @dataclass(frozen=True)
 class FleetOptions:
-    """`ParameterServer.update` explains each."""
+    """The arguments of an update that apply only to engines. `ParameterServer.update` describes each."""
 
     version: str | int | None = None
     rolling: int | None = None
@@ -29,7 +29,7 @@ class FleetOptions:
             raise UsageError(f"skip_after must be a number of seconds or a timedelta, not {self.skip_after!r}")
 
     def require_none(self) -> None:
-        """For a target that is a `req_func`."""
+        """Raise if any option is set, since none applies when the target is a `req_func`."""
         if given := [field.name for field in fields(self) if getattr(self, field.name) is not None]:
             raise UsageError(f"{given[0]}= needs engines as the target, not a req_func")
 

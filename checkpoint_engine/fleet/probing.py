@@ -25,7 +25,10 @@ class _Probed(wire.Message):
 
 
 def probe(fleet: Fleet, transports: Transports, workers: Sequence[RemoteWorker], in_background: bool) -> None:
-    """Collective. Sets `fleet.reaches`, and what transports ask of this rank's sessions. `workers` are of all ranks."""
+    """Find which transports reach each remote worker, and record that in `fleet.reaches` and in the sessions.
+
+    Collective. `workers` lists the remote workers of all ranks.
+    """
     call, sessions = fleet.call, fleet.sessions
     own = {
         session: RemoteWorker(

@@ -45,7 +45,7 @@ class _Stopped(wire.Message):
 
 
 class Recovery:
-    """All ranks make the same calls here, an interrupted one too."""
+    """Resumes or rolls back the engines of a failed update. Every rank runs it, even one that was interrupted."""
 
     def __init__(
         self, coordinator: Coordinator, registry: Registry, history: History, fleet: Fleet, attempt: Attempt
@@ -58,7 +58,7 @@ class Recovery:
         self._outcomes: dict[str, str] = {}
 
     def run(self, error: BaseException) -> list[str]:
-        """Returns a line for each engine."""
+        """Recover the engines, and return a line for each that says what state it is in."""
         fleet = self._fleet
         try:
             torn = self._resume_whole()
@@ -80,7 +80,7 @@ class Recovery:
             return self._outcomes[label]
         if failure := self._sessions.lost.get(label):
             cause = "" if label in self._lost_before else f" ({failure.cause.removeprefix(f'{label}: ')})"
-            return f"was lost{cause}: if it lives, it has whole weights, or stays paused until an update succeeds"
+            return f"was lost{cause}: if alive, it has intact weights, or stays paused until an update succeeds"
         if label in self._attempt.loaded:
             return f"holds {self._attempt.name!r}, and {self._goes_on(label)}"
         return "is unchanged, and serves" if self._fleet.statuses[label].serving else "stays paused, as it was before"

@@ -1,4 +1,4 @@
-"""Engines as the target of an update: check, prefetch, pause, load, resume. None resumes unless it is whole."""
+"""Engines as the target of an update: check, prefetch, pause, load, resume. None resumes half updated."""
 
 import logging
 import time
@@ -123,7 +123,7 @@ class Rollout(Target):
             fleet.require_any()
 
     def _value_needs(self, offer: Offer) -> dict[str, ValueNeeds]:
-        """Of the engines that have told them, in this update or since they started."""
+        """The `ValueNeeds` of the engines that have reported them, in this update or an earlier one."""
         key, history = self._needs_key(offer), self._history
         return {
             label: history[label].value_needs[key] for label in self._fleet.living if key in history[label].value_needs
@@ -140,7 +140,7 @@ class Rollout(Target):
         return [k for k in self._fleet.living if statuses[k].serving]
 
     def _require_current(self) -> None:
-        """An update that leaves most weights as they are applies only on top of those that it was meant for."""
+        """Refuse `only=` or an adapter unless every engine holds the weights that it is meant to go on top of."""
         if not (self._selection or self._is_adapter):
             return
         fleet, what = self._fleet, "an adapter" if self._is_adapter else "only="
@@ -162,7 +162,7 @@ class Rollout(Target):
             )
 
     def _require_unmerged(self, sample: str) -> None:
-        """`sample` is of the base that an adapter was trained on."""
+        """Refuse an adapter if an engine's weights have one merged in. `sample` identifies the adapter's own base."""
         holdings = self._fleet.holdings
         if merged := [k for k, found in holdings.items() if {worker.content.merged for worker in found} - {"", sample}]:
             raise UsageError(
@@ -254,7 +254,7 @@ class Rollout(Target):
         return conclude
 
     def _remember(self, labels: list[str], offer: Offer) -> None:
-        """These engines hold the update. All that were named in it were meant to, the skipped ones too."""
+        """Record that these engines hold the update, and that all its targets should, even the skipped ones."""
         if not labels:
             return
         (manifest, _), only, change = offer.payload.gathered, offer.payload.only, self._attempt.commit.change
@@ -283,7 +283,7 @@ def _call_workers(engine: Engine, status: Status, handles: Handles) -> None:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the caller is told that the checkpoint or the call was wrong, and so that it was no version at all."""
+    """Whether an error rejects the checkpoint or the call as invalid, so that no engine has missed a version."""
     wrong = UsageError, SourceError, MismatchError
     if isinstance(error, WorkerError):  # A worker may also have failed by chance, as for lack of memory.
         is_wrong = all(any(f"{kind.__name__}: " in failure.cause for kind in wrong) for failure in error.failures)

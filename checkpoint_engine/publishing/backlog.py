@@ -42,7 +42,7 @@ InUse = Callable[[], AbstractContextManager[None]]
 class Backlog:
     """A rank's snapshots that have yet to be published.
 
-    Taking one needs neither the server's lock nor its cluster, so it never waits for an engine. The thread that
+    Taking a snapshot needs neither the server's lock nor its cluster, so it never waits for an engine. The thread that
     publishes them is an executor's, which the interpreter waits for while other threads can still be started.
     """
 
@@ -74,7 +74,7 @@ class Backlog:
         options: UpdateOptions,
         in_use: InUse,
     ) -> "Future[Report]":
-        """Collective. `in_use` gives the server's lock."""
+        """Take a snapshot and queue it for publishing. Collective. `in_use` gives the server's lock."""
         if os.getpid() != self._pid or self._on_own_thread:
             raise UsageError("publish_async cannot be called from a forked child, or from a callback of its future")
         watch, device, turn = Stopwatch(), self._resources.device, Future[None]()
@@ -156,7 +156,7 @@ class Backlog:
         self, turn: "Future[None]", placed: Placed, target: Destination, watch: Stopwatch, in_use: InUse
     ) -> "Future[Report]":
         outcome = Future[Report]()
-        outcome.set_running_or_notify_cancel()  # One rank alone cannot back out.
+        outcome.set_running_or_notify_cancel()  # The future cannot be cancelled: all ranks must publish alike.
         if isinstance(target, list):
             target = list(target)  # The caller may change its fleet meanwhile.
 
@@ -228,7 +228,10 @@ class Backlog:
 
     @cached_property
     def _stream(self) -> Stream:
-        """On the default stream, which is the trainer's, each wait for a copy would last as long as a training step."""
+        """The background thread's own stream.
+
+        On the trainer's default stream, each wait for a copy would last as long as a training step.
+        """
         return self._resources.device.new_stream()
 
     @property
@@ -236,13 +239,16 @@ class Backlog:
         return threading.current_thread() is self._thread
 
     def drain(self) -> None:
-        """Wait until all have been published, or have failed. Each of their waits has a deadline."""
+        """Wait until all queued snapshots have been published, or have failed. Each of their waits has a deadline."""
         if self._pending and not self._on_own_thread and os.getpid() == self._pid:
             with self._changed:
                 self._changed.wait_for(lambda: not self._pending)
 
     def finish(self, drop: bool) -> None:
-        """Take no more, and drain. With `drop`, or on Ctrl-C, the versions that have written no weight yet fail."""
+        """Refuse new snapshots, and wait for the queued ones.
+
+        With `drop`, or on Ctrl-C, the versions that have not begun to write weights fail.
+        """
         if os.getpid() != self._pid:
             return
         if self._on_own_thread:
@@ -283,5 +289,5 @@ def _finish_all() -> None:
             stack.callback(backlog.finish_at_exit)
 
 
-# The interpreter waits for executors' threads before it runs `atexit`. This hook of theirs comes before that.
+# The interpreter waits for executors' threads before it runs `atexit`. This hook runs before that wait.
 threading._register_atexit(_finish_all)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The start of every `publish`: open the source, agree on the terms, and place the tensors in a part."""
+"""The start of every `publish`: open the source, check that the ranks' arguments agree, and lay out the tensors."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -31,14 +31,14 @@ class PublishOptions(NamedTuple):
 
 class _Opened(wire.Message):
     terms: dict[str, str]
-    is_iterator: bool  # Whether the sender's source is one.
+    is_iterator: bool  # Whether the sender's source is an iterator.
     in_memory: bool  # The sender's source is a module, or all its tensors at once.
     stored_names: dict[str, list[str]]
     gathers_among: int
 
 
 class Placed(NamedTuple):
-    """A source that all ranks have placed."""
+    """A source whose tensors every rank has laid out in its part of the checkpoint. They may not be copied yet."""
 
     name: str
     part: Checkpoint
@@ -81,7 +81,10 @@ def place(
     asked: PublishOptions,
     options: UpdateOptions,
 ) -> Placed:
-    """Collective. Ranks agree on the terms first, so none enters one of the trainer's collectives unless all will."""
+    """Lay out the source's tensors in this rank's part. Collective.
+
+    The ranks compare their arguments first, so that none enters one of the trainer's collectives unless all will.
+    """
     own = _Opened(
         terms={"the checkpoint's name": name, "keep=0": str(asked.keep == 0), **options.terms()},
         is_iterator=opened.is_iterator,

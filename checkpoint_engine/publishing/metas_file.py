@@ -29,7 +29,10 @@ _CLOSE_S = 5.0
 
 
 class MetasFile:
-    """Holds the metas that it was last given, or a notice, or is absent. It skips what is replaced before its turn."""
+    """Keeps a file up to date with the newest metas, or with a notice that engines should start empty.
+
+    With neither, the file is removed. Content that is replaced before the thread can write it is skipped.
+    """
 
     def __init__(self, path: Location) -> None:
         """Raises unless the file can be written. It removes the metas that an earlier job has left there."""
@@ -85,7 +88,7 @@ class MetasFile:
                 self._written, last_trouble = wanted, None
             except (OSError, UsageError) as error:
                 if str(error) != last_trouble:
-                    logger.error("new engines cannot start from the newest version, so this is tried again: %s", error)
+                    logger.error("cannot write metas_file, from which new engines start. Retrying: %s", error)
                 last_trouble = str(error)
                 with suppress(OSError):  # On a full disk, the file must not go on naming an older version.
                     self._remove()
@@ -107,7 +110,7 @@ class MetasFile:
             self._written = None
 
     def _is_own(self, found: Metas | Notice) -> bool:
-        """False for what a later job has written to the file, which stays."""
+        """Whether this job wrote the file's content. What a later job has written must not be removed."""
         if isinstance(found, Notice):
             return found.job == self._notice.job
         return isinstance(self._written, Metas) and found.secret == self._written.secret

@@ -40,7 +40,7 @@ class _Delivery(NamedTuple):
 
 
 class Newest:
-    """All ranks follow which version that is. One of them keeps the metas file, if there is one."""
+    """Tracks the newest delivered version on every rank. One of them keeps the metas file, if there is one."""
 
     def __init__(self, registry: Registry, replicator: Replicator, history: History) -> None:
         self._registry, self._replicator, self._history = registry, replicator, history
@@ -66,14 +66,15 @@ class Newest:
 
     @property
     def base(self) -> list[Served]:
-        """The whole checkpoint, if new engines need that."""
+        """The last checkpoint that was delivered whole, if the job has a metas file from which new engines start."""
         return [delivery.served for delivery in self._deliveries[:1] if self._job_has_file]
 
     @contextmanager
     def awaiting_engines(self) -> Iterator[None]:
-        """Around a wait for engines, which may themselves be waiting for a version. If there is none, they start empty.
+        """Wrap a wait for engines. While no version exists, the metas file tells starting engines to start empty.
 
-        They still do after the wait has failed, since with a short `skip_after` they could otherwise miss every chance.
+        Otherwise they and the trainer would wait for each other. The notice stays if the wait fails, since with a short
+        `skip_after` an engine might never see it.
         """
         self._awaits_engines = True
         self.refresh_file()
@@ -95,7 +96,7 @@ class Newest:
             history.mean(started, history.meant_for([*engines, *earlier], [self._content]) or self._content)
 
     def delivered(self, offer: Offer, options: UpdateOptions, engines: Collection[str]) -> None:
-        """Call this on all ranks when an update has succeeded. `options` are as its target met them."""
+        """Call this on all ranks when an update has succeeded. `options` are those given to `Target.meet`."""
         manifest, only, selection = offer.payload.gathered.manifest, offer.payload.only, options.selection
         names = manifest.layout.catalogue.names
         if adapter_in(names) is not None:
@@ -110,7 +111,7 @@ class Newest:
         deliveries = [delivery for delivery in beneath if delivery.selection != selection]
         deliveries.append(_Delivery(served, selection, offer.label, options.check_finite))
         if selection and not (beneath and self._meant(engines, beneath[-1].served, change) == content):
-            self._lose(manifest.name, "it went with only= on top of weights that were not the last sent whole")
+            self._lose(manifest.name, "it was sent with only=, on top of weights other than the last full update")
         elif not self._are_registered(deliveries):
             self._lose(manifest.name, "keep= leaves no snapshot of it, or of an update that lies beneath it")
         else:
@@ -121,7 +122,10 @@ class Newest:
                 self._labels.append(offer.label)
 
     def _meant(self, engines: Collection[str], beneath: Served, patch: Change) -> Content | None:
-        """The weights that a patch was to make. One for no engine goes on top of what engines have missed, too."""
+        """The weights that engines should hold after a patch.
+
+        If the patch went to no engine, it counts as applied on top of any updates that the last engines have missed.
+        """
         if engines:
             return self._history.meant_for(engines)
         return (self._history.meant_for(self._engines, [beneath.content]) or beneath.content).after(patch)
@@ -148,7 +152,7 @@ class Newest:
         return self._replicator.metas_of(manifest).model_copy(update=fields)
 
     def metas(self) -> Metas | None:
-        """Of the newest version, if that is still registered. The ranks must be serving."""
+        """The metas of the newest version, if that is still registered. The ranks must be serving."""
         return self._metas_of(self._deliveries) if self._deliveries and self._are_registered(self._deliveries) else None
 
     def refresh_file(self) -> None:

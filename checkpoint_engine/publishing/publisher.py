@@ -44,7 +44,8 @@ from checkpoint_engine.update.rank.target import NoWorkers, Target
 from checkpoint_engine.update.rank.values import BeyondFloat16, require_finite, share_beyond_float16
 from checkpoint_engine.update.report import Report
 
-_STRAY_BYTES = 64 << 20  # So much host memory among a GPU's tensors is uploaded before the pause, and read there.
+# If a model on the GPU has up to this many bytes of tensors elsewhere, those are moved to the GPU before the pause.
+_STRAY_BYTES = 64 << 20
 _STOP_S = 0.5
 
 
@@ -56,7 +57,7 @@ class _Update(NamedTuple):
     call: Call
     coordinator: Coordinator
     target: Target
-    options: UpdateOptions  # The checked ones.
+    options: UpdateOptions  # As returned by `UpdateOptions.checked`.
 
 
 class _Cancellation(NamedTuple):
@@ -121,7 +122,7 @@ class Publisher:
                 raise
 
     def note_missed(self, given: Destination, options: UpdateOptions) -> None:
-        """An update has failed before it came to its engines, which have now missed a version. Local."""
+        """Record that the engines have missed a version, because its update failed before reaching them. Local."""
         with suppress(UsageError):
             selection = options.checked(self._cluster.world_size).selection
             self._history.miss_later(Missed(engines=tuple(map(repr, engines_in(given))), selection=selection))
@@ -156,8 +157,8 @@ class Publisher:
             part = registry.new_part(Options.of({"use_shared_memory_pool": pooled, **asked.registering}))
             until_the_end.enter_context(registry.claim(name, part, may_replace=True))
             placed = place(call, registry, name, part, opened, asked, update.options)
-            # Tensors on the host are looked at more cheaply as they are copied, but by then the oldest checkpoint has
-            # been evicted. That must not be the last sound one.
+            # Tensors on the host are cheaper to check for NaN during the copy, but by then the oldest checkpoint has
+            # been evicted. With `keep` under 2 that would be the last good one, so they are checked first.
             if part.uncopied and (asked.keep < 2 or not part.uncopied.is_on_host):
                 require_finite(call, name, part, placed.options)
             return self._give(_met(update, placed), placed, watch.lap("register"), until_the_end)
@@ -165,7 +166,7 @@ class Publisher:
     def publish_snapshot(
         self, placed: Placed, number: int, given: Destination, watch: Stopwatch, dropped: threading.Event
     ) -> Report:
-        """The rest of a `publish` whose part is full already. The part is released afterwards.
+        """Publish a snapshot that `publish_async` has already copied, and then release the snapshot.
 
         `number` counts the calls of `publish_async`, so that snapshots of different steps are never joined.
         """
@@ -182,8 +183,10 @@ class Publisher:
                 return self._give(update, placed, watch.lap("queued"), until_the_end)
 
     def _give(self, update: _Update, placed: Placed, watch: Stopwatch, until_the_end: ExitStack) -> Report:
-        """Old checkpoints are evicted before this one is copied, so that the pool needs only `keep` arenas. But first
-        comes all that can be refused without reading a tensor.
+        """Gather, check, copy and deliver a placed checkpoint.
+
+        Old checkpoints are evicted before this one is copied, so that the pool needs only `keep` arenas. Every check
+        that needs no tensor's values runs before the eviction.
         """
         (call, _, target, _), registry, headline = update, self._registry, update.call.headline
         name, part, options, keep = placed.name, placed.part, placed.options, placed.asked.keep
@@ -315,7 +318,7 @@ class Publisher:
 
 
 def _met(update: _Update, placed: Placed) -> _Update:
-    """The update, once its ranks have told each other their engines."""
+    """Have the ranks exchange their lists of engines, and return the update with the resulting target."""
     target = update.target.meet(placed.options, is_adapter=placed.asked.adapter is not None)
     if isinstance(target, NoWorkers) and not placed.asked.keep:
         raise UsageError("no rank was given an engine, and keep=0 takes no snapshot, so there is nothing to do")
@@ -323,7 +326,7 @@ def _met(update: _Update, placed: Placed) -> _Update:
 
 
 def _offer(gathered: Gathered, options: UpdateOptions, fleet: FleetOptions, borrowed: bool = False) -> Offer:
-    """Raises if the checkpoint lacks a name in `only=`."""
+    """Build the offer of a gathered checkpoint. Raises if the checkpoint lacks a name in `only=`."""
     manifest = gathered.manifest
     payload = Payload(gathered, options.selected(manifest.layout.catalogue), options.verify)
     label = manifest.label if fleet.version is None else str(fleet.version)

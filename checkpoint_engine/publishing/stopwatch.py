@@ -1,4 +1,4 @@
-"""The times in a report that its delivery cannot know."""
+"""Adds to a report the stages that run before and after the delivery, such as registering and gathering."""
 
 import time
 from dataclasses import replace

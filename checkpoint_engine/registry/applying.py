@@ -29,7 +29,10 @@ def apply_to_base(
 
     @cache
     def earliest() -> Delta | None:
-        """Only applying a delta shows whether it fits the base, since each rank has just a part of that."""
+        """The first delta of the chain.
+
+        Only applying it can show that it fits, since each rank has only a part of the base.
+        """
         made = {delta.saved.version for delta in given if delta.saved.version != delta.saved.base}
         unmatched = [delta for delta in given if delta.saved.base not in made]
         for delta in unmatched:
@@ -59,7 +62,7 @@ def _delta_at(folder: Path) -> Delta:
 
 
 def _base_tensors(base: Gathered, rank: int, specs: dict[str, TensorSpec]) -> dict[str, PatchTarget]:
-    """Those that have kept their dtype and shape."""
+    """The base's tensors whose dtype and shape are the same in `specs`."""
     manifest, part = base
     catalogue, pieces, memory = manifest.layout.catalogue, manifest.layout.pieces, manifest.memory_of(part, rank)
     tensors: dict[str, PatchTarget] = {}
@@ -80,7 +83,7 @@ def _base_tensors(base: Gathered, rank: int, specs: dict[str, TensorSpec]) -> di
 def _allocate(
     part: Checkpoint, everyone: Replicas, specs: dict[str, TensorSpec], base: dict[str, PatchTarget]
 ) -> dict[str, PatchTarget]:
-    """Ranks take turns at the tensors that the base lacks."""
+    """Allocate this rank's pieces of the new checkpoint. Tensors that the base lacks go to ranks round-robin."""
     holdings, targets, placed, end = part.holdings, {}, [], 0
     for number, (name, spec) in enumerate(specs.items()):
         if name in base:

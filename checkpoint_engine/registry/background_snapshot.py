@@ -14,7 +14,7 @@ from checkpoint_engine.store.snapshot import BLOCK_BYTES
 class BackgroundSnapshot:
     """Copies a part's borrowed tensors into its arena on a lane of its own, while the delivery reads them too.
 
-    Little is queued at a time. Freeing the ring waits for all that is queued on the GPU, and engines are paused then.
+    Few copies are queued at a time, because freeing the ring waits for all queued GPU work while engines are paused.
     """
 
     def __init__(self, part: Checkpoint, lane: Lane, timeout_s: float) -> None:
@@ -40,7 +40,7 @@ class BackgroundSnapshot:
         self._part.copy_borrowed(stream, progress)
 
     def wait(self, call: Call) -> None:
-        """Until the arena is complete."""
+        """Wait until the whole snapshot is in the arena."""
         self._job.add_done_callback(call.wake)
         while not self._job.done():
             seen = self._arrived_bytes

@@ -53,7 +53,7 @@ class _Registered(wire.Message):
     saved_version: str | None  # "" if this rank adds nothing to the checkpoint.
     owners: tuple[int, ...]
     made_for: str
-    gathered: str | None  # The contents at its last gathering on this rank.
+    gathered: str | None  # A digest of all ranks' registrations at this rank's last gather of the name.
     failure: Failure | None
     replicated_digest: str | None
     unread_folders: dict[str, str]  # From each one's fingerprint to the copy that the sender has opened.
@@ -163,8 +163,11 @@ class Gathering:
         return gathered
 
     def _pin_files(self, call: Call, parts: set[Checkpoint | None], keys: set[str]) -> None:
-        """Pinning a file touches its time of change, which other ranks and checkpoints that map it rely on. So all
-        look before any pins, and look again when all have."""
+        """Pin the mapped files without making them appear modified.
+
+        Pinning changes a file's ctime, by which other ranks and checkpoints detect writes. So all ranks check their
+        files before any pins, and record the new times after all have pinned.
+        """
         files = [file for part in parts if part for file in part.open_files if file_key(file.fd) in keys]
         sound = [file for file in files if not file.changed]
         try:

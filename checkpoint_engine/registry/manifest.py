@@ -34,11 +34,11 @@ class Manifest:
     registrations: list[str | None]  # The id of each rank's part.
     segments: list[SegmentRef]
     mark: MergeMark
-    aliases: list[dict[str, str]]  # Those of each rank's part.
+    aliases: list[dict[str, str]]  # The `Checkpoint.aliases` of each rank's part.
 
     @cached_property
     def id(self) -> str:
-        """It tells apart any two checkpoints, even those that were read from one folder and so share a version."""
+        """An id that differs for any two checkpoints, even two that were read from one folder and share a version."""
         return wire.digest(repr(self.registrations))
 
     @property

@@ -67,21 +67,21 @@ class Registry:
         raise UsageError(f"checkpoint {name!r} was registered after it was gathered: call gather_metas again")
 
     def _usable(self, entry: Entry) -> Gathered | None:
-        """None unless the entry has a manifest, of which its part is this rank's."""
+        """The entry as a gathered checkpoint. None if it was never gathered, or was registered again afterwards."""
         manifest, own = entry.manifest, entry.part.id if entry.part else None
         is_usable = manifest and manifest.registrations[self._cluster.rank] == own and any(manifest.registrations)
         return Gathered(manifest, entry.part) if manifest and is_usable else None
 
     def why_absent(self, name: str) -> str | None:
-        """A sentence for a name that was published, and that `keep` has left with no checkpoint."""
+        """Why a published name has no checkpoint, as a sentence for an error. None unless `keep` is the cause."""
         return self._absent.held.get(name)
 
     def look_up(self, name: str) -> Gathered | None:
-        """None where `find` would raise."""
+        """Like `find`, but returns None instead of raising."""
         return self._usable(self.entries.get(name, Entry()))
 
     def gathered(self) -> dict[str, Gathered]:
-        """All that `find` gives, by their names here, newest first. The replaced ones are among them."""
+        """All gathered checkpoints, replaced ones included, by their names in the registry and newest first."""
         return {name: found for name, entry in reversed(list(self.entries.items())) if (found := self._usable(entry))}
 
     def name_of(self, name: str, version: str) -> str | None:
@@ -113,7 +113,7 @@ class Registry:
 
     @property
     def published(self) -> list[str]:
-        """The names that `publish` has left, oldest first."""
+        """The names of the registered checkpoints that `publish` made, oldest first."""
         serials = {name: entry.published for name, entry in self.entries.items() if entry.published}
         return sorted(serials, key=serials.__getitem__)
 
@@ -161,7 +161,9 @@ class Registry:
         open_tensors: Callable[[], tuple[NamedTensors, frozenset[str]]],
         options: Mapping[str, Any],
     ) -> None:
-        """Local. A failure stays under the name and fails its gather, so that other ranks' parts never ship alone.
+        """Register this rank's part. Local.
+
+        A failure is recorded under the name and fails the gather, so that other ranks' parts are never sent alone.
 
         `open_tensors` gives the tensors, and the part's `buffers`.
         """
@@ -180,7 +182,7 @@ class Registry:
             raise
 
     def place(self, part: Checkpoint, paths: list[Path], tensors: NamedTensors, progress: Progress) -> None:
-        """Give a claimed part its sources. With `base=`, deltas are applied at once, while that is sure to be there."""
+        """Give a claimed part its sources. With `base=`, deltas are applied now, while the base still exists."""
         options, everyone = part.options, Replicas(self._cluster.rank, self._cluster.world_size)
         if options.base is None:
             part.place(paths, tensors, everyone, progress)
@@ -213,8 +215,10 @@ class Registry:
         return gathered.manifest
 
     def commit(self, gathering: Gathering, gathered: Gathered, published: bool = False) -> None:
-        """Enter a gathered checkpoint. The call must take a round afterwards, so that no rank hands out metas before
-        all ranks can serve them."""
+        """Add a gathered checkpoint to the registry.
+
+        The ranks must synchronise afterwards, so that none hands out metas before all can serve them.
+        """
         manifest, part = gathered
         before = self.entries.get(manifest.name, Entry())
         is_new = part is not None and part is not before.part
@@ -252,7 +256,7 @@ class Registry:
         self._absent.put(name, f"checkpoint {name!r} was published with keep=0, which takes no snapshot: pass keep=1")
 
     def unregister(self, name: str) -> bool:
-        """Drop all that is known of a name, and the checkpoints that had it before. False if nothing was."""
+        """Drop a name's checkpoint and the older versions that had the name. Returns False if there were none."""
         replaced = [here for here, entry in self.entries.items() if entry.manifest and entry.manifest.name == name]
         dropped = [here for here in (name, *replaced) if self._drop(here)]
         if dropped:
@@ -273,10 +277,10 @@ class Registry:
 
 
 def _replaced_name(manifest: Manifest) -> str:
-    """It is the same on all ranks."""
+    """The internal name of a checkpoint whose name was published again. It is the same on all ranks."""
     return f"{manifest.name} (replaced, {manifest.id})"
 
 
 def _renamed(entries: Mapping[str, Entry], old: str, new: str) -> dict[str, Entry]:
-    """The entries in the same order."""
+    """The entries in the same order, with `old` renamed to `new`."""
     return {new if name == old else name: entry for name, entry in entries.items()}

@@ -17,10 +17,10 @@ class _Differing(wire.Message):
 
 
 def require_equal_replicas(call: Call, groups: Groups, own: ReplicaDigests | None, balances: Iterable[int]) -> None:
-    """Collective. It takes no round if all ranks' `balances` cancel out.
+    """Raise if any replica differs from the first. Collective, but free if the ranks' `balances` sum to zero.
 
-    They need not: the first replica may have been given a tensor that a later one was not. Then the ranks compare the
-    digests themselves.
+    Equal replicas can leave a non-zero sum, if the first was given a tensor that a later one was not. So in that case
+    the ranks compare the digests themselves.
     """
     if sum(balances) % (1 << 64) == 0:
         return

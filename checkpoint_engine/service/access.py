@@ -29,7 +29,7 @@ class Access:
     """The service's rules for callers and for files."""
 
     token: str | None = field(default=None, repr=False)
-    folders: Sequence[Path] = ()  # Resolved. None at all means any.
+    folders: Sequence[Path] = ()  # Resolved paths. If there are none, any file may be read.
     on_tcp: bool = False
 
     def admit(self, headers: Headers) -> None:
@@ -44,7 +44,11 @@ class Access:
             )
 
     def checked(self, files: Sequence[str]) -> Iterator[Path]:
-        """Lazy, so that a refusal counts as a failed register, and the other ranks' parts do not ship alone."""
+        """Yield each file's path, and raise for one that is forbidden or missing.
+
+        The check is lazy so that a refusal counts as a failed registration. The other ranks' parts are then not sent
+        alone.
+        """
         for path in map(_as_path, files):
             for inner in _reachable(path) if self.folders else ():
                 if not any(Path(os.path.realpath(inner)).is_relative_to(folder) for folder in self.folders):
@@ -112,7 +116,7 @@ def _as_path(file: str) -> Path:
 
 
 def _reachable(path: Path) -> Iterator[Path]:
-    """A path and, link by link, all that an index in it could name."""
+    """A path and everything beneath it, following symbolic links: all that an index file in it could name."""
     yield path
     seen = set()
     for parent, folders, files in os.walk(path, followlinks=True):

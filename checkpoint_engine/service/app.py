@@ -124,9 +124,9 @@ class _Service:
         return unknown or None
 
     async def get_metas(self, newest: bool = False) -> Json:
-        """Of the checkpoint gathered last. With `newest`, of the weights that updates have delivered, if any have.
+        """The metas of the checkpoint gathered last or, with `newest`, of the last weights delivered, if any.
 
-        Whoever has asked before does not wait for an update that is under way.
+        The answer is cached, so a repeated request does not wait for an update that is under way.
         """
 
         def read() -> Json:
@@ -162,7 +162,7 @@ class _Service:
 
 
 async def _unknown_fields(request: Request, known: Collection[str] = ()) -> Json:
-    """What to add to the reply. A route that needs no body takes any, JSON or not."""
+    """The body's unknown fields, to list in the reply. A route that needs no body accepts any, JSON or not."""
     try:
         body = await request.json()
     except (ValueError, RecursionError):
@@ -200,7 +200,7 @@ async def _failed(request: Request, error: Exception) -> Response:
 
 
 async def _malformed(request: Request, error: Exception) -> Response:
-    """FastAPI's own reply, but for the input that it quotes: JSON cannot hold all of that, such as infinity."""
+    """FastAPI's usual 422 reply, except that quoted input which JSON cannot hold, such as infinity, becomes text."""
     assert isinstance(error, RequestValidationError)
     detail = json.loads(json.dumps(error.errors(), default=str), parse_constant=str)
     return Response(json.dumps({"detail": detail}), 422, media_type="application/json")

@@ -1,12 +1,12 @@
 """Runs the requests that change a rank, one at a time, and keeps the rank in step when a request is lost.
 
-Ranks pair collective calls by their order, and a request can reach some ranks and not others. If the others gave a call
-up while this rank had nothing to do, its request counts as lost and the call is skipped, so that a retry on all ranks
-meets. A request that was waiting in the queue is only late: it fails as the others' did.
+Ranks pair collective calls by their order, and a request can reach some ranks and not others. If the other ranks
+abandoned a call while this rank was idle, its request counts as lost and the call is skipped, so that a retry pairs up
+on all ranks. A request that was waiting in the queue is only late, and fails as it did on the other ranks.
 
-One that was delayed on its way looks like a retry. That is harmless for an update, whose version ranks compare. A
-gather could join an old part with the others' newer ones, so after a skip ranks compare how often they have registered
-the name.
+A request that was delayed in the network looks like a retry. That is harmless for an update, since ranks compare its
+version. But a gather could join an old part with other ranks' newer ones, so after a skip the ranks compare how often
+they have registered the name.
 """
 
 import asyncio
@@ -44,11 +44,11 @@ class CallQueue:
         self._metrics = metrics
         self._thread = ThreadPoolExecutor(1, "service")
         self._last: Future[Any] | None = None
-        self._registered: Counter[str] = Counter()  # This and the next: since ranks last agreed on a gather.
+        self._registered: Counter[str] = Counter()  # This and `_skipped` count from the last gather.
         self._skipped = False
 
     async def change(self, label: str, work: Callable[[], T]) -> T:
-        """`label` is what the metrics count it under."""
+        """Queue work that changes the server, and await its result. The metrics count it under `label`."""
         idle = self._last is None or self._last.done()
 
         def measured() -> T:

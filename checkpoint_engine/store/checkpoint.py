@@ -47,7 +47,7 @@ class Checkpoint:
         saved_version: The version of a save, if the pieces are a share of what that save wrote, and nothing else.
         replicated_digest: With `replicated=True`, a digest of the tensors' names and sizes, for ranks to compare.
         from_memory: Whether any piece came from a caller's tensor.
-        mark: What its source has said of adapters, if that was a PEFT model.
+        mark: If the source was a PEFT model, what it reported about adapters merged into its weights.
         aliases: For each name that was given the same memory as an earlier one, that name.
         buffers: If the source is a module, the last parts of its buffers' names. Their infinities are constants.
     """

@@ -51,7 +51,7 @@ class Folder(NamedTuple):
 class Turn(NamedTuple):
     """How the ranks that named a folder divide it."""
 
-    position: int  # This rank's among them.
+    position: int  # This rank's position among those ranks.
     copies: list[str]  # The copy that each has opened.
 
 
@@ -248,8 +248,8 @@ class FileSource:
 def _copy_id(index: Index, files: list[OpenFile]) -> str:
     """A digest that is equal only for the same files, or for copies of one save, which are checked as they are read.
 
-    Two hosts see the same files only through a network file system. Copies can be given the same times of modification,
-    but not of change.
+    Two hosts see the same files only through a network file system. Copies can be given the same mtime, but not the
+    same ctime.
     """
     if index.version and all(tensor.digests or tensor.chain or not tensor.nbytes for tensor in index.tensors):
         return index.version

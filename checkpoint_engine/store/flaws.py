@@ -71,7 +71,10 @@ def flaws_of_tensors(source: TensorSource, buffers: Collection[str], stream: Str
 
 
 def flaws_of_regions(regions: Sequence[tuple[str, Tensor]], shape_of: Callable[[str], tuple[int, ...]]) -> Flaws:
-    """Look at the regions that a worker was given. It cannot know the buffers, so only weights and biases are none."""
+    """Check the regions that a worker was given.
+
+    A worker cannot know which tensors are buffers, so all but weights and biases count as buffers.
+    """
     screen = Screen()
     for number, (_, tensor) in enumerate(regions):
         if tensor.numel() and can_be_nan(tensor.dtype):

@@ -38,7 +38,7 @@ class Pool:
     def prepare(self, nbytes: int) -> None:
         """Have an arena of this size ready for the next `take`: fresh pages cost several times a copy.
 
-        It is made in the background, unless one comes back within `SPARE_AFTER_S`, as it does while engines keep up.
+        It is allocated in the background, unless an arena returns within `SPARE_AFTER_S`, as when engines keep up.
         """
         self._settle_spare()
         with self._changed:

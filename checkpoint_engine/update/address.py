@@ -77,7 +77,7 @@ class Address:
 
     @property
     def paired(self) -> bool:
-        """Whether it is for the worker on the rank's own device."""
+        """Whether this address is for the worker on the rank's own device."""
         return self.endpoint.startswith("ipc://")
 
     def inbox(self, token: str) -> str:

@@ -64,7 +64,7 @@ class Letter(NamedTuple):
 
 
 class Credentials(Message):
-    """What every release can read of a Hello or a Welcome. A rank refuses a Hello with an empty proof."""
+    """The fields of a Hello or a Welcome that every release can read. A reply with an empty proof is a refusal."""
 
     protocol: int
     ticket: str
@@ -91,7 +91,7 @@ class Called(Message):
     cached: list[str]  # Keys of the catalogues and tables that the worker has.
     fitting: list[str]  # Keys of the layouts that it has loaded from this rank, with no parameter left out.
     probed: dict[str, bool]  # The transports that it has tried with this rank's job, and whether each worked.
-    was_serving: bool  # Its engine served until a trainer paused it, which this session has now replaced.
+    was_serving: bool  # The engine was serving until it was paused by a trainer that this session has replaced.
 
 
 class Contents(Message):
@@ -156,7 +156,7 @@ class Commit(Message):
 
 
 class Close(Message):
-    """The session has ended as it should, and the trainer has dealt with the engine."""
+    """The session has ended as it should, and the worker must not resume the engine itself."""
 
 
 class Ack(Message):

@@ -2,7 +2,7 @@
 
 Theory of operation. A trainer's session *claims* the record before it changes anything, and is then the only *writer*
 until it is *released*. Every other event names its writer, and is refused if that has been replaced. So a rival, a
-trainer that thaws after a freeze, and one that speaks to a restarted engine all change nothing. A rank that fell silent
+trainer that wakes from a freeze, and one that speaks to a restarted engine all change nothing. A rank that fell silent
 as the writer is *fenced* once another has committed: its later claims are refused too.
 
     state     the weights                              writer
@@ -86,7 +86,10 @@ class Content(wire.Message):
         return (self.patch.merged if self.patch else "") or self.merged_in_base
 
     def beneath(self, selection: str) -> str:
-        """Names the weights that an update of this selection leaves. It overwrites all of a patch of the same one."""
+        """An id of the weights beneath an update of this selection.
+
+        An earlier patch of the same selection does not count, since the update overwrites all of it.
+        """
         if self.patch is None or self.patch.selection == selection:
             return self.base
         return wire.digest(self.base, self.patch.version, self.patch.selection)
@@ -170,7 +173,10 @@ class Record:
             self.state = TRANSITIONS[self.state][event]
 
     def commit(self, writer: object, change: Change | None, label: str | None) -> None:
-        """With no `change`, the content stays, as after a rollback or an adapter. With no `label`, so does that."""
+        """Commit an update.
+
+        `change=None` keeps the content, as after a rollback or an adapter, and `label=None` keeps the label.
+        """
         with self._lock:
             self.apply(writer, Event.COMMIT)
             self.content, self.label = self.content.after(change), label or self.label
@@ -178,7 +184,7 @@ class Record:
             self._silent = set()
 
     def release(self, writer: object) -> None:
-        """It does nothing if the writer has been replaced."""
+        """Give up the claim on the record. This does nothing if the writer has been replaced."""
         with self._lock:
             if self.writer is writer:
                 self.apply(writer, Event.RELEASE)

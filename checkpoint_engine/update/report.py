@@ -27,7 +27,7 @@ class WorkerReport:
     buckets: int
     delivered_bytes: int
     load_seconds: float
-    engine: str | None = None  # Of a remote worker. Its `rank` is then the one that spoke to that engine.
+    engine: str | None = None  # Of a remote worker. `rank` is then the rank that sent that engine's requests.
     proved_bytes: int = 0  # With `verify=True`: the delivered bytes that it has read back from its own tensors.
     transport: str = ""  # "ring", "mapped", "zmq" or "nixl".
 
@@ -49,7 +49,7 @@ class Report:
     ignored: tuple[str, ...] = ()  # The checkpoint's tensors that no worker took.
     spans: dict[int, list[Span]] = field(default_factory=dict, repr=False, compare=False)  # By rank.
     skipped: tuple[str, ...] = ()  # The engines that `skip_after` left out.
-    checkpoint_id: str = field(default="", repr=False, compare=False)  # By it, `save` finds a replaced version.
+    checkpoint_id: str = field(default="", repr=False, compare=False)  # Lets `save` find a replaced version.
 
     @property
     def proved_share(self) -> float:
@@ -79,7 +79,7 @@ class Report:
 
     @classmethod
     def joined(cls, waves: "Sequence[Report]") -> "Report":
-        """Of updates of one checkpoint that followed one another, each to other workers."""
+        """Combine the reports of a rolling update's waves, each of which went to different workers."""
         stages = dict.fromkeys(stage for wave in waves for stage in wave.stages)
         return replace(
             waves[0],
@@ -123,7 +123,7 @@ class Report:
 
 
 def logged(report: Report, rank: int) -> Report:
-    """The report, of which rank 0 has logged one line."""
+    """Log a one-line summary on rank 0, and return the report."""
     if rank == 0 and logger.isEnabledFor(logging.INFO):
         checkpoint = f"{report.name!r} (version {report.version}, {_size(report.total_bytes)})"
         if count := len(report.workers):

@@ -14,12 +14,12 @@ from checkpoint_engine.update.messages import ResumePlan
 
 
 class SglangEngine(Engine):
-    """An SGLang, as a target of `publish` and `update`. This package must be installed beside it.
+    """An SGLang engine, as a target of `publish` and `update`. This package must be installed beside it.
 
     Args:
         url: A server's root, with or without `/v1`, or an `sglang.Engine`.
         pause: Requests in flight go on with the new weights ("keep"), finish on the old ("wait"), or end ("abort").
-        wake: It may have released its memory. That of its weights is resumed before the update, and the rest after.
+        wake: The engine may have released its memory. Its weights are resumed before the update, and the rest after.
         headers: Sent with every request. `Authorization` must carry the server's `--admin-api-key`.
         uds: A Unix socket to send requests through.
     """
@@ -82,7 +82,7 @@ class SglangEngine(Engine):
         self._caller.call(timeout_s, "pause", self._pause, self._wake, timeout_s)
 
     def load(self, status: Status, handles: Handles) -> None:
-        """The pause has reset the caches."""
+        """Have the workers load. No cache is reset here, since the pause has done that."""
         self._caller.call(None, "load", handles)
 
     def check_adapter(self, status: Status, name: str, timeout_s: float) -> None:

@@ -38,7 +38,7 @@ class Caller(ABC):
 
     @abstractmethod
     def call(self, steps: list[Step], timeout_s: float | None) -> list[Any]:
-        """The result of each, in order."""
+        """Call each step's method in order, and return their results."""
 
 
 class _Llm(Caller):
@@ -88,7 +88,7 @@ class _AsyncLlm(Caller):
 
 
 class _Actor(Caller):
-    """One with the methods of `LLM` takes all steps in one task, so that no request comes between them."""
+    """A Ray actor. If it has the methods of `LLM`, all steps run in one task, so that no request comes between them."""
 
     is_local = False
 
@@ -118,14 +118,15 @@ def caller_for(target: Any) -> Caller:
 
 
 def _method(target: Any, name: str) -> Any:
-    """An `LLM` leaves some to its `LLMEngine`."""
+    """The target's method of this name, or None. An `LLM` has some methods only on its `LLMEngine`."""
     return getattr(target, name, None) or getattr(getattr(target, "llm_engine", None), name, None)
 
 
 def examine_object(target: Any, names: list[str]) -> tuple[list[str], int]:
-    """Only an `AsyncLLM` has replicas. Workers cannot tell, since each replica of a dense model thinks itself alone.
+    """Return which of these methods the target has, and how many data-parallel replicas it serves.
 
-    An actor may be one, or hold one in an attribute.
+    Only an `AsyncLLM` has replicas, and an actor may be one or hold one in an attribute. Workers cannot be asked,
+    since each replica of a dense model is configured as if it were alone.
     """
     engines = [one for one in (target, *vars(target).values()) if hasattr(type(one), "pause_generation")]
     configs = [config for engine in engines if (config := getattr(engine, "vllm_config", None))]

@@ -16,13 +16,16 @@ UNTESTED = "its release is newer than any that was tested"
 
 
 def replicas_served(parallel: Mapping[str, Any]) -> int:
-    """From the fields of vLLM's `ParallelConfig`. Behind a load balancer, an engine serves only its host's."""
+    """How many data-parallel replicas an engine serves, from the fields of vLLM's `ParallelConfig`.
+
+    Behind a load balancer, an engine serves only the replicas on its host.
+    """
     shared = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
     return int(parallel["data_parallel_size_local" if shared else "data_parallel_size"])
 
 
 def descriptions(results: list[Any]) -> list[Description]:
-    """From what the workers' method `checkpoint_engine_describe` has returned."""
+    """Parse what the workers' method `checkpoint_engine_describe` has returned."""
     try:
         return [Description.model_validate(result) for result in results or [None]]
     except ValidationError:

@@ -9,7 +9,7 @@ from checkpoint_engine.fleet.vllm.server import ServerClient
 
 
 class VllmEngine(ServerClient):
-    """A vLLM, as a target of `publish` and `update`. This package must be installed beside it.
+    """A vLLM engine, as a target of `publish` and `update`. This package must be installed beside it.
 
     Args:
         url: A server's root, with or without `/v1`. Or an `LLM`, an `AsyncLLM`, or a Ray actor that acts as either.

@@ -24,7 +24,9 @@ _DEATHS = {"EngineDeadError", "RayActorError"}
 
 
 class ObjectClient(Engine):
-    """The plug-in pauses an object as it does a server. In an untested release, the object sleeps at level 0.
+    """The client of an `LLM`, an `AsyncLLM` or a Ray actor.
+
+    The plug-in pauses the engine. In an untested release of vLLM, the engine sleeps at level 0 instead.
 
     An actor that has only `LLM`'s methods is not paused, since a `generate` that came meanwhile would keep it busy for
     ever. `VllmEngine` describes the arguments.
@@ -179,7 +181,7 @@ def _rpc(method: str, *args: object) -> Step:
 
 @contextmanager
 def _absence_told() -> Iterator[None]:
-    """An engine that is dead, or does not answer in time, fails as a server does that cannot be reached."""
+    """Raise `NoAnswerError` for an engine that is dead or does not answer in time, as for an unreachable server."""
     try:
         yield
     except concurrent.futures.TimeoutError as error:

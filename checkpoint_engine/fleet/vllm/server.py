@@ -42,7 +42,9 @@ _UNFINISHED = re.compile(rb"^vllm:num_requests_(?:running|waiting)\{.*\} (\S+)$"
 
 
 class ServerClient(Engine):
-    """The plug-in pauses a server with one request. Without that, it sleeps at level 0, which queues new requests.
+    """The client of a vLLM server.
+
+    The plug-in pauses the server with one request. Otherwise the server sleeps at level 0, which queues new requests.
 
     `VllmEngine` describes the arguments.
     """
@@ -105,7 +107,7 @@ class ServerClient(Engine):
         return status_of(described, workers, self._is_paused(timeout_s), features, version.get("weight_version") or "")
 
     def _has_plugin(self, timeout_s: float) -> bool:
-        """Every worker has `__dir__`, so asking harms none."""
+        """Whether the workers have the plug-in. Every worker has `__dir__`, so this call cannot crash the engine."""
         answer = self._http.send("POST /collective_rpc", timeout_s, {"method": "__dir__"})
         return any(DISPATCHER in (names or ()) for names in api.rpc_results(answer))
 
@@ -165,7 +167,7 @@ class ServerClient(Engine):
         self._http.take([self.stop_draining_step], timeout_s)
 
     def load(self, status: Status, handles: Handles) -> None:
-        """The pause has reset the caches, but vLLM's own hides a failure of that in some releases."""
+        """Load, then reset the prefix cache unless the plug-in did: vLLM's own pause can hide a failed reset."""
         self._rpc(status, None, "update_weights_from_ipc", handles)
         if PAUSES_IN_CORE not in status.features:
             route = "POST /reset_prefix_cache?reset_running_requests=true&reset_external=true"
@@ -225,7 +227,7 @@ def _rpc_step(dispatched: bool, method: str, *args: object) -> HttpStep:
 
 
 def _labelling(status: Status, version: str) -> list[HttpStep]:
-    """Before 0.27, only the workers' records have the version."""
+    """The request that sets the weight version, if there is one. Before vLLM 0.27, only workers' records have it."""
     step = HttpStep(route="POST /update_weight_version", body={"new_version": version})
     return [step] * (_LABELLED in status.features)
 

@@ -1,4 +1,4 @@
-"""What the ranks tell each other of their workers' answers, and the refusals that no worker can make alone."""
+"""What the ranks tell each other of their workers' answers, and the checks that need the answers of all workers."""
 
 import logging
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 class Answers(wire.Message):
-    """Of one rank's workers."""
+    """What one rank's workers have answered to an offer."""
 
     needs: list[Needs]
     value_needs: dict[str, ValueNeeds]  # By engine.
@@ -34,14 +34,14 @@ class FitCheck:
         self._warned_differences: set[str] = set()
 
     def require_fit(self, manifest: Manifest, needs: list[Needs], strict: bool) -> list[str]:
-        """Returns the workers' parameters that get nothing."""
+        """Raise if the checkpoint does not fit the workers. Returns their parameters that the checkpoint lacks."""
         missing = list(dict.fromkeys(name for of_worker in needs for name in of_worker.missing))
         if any(of_worker.is_engine for of_worker in needs) and not any(of_worker.takes_any for of_worker in needs):
             offered = name_some(manifest.layout.catalogue.names, 3)
             why = f"its loader skips all that it has, such as {offered}" if offered else "it has no tensors"
             raise MismatchError(f"the engine takes nothing of {manifest.name!r}: {why}")
         if missing and strict:
-            raise MismatchError(f"with strict=True, but {manifest.name!r} has nothing for {name_some(missing)}")
+            raise MismatchError(f"strict=True was passed, but {manifest.name!r} has nothing for {name_some(missing)}")
         self._require_same_config(needs, strict)
         if self._warns and missing and missing != self._warned_missing:
             self._warned_missing = missing
@@ -54,7 +54,7 @@ class FitCheck:
         if differences := list(dict.fromkeys(text for of_worker in needs for text in of_worker.differences)):
             text = f"an engine's answers will differ from the model's, whose config has {name_some(differences)}"
             if strict:
-                raise MismatchError(f"with strict=True, but {text}. Start the engine with the same config")
+                raise MismatchError(f"strict=True was passed, but {text}. Start the engine with the same config")
             if self._warns and text not in self._warned_differences:
                 self._warned_differences.add(text)
                 logger.warning(text)

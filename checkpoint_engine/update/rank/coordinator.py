@@ -68,7 +68,7 @@ class _Present(wire.Message):
 
 
 class Coordinator:
-    """Its operations are collective. The caller makes the engines call their workers, and it answers those calls.
+    """Runs an update's collective operations. The caller makes engines call their workers, and this answers them.
 
     It is also the call's `WorkerSide`: after a failure it tells the workers, and says what state each is in.
     """
@@ -115,7 +115,7 @@ class Coordinator:
         self._await_requests()
 
     def require_values(self, offer: Offer, several: Iterable[ValueNeeds]) -> None:
-        """Refuse values that are too large for a worker's float16, and tensors that differ but which it ties."""
+        """Refuse values that overflow a worker's float16, and tensors that a worker ties but that differ."""
         gathered, needs = offer.payload.gathered, ValueNeeds.joined(several)
         manifest = gathered.manifest
         require_fit_float16(manifest.name, manifest.layout.catalogue, offer.beyond_float16, needs)
@@ -298,7 +298,7 @@ class Coordinator:
         return answers.replies
 
     def _require_fit(self, answers: list[Answers], offer: Offer, choices: Choices) -> list[str]:
-        """Refuse what no worker can tell alone. Returns the workers' parameters that get nothing."""
+        """Run the checks that need all workers' answers. Returns the parameters that the checkpoint lacks."""
         manifest = offer.payload.gathered.manifest
         for transport in choices:
             of_ranks = (answer.notes.get(transport.name, {}) for answer in answers)
@@ -308,7 +308,7 @@ class Coordinator:
         return self._resources.fit_check.require_fit(manifest, all_needs(answers), offer.strict)
 
     def _agree_to_write(self) -> None:
-        """No weight has changed yet, and none does unless every worker is ready."""
+        """The last barrier before writing: no weight changes unless every worker is ready."""
         before, others_may_go = self._presumed, self._call.next_round()
         self._presumed = lambda: "partly written" if others_may_go() else before()
         self.has_begun_writing = True
@@ -367,7 +367,7 @@ class Coordinator:
         return Workers([placement for reply in present for placement in reply.placements], tickets)
 
     def worker_state(self) -> WorkerState | None:
-        """Of this rank's paired worker and its remote ones together."""
+        """The combined state of the weights of this rank's colocated and remote workers."""
         states = {ticket.state for ticket in self._workers.tickets}
         return "partly written" if len(states) > 1 else next(iter(states), None)
 

@@ -28,7 +28,7 @@ _INBOX_SUFFIX_BYTES = 9
 class Listener:
     """One ZeroMQ socket, with a Unix address for the paired worker and a TCP one for remote workers.
 
-    Each address is bound when it is first needed. Between updates a thread refuses those who come late, so that no
+    Each address is bound when it is first needed. Between updates a thread refuses workers that call late, so that no
     engine is left waiting.
     """
 
@@ -44,7 +44,7 @@ class Listener:
 
     @property
     def router(self) -> Router:
-        """Use it only within `taken`."""
+        """The socket, which is created on first use. Use it only within `taken`."""
         if self._router is None:
             router, closed = Router(self._context), threading.Event()
             self._router = router
@@ -66,7 +66,7 @@ class Listener:
         return Address(endpoint, self.server, call.timeout_s)
 
     def _bind_unix(self, parent: Path | None) -> str:
-        """Anyone on the host can list the names of abstract sockets, so the name is no secret."""
+        """Bind the Unix address, once. Its name is no secret, since anyone on the host can list abstract sockets."""
         if parent not in self._unix_endpoints:
             name = f"@checkpoint-engine-{self.server}" if parent is None else f"{self._folder_in(parent)}/{self.server}"
             if (excess := len(name.encode()) + _INBOX_SUFFIX_BYTES - _MAX_SOCKET_NAME_BYTES) > 0:
@@ -101,7 +101,7 @@ class Listener:
         return self.router.send(identity, Letter.frames_of(Ping())) and not process.dead
 
     def refuse(self, identity: bytes, frame: bytes) -> None:
-        """Answer a Hello with no proof, and ignore anything else."""
+        """Refuse a Hello by replying with an empty proof. Any other message is ignored."""
         with suppress(ProtocolError):
             refusal = wire.decode(Credentials, frame).model_copy(update={"protocol": wire.PROTOCOL, "proof": ""})
             self.router.send(identity, [refusal.encode()])

@@ -25,7 +25,7 @@ class UpdateOptions:
     check_finite: bool = True
 
     def checked(self, world_size: int) -> "UpdateOptions":
-        """The same options, with `ranks` and `only` as sorted lists. The methods below need them so."""
+        """The same options, with `ranks` and `only` as sorted lists. The methods below require this form."""
         try:
             ranks = sorted({index(rank) for rank in (() if self.ranks is None else self.ranks)})
         except TypeError:
@@ -41,7 +41,7 @@ class UpdateOptions:
         return replace(self, ranks=ranks_or_all, only=only, verify=verify, strict=strict, check_finite=finite)
 
     def with_only(self, names_for: Callable[[str], list[str]]) -> "UpdateOptions":
-        """The same, with other names in place of each in `only`."""
+        """A copy in which each name in `only` is replaced by `names_for(name)`."""
         if self.only is None:
             return self
         return replace(self, only=sorted({new for name in self.only for new in names_for(name)}, key=str))

@@ -26,7 +26,7 @@ ReqFunc = Callable[[Paths], object]
 
 
 def checked_req_func(given: object) -> ReqFunc:
-    """For a target that is no engine. A class or a module is callable too, but is given only by mistake."""
+    """Return `given` if it can be a `req_func`. Classes and modules are callable, but are refused as mistakes."""
     if not callable(given) or isinstance(given, type | Module):
         what = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
         raise UsageError(

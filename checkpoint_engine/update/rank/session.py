@@ -27,7 +27,8 @@ class Ticket:
     sessions: "list[Session]" = field(default_factory=list)
     waiting: "deque[Session]" = field(default_factory=deque)  # Those whose call has yet to be answered.
     served: "list[Session]" = field(default_factory=list)  # Those that take part in the current operation.
-    answer: "tuple[Operation, Callable[[Session], None]] | None" = None  # What such calls are sent as they come.
+    # The current operation, and the function that answers each worker's call for it.
+    answer: "tuple[Operation, Callable[[Session], None]] | None" = None
     calls: int = 0  # Since the engine was last sent a request.
     heard: int = 0  # The number of messages from the workers.
     state: WorkerState = "untouched"
@@ -83,7 +84,7 @@ class Session:
         self._waits.time_out(self.ticket, otherwise)
 
     def send(self, message: wire.Message, *frames: bytes) -> None:
-        """If the worker has gone, the next tick tells."""
+        """Send a message. If the worker has gone, the next liveness check reports that."""
         if self.is_open:  # Otherwise its connection may carry another session by now.
             self.ticket.silence.renew()
             self._router.send(self.identity, Letter.frames_of(message, *frames))
@@ -104,7 +105,7 @@ class Session:
         address = self.ticket.address
         with (
             socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as courier,
-            suppress(ConnectionRefusedError, FileNotFoundError),  # The worker has gone, and the next tick tells.
+            suppress(ConnectionRefusedError, FileNotFoundError),  # The worker has gone, which a later check reports.
         ):
             courier.connect(address.inbox(inbox))
             socket.send_fds(courier, [address.proof("rank", inbox).encode()], fds)

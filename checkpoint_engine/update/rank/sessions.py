@@ -28,14 +28,14 @@ class _Lost(wire.Message):
 
 
 class Sessions:
-    """It is a watcher of the update's call, and also watches the requests that make engines call their workers.
+    """A rank's sessions with workers, and its pending requests to their engines. The update's call polls this.
 
     Attributes:
         span_calls: Whether sessions last for the whole update, as an engine's do, and so outlast a failure.
         expendable: If one of these engines dies, freezes or cannot fetch, the call goes on without it. Any other's
             failure fails the call.
         lost: The engines that this rank has given up. A loss can come at any moment, so ranks may differ on this.
-        lost_by_all: Those that all ranks know to be lost. Only this may decide which rounds are taken.
+        lost_by_all: Those that all ranks know to be lost. Only this may decide which collective rounds run.
     """
 
     def __init__(self, call: Call, listener: Listener) -> None:
@@ -137,7 +137,7 @@ class Sessions:
 
     def _is_silent(self, ticket: Ticket) -> bool:
         if ticket.silence.expired:
-            self.listen()  # This rank may have been the one that was away.
+            self.listen()  # The worker's messages may be unread because this rank was stalled.
         return ticket.silence.expired
 
     def wait_for_each(
@@ -158,7 +158,7 @@ class Sessions:
         self._give_up({engine: failure})
 
     def learn_lost(self, lost: dict[str, Failure]) -> None:
-        """Take losses that all ranks are learning of at this point."""
+        """Record lost engines that all ranks are learning of at this same point of the update."""
         self.lost_by_all |= lost
         self._give_up(lost)
 
@@ -174,7 +174,7 @@ class Sessions:
             self.learn_lost(reply.engines)
 
     def end(self, session: Session, last_word: wire.Message) -> None:
-        """The worker's connection may carry another session from now on."""
+        """Send a session's last message and forget the session. Its connection may then carry another one."""
         session.send(last_word)
         self._forget(session)
 
@@ -207,7 +207,7 @@ class Sessions:
     def _judge_request(self, engine: str | None, error: BaseException | None) -> None:
         tickets = [ticket for ticket in self.tickets if ticket.engine == engine]
         if error is not None:
-            self._check_alive(tickets)  # If a worker has died, this error is only the echo.
+            self._check_alive(tickets)  # If a worker has died, report that: this error is only a symptom.
             kind: FailureKind = "died" if engine and isinstance(error, NoAnswerError) else "error"
             failure = _of(engine, Failure.caught(error, self.call.rank, "req_func", self.call.step, kind))
             if engine not in self.lost and not is_absence(error) and any(ticket.answer for ticket in tickets):
@@ -292,7 +292,7 @@ class Sessions:
     def _check_alive(self, tickets: list[Ticket]) -> None:
         for session in list(self._sessions.values()):
             if session.ticket in tickets and not self.listener.reaches(session.identity, session.process):
-                self.listen()  # Its last messages say more.
+                self.listen()  # The worker's last messages may give the cause.
                 if session.is_open:
                     self._forget(session)
                     engine, pid = session.ticket.engine, session.process.pid
@@ -304,7 +304,7 @@ class Sessions:
         return _of(engine, Failure(self.call.rank, "worker", kind, self.call.step, cause))
 
     def abort(self, abort: Abort) -> None:
-        """Tell every worker of a failure. Stay a moment, for them to stop and for one that is just calling."""
+        """Tell every worker of a failure. Wait briefly for them to stop, and for any that is just connecting."""
         self._abort = abort = abort.model_copy(update={"final": not self.span_calls})
         for ticket in self.tickets:
             ticket.answer = None
@@ -335,7 +335,7 @@ class Sessions:
         session.send(abort)
 
     def close(self) -> None:
-        """A worker whose session ends here, and not with a Close, resumes its engine if the weights are whole."""
+        """End the remaining sessions. A worker that gets no `Close` resumes its engine if its weights are intact."""
         with self._cleanup:
             if self.span_calls or self._abort is None:
                 self.withdraw(self.tickets, "the update had already ended")

@@ -20,7 +20,7 @@ class Target(ABC):
     workers = Workers([], [])  # Those of engines are known only after `open`.
 
     def meet(self, options: UpdateOptions, is_adapter: bool) -> "Target":
-        """Learn who the engines are, without asking them. The options must be the checked ones.
+        """Exchange the ranks' lists of engines, without contacting any. `options` must come from `checked`.
 
         Returns the target to go on with, which is this one unless no rank has passed an engine.
         """

@@ -22,7 +22,7 @@ class _Sums(wire.Message):
 
 
 def require_equal(call: Call, device: Device, gathered: Gathered, tied: Iterable[Pair]) -> None:
-    """Collective. It reads nothing and takes no round if the trainer ties each pair too.
+    """Raise unless each tied pair is equal. Collective, but free if the trainer ties each pair too.
 
     Tensors of two dtypes are compared in the coarser one, and those of two shapes where both have elements, since
     loaders cast tensors and cut off their padding.
@@ -56,7 +56,7 @@ def _is_same_memory(manifest: Manifest, pair: Pair) -> bool:
 
 
 def _sum(call: Call, device: Device, gathered: Gathered, pair: Pair) -> int:
-    """Of the digests of this rank's pieces of the first tensor, each cut to each piece of the second."""
+    """Sum the digests of this rank's pieces of the first tensor, each clipped to each piece of the second."""
     catalogue = gathered.manifest.layout.catalogue
     own, others = (_pieces(gathered.manifest, name) for name in pair)
     mine, theirs = (grid.ravel() for grid in np.meshgrid(np.flatnonzero(own.owner == call.rank), range(len(others))))

@@ -1,4 +1,4 @@
-"""Refuse a checkpoint for its values, before any weight changes."""
+"""Refuse a checkpoint that has NaN, infinities or values too large for float16, before any weight changes."""
 
 from collections.abc import Iterable
 from itertools import compress
@@ -39,7 +39,7 @@ class BeyondFloat16(wire.Message):
 def require_finite(call: Call, name: str, part: Checkpoint | None, options: UpdateOptions) -> None:
     """Raises if this rank holds a NaN or an infinity of a tensor that is to be delivered.
 
-    It is local, so the call must take a round before it pauses an engine.
+    The check is local, so the ranks must synchronise after it before any engine is paused.
     """
     if part is None or not options.check_finite:
         return

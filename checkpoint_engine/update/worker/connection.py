@@ -42,7 +42,10 @@ class Ended(Exception):
 
 
 class RankConnection:
-    """One thread at a time uses it. The caller keeps `dealer` for the next session, or closes it."""
+    """A worker's end of one session, for one thread at a time.
+
+    The caller keeps `dealer` for the next session, or closes it.
+    """
 
     rank: Welcome  # Set by `greet`.
 

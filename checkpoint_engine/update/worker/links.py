@@ -72,7 +72,10 @@ class Link:
 
     @property
     def is_useless(self) -> bool:
-        """A dead rank could not free the memory that is mapped here, and its successor will need that."""
+        """Whether to close this link.
+
+        A dead rank's memory stays allocated while it is mapped here, and the next trainer will need that memory.
+        """
         orphaned = self.owner is not None and self.owner() is None
         return self.is_broken or orphaned or self.dealer.lost or bool(self.rank and self.rank.dead)
 
@@ -164,7 +167,7 @@ def _tend_once() -> bool:
 
 @atexit.register
 def _stop_tending() -> None:
-    """A thread that is freeing a tensor as the interpreter ends aborts the process."""
+    """Keep the thread away from all links at exit: freeing a tensor during shutdown would abort the process."""
     with _changed:
         for link in _links:
             link.is_lent = True

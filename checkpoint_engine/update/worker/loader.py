@@ -19,4 +19,4 @@ class Loader(NamedTuple):
 
 
 NO_LOADER = Loader(lambda catalogue, selected: Choice(), lambda bucket: None, None)
-"""It wants all tensors, and does nothing with them. A call that only opens a session needs no more."""
+"""A loader that accepts all tensors and ignores them, for calls that only open a session."""

@@ -17,9 +17,9 @@ _TIMEOUT_S = 60.0
 
 
 def resume_engine(contact: Contact, resume_plan: ResumePlan, record: Record, writer: object) -> None:
-    """It does nothing unless the probe finds this worker's own engine, and stops if another trainer takes over.
+    """Send the plan's requests to the engine, and then release the record.
 
-    In the end it releases the record.
+    No step is sent unless the probe finds this worker's own engine, or after another trainer has taken over.
     """
 
     def send(step: HttpStep) -> dict[str, Any]:

@@ -32,11 +32,11 @@ from checkpoint_engine.update.worker.written import Written
 
 WORKERS_FAILED = "Some workers failed to update weights"
 TAKEOVER_S = 3.0
-"""A rank pings its workers ten times a second. After so long a silence, another trainer may take its place."""
+"""A rank pings its workers ten times a second. After a silence this long, another trainer may take its place."""
 
 
 class Session:
-    """It is the record's writer from its first call until it ends.
+    """A worker's session for one update. It is the writer of the worker's `Record` from its first call to its end.
 
     During a call it runs on the engine's thread. Between calls a thread of its own answers the rank, and watches it.
     """
@@ -91,7 +91,7 @@ class Session:
                 return version or ""
 
     def open(self, loader: Loader) -> None:
-        """The rank now knows what this worker holds."""
+        """No-op: the `Called` message has already told the rank what this worker holds."""
 
     def visit(self, loader: Loader) -> None:
         """The rank now knows that this worker can reach it. The record's writer, if it has one, stays so."""
@@ -228,7 +228,7 @@ class Session:
         self._resume_plan, self._others_may_be_written, self._has_written = commit.resume_plan, False, False
 
     def _answer(self, letter: Letter) -> None:
-        """The operations that need nothing of the engine."""
+        """Handle a message that the rank sends between the engine's calls."""
         if letter.is_a(messages.Prefetch):
             prefetch = letter.read(messages.Prefetch)
             order = self._link.orders.held[prefetch.catalogue]
@@ -319,7 +319,7 @@ class Session:
         raise error_for_all from error_for_all.__cause__
 
     def _stop(self, abort: Abort | None) -> None:
-        """After a failure. `abort` is the rank's, or None if this worker gives up by itself."""
+        """Clean up after a failure. `abort` is the rank's message, or None if this worker gives up by itself."""
         self._has_failed = self._link.has_failed = True
         self._link.probed.clear()  # A link may have gone down, and the next update can then take another.
         for inlet in self._link.inlets.values():

@@ -35,8 +35,9 @@ class Written:
     def require_overwritten_by(self, names: Collection[str], excuse_suspects: bool) -> None:
         """Raises unless these names include all that were written.
 
-        With `excuse_suspects`, they may lack the suspects of a top-level module of which they have nothing, such as a
-        value head. If those outnumber the names, they are more likely the model itself, and are not excused.
+        A suspect is a new tensor in a bucket on which the loader raised. With `excuse_suspects`, `names` may omit the
+        suspects of a top-level module that it omits entirely, such as a value head. If such suspects outnumber `names`,
+        they are more likely the model itself, and must be included.
         """
         written = {c.names[tensor] for c, mask in self._masks.values() for tensor in np.flatnonzero(mask).tolist()}
         left, modules = written.difference(names), {name.partition(".")[0] for name in names}
