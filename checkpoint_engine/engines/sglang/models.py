@@ -82,7 +82,7 @@ class Models:
 
 
 def _shared_layers(draft: Module, main: Module) -> set[Module]:
-    """SGLang gives a draft model the main one's embedding and head by sharing their parameters."""
+    """The draft model's layers that use the main model's memory, as its embedding and head often do."""
     memory = {parameter.data_ptr() for parameter in main.parameters() if parameter.numel()}
     return {layer for layer in draft.modules() if any(p.data_ptr() in memory for p in layer.parameters(recurse=False))}
 

@@ -31,7 +31,7 @@ async def pause(manager: Any, mode: Pause, deadline: Deadline) -> None:
     was_paused = manager.is_pause
     await _close_gate(manager)
     if any(await call_workers(manager, "hold", was_paused)) and all(p.is_stopped for p in await _progress(manager)):
-        mode = "keep"  # Requests that an earlier update has kept must not run on torn weights, and are not in flight.
+        mode = "keep"  # An earlier update has left it paused, perhaps on torn weights, so its requests must not run.
     if mode == "wait":
         await _drain(manager, deadline)
     else:

@@ -65,7 +65,7 @@ class Reloader(LoadableModel):
             return fp8_tensors(self, offered, self._runner.model_config, self._block_of, requantises)
 
     def _block_of(self, name: str) -> Sequence[int] | None:
-        """The config comes first, since a layer of experts may cut the checkpoint's blocks into finer ones."""
+        """A layer's FP8 block size, by its config if it has one: experts may keep finer blocks than the checkpoint."""
         owners = self.staged[name].owners[1:] if name in self.staged else []
         holders = (holder for owner in owners for holder in (getattr(owner, "quant_config", None), owner))
         return next(filter(None, (getattr(holder, "weight_block_size", None) for holder in holders)), None)

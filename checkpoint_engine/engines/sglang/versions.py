@@ -13,7 +13,7 @@ from checkpoint_engine.engines.sglang.hooking import around
 
 
 async def set_version(manager: Any, version: str) -> None:
-    """Only a pause is passed on to all managers, so the version travels in the id of one that changes nothing else."""
+    """SGLang broadcasts only pauses to all its managers. So the version travels in the id of a repeated pause."""
     await manager.update_weight_version(UpdateWeightVersionReqInput(new_version=version))
     if manager.tokenizer_ipc_name is not None and manager.is_pause:
         control_id = f"{PLUGIN} {secrets.token_hex(8)} {version}"

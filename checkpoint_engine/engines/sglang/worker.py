@@ -132,7 +132,7 @@ class Worker:
         return self._is_stopped, bool(self._scheduler.is_fully_idle(ignore_idle_batches=True)), has_begun
 
     def hold(self, was_paused: bool) -> bool:
-        """An update pauses the engine. Returns whether an earlier update had."""
+        """Note that an update pauses the engine. Returns whether an earlier update had left it paused."""
         was_held, self._is_held = self._is_held and was_paused, self._is_held or not was_paused
         return was_held
 

@@ -14,7 +14,7 @@ add_load_format_choices([PLUGIN])
 
 @around(LoadConfig, "_verify_load_format")
 def _read_files_as_usual(original: Callable[[Any], None], config: Any) -> None:
-    """SGLang also uses the load format for what it is asked to read later, such as an adapter's files."""
+    """Files that SGLang is asked to read after its start, such as an adapter's, are read in the default format."""
     if config.load_format == PLUGIN:
         config.load_format = "auto"
     original(config)

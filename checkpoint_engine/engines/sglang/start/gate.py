@@ -13,7 +13,7 @@ from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL
 from checkpoint_engine.engines.sglang import pausing
 from checkpoint_engine.engines.sglang.calls import call_workers
 from checkpoint_engine.engines.sglang.contract import ENTRY, WorkerDescription
-from checkpoint_engine.engines.sglang.frontend import Frontend  # Its hooks come first, so that these enclose them.
+from checkpoint_engine.engines.sglang.frontend import Frontend  # The hooks below must wrap those of this module.
 from checkpoint_engine.engines.sglang.hooking import around
 from checkpoint_engine.engines.sglang.start import is_started_by_us
 
