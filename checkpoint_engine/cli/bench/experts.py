@@ -35,7 +35,7 @@ def rows(options: Options) -> Iterator[Row]:
 
 
 def on_device(options: Options, device: str, hidden: int) -> Iterator[Row]:
-    """48 layers at a scale of 1."""
+    """Compare many experts with few on one device. At a scale of 1 the model has 48 layers."""
     torch.set_num_threads(1)
     layers, device_ids = max(1, round(48 * options.scale)), [] if device == "cpu" else [gpu_id(0)]
     for fp8, target in ((False, 1.3), (True, 1.5)):
@@ -82,7 +82,7 @@ class _Experts(Module):
         return self
 
     def _projection(self, layer: int, projection: str, leaf: str) -> Tensor:
-        """Of all a layer's experts."""
+        """A view of one projection of all of a layer's experts."""
         fused: Tensor = getattr(self.layers[layer], f"down_{leaf}" if projection == "down" else f"gate_up_{leaf}").data
         return fused if projection == "down" else fused.chunk(2, 1)[projection == "up"]
 

@@ -54,7 +54,7 @@ def _held(*engines: PipedEngine) -> list[int]:
 
 
 def _stalled(options: Options) -> list[Row]:
-    """Each timed call finds the version before it waiting on the engine."""
+    """Time `publish_async` while the previous version is still waiting for the engine."""
     torch.set_num_threads(1)
     sets = _two_sets(options)
     steps, copy = _Steps(sets), plain_copy(map(torch.zeros_like, sets[0].values()), sets[0])

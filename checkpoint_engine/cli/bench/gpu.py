@@ -50,7 +50,7 @@ def _dense_model(options: Options) -> Iterator[Row]:
         update = partial(ps.update, "bench", asking(worker, 0))
 
         def fastest(deliver: Callable[..., Report], **arguments: object) -> Report:
-            """After a run to warm up."""
+            """The report of the fastest run, after one run to warm up."""
             reports = [deliver(**arguments) for _ in range(1 + options.repeats)]
             worker.call("check", 1)
             return min(reports[1:], key=lambda report: report.seconds)
@@ -141,7 +141,7 @@ def _stages(report: Report) -> Iterator[Row]:
 
 
 def _pinned_copies(nbytes: int, repeats: int) -> list[float]:
-    """The seconds that so many bytes take to the GPU, and from it."""
+    """The seconds that copying `nbytes` takes to the GPU, and from it."""
     pinned = torch.ones(min(nbytes, _CHUNK_BYTES), dtype=torch.uint8, pin_memory=True)
     on_gpu = torch.empty_like(pinned, device=_DEVICE)
 

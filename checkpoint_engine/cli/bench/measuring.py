@@ -67,7 +67,7 @@ class _Measuring:
 
 
 def empty_folder(folder: Path, ps: ParameterServer) -> None:
-    """Before each run, so that no baseline is timed removing its last files."""
+    """Empty the folder before a run, so that no baseline's time includes removing its previous files."""
     if ps.rank == 0:
         shutil.rmtree(folder)
         folder.mkdir()
@@ -80,7 +80,10 @@ def resident_bytes(pid: int | str = "self", fields: tuple[str, ...] = ("RssAnon"
 
 
 def peak_private_bytes(run: Callable[[], object]) -> int:
-    """How far it rises, sampled each millisecond. Snapshots and the ring are shared memory, and so do not count."""
+    """How far private memory rises during `run`, sampled each millisecond.
+
+    Snapshots and the ring are shared memory, and so do not count.
+    """
     ctypes.CDLL(None).malloc_trim(0)  # Memory that the allocator has kept would hide the rise.
     samples, done = [resident_bytes(fields=("RssAnon",))], threading.Event()
 

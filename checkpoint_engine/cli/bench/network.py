@@ -29,7 +29,10 @@ def _leave_network() -> bool:
 
 
 def shape_own() -> bool | None:
-    """Move to a network of this process's own, with a slow loopback. None if it stayed; False if that is fast."""
+    """Move to a new network namespace, and slow its loopback down.
+
+    Returns None if the process could not move, and False if the loopback could not be slowed.
+    """
     if not shutil.which("tc") or not _leave_network():
         return None
     command = f"tc qdisc add dev lo root tbf rate {LINK_BITS_PER_S:.0f}bit burst 256k latency 50ms"
@@ -37,7 +40,7 @@ def shape_own() -> bool | None:
 
 
 def enter(pid: int) -> None:
-    """Move to the network of this process."""
+    """Move to the network namespace of the process `pid`."""
     with open(f"/proc/{pid}/ns/net") as network:
         if ctypes.CDLL(None, use_errno=True).setns(network.fileno(), _NEW_NETWORK):
             raise OSError(ctypes.get_errno(), "setns")
@@ -56,7 +59,7 @@ class _Keeper:
 
 
 def switched_hosts(count: int, stack: ExitStack) -> list[int] | None:
-    """Move to a network of this process's own, and join it to so many others by a switch. None if it stayed.
+    """Move to a new network namespace, joined to `count` others by a switch. Returns None if that is not allowed.
 
     Returns a process in each of the others, which `stack` ends. Every host's interface is called "wire".
     """

@@ -63,7 +63,7 @@ def _receive(rank: int) -> Any:
 
 
 def _bare_memory(device: Device, nbytes: int) -> Tensor:
-    """Of the kind that the transport's own rings have."""
+    """Allocate the same kind of memory as the transport uses for its rings."""
     on_cpu = device.torch_device.type == "cpu"
     memory = host.in_huge_pages(nbytes) if on_cpu else device.allocate(nbytes).memory
     memory.fill_(1)
@@ -119,7 +119,7 @@ class _Worker:
                 self._weights[name][region].copy_(tensor)
 
     def take_digest(self) -> int:
-        """It also clears the weights for the next updates."""
+        """Return a digest of the weights, and clear them for the next updates."""
         found = digest({name: tensor.cpu() for name, tensor in self._weights.items()})
         torch._foreach_zero_(list(self._weights.values()))
         return found

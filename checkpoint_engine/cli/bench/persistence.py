@@ -60,7 +60,7 @@ def _saving(ps: ParameterServer, tensors: dict[str, Tensor], folder: Path, optio
         future: Any = dcp.async_save(tensors, checkpoint_id=path)
         return lambda: future.result()
 
-    # Each returns when the caller is free, with the means to wait until all is on disk.
+    # Each way returns when training could go on, with a function that waits until everything is on disk.
     ways: list[Callable[[Path], Callable[[], object]]] = [lambda path: ps.save("bench", path).result, plain, with_dcp]
     times: list[list[tuple[float, float]]] = [[] for _ in ways]
     for _ in range(options.repeats + 1):
@@ -80,7 +80,7 @@ def _saving(ps: ParameterServer, tensors: dict[str, Tensor], folder: Path, optio
 
 
 def _memory(ps: ParameterServer, tensors: dict[str, Tensor], folder: Path) -> Row:
-    """The writer's own pages, and what the rank grows by. The segments are there anyway."""
+    """A save's extra memory: the writer's private pages and the rank's growth, but not the checkpoint itself."""
     private = ("RssAnon", "RssFile")
     with closing(WriterProcess()) as fresh:
         fresh.finish(lambda writer: None if writer.has_replied(60) else writer.close())
@@ -99,7 +99,7 @@ def _memory(ps: ParameterServer, tensors: dict[str, Tensor], folder: Path) -> Ro
 
 
 def _reading(tensors: dict[str, Tensor], folder: Path, options: Options) -> Row:
-    """From the page cache. The few are 1% of the tensors, and as near to 1% of the bytes as so few come."""
+    """Time reading 1% of the tensors, chosen to hold about 1% of the bytes, against all, from the page cache."""
     count, left, few = max(1, round(len(tensors) / 100)), total_bytes(tensors) / 100, dict[str, None]()
     while len(few) < count:
         name = min((name for name in tensors if name not in few), key=lambda name: abs(tensors[name].nbytes - left))

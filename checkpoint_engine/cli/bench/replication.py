@@ -52,7 +52,7 @@ def _change(tensors: Tensors, percent: float, rng: np.random.Generator) -> None:
 
 
 def _batches(old: Tensors, new: Tensors) -> list[list[patching.Patched]]:
-    """Cut as a fetch cuts them."""
+    """The old and new bytes, in the blocks and batches that a fetch uses."""
     batches: list[list[patching.Patched]] = []
     passed = 0
     for name in new:
@@ -240,7 +240,7 @@ def _offer(ps: ParameterServer, name: str, tensors: Tensors) -> dict[str, Any]:
 
 
 def _follow(ps: ParameterServer, metas: Mapping[str, Any]) -> FetchReport:
-    """From the one checkpoint that `ps` has to the next."""
+    """Fetch the next version as a delta from the one checkpoint that `ps` has, and unregister that one."""
     (base,) = runtime_of(ps).registry.entries
     report = ps.fetch(metas["version"], metas, base)
     ps.unregister_checkpoint(base)

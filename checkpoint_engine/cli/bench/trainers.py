@@ -47,7 +47,7 @@ def meta_model(scale: float, dense: bool) -> Any:
 
 
 def _trainer(model: Any, adapted: bool, ranks: int) -> Any:
-    """Every weight is 1 once its adapter is merged."""
+    """Shard the model with FSDP2, with LoRA if `adapted`. Every weight is 1 once the adapter is merged."""
     model.to_empty(device="cpu").tie_weights()
     trainer = model
     if adapted:
@@ -62,7 +62,7 @@ def _trainer(model: Any, adapted: bool, ranks: int) -> Any:
 
 @torch.no_grad()
 def _gathered(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """A tensor at a time, with the libraries' own functions."""
+    """The baseline: gather and merge one tensor at a time, with the libraries' own functions."""
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
             continue
@@ -103,7 +103,7 @@ def _measure(options: Options, adapted: bool) -> list[Row]:
 
 
 def _fp8_bytes(model: Any) -> Row:
-    """Counted: a layer's projections and experts, in blocks of 128 by 128."""
+    """Count the bytes of one layer's projections and experts in FP8, with blocks of 128 by 128."""
     layer = (pair for pair in model_tensors(model) if ".layers.0." in pair[0] and pair[0].endswith("proj.weight"))
     wide = TensorSource(Holdings(), SourceOptions(), Replicas(0, 1))
     wide.place((name, torch.ones_like(tensor, device="cpu")) for name, tensor in layer if isinstance(tensor, Tensor))

@@ -59,7 +59,7 @@ def filled(shapes: Shapes, value: float, device: str = "cpu") -> dict[str, Tenso
 
 
 def random_weights(scale: float, seed: int = 0) -> dict[str, Tensor]:
-    """Those of `qwen`, with random bits that are finite, so that no codec can save more than a sixteenth."""
+    """The tensors of `qwen`, with random bits that are finite, so that no codec can save more than a sixteenth."""
     bits, finite = np.random.SFC64(seed), np.uint64(0xBFFF_BFFF_BFFF_BFFF)
     return {
         name: torch.from_numpy(bits.random_raw(prod(shape) // 4 + 1) & finite)
@@ -81,7 +81,7 @@ def total_bytes(tensors: Mapping[str, Tensor]) -> int:
 
 
 class Worker:
-    """Its loader copies into its own tensors."""
+    """A worker whose loader copies each tensor that it receives into its own weights."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Worker:
         network_of: int | None = None,
         slices: Mapping[str, tuple[slice, ...]] | None = None,
     ) -> None:
-        """With `slices`, an engine's worker holds only those."""
+        """With `slices`, the worker holds only those slices of its tensors, as under tensor parallelism."""
         torch.set_num_threads(1)
         if network_of is not None:
             network.enter(network_of)
@@ -113,7 +113,7 @@ class Worker:
         self._loader_s.append(sum(spent_s))
 
     def answer(self, address: str) -> None:
-        """As a worker of an engine."""
+        """Answer one call as an engine's worker does, keeping its record between calls."""
 
         def run(bucket: Bucket) -> None:
             for name, tensor in bucket.weights():
