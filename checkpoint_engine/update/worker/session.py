@@ -172,8 +172,7 @@ class Session:
             excuse = needs.fills_all is None and order.only is None and operation != "restore"
             sent = names if order.only is None else [names[tensor] for tensor in order.only.tolist()]
             self._written.require_overwritten_by(sent, excuse)
-        self._link.orders.drop(order.layout_key)
-        self._link.orders.get(order.layout_key, lambda: order)
+        self._link.orders.put(order.layout_key, order)
         self._link.fitting.discard(order.layout_key)
         self._link.fitting.intersection_update(self._link.orders.held)
         note, frames = self._link.inlet(contents.transport, self._device).describe(order)
