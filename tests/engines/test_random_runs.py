@@ -25,10 +25,11 @@ RANKS = 2
 
 def give(state, how, label, tensors, engines, options):
     own = {name: tensor for n, (name, tensor) in enumerate(tensors.items()) if n % RANKS == state.rank}
+    name = "latest" if int(label) % 3 else label
     if how == "publish":
-        state.ps.publish(label, own, engines, version=label, **options)
+        state.ps.publish(name, own, engines, version=label, **options)
     elif how == "publish_async":
-        state.ps.publish_async(label, own, engines, version=label, **options).result()
+        state.ps.publish_async(name, own, engines, version=label, **options).result()
     else:
         state.ps.register_checkpoint(label, named_tensors=own)
         state.ps.gather_metas(label)
