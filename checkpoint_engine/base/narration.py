@@ -122,7 +122,8 @@ class _Narrator:
 
     def close(self) -> None:
         self._ended.set()
-        self._thread.join(1)  # The bar is wiped before the caller prints anything.
+        if time.monotonic() - self._started >= _BAR_AFTER_S:  # A quick call has drawn nothing, and need not wait.
+            self._thread.join(1)  # The bar is wiped before the caller prints anything.
 
 
 def _stage_of(meter: _Meter | None, call: Stepping | None) -> str:

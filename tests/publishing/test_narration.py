@@ -61,7 +61,7 @@ def test_each_update_logs_one_line(ps, server, caplog):
         "updated 1 worker to 'b' (version 2, N kB) over zmq in N s, of which N s paused",
         "published 'c' (version 3, N kB) to no engine in N s",
     ]
-    assert narrators() == []
+    wait_until(lambda: not narrators(), "the narrators to end")
 
 
 def test_a_slow_stage_says_what_it_is_waiting_for(ps, server, caplog, impatient):
@@ -81,6 +81,7 @@ def test_a_slow_stage_says_what_it_is_waiting_for(ps, server, caplog, impatient)
 
 def test_with_no_log_and_no_terminal_there_is_no_output_and_no_thread(ps, server, capfd, caplog, impatient):
     caplog.set_level(logging.WARNING, "checkpoint_engine")
+    wait_until(lambda: not narrators(), "the narrators of earlier tests to end")
     seen = []
     server.on_bucket = lambda *_: seen.append(narrators())
     ps.publish("a", A, client_of(server))
