@@ -67,10 +67,11 @@ def test_a_raw_allocation_is_shared_without_a_copy_beside_expandable_segments(ri
 _IMPORTER = """
 import sys, types, torch
 from checkpoint_engine.devices.interface import Handle
-from tests.gpu import rig, test_assumptions as test
+from tests.gpu import test_assumptions as test
+from tests.support import gpu_rig
 device, handle = sys.argv[1:]
 state = types.SimpleNamespace()
-rig.prepare(state)
+gpu_rig.prepare(state)
 assert test.open_and_answer(state, device, Handle.model_validate_json(handle)) == [7]
 test.read_and_close(state)
 print("opened by torch", torch.__version__)
