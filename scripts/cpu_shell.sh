@@ -8,6 +8,6 @@ vllm() {
 }
 export -f vllm
 export VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
-export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 CUDA_VISIBLE_DEVICES=
+export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1
 
 exec "$(dirname "$0")/with_vllm.sh" env --chdir "$PWD" bash "$@"

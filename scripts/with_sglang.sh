@@ -13,4 +13,4 @@ complete_venv() {
 cached_venv sglang "${bare[*]}"
 install_checkout
 
-PATH=$venv/bin:$PATH PYTHONPATH=$PWD:$package "$@"
+PATH=$venv/bin:$package/bin:$PATH PYTHONPATH=$PWD:$package "$@"

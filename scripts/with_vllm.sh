@@ -32,4 +32,4 @@ overlay=${release:+$venv/releases/$release}
 ) 9>"$venv.lock"
 install_checkout
 
-PATH=$venv/bin:$PATH PYTHONPATH=$PWD:$PWD/tests/vllm/plugin:$package${overlay:+:$overlay} "$@"
+PATH=$venv/bin:$package/bin:$PATH PYTHONPATH=$PWD:$PWD/tests/vllm/plugin:$package${overlay:+:$overlay} "$@"

@@ -75,7 +75,7 @@ def answering(route, status):
 
 
 FAULTS = {
-    "still loading": (Vllm, answering("health", 503), "reachable", "try again"),
+    "still loading": (Vllm, answering("health", 503), "reachable", "--wait"),
     "too old": (Vllm, lambda server: server.described.update(release="0.22.1"), "release", "upgrade vLLM"),
     "no routes": (Vllm, answering("server_info", 404), "control routes", "VLLM_SERVER_DEV_MODE=1"),
     "no plug-in in vLLM": (Vllm, lambda server: setattr(server, "extension", ""), "plug-in", "install this package"),
@@ -93,11 +93,31 @@ def test_a_failed_check_gives_its_remedy(start, kind, spoil, check, remedy):
     assert remedy in findings[check]["fix"]
 
 
+def test_it_waits_for_an_engine_that_is_starting(start):
+    server, refusals = start(Vllm), [(503, None)]
+    server.before["health"] = lambda body: refusals.pop() if refusals else None
+    assert (doctor(server.url, "--wait")[0], refusals) == (0, [])
+
+
+def test_waiting_ends_with_the_timeout():
+    status, findings = doctor(f"http://127.0.0.1:{free_port()}", "--wait", "--timeout", "0.1")
+    assert (status, not_ok(findings)) == (1, {"reachable": "failed"})
+
+
 def test_the_table_says_that_nothing_listens(capsys):
     assert main(["doctor", "--endpoint", f"http://127.0.0.1:{free_port()}"]) == 1
     assert re.match(
         r"failed  reachable      GET .*\n +Fix: start the engine.*\nskipped release", capsys.readouterr().out
     )
+
+
+@pytest.mark.parametrize("kind", [Vllm, Sglang])
+def test_an_engine_that_waits_for_its_first_weights_is_in_order(start, kind):
+    server = start(kind)
+    server.paused, server.described["is_empty"] = True, True
+    status, findings = doctor(server.url)
+    assert (status, not_ok(findings)) == (0, {})
+    assert findings["state"]["detail"].endswith("holding requests until the first update")
 
 
 def test_what_may_be_meant_is_only_a_warning(start):

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engines.add_connection_arguments(parser, default_engine=None)
     add("--device", choices=["cpu", "cuda"], help="where the trainer runs (default: a GPU, if there is one)")
     add("--timeout", type=seconds, default=30, help="seconds that the engine has for each answer (default: 30)")
+    add("--wait", action="store_true", help="wait up to --timeout for an engine that is still starting")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,13 +1,15 @@
 """Check a running engine: ask it what an update would ask, and have its workers visit this host."""
 
 import argparse
+import time
 from collections import Counter
 
+from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.http import HttpError, is_absence
 from checkpoint_engine.base.settings import Settings
 from checkpoint_engine.cli import engines
 from checkpoint_engine.cli.doctor.finding import Finding
-from checkpoint_engine.engines.contract import BUILD, INCOMPLETE
+from checkpoint_engine.engines.contract import BUILD, INCOMPLETE, INITIAL
 from checkpoint_engine.errors import CheckpointEngineError
 from checkpoint_engine.fleet.engine import Engine, Status, UnfitError
 from checkpoint_engine.fleet.http_client import HttpClient
@@ -17,8 +19,9 @@ from checkpoint_engine.ps import ParameterServer, runtime_of
 
 _CHECKS = ("reachable", "release", "control routes", "plug-in", "state", "way back", "publish", "publish_async")
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
+_POLL_S = 0.5
 
-_START_IT = "start the engine, and check the URL's host and port. If it is starting or is in a long load, try again"
+_START_IT = "start the engine, and check the URL's host and port. If it is starting or is in a long load, pass --wait"
 _OPEN_THE_WAY = (
     "set PS_SERVE_ADDRESS, here and for the trainer, to an address of this host that the engine's hosts can reach, and "
     "let them connect to any TCP port there"
@@ -27,6 +30,14 @@ _SAME_RELEASE = "install the same release of this package beside the engine, and
 
 
 def check_engine(args: argparse.Namespace) -> dict[str, Finding]:
+    """With `--wait`, an engine that is not up is asked again until the timeout."""
+    deadline = Deadline(args.timeout)
+    while (findings := _check(args))["reachable"].status == "failed" and args.wait and not deadline.expired:
+        time.sleep(_POLL_S)
+    return findings
+
+
+def _check(args: argparse.Namespace) -> dict[str, Finding]:
     """A check that cannot be made after another's failure is "skipped"."""
     findings = dict.fromkeys(_CHECKS, Finding("skipped", "not checked, since another check has failed"))
     kind = args.engine or _kind_of(args)
@@ -92,6 +103,8 @@ def _state(status: Status) -> Finding:
     if status.version == INCOMPLETE:
         detail = f"{workers}, paused with incomplete weights"
         return Finding("warning", detail, "unless an update is under way, publish all tensors to it")
+    if status.is_empty and status.version == INITIAL:
+        return Finding("ok", f"{workers}, holding requests until the first update")
     if status.paused:
         fix = "if it is asleep, publish with wake=True. If you have paused it, resume it when it is to serve"
         return Finding("warning", f"{workers}, paused or asleep, with weight version {status.version!r}", fix)

@@ -66,6 +66,7 @@ class Worker:
             is_held=self._is_held,
             shared_caches=[*storage.kinds, *transfer_kinds()],
             refusal=self._refusal() or storage.refusal,
+            is_empty=self.is_empty(),
         ).model_dump()
 
     def _refusal(self) -> str:

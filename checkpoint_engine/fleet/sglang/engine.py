@@ -60,6 +60,7 @@ class SglangEngine(Engine):
             version=described.version if all(worker.holding.is_whole for worker in workers) else INCOMPLETE,
             paused=described.paused or asleep,
             stays_paused=described.paused and not workers[0].is_held,
+            is_empty=any(worker.is_empty for worker in workers),
             release=described.release,
             build=described.build,
             identity=workers[0].holding.worker,

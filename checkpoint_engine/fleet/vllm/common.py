@@ -61,6 +61,7 @@ def status_of(
         device_ids=[worker.device_id for worker in described if worker.device_id],
         version=(version or first.holding.label or INITIAL) if is_whole else INCOMPLETE,
         paused=paused,
+        is_empty=any(worker.is_empty for worker in described),
         release=first.release,
         build=first.build,
         identity=identity_of(described),
