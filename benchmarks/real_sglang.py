@@ -66,6 +66,7 @@ def measure(dense: bool, folder: Path, url: str, repeats: int) -> dict[str, Time
     file = folder / f"model-{ps.rank}.safetensors"
     trainer = Trainer(model, partial(file.unlink, missing_ok=True))
     memory = torch.zeros(_BUCKET_BYTES // 2, dtype=torch.bfloat16).share_memory_()
+    engine = SglangEngine(url, headers=AUTHORISED)
     http = httpx.Client(base_url=url, headers=AUTHORISED, timeout=600, trust_env=False)
 
     def post(route: str, **body: object) -> None:
@@ -80,7 +81,7 @@ def measure(dense: bool, folder: Path, url: str, repeats: int) -> dict[str, Time
         return found[0]["meta_info"]["output_token_logprobs"]
 
     def publish() -> float:
-        return ps.publish(f"step-{next(steps)}", model, SglangEngine(url, headers=AUTHORISED)).pause_seconds
+        return ps.publish(f"step-{next(steps)}", model, engine).pause_seconds
 
     def paused(reload: Callable[[], object]) -> float:
         return timed(lambda: (post("/pause_generation", mode="retract"), reload(), post("/continue_generation")))
