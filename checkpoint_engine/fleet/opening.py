@@ -18,6 +18,7 @@ from checkpoint_engine.fleet.pairing import pair
 from checkpoint_engine.fleet.probing import RemoteWorker
 from checkpoint_engine.update.address import Address, Operation
 from checkpoint_engine.update.rank.session import Ticket
+from checkpoint_engine.update.rank.sessions import NOT_TAKEN
 from checkpoint_engine.update.record import Holding
 
 
@@ -172,7 +173,7 @@ class Opener:
             # On GPUs, a paired worker may have called another rank than the one that it was thought to be beside.
             certain = [ticket for ticket in sessions.tickets_of([label]) if fleet.on_cpu or not ticket.address.paired]
             if any(len(ticket.sessions) < ticket.workers for ticket in certain):
-                self._lose(label, "error", "it answered, but its workers did not take the update: see its log")
+                self._lose(label, "error", NOT_TAKEN)
 
         def in_trouble() -> bool:
             return sessions.lost.keys() != sessions.lost_by_all.keys()

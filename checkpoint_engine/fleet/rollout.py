@@ -30,7 +30,7 @@ from checkpoint_engine.registry.registry import Registry
 from checkpoint_engine.update.messages import Commit
 from checkpoint_engine.update.rank.coordinator import Coordinator, Offer
 from checkpoint_engine.update.rank.options import UpdateOptions
-from checkpoint_engine.update.rank.target import NoWorkers, Target
+from checkpoint_engine.update.rank.target import NoWorkers, Target, require_tensors
 from checkpoint_engine.update.rank.values import ValueNeeds
 from checkpoint_engine.update.record import Change, Content
 from checkpoint_engine.update.report import Report
@@ -104,10 +104,7 @@ class Rollout(Target):
     def check(self, offer: Offer) -> None:
         """Ask the engines that serve, unless they have loaded this layout before. The load itself checks all others."""
         fleet, call, manifest = self._fleet, self._fleet.call, offer.payload.gathered.manifest
-        if not len(manifest.layout.catalogue):
-            raise MismatchError(
-                f"{manifest.name!r} has no tensors, so an engine would take nothing (was a generator used up?)"
-            )
+        require_tensors(offer)
         adapter = self._attempt.adapter = adapter_in(manifest.layout.catalogue.names)
         self._is_adapter = adapter is not None
         self._require_current()

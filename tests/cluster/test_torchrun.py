@@ -7,6 +7,7 @@ import pytest
 from tests.support.jobs import free_port
 
 
+@pytest.mark.slow
 def test_every_worker_gets_every_ranks_tensors(tmp_path, shm):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     program = ["-m", "tests.cluster.torchrun_program", tmp_path, shm]

@@ -206,6 +206,7 @@ def test_a_req_func_is_given_tickets_and_cannot_call_its_server(ps):
     assert (got, report.route, len(report.workers)) == ([fingerprints(model())] * 2, "remote", 2)
 
 
+@pytest.mark.slow
 def test_many_ranks_publish_while_an_engine_is_stalled(four, stalled, sglang):
     other = sglang(2)
     engines = [VllmEngine(stalled.url), SglangEngine(other.url)]

@@ -14,6 +14,7 @@ def engines_of(*servers):
     return [[VllmEngine(server.url) for server in servers]] * 4
 
 
+@pytest.mark.slow
 def test_a_roll_pauses_so_many_at_a_time_and_idle_engines_first(four, vllm):
     servers, seen = [vllm() for _ in range(3)], []
     for server in servers:

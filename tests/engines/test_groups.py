@@ -148,6 +148,7 @@ def test_a_drain_that_times_out_leaves_the_engines_serving(ps, vllm, count, by_p
     assert states(servers) == [({}, "default", False)] * count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_engine_serves_again_if_its_trainer_is_stopped_in_the_drain(actors, number):
     with closing(Vllm()) as server:

@@ -52,6 +52,7 @@ def test_an_early_close_fails_the_update(ps):
     publish(ps, lambda weights: None)
 
 
+@pytest.mark.slow
 def test_a_taker_that_stalls_times_out_and_is_told(ps):
     handover, error = watched(ps, timeout=0.5)
     handover.take()

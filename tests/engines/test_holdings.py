@@ -146,6 +146,7 @@ def test_a_refusal_leaves_the_version_that_an_engine_got_while_another_was_await
     assert state_of(server) == (fingerprints(C), "other", False)
 
 
+@pytest.mark.slow
 def test_a_part_is_refused_after_a_version_that_failed_in_the_background(ps, start):
     engine = client_of(server := start())
     ps.publish("a", A, engine, version="1")
@@ -168,6 +169,7 @@ def test_a_new_trainer_refuses_a_part_to_an_engine_that_it_has_skipped(ps, vllm)
     assert state_of(skipped) == (fingerprints(A), "1", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["restart", "another job"])
 def test_a_rollback_restores_only_what_the_engine_held(ps, start, cause):
     engine = client_of(server := start())
@@ -184,6 +186,7 @@ def test_a_rollback_restores_only_what_the_engine_held(ps, start, cause):
     assert state_of(server)[1:] == ("incomplete", True)
 
 
+@pytest.mark.slow
 def test_a_torn_engine_is_refused_a_partial_dict_from_any_job(ps, start):
     engine = client_of(server := start())
     server.fail_once_on("w7")
@@ -242,6 +245,7 @@ def test_an_engine_that_restarts_between_its_load_and_its_version_is_lost(ps, vl
     assert state_of(fresh[0]) == (fingerprints(FILES), "default", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["pause", "load"])
 def test_all_ranks_go_on_without_a_remote_engine_that_only_its_speaker_saw_die(four, actors, vllm, moment):
     paired, doomed = vllm(4), VllmProcess(actors, 5)
@@ -291,6 +295,7 @@ def test_each_of_two_models_can_be_restored(ps, vllm):
         assert server.served[-1] == [fingerprints(weights)]
 
 
+@pytest.mark.slow
 def test_the_checkpoints_of_engines_that_have_gone_are_evicted(ps, vllm):
     counts = []
     for step in range(12):

@@ -51,6 +51,7 @@ def test_a_worker_returns_a_traceback_only_for_an_unexpected_error(caplog):
     assert caplog.text.count("Traceback") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["/v1", "/v1/"])
 def test_the_url_of_openais_client_works(ps, vllm, sglang, ending):
     for kind, server in (VllmEngine, vllm()), (SglangEngine, sglang()):

@@ -170,6 +170,7 @@ def test_without_snapshots_a_failure_leaves_it_paused_and_says_why(ps, vllm, fir
     assert server.served == [[fingerprints(A)], [fingerprints(B)]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("history", "reason"),
     [
@@ -229,6 +230,7 @@ def test_an_engine_that_took_nothing_resumes_as_it_was(ps, vllm, answer, cause, 
     assert secret not in "".join(map(str, causes(caught.value))) + caplog.text
 
 
+@pytest.mark.slow
 def test_a_pause_that_never_ends_is_taken_back(ps, vllm):
     server, resumed = vllm(), threading.Event()
     server.before["pause"] = lambda body: resumed.wait(30) and (500, None)

@@ -146,11 +146,9 @@ def is_refusal(error):
     return wrong and set(error.workers.values()) <= {"untouched"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fleet", FLEETS)
-@pytest.mark.parametrize(
-    "seed",
-    [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=[pytest.mark.slow, pytest.mark.exhaustive])],
-)
+@pytest.mark.parametrize("seed", [0, 1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_a_serving_engine_holds_the_version_that_it_reports(ps, actors, vllm, sglang, fleet, seed):
     def starter(workers):
         if workers is None:

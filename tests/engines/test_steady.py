@@ -32,6 +32,7 @@ def note_rounds(state, url):
     Call._offer = noted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ROUNDS)
 def test_a_steady_publish_takes_few_rounds_and_requests_and_no_new_connection(job, vllm, sglang, route, kind):
     ranks = job(2, route, workers=[None] * 2)

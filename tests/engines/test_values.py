@@ -33,6 +33,7 @@ def weights(w=1.0, kept=1.0):
     return {"w": torch.full((8, 6), w), "kept": torch.full((2, 2), kept), "mask": torch.full((3, 3), -1e9).triu(1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [0, 2])
 def test_values_too_large_for_a_float16_engine(ps, vllm, keep):
     engine = client_of(server := vllm())
@@ -99,6 +100,7 @@ def test_a_head_that_the_trainer_has_untied(ps, vllm, keep):
         assert server.weights == [fingerprints({"embed": embed})]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [0, 2])
 def test_tied_tensors_of_two_dtypes_or_shapes(ps, vllm, keep):
     engine, embed = tying(server := vllm()), torch.randn(9, 4)

@@ -105,6 +105,7 @@ def test_a_workers_own_resume_never_ends_the_pause_of_a_retry(ps, server):
     assert state_of(server) == (fingerprints(B), "2", False)
 
 
+@pytest.mark.slow
 def test_an_engine_serves_the_new_version_if_its_trainer_dies_just_after_the_commit(actors, server):
     job, engine = Job(actors, 1, workers=[None]), client_of(server)
     job.each(publish, 1, [engine], version="1")

@@ -45,6 +45,7 @@ def test_req_func_starts_no_worker(pair):
     assert pair.update("a") == EXPECTED
 
 
+@pytest.mark.slow
 def test_req_func_never_returns(pair):
     def hang(state):
         def req_func(paths):

@@ -191,6 +191,7 @@ def test_ranks_of_a_default_group_meet_after_meetings_that_failed(actors):
     assert_ranks_meet(ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("successor", ["nothing", "a silent program", "another job"])
 def test_the_announcement_of_a_killed_rank_misleads_nobody(actors, successor):
     """The store is outside the ranks and outlives them, as that of torchrun's agent does."""

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +19,7 @@ from tests.layout.support import scatter, view
 from tests.support.tilings import SHAPES, cut, region
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     forms=st.lists(

@@ -221,6 +221,7 @@ def test_merged_weights_are_known_by_whatever_way_they_came(ps, publish):
         assert_refused(publish, model)
 
 
+@pytest.mark.slow
 def test_ranks_mark_their_shards_as_they_will_the_next_base(two):
     def marks(state):
         merged = MergedModel(trainers.fsdp2(llama()), []).mark()

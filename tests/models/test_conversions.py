@@ -97,6 +97,7 @@ def random_step(rng, pool):
     pool += [] if result is None else [result]
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(seed=st.integers(0, 1 << 30), steps=st.integers(1, 9))
 def test_any_chain_of_rearrangements_is_exact_on_any_shards(seed, steps):

@@ -67,6 +67,7 @@ def test_a_steady_step_compiles_nothing_and_makes_as_many_copies_for_any_number_
     assert not steady[0]["compiled"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [0, 1])
 @pytest.mark.parametrize("wrapper", ["fsdp2", "fsdp2 by columns", "fsdp1"])
 def test_workers_take_their_slices_of_shards_in_fragments(two, wrapper, keep):

@@ -44,6 +44,7 @@ def check(state, label, wrapper):
     return len(sizes) - 1, sum(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_fused_experts_take_no_collective(two, wrapper):
     assert two.each(check, "mixtral", wrapper) == [(0, 0)] * 2

@@ -61,6 +61,7 @@ def test_an_absent_file_and_a_pickle_are_refused(tmp_path):
         read_metas(tmp_path / "metas")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["", "/", "/v1/metas"])
 def test_a_fetch_takes_either_url_of_a_service(service, source, ps, suffix):
     service.metas = offer(source, "a", model())

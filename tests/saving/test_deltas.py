@@ -30,6 +30,7 @@ def test_every_kind_of_change(ps, tmp_path):
     assert (got, ps._runtime.registry.entries["again"].part.outline) == (fingerprints(new), {"epoch": 8})
 
 
+@pytest.mark.slow
 def test_a_chain_from_shards_to_other_ranks(job, ps, tmp_path):
     steps = [model(), stepped(model()), stepped(model(), 31) | {"added": noise((4, 4))}]
     trainer = job(2)

@@ -69,6 +69,7 @@ def with_header(header):
     return len(text).to_bytes(8, "little") + text + FILE[DATA_AT:]
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(damaged(FILE) | altered(json.loads(FILE[8:DATA_AT])).map(with_header))
 def test_headers_are_read_as_the_safetensors_library_reads_them(data):

@@ -33,6 +33,7 @@ def test_names_are_where_they_were():
         distributed.use_backend("vllm_hccl")
 
 
+@pytest.mark.slow
 def test_a_worker_imports_nothing_heavy():
     program = """
 import sys, torch

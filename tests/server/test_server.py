@@ -159,6 +159,7 @@ def test_one_rank_may_ask_for_all_workers_and_they_may_call_twice(job, route):
         load(pair.ranks[0].run(lambda state: state.paths[0][1]))
 
 
+@pytest.mark.slow
 def test_one_worker_alone_may_call_again(job, route):
     pair = job(2, route)
     pair.register("a", lambda rank: model(rank, prefix=f"r{rank}."))
@@ -221,6 +222,7 @@ def test_two_servers_share_a_process_and_a_port_and_leave_the_default_group_alon
     assert pair.each(run) == [(2, False)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
 def test_a_server_leaves_nothing_behind(job, route, ending):
     pair = job(2, route)

@@ -41,6 +41,7 @@ class Watching(dcp.DefaultSavePlanner):
         super().set_up_planner(state_dict, storage_meta, is_coordinator)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [dcp.save, lambda *a, **k: dcp.async_save(*a, **k).result()], ids=["save", "async"])
 def test_save_update_and_load_into_another_sharding(four, save):
     def run(state):

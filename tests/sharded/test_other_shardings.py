@@ -31,6 +31,7 @@ INTERLEAVED = [
 ]
 
 
+@pytest.mark.slow
 def test_interleaved_shards_as_source_and_target(four, tmp_path):
     wholes = {str(number): whole(shape) for number, (shape, _) in enumerate(INTERLEAVED)}
     torch.save(wholes, tmp_path / "a.pt")

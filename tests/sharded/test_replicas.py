@@ -42,6 +42,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SOURCES)
 def test_replicated_tensors(four, kind):
     def run(state, odd_rank):
@@ -55,6 +56,7 @@ def test_replicated_tensors(four, kind):
     assert all_refuse(four.errors(run, 0), "ranks 1, 2, 3 and the first replica")
 
 
+@pytest.mark.slow
 def test_norms_and_biases_come_from_the_first_replica(four):
     def tensors(rank):
         return model() | model(1 + rank, shape=(5,), prefix="bias")

@@ -136,6 +136,7 @@ def test_folders_as_people_have_them(ps, place, form, monkeypatch):
     assert round_trip(ps, files=["~/my mödel [v1] 模型"]) == fingerprints(model())
 
 
+@pytest.mark.slow
 def test_ranks_divide_a_folder_even_with_more_ranks_than_files(job, route, place):
     folder, trio = write_folder(place / "m", model(), shards=1), job(3, route)
     trio.each(lambda state: state.ps.register_checkpoint("a", files=[folder]))

@@ -11,7 +11,7 @@ from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 from checkpoint_engine.base.deadline import Deadline
 from checkpoint_engine.base.settings import Settings
-from checkpoint_engine.engines.contract import BUILD, INITIAL, PLUGIN, Pause, state_of
+from checkpoint_engine.engines.contract import BUILD, INITIAL, OTHER_RELEASE, PLUGIN, Pause, state_of
 from checkpoint_engine.engines.sglang import adapter_names, pausing, versions
 from checkpoint_engine.engines.sglang.calls import NoPluginError, call_if_updated, call_workers
 from checkpoint_engine.engines.sglang.contract import ENTRY, Description, WorkerDescription
@@ -73,7 +73,7 @@ async def _describe_workers(manager: Any) -> list[WorkerDescription]:
 
 async def _call(manager: Any, method: str, *arguments: object) -> Any:
     if method.startswith("_") or method not in vars(Frontend):
-        raise UsageError("it runs another release of this package: install the same one everywhere")
+        raise UsageError(OTHER_RELEASE)
     return await getattr(Frontend(manager), method)(*arguments)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from checkpoint_engine.engines.contract import INCOMPLETE, Pause, state_of
+from checkpoint_engine.engines.contract import INCOMPLETE, OTHER_RELEASE, Pause, state_of
 from checkpoint_engine.engines.sglang.contract import Description
 from checkpoint_engine.errors import UsageError
 from checkpoint_engine.fleet.engine import Engine, Handles, Status, UnfitError, checked_pause
@@ -117,6 +117,4 @@ def _describe(caller: Caller, timeout_s: float) -> Description:
     try:
         return Description.model_validate(caller.call(timeout_s, "describe"))
     except ValidationError:
-        raise UnfitError(
-            "it runs another release of this package: install the same one everywhere", "plug-in"
-        ) from None
+        raise UnfitError(OTHER_RELEASE, "plug-in") from None

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL, release_numbers
+from checkpoint_engine.engines.contract import INCOMPLETE, INITIAL, OTHER_RELEASE, release_numbers
 from checkpoint_engine.engines.vllm.contract import NEWEST_TESTED, Description
 from checkpoint_engine.errors import UsageError, name_some
 from checkpoint_engine.fleet.engine import Status, UnfitError
@@ -29,9 +29,7 @@ def descriptions(results: list[Any]) -> list[Description]:
     try:
         return [Description.model_validate(result) for result in results or [None]]
     except ValidationError:
-        raise UnfitError(
-            "its workers run another release of this package: install the same one everywhere", "plug-in"
-        ) from None
+        raise UnfitError(OTHER_RELEASE, "plug-in") from None
 
 
 def identity_of(described: list[Description]) -> str:

@@ -22,6 +22,8 @@ from checkpoint_engine.update.rank.session import Session, Ticket
 
 _STOP_S = 0.5
 
+NOT_TAKEN = "it answered, but its workers did not take the update: see its log"
+
 
 class _Lost(wire.Message):
     engines: dict[str, Failure]
@@ -217,8 +219,7 @@ class Sessions:
             except Fault as fault:
                 raise fault from error
         elif engine and any(ticket.answer and ticket.calls < ticket.workers for ticket in tickets):
-            cause = "it answered, but its workers did not take the update: see its log"
-            self.lose(engine, self._failure(engine, "error", cause))
+            self.lose(engine, self._failure(engine, "error", NOT_TAKEN))
 
     def _admit(self, identity: bytes, frame: bytes) -> None:
         try:

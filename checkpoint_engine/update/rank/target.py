@@ -49,6 +49,14 @@ class Target(ABC):
         """After the call has failed: bring back the engines that can be, and add to the error where each stands."""
 
 
+def require_tensors(offer: Offer) -> None:
+    manifest = offer.payload.gathered.manifest
+    if not len(manifest.layout.catalogue):
+        raise MismatchError(
+            f"{manifest.name!r} has no tensors, so an engine would take nothing (was a generator used up?)"
+        )
+
+
 class NoWorkers(Target):
     """An empty list of engines on all ranks. The checkpoint is only made ready for the engines that start later."""
 
@@ -56,9 +64,7 @@ class NoWorkers(Target):
         self._call = call
 
     def check(self, offer: Offer) -> None:
-        manifest = offer.payload.gathered.manifest
-        if not len(manifest.layout.catalogue):
-            raise MismatchError(f"{manifest.name!r} has no tensors (was a generator used up?)")
+        require_tensors(offer)
 
     def deliver(self, offer: Offer) -> Callable[[], Report]:
         manifest = offer.payload.gathered.manifest
