@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -26,6 +27,11 @@ for variable in [name for name in os.environ if name.startswith("PS_")]:
 
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """A worker collects garbage after each failed update, and would walk all that the test modules have imported."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -139,13 +139,10 @@ def test_a_refused_replacement_resumes_the_engine_that_a_frozen_trainer_had_paus
     ("moment", "number"),
     [
         ("pause", signal.SIGINT),
-        ("label", signal.SIGINT),
-        ("label", signal.SIGTERM),
         ("resume", signal.SIGKILL),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("load", signal.SIGINT), ("pause", signal.SIGKILL), ("load", signal.SIGKILL)]
-        ),
+        *(pytest.param(moment, signal.SIGINT, marks=pytest.mark.slow) for moment in ("label", "load")),
+        *(pytest.param(moment, signal.SIGKILL, marks=pytest.mark.slow) for moment in ("pause", "load")),
+        pytest.param("label", signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param("label", signal.SIGSTOP, marks=pytest.mark.slow),
     ],
 )

@@ -127,9 +127,9 @@ def publish_and_drop(state, keep):
 
 
 def matrix(names):
-    """The quick suite has one case for each fault and each path of paired workers; every step is among them.
+    """The quick suite has each fault on two of the four paths of paired workers, at one step.
 
-    CI has each fault at each step on two of those four paths, and all cases of remote workers.
+    CI has each fault at each step on two of those paths, and all cases of remote workers.
     """
 
     def marks(column, row, path, step):
@@ -137,7 +137,7 @@ def matrix(names):
         if PATHS[path].transport:
             return [pytest.mark.slow]
         if (row + 2 * column) % len(STEPS) == number:
-            return []
+            return [pytest.mark.slow] * ((row + column) % 2)
         return [pytest.mark.slow, pytest.mark.exhaustive] if (column + row + number) % 2 else [pytest.mark.slow]
 
     return [

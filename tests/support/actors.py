@@ -18,7 +18,10 @@ WAIT_S = 120
 _children_lock = threading.Lock()  # Starting a process polls all the others.
 _context = multiprocessing.get_context("forkserver")
 # CuPy is left out where it is not installed. Importing it starts no CUDA context, so the server can still fork.
-_context.set_forkserver_preload(["checkpoint_engine.ps", "checkpoint_engine.worker", "cloudpickle", "pytest", "cupy"])
+# Larger packages, such as transformers, would cost every fork more time than they save the few that need them.
+_context.set_forkserver_preload(
+    ["checkpoint_engine.ps", "checkpoint_engine.worker", "cloudpickle", "cupy", "httpx", "hypothesis", "pytest"]
+)
 
 
 class ActorDied(Exception):

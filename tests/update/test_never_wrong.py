@@ -103,7 +103,7 @@ def test_replicated_tensors_must_be_on_every_rank(job):
     assert all(isinstance(error, errors.DisagreementError) and "replicated=True" in str(error) for error in raised)
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_random_calls_against_a_model(job, route, seed):
     pair, rng = job(2, route), random.Random(seed)
     registered, fresh, updates = [{}, {}], set(), 0  # By rank, from names to recipes; names with a current manifest.
