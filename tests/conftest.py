@@ -20,7 +20,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # These helpers have assertions, whose values pytest shows only if it is told of the modules.
-pytest.register_assert_rewrite("tests.sglang.quantised", "tests.support.round_trips", "tests.vllm.support")
+pytest.register_assert_rewrite(
+    "tests.sglang.quantised", "tests.support.round_trips", "tests.support.scenarios", "tests.vllm.support"
+)
 
 for variable in [name for name in os.environ if name.startswith("PS_")]:
     del os.environ[variable]

@@ -102,6 +102,7 @@ def test_the_doctor(route, status):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_other_suites_run():
     suites = [f"--suite={suite}" for suite in ("overhead", "alternatives", "sharded", "growth", "planning")]
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1", *suites])
@@ -111,6 +112,7 @@ def test_the_other_suites_run():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_suite_of_trainers_runs():
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.01", "--repeats=1", "--suite=trainers"])
     assert [row["target"] for row in json.loads(output)["rows"]] == [3, 2, 3, 2, 0.52]
@@ -123,6 +125,7 @@ def test_the_suite_of_nixl_runs():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_suite_of_tcp_runs():
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.02", "--repeats=1", "--suite=tcp"])
     first, *others = json.loads(output)["rows"]  # The others need network namespaces.
@@ -131,6 +134,7 @@ def test_the_suite_of_tcp_runs():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_suite_of_fleets_runs():
     output = subprocess.check_output([COMMAND, "bench", "--json", "--scale=0.02", "--repeats=1", "--suite=fleet"])
     rows = json.loads(output)["rows"]
@@ -139,7 +143,9 @@ def test_the_suite_of_fleets_runs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "mode"), [(None, []), (2, []), (2, ["--async"])])
+@pytest.mark.parametrize(
+    ("ranks", "mode"), [(None, []), pytest.param(2, [], marks=pytest.mark.exhaustive), (2, ["--async"])]
+)
 def test_the_rl_loop_learns(small_model, ranks, mode):
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port(2)}"]
     launch = [sys.executable, *torchrun, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]

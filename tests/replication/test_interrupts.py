@@ -98,7 +98,7 @@ def interrupted_after(state, victim, share, action, *args):
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-@pytest.mark.parametrize("tries", [4, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tries", [4, pytest.param(150, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
 @pytest.mark.parametrize(("action", "name"), [(fetch, "a"), (update_from_metas, LOADED)], ids=["fetch", "loaded"])
 def test_at_random_moments(pair, metas, action, name, tries):
     def forget(state):

@@ -62,7 +62,7 @@ def test_data_parallel_attention(launcher, tmp_path, ps):
 
 @pytest.fixture(scope="module")
 def tensors_and_stages(launcher, tmp_path_factory):
-    flags, share = [("--tp-size", "2"), ("--pp-size", "2")], 0.6  # Both stages have the head.
+    flags, share = [("--tp-size", "2"), ("--pp-size", "2")], 0.61  # SGLang gives the first stage a head too.
     with rig_with(launcher, tmp_path_factory.mktemp("rig"), *flags, share=share) as rig:
         yield rig
 
