@@ -47,6 +47,7 @@ def test_an_actor_of_llm_generates_while_it_is_updated(cluster, tmp_path):
     cluster.run(life, models.dense(tmp_path))
 
 
+@pytest.mark.exhaustive
 def test_the_example_replaces_a_killed_engine(cluster, tmp_path):
     tiny.build("llama", torch.float32).save_pretrained(tmp_path)
     options = ["--trainers=2", "--engine-options", json.dumps(OPTIONS | {"dtype": "float32"})]

@@ -74,6 +74,7 @@ def test_one_process(model, server, tmp_path):
     train(model, tmp_path, 1, *served, *stale, *colocated)
 
 
+@pytest.mark.exhaustive
 def test_a_tied_model(tmp_path):
     """Each sync follows a sleep that has discarded all weights, so one that leaves any out is refused."""
     asleep = {"vllm_enable_sleep_mode": True}
@@ -83,6 +84,7 @@ def test_a_tied_model(tmp_path):
     train(write(tmp_path / "model", "qwen2"), tmp_path, 1, *cases)
 
 
+@pytest.mark.exhaustive
 def test_two_processes(model, server, tmp_path):
     divided = {"vllm_tensor_parallel_size": 2}
     train(model, tmp_path, 2, server, divided)
@@ -144,6 +146,7 @@ def test_each_trainer(model, server, tmp_path):
     assert tuple(result["imported"] for result in train_each(model, tmp_path, 1, cases)) == imports
 
 
+@pytest.mark.exhaustive
 def test_the_other_hooks_on_fsdp2(model, server, tmp_path):
     cases = [{"name": "AsyncGRPO", **asynchronous(server), **REWARDED}, ONLINE_DPO | server]
     train_each(model, tmp_path, 2, [FSDP2 | case for case in cases])
