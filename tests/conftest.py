@@ -32,7 +32,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
-    """A worker collects garbage after each failed update, and would walk all that the test modules have imported."""
+    """Hide the imported modules from the garbage collector, which a worker runs after each failed update."""
     gc.freeze()
 
 

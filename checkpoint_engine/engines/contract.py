@@ -9,7 +9,7 @@ from checkpoint_engine.base import wire
 BUILD = f"{__version__} (protocol {wire.PROTOCOL})"
 """How an engine tells which release of this package it runs."""
 OTHER_RELEASE = "it runs another release of this package: install the same one everywhere"
-"""Why an engine and a trainer do not understand each other."""
+"""The error's text when an engine and a trainer cannot read each other's messages."""
 Pause = Literal["wait", "keep", "abort"]
 """Requests in flight finish on the old weights, go on with the new, or end."""
 PLUGIN = "checkpoint_engine"

@@ -32,7 +32,7 @@ class Status(wire.Message):
     version: str
     paused: bool
     stays_paused: bool = False  # Its user has paused it, and no update resumes it.
-    is_empty: bool = False  # It has this package's load format and no weights, so it holds its requests.
+    is_empty: bool = False  # The engine was started with this package's load format, and has no weights now.
     release: str = ""  # The engine's.
     build: str = ""  # That of this package in the engine, as `contract.BUILD` gives it.
     identity: str = ""  # It differs between engines, and after a restart.

@@ -97,7 +97,7 @@ def test_other_adapters_are_refused(four, files):
 
         bridge, chunks = models.load(tied, tp=2)
         LoRA(target_modules=["output_layer"], dim=4)(chunks)
-        with pytest.raises(errors.SourceError, match=r"'output_layer' has an adapter, but .* no weight"):
+        with pytest.raises(errors.SourceError, match="'output_layer' has an adapter, but the checkpoint has no weight"):
             published(model_tensors(chunks, convert=bridge))
 
     four.each(check, files("llama"), files("qwen3", tie_word_embeddings=True))

@@ -141,7 +141,7 @@ def test_bad_requests_are_refused_and_the_source_serves_on(source, ps):
         good.model_copy(update={"blocks": [first] * 5000, "bases": [None] * 5000}).encode(): "too many",
         **{good.model_copy(update={"blocks": [block], "bases": [None]}).encode(): "does not own" for block in outside},
     }
-    for body, refusal in refusals.items():  # Each has a connection of its own, since some refusals end theirs.
+    for body, refusal in refusals.items():  # Each request gets a new connection, since a refusal may close it.
         with zmq.Context() as context, closing(context.socket(zmq.DEALER)) as dealer:
             dealer.rcvtimeo, dealer.linger = 60_000, 0
             dealer.connect(metas["ranks"][0])

@@ -21,7 +21,7 @@ class WorkerDescription(wire.Message):
     is_held: bool  # Its last pause was an update's, and not its user's.
     shared_caches: list[str]  # The kinds of store that other engines may read and write.
     refusal: str  # Why it can take no update, or nothing.
-    is_empty: bool = False  # It has this package's load format, and no weights.
+    is_empty: bool = False  # The scheduler was started with this package's load format, and has no weights now.
 
 
 class Description(wire.Message):
